@@ -1,0 +1,35 @@
+cmake_minimum_required(VERSION 3.24)
+project(ep_plugin LANGUAGES NONE)
+
+include(cmake/backend.cmake)
+message(STATUS "ep-plugin: back end: ${EP_BACKEND} (${EP_BACKEND_REASON})")
+if(EP_BACKEND STREQUAL "none")
+  message(STATUS "ep-plugin: this build runs on the CPU only, and will refuse GPU tensors")
+  return()
+endif()
+
+include(cmake/architectures.cmake)
+string(TOUPPER "${EP_BACKEND}" EP_LANGUAGE)
+message(STATUS "ep-plugin: architectures: ${CMAKE_${EP_LANGUAGE}_ARCHITECTURES}")
+enable_language(CXX)
+enable_language(${EP_LANGUAGE})
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+set(EP_KERNELS csrc/pairs.cu csrc/peer.cu csrc/runtime.cu csrc/timer.cu)
+set_source_files_properties(${EP_KERNELS} PROPERTIES LANGUAGE ${EP_LANGUAGE})
+pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/bindings.cpp ${EP_KERNELS})
+set_target_properties(
+  _C PROPERTIES CXX_STANDARD 17 ${EP_LANGUAGE}_STANDARD 17 ${EP_LANGUAGE}_VISIBILITY_PRESET hidden)
+
+if(EP_BACKEND STREQUAL "hip")
+  # A 64-lane ballot stored in 32 bits is otherwise silent.
+  target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:HIP>:-Wall -Werror=shorten-64-to-32>)
+  # Used only if torch has not loaded a HIP runtime of the same name already.
+  set_target_properties(_C PROPERTIES INSTALL_RPATH "${EP_ROCM_ROOT}/lib" BUILD_WITH_INSTALL_RPATH ON)
+else()
+  set_target_properties(_C PROPERTIES CUDA_RUNTIME_LIBRARY Static)
+endif()
+
+install(TARGETS _C LIBRARY DESTINATION ep_plugin)

@@ -1,0 +1,42 @@
+# Sets CMAKE_HIP_ARCHITECTURES or CMAKE_CUDA_ARCHITECTURES from the variables that torch uses.
+
+if(EP_BACKEND STREQUAL "hip")
+  string(REGEX MATCHALL "[^ ;,]+" CMAKE_HIP_ARCHITECTURES "$ENV{PYTORCH_ROCM_ARCH}")
+  if(NOT CMAKE_HIP_ARCHITECTURES)
+    set(CMAKE_HIP_ARCHITECTURES gfx90a gfx942 gfx950 gfx1100 gfx1151 gfx1201)
+  endif()
+  return()
+endif()
+
+string(REGEX MATCHALL "[^ ;,]+" EP_ARCH_LIST "$ENV{TORCH_CUDA_ARCH_LIST}")
+set(CMAKE_CUDA_ARCHITECTURES "")
+foreach(entry IN LISTS EP_ARCH_LIST)
+  if(NOT entry MATCHES "^([0-9]+)\\.([0-9])([af]?)(\\+PTX)?$")
+    message(FATAL_ERROR "ep-plugin: cannot read '${entry}' in TORCH_CUDA_ARCH_LIST. "
+                        "Write compute capabilities, such as '8.9;9.0+PTX'.")
+  endif()
+  # The kernels use nothing specific to one chip, so an 'a' or 'f' suffix is not needed.
+  set(number "${CMAKE_MATCH_1}${CMAKE_MATCH_2}")
+  if(number LESS 70)
+    message(STATUS "ep-plugin: leaving out ${entry}: the kernels need compute capability 7.0")
+  elseif(CMAKE_MATCH_4)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES "${number}")
+  else()
+    list(APPEND CMAKE_CUDA_ARCHITECTURES "${number}-real")
+  endif()
+endforeach()
+
+if(NOT EP_ARCH_LIST)
+  # One for each major version that this nvcc knows, and PTX of the newest for later GPUs.
+  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE EP_KNOWN)
+  foreach(number 75 80 90 100 120)
+    if(EP_KNOWN MATCHES "sm_${number}\n")
+      list(APPEND CMAKE_CUDA_ARCHITECTURES "${number}-real")
+      set(EP_NEWEST ${number})
+    endif()
+  endforeach()
+  list(APPEND CMAKE_CUDA_ARCHITECTURES "${EP_NEWEST}-virtual")
+elseif(NOT CMAKE_CUDA_ARCHITECTURES)
+  message(FATAL_ERROR "ep-plugin: TORCH_CUDA_ARCH_LIST names no compute capability of 7.0 or later.")
+endif()
+list(REMOVE_DUPLICATES CMAKE_CUDA_ARCHITECTURES)

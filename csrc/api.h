@@ -1,0 +1,147 @@
+// What the bindings call. Plain C++: pointers and a stream, no GPU or torch headers.
+// Shapes, types and strides are checked in ep_plugin/ops.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+namespace ep {
+
+enum class DType : int { kBFloat16, kFloat16, kFloat32 };
+
+// runtime.cu: memory and facts of the current device
+
+const char* backend();
+const char* device_type();  // torch's name for the memory that the kernels work on
+int wave_size();
+int clock_khz();  // zero if unknown
+
+void* allocate_shared(size_t bytes);  // zeroed, and fit for peers to map
+void free_shared(void* memory);
+std::string export_shared(void* memory);
+void* import_shared(const std::string& handle);
+void close_imported(void* memory);
+
+void* allocate_pinned(size_t bytes);  // zeroed host memory that kernels can reach
+void free_pinned(void* memory);
+
+// Waits for `stream` alone, and leaves another thread's graph capture intact.
+void copy_to_host(void* host, const void* device, size_t bytes, uintptr_t stream);
+
+// timer.cu: latency histograms. The layout is mirrored in ep_plugin/metrics/histogram.py.
+
+constexpr int kBuckets = 25;  // upper edges 4 us x 2^i, and infinity last
+constexpr uint64_t kFirstEdgeNs = 4000;
+
+struct Series {
+  uint64_t buckets[kBuckets];
+  uint64_t total_ns;
+};
+
+struct Timers {
+  uint64_t opened;           // the clock when the running phase began
+  uint64_t ns_per_tick_q16;  // fixed point, 16 fractional bits
+  uint32_t finished_blocks;
+  uint32_t unused;
+  // An array of Series follows.
+};
+
+// A kernel's part in timing a phase. Null `timers` turns timing off.
+struct Span {
+  Timers* timers;
+  int series;
+};
+
+void stamp(Span span, bool close, uintptr_t stream);
+
+// pairs.cu: (token, slot) pairs around the grouped matmuls
+
+constexpr int kMaxLocalExperts = 1024;
+
+// Consecutive grouped pairs of one expert. Unused tiles have no rows.
+struct Tile {
+  int32_t expert, first_row, num_rows, unused;
+};
+
+struct GroupArgs {
+  const int32_t* ids;         // [num_pairs]
+  const int32_t* expert_map;  // [num_global], or null where ids are local already
+  int32_t* pair_expert;       // out [num_pairs]: the local expert, or -1
+  int32_t* grouped_pairs;     // out [num_pairs]: the live pairs, by expert
+  int32_t* num_live;          // out [1]
+  Tile* tiles;                // out [max_tiles]
+  int num_pairs, num_global, num_local, tile_rows, max_tiles;
+  Span span;  // opened
+};
+
+struct SumArgs {
+  const void* pair_rows;       // [num_tokens * topk, hidden]
+  const int32_t* pair_expert;  // [num_tokens * topk]
+  void* out;                   // [num_tokens, hidden]
+  int num_tokens, topk, hidden;
+  Span span;  // closed
+};
+
+void group_pairs(GroupArgs args, uintptr_t stream);
+void sum_pairs(SumArgs args, DType dtype, uintptr_t stream);
+
+// peer.cu: dispatch and combine over peer-mapped memory
+
+constexpr int kMaxRanks = 16;
+constexpr int kFlagStride = 128;  // bytes: a cache line for each writer
+constexpr int kFlagBytes = 2 * kMaxRanks * kFlagStride;
+
+enum Stage : int { kSend = 1, kReceive = 2 };
+enum Phase : int { kDispatch = 0, kCombine = 1 };
+enum Fault : int { kNoFault = 0, kTimeout = 1, kDisagreement = 2 };
+
+// In this rank's device memory, so that a replayed graph sees the current round.
+struct PeerState {
+  uint32_t round, started_blocks, finished_blocks, faults;
+};
+
+// In pinned host memory, which the host can use while a kernel spins and after it traps.
+// Mirrored in ep_plugin/transports/watchdog.py.
+struct Mailbox {
+  uint64_t timeout_ticks, grace_ticks, reported;     // written by the host
+  uint64_t fault, phase, peer, own_flag, peer_flag;  // written by a kernel, `fault` last
+};
+
+// One rank's view of one round.
+struct Round {
+  char* arenas[kMaxRanks];  // each starts with kFlagBytes of flags
+  PeerState* state;
+  Mailbox* mailbox;
+  uint8_t* routes;  // [num_tokens, num_ranks]: whether the token went to that rank
+  uint32_t tag;     // what all ranks must agree on: layer, family and bound
+  int rank, num_ranks, num_tokens, bound, stages;
+  int row_bytes;  // a multiple of 16
+  Span span;
+};
+
+struct DispatchArgs {
+  Round round;
+  const void* x;          // [num_tokens, row_bytes]
+  const int32_t* ids;     // [num_tokens, topk]
+  const float* weights;   // [num_tokens, topk]
+  const int32_t* owners;  // [num_experts]: the rank that holds each expert
+  int topk, num_experts;
+  size_t x_offset, ids_offset, weights_offset;  // within an arena
+};
+
+struct CombineArgs {
+  Round round;
+  void* out;  // [num_tokens, row_bytes]
+  size_t results_offset;
+};
+
+struct Geometry {
+  int blocks, warps;
+};
+
+void preload_peer_kernels();
+void peer_dispatch(DispatchArgs args, Geometry geometry, uintptr_t stream);
+void peer_combine(CombineArgs args, DType dtype, Geometry geometry, uintptr_t stream);
+
+}  // namespace ep

@@ -1,0 +1,140 @@
+// Python's view of api.h. Addresses and streams are integers, so one build serves every torch.
+#include "bindings.h"
+
+#include <pybind11/stl.h>
+
+#include <stdexcept>
+#include <vector>
+
+#include "api.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace ep {
+namespace {
+
+using Address = uintptr_t;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+template <class T = void>
+T* at(Address address) {
+  return reinterpret_cast<T*>(address);
+}
+
+Address address_of(void* memory) { return reinterpret_cast<Address>(memory); }
+
+void bind_runtime(py::module_& m) {
+  m.attr("BACKEND") = backend();
+  m.attr("DEVICE_TYPE") = device_type();
+  m.def("wave_size", &wave_size);
+  m.def("clock_khz", &clock_khz);
+  m.def("allocate_shared", [](size_t bytes) { return address_of(allocate_shared(bytes)); });
+  m.def("free_shared", [](Address memory) { free_shared(at(memory)); });
+  m.def("export_shared", [](Address memory) { return py::bytes(export_shared(at(memory))); });
+  m.def("import_shared",
+        [](const std::string& handle) { return address_of(import_shared(handle)); });
+  m.def("close_imported", [](Address memory) { close_imported(at(memory)); });
+  m.def("allocate_pinned", [](size_t bytes) { return address_of(allocate_pinned(bytes)); });
+  m.def("free_pinned", [](Address memory) { free_pinned(at(memory)); });
+  m.def(
+      "copy_to_host",
+      [](Address host, Address device, size_t bytes, Address stream) {
+        copy_to_host(at(host), at(device), bytes, stream);
+      },
+      "host"_a, "device"_a, "bytes"_a, "stream"_a, WithoutGil());
+}
+
+void bind_timers(py::module_& m) {
+  py::class_<Span>(m, "Span", py::module_local()).def(py::init([](Address timers, int series) {
+    return Span{at<Timers>(timers), series};
+  }));
+  m.def("stamp", &stamp, "span"_a, "close"_a, "stream"_a, WithoutGil());
+}
+
+void bind_pairs(py::module_& m) {
+  m.def(
+      "group_pairs",
+      [](Address ids, Address expert_map, Address pair_expert, Address grouped_pairs,
+         Address num_live, Address tiles, int num_pairs, int num_global, int num_local,
+         int tile_rows, int max_tiles, Span span, Address stream) {
+        if (num_local > kMaxLocalExperts) throw std::invalid_argument("too many local experts");
+        group_pairs({at<int32_t>(ids), at<int32_t>(expert_map), at<int32_t>(pair_expert),
+                     at<int32_t>(grouped_pairs), at<int32_t>(num_live), at<Tile>(tiles), num_pairs,
+                     num_global, num_local, tile_rows, max_tiles, span},
+                    stream);
+      },
+      "ids"_a, "expert_map"_a, "pair_expert"_a, "grouped_pairs"_a, "num_live"_a, "tiles"_a,
+      "num_pairs"_a, "num_global"_a, "num_local"_a, "tile_rows"_a, "max_tiles"_a, "span"_a,
+      "stream"_a, WithoutGil());
+  m.def(
+      "sum_pairs",
+      [](Address pair_rows, Address pair_expert, Address out, int num_tokens, int topk, int hidden,
+         int dtype, Span span, Address stream) {
+        sum_pairs(
+            {at(pair_rows), at<int32_t>(pair_expert), at(out), num_tokens, topk, hidden, span},
+            static_cast<DType>(dtype), stream);
+      },
+      "pair_rows"_a, "pair_expert"_a, "out"_a, "num_tokens"_a, "topk"_a, "hidden"_a, "dtype"_a,
+      "span"_a, "stream"_a, WithoutGil());
+}
+
+Round make_round(const std::vector<Address>& arenas, Address state, Address mailbox, Address routes,
+                 uint32_t tag, int rank, int num_tokens, int bound, int stages, int row_bytes,
+                 Span span) {
+  if (arenas.size() > kMaxRanks) throw std::invalid_argument("too many ranks");
+  const auto num_ranks = static_cast<int>(arenas.size());
+  Round round{{},
+              at<PeerState>(state),
+              at<Mailbox>(mailbox),
+              at<uint8_t>(routes),
+              tag,
+              rank,
+              num_ranks,
+              num_tokens,
+              bound,
+              stages,
+              row_bytes,
+              span};
+  for (int i = 0; i < num_ranks; ++i) round.arenas[i] = at<char>(arenas[i]);
+  return round;
+}
+
+void bind_peer(py::module_& m) {
+  m.attr("FLAG_BYTES") = kFlagBytes;
+  m.def("preload_peer_kernels", &preload_peer_kernels);
+  py::class_<Round>(m, "Round", py::module_local())
+      .def(py::init(&make_round), "arenas"_a, "state"_a, "mailbox"_a, "routes"_a, "tag"_a, "rank"_a,
+           "num_tokens"_a, "bound"_a, "stages"_a, "row_bytes"_a, "span"_a);
+  m.def(
+      "peer_dispatch",
+      [](Round round, Address x, Address ids, Address weights, Address owners, int topk,
+         int num_experts, size_t x_offset, size_t ids_offset, size_t weights_offset, int blocks,
+         int warps, Address stream) {
+        peer_dispatch({round, at(x), at<int32_t>(ids), at<float>(weights), at<int32_t>(owners),
+                       topk, num_experts, x_offset, ids_offset, weights_offset},
+                      {blocks, warps}, stream);
+      },
+      "round"_a, "x"_a, "ids"_a, "weights"_a, "owners"_a, "topk"_a, "num_experts"_a, "x_offset"_a,
+      "ids_offset"_a, "weights_offset"_a, "blocks"_a, "warps"_a, "stream"_a, WithoutGil());
+  m.def(
+      "peer_combine",
+      [](Round round, Address out, size_t results_offset, int dtype, int blocks, int warps,
+         Address stream) {
+        peer_combine({round, at(out), results_offset}, static_cast<DType>(dtype), {blocks, warps},
+                     stream);
+      },
+      "round"_a, "out"_a, "results_offset"_a, "dtype"_a, "blocks"_a, "warps"_a, "stream"_a,
+      WithoutGil());
+}
+
+}  // namespace
+
+void bind(py::module_& module) {
+  bind_runtime(module);
+  bind_timers(module);
+  bind_pairs(module);
+  bind_peer(module);
+}
+
+}  // namespace ep

@@ -1,0 +1,32 @@
+// Small pieces of cooperation between threads and between blocks.
+#pragma once
+
+#include "platform.h"
+
+namespace ep {
+
+EP_DEVICE int lane_index() { return threadIdx.x % kWave; }
+EP_DEVICE int grid_wave_index() { return (blockIdx.x * blockDim.x + threadIdx.x) / kWave; }
+EP_DEVICE int grid_wave_count() { return gridDim.x * blockDim.x / kWave; }
+
+// True, in all its threads, for the last block of the grid to get here. That block sees what the
+// others wrote and fenced before. `counter` starts at zero and is left at zero.
+EP_DEVICE bool is_last_block(uint32_t* counter) {
+  EP_SHARED(bool, last, 1);
+  block_barrier();
+  if (threadIdx.x == 0) {
+    fence_device();
+    last[0] = atomic_add(counter, 1u) == gridDim.x - 1;
+    if (last[0]) *counter = 0;
+    fence_device();
+  }
+  block_barrier();
+  return last[0];
+}
+
+template <class T>
+constexpr T ceil_div(T a, T b) {
+  return (a + b - 1) / b;
+}
+
+}  // namespace ep

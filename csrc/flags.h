@@ -1,0 +1,75 @@
+// How ranks signal and wait for each other. Every flag has one writer, and every wait a deadline.
+//
+// A flag holds the round number above the round's tag. A rank cannot signal a phase of round n + 1
+// until all ranks have seen that phase's flag of round n, because it waits for them in the other
+// phase. So a wait can test for equality, and round numbers may wrap.
+#pragma once
+
+#include "api.h"
+#include "platform.h"
+
+namespace ep {
+
+EP_DEVICE uint64_t flag_value(const Round& round) {
+  return uint64_t{round.state->round} << 32 | round.tag;
+}
+
+EP_DEVICE uint64_t* flag_address(char* arena, Phase phase, int writer) {
+  return reinterpret_cast<uint64_t*>(arena + (phase * kMaxRanks + writer) * kFlagStride);
+}
+
+// Tells every rank that this one has done its part. Whatever is to be seen with the flag must have
+// been fenced by its writers. Never waits.
+EP_DEVICE void signal_peers(const Round& round, Phase phase, uint64_t flag) {
+  const int peer = threadIdx.x;
+  if (peer >= round.num_ranks) return;
+  fence_system();
+  store_relaxed(flag_address(round.arenas[peer], phase, round.rank), flag);
+}
+
+// Ends the step before anything can be sampled from it. A trap may take the whole process with it
+// (it does on ROCm), so the host first gets a moment to report the cause.
+EP_DEVICE void fail(const Round& round, Fault fault, Phase phase, int peer, uint64_t own_flag,
+                    uint64_t peer_flag) {
+  Mailbox* mailbox = round.mailbox;
+  if (atomic_add(&round.state->faults, 1u) == 0) {
+    store_relaxed(&mailbox->phase, phase);
+    store_relaxed(&mailbox->peer, peer);
+    store_relaxed(&mailbox->own_flag, own_flag);
+    store_relaxed(&mailbox->peer_flag, peer_flag);
+    fence_system();
+    store_relaxed(&mailbox->fault, fault);
+    fence_system();
+  }
+  const uint64_t start = clock_ticks(), grace = load_relaxed(&mailbox->grace_ticks);
+  while (!load_relaxed(&mailbox->reported) && clock_ticks() - start < grace) backoff();
+  trap();
+}
+
+// Returns, in all threads of the block, once every rank has signalled this phase of this round.
+EP_DEVICE void wait_for_peers(const Round& round, Phase phase, uint64_t flag) {
+  // The deadline is across the host bus, so only a wait that is long already looks at it.
+  constexpr uint32_t kPollsPerDeadlineCheck = 1024;
+  const int peer = threadIdx.x;
+  if (peer < round.num_ranks) {
+    const uint64_t* word = flag_address(round.arenas[round.rank], phase, peer);
+    const uint64_t start = clock_ticks();
+    uint64_t seen = load_relaxed(word);
+    bool expired = false;
+    for (uint32_t polls = 1; seen >> 32 != flag >> 32 && !expired; ++polls) {
+      backoff();
+      if (polls % kPollsPerDeadlineCheck == 0) {
+        const auto waited = static_cast<int64_t>(clock_ticks() - start);
+        expired = waited > static_cast<int64_t>(load_relaxed(&round.mailbox->timeout_ticks));
+      }
+      seen = load_relaxed(word);
+    }
+    if (seen != flag) {
+      fail(round, seen >> 32 == flag >> 32 ? kDisagreement : kTimeout, phase, peer, flag, seen);
+    }
+    fence_system();
+  }
+  block_barrier();
+}
+
+}  // namespace ep

@@ -1,0 +1,3 @@
+#include "bindings.h"
+
+PYBIND11_MODULE(_C, module) { ep::bind(module); }

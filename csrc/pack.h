@@ -1,0 +1,72 @@
+// Activation types, moved 16 bytes at a time and summed in FP32.
+#pragma once
+
+#include "api.h"
+#include "platform.h"
+
+namespace ep {
+
+struct BFloat16 {
+  using Storage = uint16_t;
+  static EP_DEVICE float widen(Storage bits) { return bits_to_float(uint32_t{bits} << 16); }
+  static EP_DEVICE Storage narrow(float value) {  // to nearest, ties to even
+    const uint32_t bits = float_to_bits(value);
+    const uint32_t rounded = bits + 0x7FFF + (bits >> 16 & 1);
+    return static_cast<Storage>(value != value ? 0x7FC0 : rounded >> 16);
+  }
+};
+
+struct Float16 {
+  using Storage = uint16_t;
+  static EP_DEVICE float widen(Storage bits) { return half_to_float(bits); }
+  static EP_DEVICE Storage narrow(float value) { return float_to_half(value); }
+};
+
+struct Float32 {
+  using Storage = float;
+  static EP_DEVICE float widen(Storage value) { return value; }
+  static EP_DEVICE Storage narrow(float value) { return value; }
+};
+
+// Calls `body` with the traits type of `dtype`.
+template <class Body>
+void with_dtype(DType dtype, Body body) {
+  if (dtype == DType::kBFloat16) return body(BFloat16{});
+  if (dtype == DType::kFloat16) return body(Float16{});
+  body(Float32{});
+}
+
+constexpr int kPackBytes = 16;
+
+template <class Type, int N = kPackBytes / sizeof(typename Type::Storage)>
+struct alignas(N * sizeof(typename Type::Storage)) Pack {
+  static constexpr int kSize = N;
+  typename Type::Storage items[N];
+};
+
+// The FP32 sum, in order, of the packs that `source(0..count-1)` points at. A null one is skipped
+// and never read.
+template <class Type, int N, class Source>
+EP_DEVICE Pack<Type, N> sum_packs(int count, Source source) {
+  constexpr int kInFlight = 4;
+  float sum[N] = {};
+  for (int first = 0; first < count; first += kInFlight) {
+    Pack<Type, N> packs[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const Pack<Type, N>* pack = first + i < count ? source(first + i) : nullptr;
+      if (pack) packs[i] = *pack;
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+#pragma unroll
+      for (int j = 0; j < N; ++j) sum[j] += Type::widen(packs[i].items[j]);
+    }
+  }
+  Pack<Type, N> result;
+#pragma unroll
+  for (int j = 0; j < N; ++j) result.items[j] = Type::narrow(sum[j]);
+  return result;
+}
+
+}  // namespace ep

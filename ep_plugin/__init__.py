@@ -1,0 +1,25 @@
+"""A vLLM back end for DeepSeek's MoE layer, whose expert kernels are usable without vLLM.
+
+vLLM imports this package in every process, with the flag on or off, so nothing is imported here
+until it is asked for.
+"""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ep_plugin.experts import ExpertMatrix, fused_moe, mul_mat_id
+
+__all__ = ["ExpertMatrix", "fused_moe", "mul_mat_id"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if find_spec("torch") is None:
+        raise ImportError(
+            "ep-plugin needs torch 2.11 or later. It does not install torch, so as never to "
+            "replace a ROCm build: install the torch that fits your GPU, or vLLM, which brings one."
+        )
+    return getattr(import_module("ep_plugin.experts"), name)

@@ -1,0 +1,1 @@
+"""One folder for each serving engine. Nothing outside it imports that engine."""

@@ -1,0 +1,96 @@
+"""The plugin as one of vLLM's MoE methods: it holds the weights, and runs the routed layer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.utils import set_weight_attrs
+
+from ep_plugin.engines.vllm.declaration import declare_kernel
+from ep_plugin.engines.vllm.runtime import Runtime
+from ep_plugin.experts import ExpertMatrix, Experts
+from ep_plugin.layer import RoutedLayer
+from ep_plugin.ops.matmul import num_blocks
+from ep_plugin.options import Options
+
+
+class PluginMethod(FusedMoEMethodBase):
+    _routed: RoutedLayer  # from when the weights are loaded
+
+    def __init__(self, config: Any, options: Options, moe: Any, weight_format: str) -> None:
+        super().__init__(moe)
+        self._runtime = Runtime.of(config, options)
+        self._format = weight_format
+        self._dispatches: bool = moe.moe_parallel_config.use_all2all_kernels
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        """In the checkpoint's own layout, under the names that vLLM's loader fills."""
+
+        def add(name: str, data: Tensor, **attributes: str) -> None:
+            parameter = torch.nn.Parameter(data, requires_grad=False)
+            layer.register_parameter(name, parameter)
+            set_weight_attrs(parameter, extra_weight_attrs | attributes)
+
+        fp8, inner = self._format == "fp8_block", intermediate_size_per_partition
+        dtype = torch.float8_e4m3fn if fp8 else params_dtype
+        for name, rows, cols in (("w13", 2 * inner, hidden_size), ("w2", hidden_size, inner)):
+            add(f"{name}_weight", torch.empty((num_experts, rows, cols), dtype=dtype))
+            if fp8:
+                shape = (num_experts, num_blocks(rows), num_blocks(cols))
+                scales = torch.ones(shape, dtype=torch.float32)
+                add(f"{name}_weight_scale_inv", scales, quant_method="block")
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        if self.moe_kernel is None:  # not again when weights are reloaded
+            self._routed = self._runtime.add_layer(
+                layer.layer_name, self.moe, self._experts(layer), self._dispatches
+            )
+            self.moe_kernel = declare_kernel(self.moe, output_is_reduced=self._dispatches)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        """None: vLLM is to neither quantize for these experts nor warm up its own kernels."""
+
+    def apply(
+        self,
+        layer: Any,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        shared_experts: Any,
+        shared_experts_input: Tensor | None,
+    ) -> Tensor:
+        """The runner applies the shared experts and the routed scaling factor."""
+        context = get_forward_context()
+        self._runtime.lifecycle.note_step(context)
+        # These sizes are the same on all ranks, and already divided under sequence parallelism.
+        sizes = context.dp_metadata.get_chunk_sizes_across_dp_rank() if self._dispatches else None
+        return self._routed(
+            self._experts(layer),
+            x.contiguous(),
+            topk_weights.float().contiguous(),
+            topk_ids.int().contiguous(),
+            bound=max(sizes) if sizes else len(x),
+        )
+
+    def _experts(self, layer: Any) -> Experts:
+        """Views of the parameters as they are now: offloading and reloading replace their data."""
+        fp8 = self._format == "fp8_block"
+        gate, up = layer.w13_weight.chunk(2, dim=1)
+        gate_scales, up_scales = layer.w13_weight_scale_inv.chunk(2, dim=1) if fp8 else (None, None)
+        return Experts(
+            ExpertMatrix(gate, self._format, gate_scales),
+            ExpertMatrix(up, self._format, up_scales),
+            ExpertMatrix(layer.w2_weight, self._format, layer.w2_weight_scale_inv if fp8 else None),
+            layer.expert_map,
+            self.moe.swiglu_limit,
+        )

@@ -1,0 +1,119 @@
+"""What the layers of one worker share: transports, timers and the exporter."""
+
+import logging
+import re
+from typing import Any, ClassVar
+
+import torch
+from vllm.distributed import get_ep_group
+
+from ep_plugin.engines.vllm.lifecycle import Lifecycle
+from ep_plugin.engines.vllm.seam import same_engine
+from ep_plugin.experts import Experts
+from ep_plugin.layer import RoutedLayer
+from ep_plugin.metrics.exporter import start_exporter
+from ep_plugin.ops import extension
+from ep_plugin.ops.timers import Timers
+from ep_plugin.options import Options
+from ep_plugin.transports import Connection, Deadline, Shape, connect
+from ep_plugin.transports.ranks import Ranks
+
+logger = logging.getLogger(__name__)
+
+
+class Runtime:
+    _latest: ClassVar["Runtime | None"] = None
+
+    @classmethod
+    def of(cls, config: Any, options: Options) -> "Runtime":
+        """One for each engine in the process. A draft model shares its target's."""
+        if cls._latest is None or not same_engine(config, cls._latest._config):
+            cls._latest = cls(config, options)
+        return cls._latest
+
+    def __init__(self, config: Any, options: Options) -> None:
+        _log_as_vllm_does()
+        self.lifecycle = Lifecycle(config)
+        self._config = config
+        self._options = options
+        self._deadline = Deadline(
+            options.timeout_s, options.startup_timeout_s, self.lifecycle.is_serving
+        )
+        self._labels = {
+            "model_name": str(config.model_config.served_model_name),
+            "engine": str(config.parallel_config.data_parallel_index),
+        }
+        self._connections: dict[tuple[Shape, tuple[int, ...]], Connection] = {}
+        self._compiled: set[object] = set()
+        self._timers: Timers | None = None
+
+    def add_layer(self, name: str, moe: Any, experts: Experts, dispatches: bool) -> RoutedLayer:
+        """Called on all ranks in the same order, before vLLM sizes its KV cache."""
+        device = experts.gate.data.device
+        shape = Shape(
+            moe.hidden_dim, moe.experts_per_token, moe.num_experts, moe.max_num_tokens, moe.in_dtype
+        )
+        # Kernels are compiled before the ranks meet, so that no timed wait is for a compiler.
+        variant = (
+            shape,
+            experts.gate.format,
+            experts.gate.data.shape,
+            experts.swiglu_limit is None,
+        )
+        if variant not in self._compiled:
+            experts.compile(shape.dtype, shape.topk, shape.capacity * moe.ep_size)
+            self._compiled.add(variant)
+
+        local = range(shape.num_experts)
+        places = local if experts.expert_map is None else experts.expert_map.tolist()
+        key = (shape, tuple(expert for expert, place in enumerate(places) if place >= 0))
+        if key not in self._connections:
+            ranks = self._ranks() if dispatches else None
+            connection = connect(self._options, shape, device, ranks, list(key[1]), self._deadline)
+            self._connections[key] = connection
+            self._announce(connection, moe, experts)
+        transport = self._connections[key].transport
+
+        if self._timers is None:
+            self._timers = Timers(device, self._options.metrics_enabled)
+            if self._options.metrics_enabled:
+                # Under TP alone vLLM's ep_rank is 0 on every worker, and their series would merge.
+                rank = moe.ep_rank if moe.use_ep else moe.tp_rank
+                labels = self._labels | {"ep_rank": str(rank)}
+                start_exporter(self._timers.read, labels, transport.timed_phases)
+        number = re.search(r"\d+", name)
+        return RoutedLayer(int(number[0]) if number else 0, transport, self._timers)
+
+    def _ranks(self) -> Ranks:
+        group = get_ep_group()
+        return Ranks(group.cpu_group, group.device_group, self._options.startup_timeout_s)
+
+    def _announce(self, connection: Connection, moe: Any, experts: Experts) -> None:
+        if moe.ep_rank or moe.tp_rank:
+            return
+        gate = experts.gate
+        kernels = extension.load().BACKEND if gate.data.is_cuda else "reference"
+        logger.info(
+            "ep-plugin: %s experts=plugin (%s, %d of %d on each rank) kernels=%s (%s) "
+            "capacity=%d metrics=%s",
+            connection,
+            gate.format,
+            gate.num_experts,
+            moe.num_experts,
+            kernels,
+            gate.device_info.arch,
+            moe.max_num_tokens,
+            "on" if self._options.metrics_enabled else "off",
+        )
+        if torch.version.hip:
+            logger.warning("ep-plugin: this release has never run on an AMD GPU; check its output.")
+
+
+def _log_as_vllm_does() -> None:
+    """vLLM configures only its own loggers, so our lines would not be shown."""
+    ours, theirs = logging.getLogger("ep_plugin"), logging.getLogger("vllm")
+    if theirs.handlers and not ours.handlers:
+        ours.setLevel(theirs.level)
+        ours.propagate = False
+        for handler in theirs.handlers:
+            ours.addHandler(handler)

@@ -1,0 +1,77 @@
+"""Which tile shapes the grouped matmuls use, by GPU, format and batch."""
+
+from collections.abc import Sequence
+from math import floor, inf
+from typing import NamedTuple
+
+import torch
+
+from ep_plugin.experts.matrix import ExpertMatrix
+
+
+class Tiling(NamedTuple):
+    pairs: int
+    features: int  # of each matrix, where gate and up run together
+    depth: int
+    warps: int
+    stages: int
+    transposed: int = 0  # 1 puts the weights on the long side of the matrix instruction
+
+
+# Upper limits on the mean number of pairs for each expert. A table has a row for each: the tilings
+# of gate with up, and of down. The two share one sort, so their `pairs` are equal.
+LIMITS = (0.25, 10, 40, inf)
+
+Table = tuple[tuple[Tiling, Tiling], ...]
+
+HOPPER: dict[str, Table] = {
+    "dense": (
+        (Tiling(16, 32, 128, 4, 5), Tiling(16, 64, 128, 4, 5)),
+        (Tiling(16, 64, 128, 4, 4), Tiling(16, 64, 128, 4, 4)),
+        (Tiling(64, 64, 64, 4, 4), Tiling(64, 128, 64, 4, 4)),
+        (Tiling(128, 128, 64, 8, 4), Tiling(128, 256, 64, 8, 4)),
+    ),
+    "fp8_block": (
+        (Tiling(16, 64, 128, 4, 5, 1), Tiling(16, 64, 128, 4, 5, 1)),
+        (Tiling(16, 64, 128, 4, 4, 1), Tiling(16, 128, 128, 4, 3, 1)),
+        (Tiling(64, 64, 128, 4, 3), Tiling(64, 128, 128, 4, 3)),
+        (Tiling(64, 64, 128, 4, 3), Tiling(64, 128, 128, 4, 3)),
+    ),
+}
+
+# Not tuned: chosen to fit the 64 KiB of LDS that gfx942 has.
+PORTABLE: dict[str, Table] = {
+    "dense": (
+        (Tiling(16, 32, 128, 4, 2), Tiling(16, 64, 128, 4, 2)),
+        (Tiling(16, 32, 128, 4, 2), Tiling(16, 64, 128, 4, 2)),
+        (Tiling(64, 64, 64, 4, 2), Tiling(64, 128, 64, 4, 2)),
+        (Tiling(128, 64, 64, 8, 2), Tiling(128, 128, 64, 8, 2)),
+    ),
+    "fp8_block": (
+        (Tiling(16, 64, 128, 4, 2), Tiling(16, 64, 128, 4, 2)),
+        (Tiling(16, 64, 128, 4, 2), Tiling(16, 128, 128, 4, 2)),
+        (Tiling(64, 64, 128, 8, 2), Tiling(64, 128, 128, 8, 2)),
+        (Tiling(64, 64, 128, 8, 2), Tiling(64, 128, 128, 8, 2)),
+    ),
+}
+
+# For FP32, and for a mix of formats or types. It is right for all of them, and fast for none.
+GENERAL = Tiling(16, 32, 128, 4, 1)
+
+
+def choose_tilings(
+    matrices: Sequence[ExpertMatrix], dtype: torch.dtype, pairs_per_expert: float
+) -> tuple[Tiling, Tiling]:
+    """The tilings of gate with up, and of down, for activations of `dtype`."""
+    first = matrices[0]
+    native = torch.float8_e4m3fn if first.format == "fp8_block" else dtype
+    if native == torch.float32 or any(matrix.data.dtype != native for matrix in matrices):
+        return GENERAL, GENERAL
+    tables = HOPPER if first.device_info.arch == "sm_90" else PORTABLE
+    return tables[first.format][sum(pairs_per_expert > limit for limit in LIMITS[:-1])]
+
+
+def token_counts_for_every_tiling(topk: int, num_experts: int, max_tokens: int) -> list[int]:
+    """The fewest tokens that reach each row of a table."""
+    counts = {floor(limit * num_experts / topk) + 1 for limit in (0, *LIMITS[:-1])}
+    return sorted(count for count in counts if count <= max_tokens)

@@ -1,0 +1,39 @@
+"""The routed part of one MoE layer: dispatch, experts, combine."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ep_plugin.experts import Experts
+from ep_plugin.ops.timers import Timers
+from ep_plugin.transports import Step, Transport
+
+
+@dataclass(frozen=True)
+class RoutedLayer:
+    """Shared experts and the routed scaling factor are the engine's, and are not applied here."""
+
+    index: int
+    transport: Transport
+    timers: Timers
+
+    def __call__(
+        self, experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, bound: int
+    ) -> Tensor:
+        """x [T, hidden], FP32 weights and int32 global ids [T, k] -> [T, hidden].
+
+        `bound` is the largest T of any rank in this step. Every rank calls this with the same
+        bound, also one that has no token.
+        """
+        step = Step(self.index, bound)
+        delivery = self.transport.dispatch(
+            x, topk_weights, topk_ids, step, self.timers.span("dispatch", bound)
+        )
+        experts.run(
+            delivery.x,
+            delivery.topk_weights,
+            delivery.topk_ids,
+            delivery.results,
+            self.timers.span("experts", bound),
+        )
+        return self.transport.combine(delivery, self.timers.span("combine", bound))

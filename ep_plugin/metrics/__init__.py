@@ -1,0 +1,1 @@
+"""Latency histograms, from a worker's counters to the engine's /metrics."""

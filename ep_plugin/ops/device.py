@@ -1,0 +1,35 @@
+"""What the plugin needs to know about a device."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    arch: str  # "cpu", "sm_90", "gfx942", ...
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    def why_no_fp8(self) -> str | None:
+        """Why FP8-block experts cannot run here, or None if they can."""
+        if self.arch == "gfx942":
+            return "FP8 on gfx942 is not supported yet: it needs the FNUZ encoding"
+        if self.is_amd and not self.arch.startswith(("gfx95", "gfx12")):
+            return f"FP8 needs gfx950 or RDNA4 among AMD GPUs, and this one is {self.arch}"
+        if self.arch.startswith("sm_") and int(self.arch[3:]) < 89:
+            return f"FP8 needs sm_89 or later among NVIDIA GPUs, and this one is {self.arch}"
+        return None
+
+
+def describe(device: torch.device) -> Device:
+    if device.type == "cpu":
+        return Device("cpu", "cpu")
+    if device.type != "cuda":
+        raise ValueError(f"ep-plugin runs on CPU, CUDA and ROCm devices, not on {device.type}")
+    gpu = torch.cuda.get_device_properties(device)
+    arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
+    return Device(gpu.name, arch)

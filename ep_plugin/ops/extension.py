@@ -1,0 +1,41 @@
+"""Loads the compiled extension, or says how to build it."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ep_plugin.errors import LoadError
+
+_module: Any = None
+
+
+def load() -> Any:
+    """The module built from csrc/. There is no slower path to fall back to."""
+    global _module
+    if _module is None:
+        _module = _import()
+    return _module
+
+
+def _import() -> Any:
+    backend, toolkit = ("hip", "ROCm") if torch.version.hip else ("cuda", "the CUDA toolkit")
+    mend = (
+        f"On a machine with {toolkit}, reinstall it from its source folder with "
+        f"`EP_PLUGIN_BACKEND={backend} pip install --force-reinstall --no-deps .`"
+    )
+    package = Path(__file__).parents[1]
+    try:
+        module = import_module("ep_plugin._C")
+    except ModuleNotFoundError:
+        if (package.parent / "CMakeLists.txt").exists():
+            mend += ", and run Python from outside that folder"
+        raise LoadError(f"a GPU needs the extension, and {package} has none. {mend}.") from None
+    except ImportError as error:
+        raise LoadError(f"the extension in {package} does not load ({error}). {mend}.") from None
+    if backend != module.BACKEND:
+        raise LoadError(
+            f"the extension was built for {module.BACKEND}, but this torch uses {backend}. {mend}."
+        )
+    return module

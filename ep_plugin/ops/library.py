@@ -1,0 +1,67 @@
+"""Registers functions as torch ops, and checks the tensors whose addresses they pass on."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
+from typing import Any, ParamSpec, cast
+
+import torch
+from torch import Tensor
+
+from ep_plugin.ops import extension
+
+P = ParamSpec("P")
+
+FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)  # in the order of ep::DType
+
+_library = torch.library.Library("ep_plugin", "FRAGMENT")
+
+
+def kernel_op(*mutates: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
+    """Replaces a launcher by the op of the same name. Its first argument is a tensor, whose device
+    is made current and must be that of all the others."""
+
+    def register(launcher: Callable[P, None]) -> Callable[P, None]:
+        name = launcher.__name__
+
+        @wraps(launcher)
+        def run(*args: Any, **kwargs: Any) -> None:
+            device = args[0].device
+            if device.type != extension.load().DEVICE_TYPE:
+                raise ValueError(f"{name} runs on a GPU, and was given a {device.type} tensor")
+            for arg in args:
+                if isinstance(arg, Tensor) and arg.device != device:
+                    raise ValueError(f"{name} was given tensors on {device} and on {arg.device}")
+            with on_device(device):
+                launcher(*args, **kwargs)
+
+        _library.define(name + torch.library.infer_schema(launcher, mutates_args=mutates))
+        _library.impl(name, run, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"ep_plugin::{name}", lambda *_, **__: None, lib=_library)
+        return cast(Callable[P, None], getattr(torch.ops.ep_plugin, name).default)
+
+    return register
+
+
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def stream_of(tensor: Tensor) -> int:
+    return int(torch.cuda.current_stream(tensor.device).cuda_stream) if tensor.is_cuda else 0
+
+
+def address(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
+    """The address of a tensor that has exactly this type and shape, and is contiguous."""
+    if tensor.dtype != dtype or tensor.shape != shape or not tensor.is_contiguous():
+        raise ValueError(
+            f"{name} must be contiguous {dtype} {list(shape)}, "
+            f"not {tensor.dtype} {list(tensor.shape)} with strides {list(tensor.stride())}"
+        )
+    return tensor.data_ptr()
+
+
+def dtype_code(name: str, tensor: Tensor) -> int:
+    if tensor.dtype not in FLOAT_TYPES:
+        raise ValueError(f"{name} must be bfloat16, float16 or float32, not {tensor.dtype}")
+    return FLOAT_TYPES.index(tensor.dtype)

@@ -1,0 +1,109 @@
+"""Ops over the Triton kernels. Triton is imported only when one runs."""
+
+import torch
+from torch import Tensor
+
+from ep_plugin.ops.library import address, kernel_op
+from ep_plugin.ops.pairs import TILE_WORDS
+from ep_plugin.reference import FP8_BLOCK
+
+
+def num_blocks(size: int, block: int = FP8_BLOCK) -> int:
+    return -(-size // block)
+
+
+@kernel_op("out", "scales")
+def quantize_fp8(x: Tensor, num_live: Tensor | None, out: Tensor, scales: Tensor) -> None:
+    """x [rows, cols] to e4m3fn, a scale for each 128 columns; only `num_live` rows if given."""
+    from ep_plugin.ops.triton_kernels import quantize_kernel
+
+    rows, cols = x.shape
+    address("x", x, x.dtype, rows, cols)
+    address("out", out, torch.float8_e4m3fn, rows, cols)
+    address("scales", scales, torch.float32, rows, num_blocks(cols))
+    groups_per_program = 16
+    quantize_kernel[(num_blocks(scales.numel(), groups_per_program),)](
+        x, out, scales, num_live, rows, COLS=cols, BLOCK_GROUPS=groups_per_program
+    )
+
+
+def _operands(
+    x: Tensor | None, x_scales: Tensor | None, w: Tensor | None, w_scales: Tensor | None
+) -> tuple[object, ...]:
+    """One matrix and its input, as the kernel takes them."""
+    if w is None:
+        return (None, None, None, None, 0, 0, 0)
+    experts, rows, cols = w.shape
+    if cols > 1 and w.stride(2) != 1:
+        raise ValueError("the weights of a row must be contiguous")
+    if x is not None:
+        address("x", x, x.dtype, len(x), cols)
+        if (x_scales is None) != (w_scales is None):
+            raise ValueError("FP8 weights and FP8 inputs go together")
+        if x_scales is not None:
+            address("x_scales", x_scales, torch.float32, len(x), num_blocks(cols))
+    if w_scales is not None:
+        last = w_scales[experts - 1]
+        address("an expert's scales", last, torch.float32, num_blocks(rows), num_blocks(cols))
+    scales_stride = 0 if w_scales is None else w_scales.stride(0)
+    return (x, x_scales, w, w_scales, w.stride(0), w.stride(1), scales_stride)
+
+
+@kernel_op("out")
+def grouped_matmul(
+    x: Tensor,
+    x_scales: Tensor | None,
+    w: Tensor,
+    w_scales: Tensor | None,
+    up_x: Tensor | None,
+    up_x_scales: Tensor | None,
+    up: Tensor | None,
+    up_scales: Tensor | None,
+    swiglu_limit: float | None,
+    pair_weights: Tensor | None,
+    grouped_pairs: Tensor,
+    tiles: Tensor,
+    pairs_per_input: int,
+    tiling: list[int],
+    out: Tensor,
+) -> None:
+    """Multiplies each live pair's row of x by its expert's w [experts, rows, cols].
+
+    Pair p reads row p // pairs_per_input, or its grouped position if that is zero. Without `up`,
+    it writes row p of out [pairs, rows], times its weight if there are `pair_weights`. With `up`,
+    w is the gate, and SwiGLU of the two goes to the pair's grouped position. `tiling` has the
+    fields of experts.tilings.Tiling.
+    """
+    from ep_plugin.ops.triton_kernels import grouped_matmul_kernel
+
+    block_m, block_n, block_k, warps, stages, transposed = tiling
+    num_pairs, (_, rows, cols) = len(grouped_pairs), w.shape
+    address("out", out, out.dtype, num_pairs, rows)
+    address("grouped_pairs", grouped_pairs, torch.int32, num_pairs)
+    address("tiles", tiles, torch.int32, len(tiles), TILE_WORDS)
+    if pair_weights is not None:
+        address("pair_weights", pair_weights, torch.float32, num_pairs)
+    if len(x) * max(pairs_per_input, 1) != num_pairs or (up is not None and up.shape != w.shape):
+        raise ValueError("the inputs or the up matrix do not fit the pairs and the matrix")
+    any_fp8 = w_scales is not None or up_scales is not None
+    if any_fp8 and (block_k != FP8_BLOCK or FP8_BLOCK % block_n):
+        raise ValueError(f"tiling {tiling} cuts across FP8 blocks")
+
+    grouped_matmul_kernel[(len(tiles) * num_blocks(rows, block_n),)](
+        *_operands(x, x_scales, w, w_scales),
+        *_operands(up_x, up_x_scales, up, up_scales),
+        swiglu_limit,
+        out,
+        pair_weights,
+        grouped_pairs,
+        tiles,
+        ROWS=rows,
+        COLS=cols,
+        PAIRS_PER_INPUT=pairs_per_input,
+        BLOCK_M=block_m,
+        BLOCK_N=block_n,
+        BLOCK_K=block_k,
+        TRANSPOSED=bool(transposed),
+        num_warps=warps,
+        num_stages=stages,
+    )

@@ -1,0 +1,155 @@
+"""Ops over csrc/peer.cu, and the layout of the memory that they share between ranks."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_plugin.ops import extension
+from ep_plugin.ops.library import address, dtype_code, kernel_op, stream_of
+from ep_plugin.ops.timers import native_span
+
+SEND, RECEIVE = 1, 2  # ep::Stage. A phase runs as both at once, or as SEND and then RECEIVE.
+MAX_RANKS = 16  # ep::kMaxRanks
+MAX_TOPK = 32  # a lane for each slot, in the narrowest wave
+ROW_ALIGNMENT = 16  # bytes
+STATE_WORDS = 4  # ep::PeerState; the first is the round number
+
+
+@dataclass(frozen=True)
+class ArenaLayout:
+    """Byte offsets of the parts of one rank's arena, after the flags."""
+
+    ids: int
+    weights: int
+    x: int
+    results: int
+    size: int
+
+    @classmethod
+    def of(cls, num_rows: int, row_bytes: int, topk: int) -> "ArenaLayout":
+        offsets = [extension.load().FLAG_BYTES]
+        for width in (topk * 4, topk * 4, row_bytes, row_bytes):
+            offsets.append(offsets[-1] + -(-num_rows * width // 256) * 256)
+        return cls(*offsets)
+
+
+def _start_round(
+    tokens: Tensor,
+    topk: int,
+    routes: Tensor,
+    arena: Tensor,
+    state: Tensor,
+    arenas: list[int],
+    mailbox: int,
+    capacity: int,
+    tag: int,
+    bound: int,
+    stages: int,
+    span: Any,
+) -> tuple[Any, ArenaLayout]:
+    """Checks what both phases share, and returns the ep::Round."""
+    num_tokens, hidden = tokens.shape
+    row_bytes = hidden * tokens.itemsize
+    if not num_tokens <= bound <= capacity:
+        raise ValueError(f"need tokens <= bound <= capacity, not {num_tokens}, {bound}, {capacity}")
+    if row_bytes % ROW_ALIGNMENT or tokens.data_ptr() % ROW_ALIGNMENT:
+        raise ValueError(f"token rows must start on multiples of {ROW_ALIGNMENT} bytes")
+    if not 1 <= topk <= MAX_TOPK or stages not in (SEND, RECEIVE, SEND | RECEIVE):
+        raise ValueError(f"top-k {topk} or stages {stages} is out of range")
+    layout = ArenaLayout.of(len(arenas) * capacity, row_bytes, topk)
+    native = extension.load().Round(
+        arenas=arenas,
+        state=address("state", state, torch.int32, STATE_WORDS),
+        mailbox=mailbox,
+        routes=address("routes", routes, torch.uint8, capacity, len(arenas)),
+        tag=tag,
+        rank=arenas.index(address("arena", arena, torch.uint8, layout.size)),
+        num_tokens=num_tokens,
+        bound=bound,
+        stages=stages,
+        row_bytes=row_bytes,
+        span=span,
+    )
+    return native, layout
+
+
+@kernel_op("routes", "arena", "state", "counters")
+def peer_dispatch(
+    x: Tensor,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    owners: Tensor,
+    routes: Tensor,
+    arena: Tensor,
+    state: Tensor,
+    arenas: list[int],
+    mailbox: int,
+    capacity: int,
+    tag: int,
+    bound: int,
+    blocks: int,
+    warps: int,
+    stages: int,
+    counters: Tensor | None,
+    series: int,
+) -> None:
+    """Sends x [T, hidden] to the ranks that own its ids [T, k], and receives into `arena`.
+
+    `arenas` has the address of every rank's arena in this process, and `mailbox` that of an
+    ep::Mailbox. `routes` records for the combine where each token went.
+    """
+    topk, span = topk_ids.shape[-1], native_span(counters, series)
+    native, layout = _start_round(
+        x, topk, routes, arena, state, arenas, mailbox, capacity, tag, bound, stages, span
+    )
+    extension.load().peer_dispatch(
+        round=native,
+        x=address("x", x, x.dtype, *x.shape),
+        ids=address("topk_ids", topk_ids, torch.int32, len(x), topk),
+        weights=address("topk_weights", topk_weights, torch.float32, len(x), topk),
+        owners=address("owners", owners, torch.int32, len(owners)),
+        topk=topk,
+        num_experts=len(owners),
+        x_offset=layout.x,
+        ids_offset=layout.ids,
+        weights_offset=layout.weights,
+        blocks=blocks,
+        warps=warps,
+        stream=stream_of(x),
+    )
+
+
+@kernel_op("out", "arena", "state", "counters")
+def peer_combine(
+    out: Tensor,
+    topk: int,
+    routes: Tensor,
+    arena: Tensor,
+    state: Tensor,
+    arenas: list[int],
+    mailbox: int,
+    capacity: int,
+    tag: int,
+    bound: int,
+    blocks: int,
+    warps: int,
+    stages: int,
+    counters: Tensor | None,
+    series: int,
+) -> None:
+    """out [T, hidden] = the FP32 sum, in rank order, of each token's results. Ends the round."""
+    span = native_span(counters, series)
+    native, layout = _start_round(
+        out, topk, routes, arena, state, arenas, mailbox, capacity, tag, bound, stages, span
+    )
+    extension.load().peer_combine(
+        round=native,
+        out=address("out", out, out.dtype, *out.shape),
+        results_offset=layout.results,
+        dtype=dtype_code("out", out),
+        blocks=blocks,
+        warps=warps,
+        stream=stream_of(out),
+    )

@@ -1,0 +1,195 @@
+"""The Triton kernels: FP8 quantization, and the grouped matmul over tiles of sorted pairs.
+
+No kernel is specialized on a token count, so a few warm-up calls compile all that serving reaches.
+"""
+
+import triton
+import triton.language as tl
+
+from ep_plugin import reference
+
+FP8_BLOCK = tl.constexpr(reference.FP8_BLOCK)
+FP8_INVERSE_MAX = tl.constexpr(1 / reference.FP8_MAX)
+FP8_MIN_AMAX = tl.constexpr(reference.FP8_MIN_AMAX)
+
+
+@triton.jit(do_not_specialize=["num_rows"])
+def quantize_kernel(
+    x: tl.tensor,
+    out: tl.tensor,
+    scales: tl.tensor,
+    num_live: tl.tensor,
+    num_rows: tl.tensor,
+    COLS: tl.constexpr,
+    BLOCK_GROUPS: tl.constexpr,
+) -> None:
+    GROUPS: tl.constexpr = (COLS + FP8_BLOCK - 1) // FP8_BLOCK
+    if num_live is not None:
+        num_rows = tl.load(num_live)
+    first = tl.program_id(0) * BLOCK_GROUPS
+    if first >= num_rows * GROUPS:
+        return
+    groups = first + tl.arange(0, BLOCK_GROUPS)
+    live = groups < num_rows * GROUPS
+    cols = (groups % GROUPS)[:, None] * FP8_BLOCK + tl.arange(0, FP8_BLOCK)[None, :]
+    offsets = (groups // GROUPS).to(tl.int64)[:, None] * COLS + cols
+    mask = live[:, None]
+    if COLS % FP8_BLOCK != 0:
+        mask = mask & (cols < COLS)
+
+    values = tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32)
+    scale = tl.maximum(tl.max(tl.abs(values), axis=1), FP8_MIN_AMAX) * FP8_INVERSE_MAX
+    # No clamp: the largest quotient rounds to 448, and a NaN must stay one.
+    quantized = tl.math.div_rn(values, scale[:, None])
+    tl.store(out + offsets, quantized.to(out.dtype.element_ty), mask=mask)
+    tl.store(scales + groups, scale, mask=live)
+
+
+@triton.jit
+def _load_inputs(
+    x: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    step: tl.tensor,
+    COLS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A [pairs, BLOCK_K] tile, and the scale of each of its rows (used only for FP8)."""
+    cols = step * BLOCK_K + tl.arange(0, BLOCK_K)
+    mask = live[:, None]
+    if COLS % BLOCK_K != 0:
+        mask = mask & (cols < COLS)[None, :]
+    tile = tl.load(x + rows[:, None] * COLS + cols[None, :], mask=mask, other=0.0)
+    if scales is not None:
+        groups: tl.constexpr = (COLS + FP8_BLOCK - 1) // FP8_BLOCK
+        scale = tl.load(scales + rows * groups + step, mask=live, other=0.0)
+    else:
+        scale = tl.full(rows.shape, 1.0, tl.float32)
+    return tile, scale
+
+
+@triton.jit
+def _accumulate(
+    total: tl.tensor,
+    x: tl.tensor,
+    x_scale: tl.tensor,
+    weight_rows: tl.tensor,
+    weight_scales: tl.tensor,
+    scale_offset: tl.tensor,
+    step: tl.tensor,
+    COLS: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """Adds one step's products to `total`: [pairs, features], or the reverse if TRANSPOSED."""
+    cols = step * BLOCK_K + tl.arange(0, BLOCK_K)
+    if COLS % BLOCK_K != 0:
+        w = tl.load(weight_rows[:, None] + cols[None, :], mask=(cols < COLS)[None, :], other=0.0)
+    else:
+        w = tl.load(weight_rows[:, None] + cols[None, :])
+    if w.dtype != x.dtype:
+        w, x = w.to(tl.float32), x.to(tl.float32)
+    if TRANSPOSED:
+        left, right = w, tl.trans(x)
+    else:
+        left, right = x, tl.trans(w)
+
+    if weight_scales is not None:
+        scale = x_scale * tl.load(weight_scales + scale_offset + step)
+        total += tl.dot(left, right) * tl.expand_dims(scale, 0 if TRANSPOSED else 1)
+    else:
+        total = tl.dot(left, right, total, input_precision="ieee")
+    return total
+
+
+@triton.jit(do_not_specialize_on_alignment=["pair_weights"])
+def grouped_matmul_kernel(
+    # The matrix, or the gate, with its input. Scales are None unless the format is FP8.
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    w: tl.tensor,
+    w_scales: tl.tensor,
+    w_expert_stride: tl.tensor,
+    w_row_stride: tl.tensor,
+    w_scales_expert_stride: tl.tensor,
+    # None, or the up matrix of a SwiGLU. Its input is None where it is the gate's.
+    up_x: tl.tensor,
+    up_x_scales: tl.tensor,
+    up: tl.tensor,
+    up_scales: tl.tensor,
+    up_expert_stride: tl.tensor,
+    up_row_stride: tl.tensor,
+    up_scales_expert_stride: tl.tensor,
+    swiglu_limit: tl.tensor,
+    out: tl.tensor,
+    pair_weights: tl.tensor,
+    grouped_pairs: tl.tensor,
+    tiles: tl.tensor,
+    ROWS: tl.constexpr,
+    COLS: tl.constexpr,
+    PAIRS_PER_INPUT: tl.constexpr,  # pair p reads row p // this; zero if x is in grouped order
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> None:
+    # Neighbouring programs share a tile's inputs, neighbouring tiles an expert's weights, and the
+    # empty tiles come last.
+    FEATURE_BLOCKS: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
+    tile = tiles + tl.program_id(0) // FEATURE_BLOCKS * 4
+    expert, first_row, num_rows = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
+    if num_rows == 0:
+        return
+    live = tl.arange(0, BLOCK_M) < num_rows
+    positions = first_row.to(tl.int64) + tl.arange(0, BLOCK_M)
+    pairs = tl.load(grouped_pairs + positions, mask=live, other=0).to(tl.int64)
+    x_rows = positions if PAIRS_PER_INPUT == 0 else pairs // PAIRS_PER_INPUT
+
+    first_feature = tl.program_id(0) % FEATURE_BLOCKS * BLOCK_N
+    features = first_feature + tl.arange(0, BLOCK_N)
+    # Features past the edge read the last row again, and are not stored.
+    read = (features if ROWS % BLOCK_N == 0 else tl.minimum(features, ROWS - 1)).to(tl.int64)
+    STEPS: tl.constexpr = (COLS + BLOCK_K - 1) // BLOCK_K
+    scale_row = first_feature // FP8_BLOCK * STEPS  # FP8 has BLOCK_K = 128 and BLOCK_N <= 128
+
+    w_rows = w + expert * w_expert_stride + read * w_row_stride
+    w_scale_offset = expert * w_scales_expert_stride + scale_row
+    SHAPE: tl.constexpr = (BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N)
+    total = tl.zeros(SHAPE, tl.float32)
+    if up is not None:
+        up_rows = up + expert * up_expert_stride + read * up_row_stride
+        up_scale_offset = expert * up_scales_expert_stride + scale_row
+        up_total = tl.zeros(SHAPE, tl.float32)
+
+    for step in range(STEPS):
+        inputs, scale = _load_inputs(x, x_scales, x_rows, live, step, COLS, BLOCK_K)
+        total = _accumulate(
+            total, inputs, scale, w_rows, w_scales, w_scale_offset, step, COLS, BLOCK_K, TRANSPOSED
+        )
+        if up is not None:
+            if up_x is not None:
+                inputs, scale = _load_inputs(up_x, up_x_scales, x_rows, live, step, COLS, BLOCK_K)
+            up_total = _accumulate(
+                up_total, inputs, scale, up_rows, up_scales, up_scale_offset, step,
+                COLS, BLOCK_K, TRANSPOSED,
+            )  # fmt: skip
+
+    if up is not None:
+        if swiglu_limit is not None:
+            total = tl.where(total > swiglu_limit, swiglu_limit, total)
+            up_total = tl.where(up_total > swiglu_limit, swiglu_limit, up_total)
+            up_total = tl.where(up_total < -swiglu_limit, -swiglu_limit, up_total)
+        total = total * tl.sigmoid(total) * up_total
+    if TRANSPOSED:
+        total = tl.trans(total)
+    if pair_weights is not None:
+        total *= tl.load(pair_weights + pairs, mask=live, other=0.0)[:, None]
+
+    # SwiGLU's result stays in grouped order, for the down matrix to read.
+    out_rows = pairs if up is None else positions
+    mask = live[:, None]
+    if ROWS % BLOCK_N != 0:
+        mask = mask & (features < ROWS)[None, :]
+    result = total.to(out.dtype.element_ty)
+    tl.store(out + out_rows[:, None] * ROWS + features[None, :], result, mask=mask)

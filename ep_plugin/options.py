@@ -1,0 +1,131 @@
+"""The `ep_plugin` entry of the engine's configuration."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import msgspec
+import msgspec.inspect
+
+from ep_plugin.errors import LoadError
+
+KEY = "ep_plugin"
+
+Positive = Annotated[int, msgspec.Meta(gt=0)]
+Seconds = Annotated[float, msgspec.Meta(gt=0, le=7 * 86400)]
+
+
+class PhaseGeometry(msgspec.Struct, frozen=True):
+    blocks: Positive | None = None
+    rdma_blocks: Positive | None = None
+    warps: Positive | None = None
+
+
+class Geometry(msgspec.Struct, frozen=True):
+    num_qp: Positive | None = None
+    dispatch: PhaseGeometry = PhaseGeometry()
+    combine: PhaseGeometry = PhaseGeometry()
+
+
+class Metrics(msgspec.Struct, frozen=True):
+    enabled: bool = True
+    port: int | str | None = None
+    per_layer: bool = False
+    per_expert: bool = False
+
+
+class Options(msgspec.Struct, frozen=True):
+    enabled: bool = True
+    transport: Literal["auto", "local", "peer", "collective", "mori"] = "auto"
+    wire: Literal["auto", "bf16", "fp8"] = "auto"
+    family: Literal["auto", "ll", "ht"] = "auto"
+    ll_max_tokens: Positive = 512
+    experts: Literal["auto", "plugin", "engine"] = "auto"
+    grouped_mmid: Literal["auto", "on", "off"] = "auto"
+    profile: str | None = None
+    require_profile: bool = False
+    geometry: Geometry | None = None
+    timeout_s: Seconds = 30.0
+    startup_timeout_s: Seconds = 600.0
+    allow_untested: bool = False
+    metrics: Metrics | bool = True
+
+    @property
+    def metrics_enabled(self) -> bool:
+        return self.metrics if isinstance(self.metrics, bool) else self.metrics.enabled
+
+
+# Options with values that are valid but not built, and the values that work.
+_AVAILABLE: dict[str, tuple[object, ...]] = {
+    "transport": ("auto", "local", "peer", "collective"),
+    "wire": ("auto", "bf16"),
+    "family": ("auto", "ll"),
+    "ll_max_tokens": (512,),
+    "experts": ("auto", "plugin"),
+    "grouped_mmid": ("auto",),
+    "profile": (None,),
+    "require_profile": (False,),
+    "geometry.num_qp": (None,),
+    "geometry.dispatch.rdma_blocks": (None,),
+    "geometry.combine.rdma_blocks": (None,),
+    "metrics.port": (None,),
+    "metrics.per_layer": (False,),
+    "metrics.per_expert": (False,),
+}
+
+
+def read_options(config: object) -> Options | None:
+    """The options in an engine's extra configuration, or None if the plugin is off."""
+    if not isinstance(config, dict) or KEY not in config:
+        return None
+    given = config[KEY]
+    if isinstance(given, bool):
+        return Options() if given else None
+    if not isinstance(given, dict):
+        raise LoadError(
+            f"{KEY} is {_show(given)}. Give an object of options such as {{}}, or true or false."
+        )
+    if given.get("enabled") is False:
+        return None  # the off switch works whatever else is written beside it
+
+    _check_names(given, msgspec.inspect.type_info(Options), KEY)
+    try:
+        options = msgspec.convert(given, Options)
+    except msgspec.ValidationError as error:
+        raise LoadError(f"bad option. {str(error).replace('`$', f'`{KEY}')}.") from None
+    for path, value in _leaves(given):
+        if path in _AVAILABLE and value not in _AVAILABLE[path]:
+            works = [_show(choice) for choice in _AVAILABLE[path]]
+            mend = f"Use {' or '.join(works)}" if len(works) > 1 else "Leave it out"
+            raise LoadError(f"{KEY}.{path} = {_show(value)} is not supported yet. {mend}.")
+    return options
+
+
+def _check_names(given: object, expected: msgspec.inspect.Type, path: str) -> None:
+    """Refuses an unknown key or choice and lists the valid ones, which msgspec's errors do not."""
+    if isinstance(expected, msgspec.inspect.UnionType):
+        for member in expected.types:
+            _check_names(given, member, path)
+    elif isinstance(expected, msgspec.inspect.LiteralType) and given not in expected.values:
+        choices = ", ".join(map(_show, expected.values))
+        raise LoadError(f"{path} = {_show(given)} is not valid. The values are {choices}.")
+    elif isinstance(expected, msgspec.inspect.StructType) and isinstance(given, dict):
+        fields = {field.name: field.type for field in expected.fields}
+        for name, value in given.items():
+            if name not in fields:
+                raise LoadError(
+                    f"{path} has no key {_show(name)}. Its keys are {', '.join(fields)}."
+                )
+            _check_names(value, fields[name], f"{path}.{name}")
+
+
+def _leaves(given: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+    for name, value in given.items():
+        if isinstance(value, dict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def _show(value: object) -> str:
+    return json.dumps(value, default=repr)

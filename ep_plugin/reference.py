@@ -1,0 +1,83 @@
+"""The arithmetic in plain torch: what the GPU kernels must compute, and the CPU path.
+
+Products accumulate in FP32. Values are rounded to the activations' type after SwiGLU, after the
+router weight, and after the sum over slots.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from ep_plugin.experts.matrix import ExpertMatrix
+
+FP8_BLOCK = 128
+FP8_MAX = 448.0
+FP8_MIN_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
+
+
+def round_to_fp8(x: Tensor) -> Tensor:
+    """FP32 [rows, cols] as it is after FP8 quantization with a scale for each 128 columns."""
+    rows, cols = x.shape
+    groups = F.pad(x, (0, -cols % FP8_BLOCK)).view(rows, -1, FP8_BLOCK)
+    scale = groups.abs().amax(-1, keepdim=True).clamp(min=FP8_MIN_AMAX) * (1 / FP8_MAX)
+    rounded = (groups / scale).to(torch.float8_e4m3fn).float() * scale
+    return rounded.flatten(1)[:, :cols]
+
+
+def project(matrix: ExpertMatrix, expert: int, x: Tensor) -> Tensor:
+    """x [n, cols] times one expert's matrix, as FP32 [n, rows]."""
+    x, weights = x.float(), matrix.data[expert].float()
+    if matrix.scales is not None:
+        scales = matrix.scales[expert].repeat_interleave(FP8_BLOCK, 0)
+        weights = weights * scales.repeat_interleave(FP8_BLOCK, 1)[: matrix.rows, : matrix.cols]
+        x = round_to_fp8(x)
+    return x @ weights.T
+
+
+def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return F.silu(gate) * up
+
+
+def pairs_by_expert(
+    ids: Tensor, expert_map: Tensor | None, num_local: int
+) -> list[tuple[int, Tensor, Tensor]]:
+    """(local expert, tokens, slots) for each expert with work. Masked ids appear nowhere."""
+    if expert_map is not None:
+        known = (ids >= 0) & (ids < len(expert_map))
+        ids = torch.where(known, expert_map[ids.masked_fill(~known, 0)], -1)
+    experts = [expert for expert in ids.unique().tolist() if 0 <= expert < num_local]
+    return [(expert, *(ids == expert).nonzero().unbind(1)) for expert in experts]
+
+
+def mul_mat_id(matrix: ExpertMatrix, x: Tensor, ids: Tensor) -> Tensor:
+    out = x.new_zeros((*ids.shape, matrix.rows), dtype=torch.float32)
+    for expert, tokens, slots in pairs_by_expert(ids, None, matrix.num_experts):
+        rows = x[tokens] if x.ndim == 2 else x[tokens, slots]
+        out[tokens, slots] = project(matrix, expert, rows)
+    return out
+
+
+def fused_moe(
+    x: Tensor,
+    gate: ExpertMatrix,
+    up: ExpertMatrix,
+    down: ExpertMatrix,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    expert_map: Tensor | None = None,
+    swiglu_limit: float | None = None,
+) -> Tensor:
+    out = x.new_zeros(x.shape, dtype=torch.float32)
+    for expert, tokens, slots in pairs_by_expert(topk_ids, expert_map, gate.num_experts):
+        rows = x[tokens]
+        inner = swiglu(project(gate, expert, rows), project(up, expert, rows), swiglu_limit)
+        weighted = project(down, expert, inner.to(x.dtype)) * topk_weights[tokens, slots, None]
+        out.index_add_(0, tokens, weighted.to(x.dtype).float())
+    return out.to(x.dtype)

@@ -1,0 +1,58 @@
+"""Device memory that other ranks can map."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from ep_plugin.ops import extension
+from ep_plugin.ops.library import on_device
+
+
+class Arena:
+    """Allocated by the extension, because torch's memory is cached, and is not a whole allocation
+    that could be exported. It lives until close(), or the end of the process."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        self._device = device
+        self._imported: list[int] = []
+        with on_device(device):
+            self.address: int = extension.load().allocate_shared(size)
+        self.__cuda_array_interface__ = {
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (self.address, False),
+            "version": 2,
+        }
+        if device.type == "cuda":
+            self.bytes = torch.as_tensor(self, device=device)
+        else:
+            memory = (ctypes.c_uint8 * size).from_address(self.address)
+            self.bytes = torch.frombuffer(memory, dtype=torch.uint8)
+        if self.bytes.data_ptr() != self.address:
+            raise RuntimeError("torch copied the peer buffers instead of viewing them")
+
+    def view(self, offset: int, dtype: torch.dtype, rows: int, cols: int) -> Tensor:
+        part = self.bytes[offset : offset + rows * cols * dtype.itemsize]
+        return part.view(dtype).view(rows, cols)
+
+    def export(self) -> bytes:
+        with on_device(self._device):
+            return bytes(extension.load().export_shared(self.address))
+
+    def map_peer(self, handle: bytes) -> int:
+        """The address, in this process, of the arena that another process exported."""
+        with on_device(self._device):
+            self._imported.append(extension.load().import_shared(handle))
+        return self._imported[-1]
+
+    def unmap_peers(self) -> None:
+        with on_device(self._device):
+            while self._imported:
+                extension.load().close_imported(self._imported.pop())
+
+    def close(self) -> None:
+        """Every peer must have unmapped this arena first."""
+        self.unmap_peers()
+        with on_device(self._device):
+            extension.load().free_shared(self.address)

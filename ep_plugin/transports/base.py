@@ -1,0 +1,104 @@
+"""The contract that every transport keeps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ep_plugin.metrics.histogram import PHASES, Phase
+from ep_plugin.ops.timers import UNTIMED, Span
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What a transport is sized for, once, and shares between all layers."""
+
+    hidden: int
+    topk: int
+    num_experts: int
+    capacity: int  # tokens of one rank in one step
+    dtype: torch.dtype
+
+
+class Step(NamedTuple):
+    layer: int
+    bound: int  # the largest token count of any rank; the same on all of them
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """The longest wait for a peer: generous while the engine starts, short once it serves."""
+
+    timeout_s: float
+    startup_timeout_s: float
+    is_serving: Callable[[], bool]
+
+    @property
+    def option(self) -> str:
+        return "timeout_s" if self.is_serving() else "startup_timeout_s"
+
+    @property
+    def seconds(self) -> float:
+        return self.timeout_s if self.is_serving() else self.startup_timeout_s
+
+    def __str__(self) -> str:
+        return f"{self.option} = {self.seconds:g} s"
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """At most ranks x bound rows for this rank's experts, valid until the combine.
+
+    Ids are global. A slot that is not for this rank has id -1 or one that its expert map masks,
+    and a row with only such slots may hold anything.
+    """
+
+    x: Tensor
+    topk_weights: Tensor
+    topk_ids: Tensor
+    results: Tensor  # shaped like x; the experts write their weighted sums here
+    step: Step
+    num_tokens: int  # that this rank sent
+
+
+class Transport(ABC):
+    """All ranks call dispatch and then combine, for the same steps in the same order."""
+
+    name: ClassVar[str]
+    timed_phases: ClassVar[tuple[Phase, ...]] = PHASES
+
+    def __init__(self, shape: Shape) -> None:
+        self.shape = shape
+
+    @abstractmethod
+    def dispatch(
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, step: Step, span: Span = UNTIMED
+    ) -> Delivery:
+        """Delivers each row of x [T, hidden] once to each rank that holds one of its ids."""
+
+    @abstractmethod
+    def combine(self, delivery: Delivery, span: Span = UNTIMED) -> Tensor:
+        """[T, hidden]: for each token, the FP32 sum of its results in rank order."""
+
+    def check(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, step: Step) -> None:
+        shape = self.shape
+        if step.bound > shape.capacity:
+            raise ValueError(
+                f"ep-plugin: a step of {step.bound} tokens is over the capacity of "
+                f"{shape.capacity}; raise it (--max-num-batched-tokens in vLLM)"
+            )
+        if len(x) > step.bound:
+            raise ValueError(f"ep-plugin: {len(x)} tokens are over the step's bound {step.bound}")
+        for name, tensor, dtype, width in (
+            ("x", x, shape.dtype, shape.hidden),
+            ("topk_weights", topk_weights, torch.float32, shape.topk),
+            ("topk_ids", topk_ids, torch.int32, shape.topk),
+        ):
+            if tensor.dtype != dtype or tensor.shape != (len(x), width):
+                raise ValueError(
+                    f"ep-plugin: {name} must be {dtype} [{len(x)}, {width}], "
+                    f"not {tensor.dtype} {list(tensor.shape)}"
+                )

@@ -1,0 +1,74 @@
+"""Dispatch and combine on torch.distributed: gloo on the CPU, NCCL or RCCL on GPUs.
+
+Sizes may not depend on the routing, which only the device knows. So every rank pads to the bound
+and sends its tokens to all the others, whose expert maps mask what is not theirs.
+"""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor
+
+from ep_plugin.errors import PeerLostError
+from ep_plugin.ops.timers import UNTIMED, Span
+from ep_plugin.transports.base import Deadline, Delivery, Shape, Step, Transport
+
+
+class CollectiveTransport(Transport):
+    name = "collective"
+
+    def __init__(self, shape: Shape, group: dist.ProcessGroup, deadline: Deadline) -> None:
+        super().__init__(shape)
+        self._group = group
+        self._deadline = deadline
+
+    def dispatch(
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, step: Step, span: Span = UNTIMED
+    ) -> Delivery:
+        self.check(x, topk_weights, topk_ids, step)
+        padding = (0, 0, 0, step.bound - len(x))
+        with span.around():
+            # Weights and ids are both 32 bits wide, and travel together. Padding gets id -1.
+            routing = torch.cat([topk_weights.view(torch.int32), topk_ids], dim=1)
+            rows = self._gather(F.pad(x, padding), step)
+            weights, ids = self._gather(F.pad(routing, padding, value=-1), step).chunk(2, dim=1)
+            weights, ids = weights.contiguous().view(torch.float32), ids.contiguous()
+        return Delivery(rows, weights, ids, torch.empty_like(rows), step, len(x))
+
+    def combine(self, delivery: Delivery, span: Span = UNTIMED) -> Tensor:
+        results, step = delivery.results, delivery.step
+        with span.around():
+            returned = torch.empty_like(results)
+            self._run(dist.all_to_all_single, returned, results, "combine", step)
+            by_rank = returned.view(self._group.size(), step.bound, self.shape.hidden)
+            total = results.new_zeros((delivery.num_tokens, self.shape.hidden), dtype=torch.float32)
+            for part in by_rank:
+                total += part[: delivery.num_tokens]
+            return total.to(results.dtype)
+
+    def _gather(self, rows: Tensor, step: Step) -> Tensor:
+        gathered = rows.new_empty((self._group.size() * len(rows), rows.shape[1]))
+        self._run(dist.all_gather_into_tensor, gathered, rows, "dispatch", step)
+        return gathered
+
+    def _run(
+        self, collective: Callable[..., Any], out: Tensor, given: Tensor, phase: str, step: Step
+    ) -> None:
+        if step.bound == 0:
+            return
+        out, given = out.view(torch.uint8), given.view(torch.uint8)
+        if out.is_cuda:  # the host does not wait here, so the process group's timeout applies
+            collective(out, given, group=self._group)
+            return
+        try:
+            work = collective(out, given, group=self._group, async_op=True)
+            work.wait(timedelta(seconds=self._deadline.seconds))
+        except RuntimeError as error:
+            raise PeerLostError(
+                f"rank {self._group.rank()} lost a peer in {phase} of layer {step.layer} "
+                f"({self._deadline}): {error}"
+            ) from error

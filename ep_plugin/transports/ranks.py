@@ -1,0 +1,59 @@
+"""The ranks that exchange tokens, and how their hosts talk while they set up."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ep_plugin.errors import LoadError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    host_group: dist.ProcessGroup  # gloo
+    device_group: dist.ProcessGroup
+    startup_timeout_s: float
+
+    @property
+    def rank(self) -> int:
+        return self.host_group.rank()
+
+    @property
+    def size(self) -> int:
+        return self.host_group.size()
+
+    def share(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values: list[Any] = [None] * self.size
+        try:
+            with torch.device("cpu"):
+                arrived = dist.barrier(self.host_group, async_op=True)
+                assert arrived is not None
+                arrived.wait(timedelta(seconds=self.startup_timeout_s))
+                dist.all_gather_object(values, value, self.host_group)
+        except RuntimeError as error:
+            raise LoadError(
+                f"rank {self.rank} did not hear from all its peers while loading "
+                f"(startup_timeout_s = {self.startup_timeout_s:g} s). See their logs; if they are "
+                f"only slow, raise that option. ({error})"
+            ) from error
+        return values
+
+    def together(self, action: Callable[[], T], mend: str) -> T:
+        """Runs `action` on every rank. If it fails on one, all stop with that rank's message."""
+        failure = None
+        try:
+            result = action()
+        except LoadError as error:
+            failure = error.args[0]
+        except RuntimeError as error:
+            failure = f"{error}. {mend}"
+        for rank, message in enumerate(self.share(failure)):
+            if message is not None:
+                raise LoadError(f"on rank {rank}: {message}")
+        return result

@@ -1,0 +1,91 @@
+"""The host's side of the peer kernels' waits: it sets their deadline, and reports their faults."""
+
+import ctypes
+import logging
+import threading
+
+import torch
+
+from ep_plugin.ops import extension
+from ep_plugin.ops.library import on_device
+from ep_plugin.ops.timers import clock_hz
+from ep_plugin.transports.base import Deadline, Step
+
+POLL_S = 0.1
+GRACE_S = 2.0  # a faulted kernel waits this long for its report before it traps regardless
+
+# The low half of a flag: 11 bits of layer, one of family (zero for `ll`) and 20 of bound.
+_LAYER_SHIFT, _BOUND_BITS = 21, 20
+MAX_CAPACITY = 2**_BOUND_BITS - 1
+
+_TIMEOUT = 1  # ep::Fault
+_PHASES = ("dispatch", "combine")  # ep::Phase
+
+logger = logging.getLogger(__name__)
+
+
+def tag_of(step: Step) -> int:
+    return (step.layer << _LAYER_SHIFT | step.bound) % 2**32
+
+
+def _step_of(flag: int) -> Step:
+    return Step(layer=flag % 2**32 >> _LAYER_SHIFT, bound=flag & MAX_CAPACITY)
+
+
+class _Mailbox(ctypes.Structure):
+    """ep::Mailbox."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_uint64)
+        for name in (
+            *("timeout_ticks", "grace_ticks", "reported"),
+            *("fault", "phase", "peer", "own_flag", "peer_flag"),
+        )
+    )
+
+
+class Watchdog:
+    """Its thread touches only host memory, so it works during a capture, a hang or after a trap."""
+
+    def __init__(self, rank: int, device: torch.device, deadline: Deadline) -> None:
+        self._rank = rank
+        self._deadline = deadline
+        self._clock_hz = clock_hz(device)
+        with on_device(device):
+            self.address: int = extension.load().allocate_pinned(ctypes.sizeof(_Mailbox))
+        self._mailbox = _Mailbox.from_address(self.address)
+        self._mailbox.grace_ticks = int(GRACE_S * self._clock_hz)
+        self._set_deadline()
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="ep-plugin-watchdog", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        self._thread.join()
+        extension.load().free_pinned(self.address)
+
+    def _watch(self) -> None:
+        while not self._closing.wait(POLL_S):
+            if self._mailbox.fault:
+                logger.critical("ep-plugin: %s This step returns no token.", self._describe_fault())
+                self._mailbox.reported = 1
+                return
+            self._set_deadline()
+
+    def _set_deadline(self) -> None:
+        self._mailbox.timeout_ticks = int(self._deadline.seconds * self._clock_hz)
+
+    def _describe_fault(self) -> str:
+        box = self._mailbox
+        own, theirs = _step_of(box.own_flag), _step_of(box.peer_flag)
+        where = f"in {_PHASES[box.phase]} of layer {own.layer}"
+        if box.fault == _TIMEOUT:
+            return (
+                f"rank {self._rank} gave up waiting for rank {box.peer} {where} "
+                f"({self._deadline}). See rank {box.peer}'s log for why it stopped or fell behind."
+            )
+        return (
+            f"rank {self._rank} and rank {box.peer} disagree {where}: this rank has bound "
+            f"{own.bound}, and that one is in layer {theirs.layer} with bound {theirs.bound}."
+        )

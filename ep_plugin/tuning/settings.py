@@ -1,0 +1,61 @@
+"""What is tuned, and what it is tuned for."""
+
+import msgspec
+
+
+class Key(msgspec.Struct, frozen=True):
+    """One family of one transport, as it is built at load."""
+
+    gpu: str
+    transport: str
+    ranks: int
+    gpus_per_node: int
+    hidden: int
+    topk: int
+    experts_per_rank: int
+    wire: str
+    family: str
+    capacity: int
+
+
+class Launch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    blocks: int
+    warps: int
+    rdma_blocks: int | None = None
+
+
+class Bucket(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The geometry for steps whose bound is at most `max_tokens`, or for any if that is None."""
+
+    dispatch: Launch
+    combine: Launch
+    max_tokens: int | None = None
+
+
+class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    buckets: tuple[Bucket, ...]
+    num_qp: int | None = None
+
+    def __post_init__(self) -> None:
+        *limits, last = [bucket.max_tokens for bucket in self.buckets] or [0]
+        if last is not None or limits != sorted({n for n in limits if n is not None}):
+            raise ValueError("buckets must have rising max_tokens, and the last one none")
+
+    def bucket(self, bound: int) -> Bucket:
+        return next(b for b in self.buckets if b.max_tokens is None or bound <= b.max_tokens)
+
+
+class Profile(msgspec.Struct, frozen=True):
+    name: str
+    entries: dict[Key, Settings]
+
+
+class TableEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Applies to every key that has the values in `match`."""
+
+    match: dict[str, str | int]
+    settings: Settings
+
+    def __post_init__(self) -> None:
+        if unknown := self.match.keys() - set(Key.__struct_fields__):
+            raise ValueError(f"a table entry cannot match on {', '.join(sorted(unknown))}")

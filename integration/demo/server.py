@@ -1,0 +1,109 @@
+"""Runs `vllm serve` on loopback, and talks to it."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.request
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+START_LIMIT_S = 900
+
+ENVIRONMENT = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+}
+
+_SMALL = [
+    "--max-model-len=256",
+    "--max-num-seqs=16",
+    "--max-num-batched-tokens=512",
+    "--no-enable-prefix-caching",
+    "--gpu-memory-utilization=0.05",
+    "--kv-cache-memory-bytes=128M",
+]
+# BF16 matmuls are slow on most CPUs.
+_ON_CPU = ["--enforce-eager", "--dtype=float32"]
+
+_opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class ServerError(RuntimeError):
+    pass
+
+
+def plugin_flag(**options: object) -> list[str]:
+    return ["--additional-config", json.dumps({"ep_plugin": options})]
+
+
+@dataclass(frozen=True)
+class Server:
+    port: int
+    process: subprocess.Popen[bytes]
+    log: Path
+
+    def get(self, path: str) -> str:
+        with _opener.open(f"http://127.0.0.1:{self.port}{path}", timeout=30) as reply:
+            return str(reply.read().decode())
+
+    def complete(self, prompt: Sequence[int], max_tokens: int, **extra: object) -> dict[str, Any]:
+        body = dict(prompt=prompt, max_tokens=max_tokens, ignore_eos=True, return_token_ids=True)
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.port}/v1/completions",
+            json.dumps(body | extra).encode(),
+            {"Content-Type": "application/json"},
+        )
+        with _opener.open(request, timeout=300) as reply:
+            return dict(json.load(reply)["choices"][0])
+
+    def wait_until_ready(self) -> None:
+        give_up = time.monotonic() + START_LIMIT_S
+        while self.process.poll() is None and time.monotonic() < give_up:
+            with suppress(OSError):
+                self.get("/health")
+                return
+            time.sleep(0.5)
+        lines = self.log.read_text(errors="replace").splitlines()
+        errors = [line for line in lines if "Error: " in line][:5] or lines[-20:]
+        raise ServerError("\n".join([f"vLLM did not start. From {self.log}:", *errors]))
+
+
+@contextmanager
+def serve(
+    model: Path, arguments: Sequence[str], log: Path, environment: Mapping[str, str] | None = None
+) -> Iterator[Server]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = ["vllm", "serve", str(model), "--host=127.0.0.1", f"--port={port}", *_SMALL]
+    command += [*([] if torch.cuda.is_available() else _ON_CPU), *arguments]
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command,
+            env={**os.environ, **ENVIRONMENT, **(environment or {})},
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+    try:
+        server = Server(port, process, log)
+        server.wait_until_ready()
+        yield server
+    finally:
+        process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(15)
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)  # what is left of the group started above
+        process.wait()

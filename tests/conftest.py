@@ -1,0 +1,101 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+import torch
+from filelock import FileLock
+from hypothesis import settings
+from support import harness
+
+from ep_plugin.ops import extension
+
+NO_GPU = "no GPU"
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("support.cluster", "support.oracle")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--strict-skips", action="store_true", help=f"fail every skip other than '{NO_GPU}'"
+    )
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip(NO_GPU)
+    if item.get_closest_marker("vllm") and not find_spec("vllm"):
+        pytest.skip("vLLM is not installed; `make test` installs it")
+
+
+def _judge_skip(report, config):
+    if report.skipped and config.getoption("--strict-skips"):
+        reason = report.longrepr[-1].removeprefix("Skipped: ")
+        if reason != NO_GPU:
+            report.outcome, report.longrepr = "failed", f"skipped under --strict-skips: {reason}"
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _judge_skip((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _judge_skip((yield), collector.config)
+
+
+@pytest.fixture(scope="session")
+def made_once(tmp_path_factory):
+    """made_once(name, make) is a folder that make(folder) filled, once for all xdist workers."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if "PYTEST_XDIST_WORKER" in os.environ else root
+
+    def get(name, make):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / f"{name}.done").exists():
+                (root / name).mkdir(exist_ok=True)
+                make(root / name)
+                (root / f"{name}.done").touch()
+        return root / name
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def simt(made_once):
+    """simt(wave) is the path of the extension, built for the CPU at that wave size."""
+    if problem := harness.why_not():
+        pytest.skip(problem)
+    folder = made_once("simt", harness.build)
+    return lambda wave: folder / f"simt{wave}.so"
+
+
+@pytest.fixture(params=["wave32", "wave64", pytest.param("gpu", marks=pytest.mark.gpu)])
+def kernel_device(request, monkeypatch):
+    """Where the C++ kernels run: in the SIMT harness, or on the GPU."""
+    if request.param == "gpu":
+        return torch.device("cuda", 0)
+    module = harness.load(request.getfixturevalue("simt")(int(request.param[4:])))
+    module.seed(1)
+    monkeypatch.setattr(extension, "_module", module)
+    return torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def tiny(made_once):
+    """tiny(name) is the folder of a tiny model: v3, v2-lite, mtp, fp8 or fp8-dequantized."""
+    from integration.demo import tiny_model
+
+    def write(folder):
+        tiny_model.write_v3(folder / "v3")
+        tiny_model.write_v2_lite(folder / "v2-lite")
+        tiny_model.write_with_mtp(folder / "v3", folder / "mtp")
+        tiny_model.write_fp8(folder / "v3", folder / "fp8", folder / "fp8-dequantized")
+
+    return made_once("models", write).joinpath

@@ -1,0 +1,116 @@
+// csrc/platform.h for a CPU: one fiber for each GPU thread, at wave size SIMT_WAVE.
+//
+// A launch runs to its end on the calling thread, so ranks are host threads or processes. Blocks
+// start in random order, only a few are resident at a time, and waves advance at different speeds.
+// Caches and weak memory ordering are not modelled.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#define EP_KERNEL
+#define EP_DEVICE inline
+#define EP_SHARED(type, name, count) \
+  static const char name##_key = 0;  \
+  type* name = static_cast<type*>(simt::shared_memory(&name##_key, sizeof(type) * (count)))
+#define threadIdx (simt::Index{simt::position().thread})
+#define blockIdx (simt::Index{simt::position().block})
+#define blockDim (simt::Index{simt::position().threads})
+#define gridDim (simt::Index{simt::position().blocks})
+
+namespace simt {
+
+struct Index {
+  unsigned x;
+};
+
+struct Position {
+  unsigned thread, block, threads, blocks;
+};
+
+// For kernels
+const Position& position();
+void* shared_memory(const void* key, size_t bytes);
+void yield();
+void spin();
+void block_barrier();
+const uint64_t* wave_exchange(uint64_t value);  // every lane's value; all lanes must call it
+void trap();
+uint64_t clock_ticks();
+
+// For the host
+void launch(int blocks, int threads, std::function<void()> kernel);
+void seed(unsigned value);
+void freeze_clock(uint64_t ticks);  // for this thread; zero lets it run again
+void begin_capture();               // launches of this thread are recorded instead of run
+std::function<void()> end_capture();
+
+constexpr int kClockKhz = 100000;  // as on gfx942, so that ticks are not nanoseconds
+
+template <class To, class From>
+To bit_cast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+}  // namespace simt
+
+namespace ep {
+
+constexpr int kWave = SIMT_WAVE;
+
+using simt::block_barrier;
+using simt::clock_ticks;
+using simt::trap;
+
+inline uint64_t wave_ballot(bool vote) {
+  const uint64_t* votes = simt::wave_exchange(vote);
+  uint64_t mask = 0;
+  for (int lane = 0; lane < kWave; ++lane) mask |= votes[lane] << lane;
+  return mask;
+}
+
+inline int wave_shift_up(int value, int lanes) {
+  const uint64_t* values = simt::wave_exchange(value);
+  const int from = static_cast<int>(threadIdx.x % kWave) - lanes;
+  return from < 0 ? value : static_cast<int>(values[from]);
+}
+
+inline void backoff() { simt::spin(); }
+inline void fence_device() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+inline void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+
+inline uint64_t load_relaxed(const uint64_t* word) {
+  return __atomic_load_n(word, __ATOMIC_RELAXED);
+}
+
+inline void store_relaxed(uint64_t* word, uint64_t value) {
+  simt::yield();
+  __atomic_store_n(word, value, __ATOMIC_RELAXED);
+}
+
+template <class T>
+T atomic_add(T* word, T value) {
+  simt::yield();
+  return __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
+}
+
+inline float half_to_float(uint16_t bits) { return simt::bit_cast<_Float16>(bits); }
+inline uint16_t float_to_half(float value) {
+  return simt::bit_cast<uint16_t>(static_cast<_Float16>(value));
+}
+inline float bits_to_float(uint32_t bits) { return simt::bit_cast<float>(bits); }
+inline uint32_t float_to_bits(float value) { return simt::bit_cast<uint32_t>(value); }
+inline int count_bits(uint64_t mask) { return __builtin_popcountll(mask); }
+
+template <class Args>
+void launch(void (*kernel)(Args), int blocks, int threads, uintptr_t, Args args) {
+  simt::launch(blocks, threads, [=] { kernel(args); });
+}
+
+template <class Args>
+void preload(void (*)(Args)) {}
+
+}  // namespace ep

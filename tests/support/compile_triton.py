@@ -1,0 +1,81 @@
+"""Compiles, for a GPU that is not here, every Triton kernel that a layer reaches.
+
+usage: python -m support.compile_triton ARCH KIND...      (prints a line of JSON for each kernel)
+The real launch code runs, so the kernels have the specializations that they have in serving.
+"""
+
+import json
+import re
+import sys
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id
+from ep_plugin.experts import grouped, matrix, tilings
+from ep_plugin.ops import extension, triton_kernels
+from ep_plugin.ops.device import Device
+
+EXPERTS, HIDDEN, INNER, TOPK = 16, 2048, 1408, 2
+
+
+class CompileOnly:
+    def __init__(self, kernel):
+        self.kernel, self.seen = kernel, set()
+
+    def __getitem__(self, grid):
+        return lambda *args, **kwargs: self.report(self.kernel.warmup(*args, grid=grid, **kwargs))
+
+    def report(self, compiled):
+        if compiled.hash in self.seen:
+            return
+        self.seen.add(compiled.hash)
+        text = compiled.asm.get("amdgcn") or compiled.asm["ptx"]
+        facts = dict(
+            name=compiled.name,
+            shared=compiled.metadata.shared,
+            spills=sum(map(int, re.findall(r"\.vgpr_spill_count:\s+(\d+)", text))),
+            matrix=sorted(set(re.findall(r"\b(?:v_mfma|v_wmma|wgmma.mma|mma.sync)[\w.]*", text))),
+        )
+        print(json.dumps(facts), flush=True)
+
+
+def make(kind, rows, cols):
+    if kind != "fp8":
+        return ExpertMatrix(torch.empty(EXPERTS, rows, cols, dtype=getattr(torch, kind)))
+    data = torch.empty(EXPERTS, rows, cols, dtype=torch.float8_e4m3fn)
+    return ExpertMatrix(data, "fp8_block", torch.empty(EXPERTS, rows // 128, cols // 128))
+
+
+def main(arch, *kinds):
+    if arch.startswith("gfx"):
+        target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
+    else:
+        target = GPUTarget("cuda", int(arch[3:]), 32)
+    driver = SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    for name in ("quantize_kernel", "grouped_matmul_kernel"):
+        setattr(triton_kernels, name, CompileOnly(getattr(triton_kernels, name)))
+    extension._module = MagicMock(DEVICE_TYPE="cpu")
+    matrix.describe = lambda device: Device(arch, arch)
+    grouped.runs_on = lambda x: True
+
+    for kind in kinds:
+        gate, down = make(kind, INNER, HIDDEN), make(kind, HIDDEN, INNER)
+        for tokens in tilings.token_counts_for_every_tiling(TOPK, EXPERTS, 4096):
+            x = torch.empty(tokens, HIDDEN, dtype=torch.bfloat16)
+            ids = torch.zeros(tokens, TOPK, dtype=torch.int32)
+            fused_moe(x, gate, gate, down, torch.empty(ids.shape), ids)
+        fused_moe(x, gate, gate, down, torch.empty(ids.shape), ids, swiglu_limit=10.0)
+        mul_mat_id(gate, x, ids)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,69 @@
+"""Random experts, and the layer in float64, written slot by slot with no code of the plugin's."""
+
+import torch
+
+from ep_plugin import ExpertMatrix
+
+# Relative L2 error of a row. FP8 is compared with exact activations, and has 3 mantissa bits.
+TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2, "fp8": 0.08}
+
+
+def generator(seed):
+    return torch.Generator().manual_seed(seed)
+
+
+def random_matrix(experts, rows, cols, kind, seed, device="cpu"):
+    """`kind` is a dtype or "fp8". FP8 blocks get scales up to 4x apart."""
+    rng = generator(seed)
+    data = torch.randn(experts, rows, cols, generator=rng)
+    if kind != "fp8":
+        return ExpertMatrix((data / cols**0.5).to(device, kind))
+    spread = 4 ** torch.rand(experts, -(-rows // 128), -(-cols // 128), generator=rng)
+    data = (data * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return ExpertMatrix(data.to(device), "fp8_block", (spread / 128 / cols**0.5).to(device))
+
+
+def random_experts(experts, hidden, inner, kind, device="cpu"):
+    shapes = [(inner, hidden), (inner, hidden), (hidden, inner)]
+    return [random_matrix(experts, *shape, kind, i, device) for i, shape in enumerate(shapes)]
+
+
+def random_batch(tokens, hidden, experts, topk, dtype, seed=0, device="cpu"):
+    rng = generator(1000 + seed)
+    x = torch.randn(tokens, hidden, generator=rng).to(dtype)
+    weights = 0.1 + torch.rand(tokens, topk, generator=rng)
+    ids = torch.randint(experts, (tokens, topk), generator=rng, dtype=torch.int32)
+    return x.to(device), weights.to(device), ids.to(device)
+
+
+def dense(matrix):
+    data = matrix.data.cpu().float().double()
+    if matrix.scales is None:
+        return data
+    rows, cols = torch.arange(matrix.rows) // 128, torch.arange(matrix.cols) // 128
+    return data * matrix.scales.cpu().double()[:, rows][:, :, cols]
+
+
+def moe(x, gate, up, down, weights, ids, expert_map=None, limit=None):
+    gate, up, down = dense(gate), dense(up), dense(down)
+    places = range(len(gate)) if expert_map is None else expert_map.tolist()
+    x, weights = x.cpu().double(), weights.tolist()
+    out = torch.zeros_like(x)
+    for token, row in enumerate(ids.tolist()):
+        for slot, expert in enumerate(row):
+            if 0 <= expert < len(places) and 0 <= places[expert] < len(gate):
+                g, u = gate[places[expert]] @ x[token], up[places[expert]] @ x[token]
+                if limit is not None:
+                    g, u = g.clamp(max=limit), u.clamp(min=-limit, max=limit)
+                out[token] += weights[token][slot] * (down[places[expert]] @ (g.sigmoid() * g * u))
+    return out
+
+
+def assert_rows_close(got, wanted, kind):
+    """Row by row, so that one wrong token shows; a row that should be zero must be exactly zero."""
+    assert got.shape == wanted.shape
+    error = (got.cpu().double() - wanted).norm(dim=-1)
+    allowed = TOLERANCE[kind] * wanted.norm(dim=-1)
+    wrong = (~(error <= allowed)).nonzero().tolist()
+    first = tuple(wrong[0]) if wrong else None
+    assert not wrong, f"row {first} is off by {error[first]:.3g}; {allowed[first]:.3g} is allowed"

@@ -1,0 +1,81 @@
+"""Runs a function on several ranks, each a process of its own."""
+
+import multiprocessing
+import os
+import traceback
+from multiprocessing.connection import wait
+
+import torch
+
+from integration.demo.server import ENVIRONMENT
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["torch", "ep_plugin.layer"])
+
+
+def share_the_gpu():
+    """NCCL accepts one GPU twice if the ranks seem to be on different hosts."""
+    os.environ.update(NCCL_HOSTID=f"rank-{os.getpid()}", NCCL_NET="Socket", NCCL_RAS_ENABLE="0")
+    os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+
+
+def _serve(connection, rank, set_up, arguments):
+    os.environ.update(ENVIRONMENT)
+    os.environ.pop("TRITON_INTERPRET", None)
+    torch.set_num_threads(1)
+    context = None
+    while True:
+        function, args = connection.recv()
+        try:
+            context = context or set_up(rank, *arguments)
+            connection.send((True, function(context, *args)))
+        except BaseException:
+            connection.send((False, traceback.format_exc()))
+
+
+class Processes:
+    """Each process calls set_up(rank, *arguments) once. run(f, *args) is then the list of their
+    f(what set_up returned, *args). After a failure they are ended, as ranks may be out of step."""
+
+    def __init__(self, size, set_up, *arguments):
+        self.size = size
+        self._pipes, self._processes = [], []
+        for rank in range(size):
+            ours, theirs = _context.Pipe()
+            process = _context.Process(target=_serve, args=(theirs, rank, set_up, arguments))
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    @property
+    def alive(self):
+        return bool(self._processes)
+
+    def run(self, function, *args, timeout=300):
+        results = {}
+        try:
+            for pipe in self._pipes:
+                pipe.send((function, args))
+            while len(results) < self.size:
+                ready = wait([p for p in self._pipes if p not in results], timeout)
+                assert ready, f"a rank did not finish in {timeout} s"
+                for pipe in ready:
+                    ok, results[pipe] = pipe.recv()
+                    assert ok, f"on rank {self._pipes.index(pipe)}:\n{results[pipe]}"
+        except BaseException:
+            self.close()
+            raise
+        return [results[pipe] for pipe in self._pipes]
+
+    def close(self):
+        while self._processes:
+            process = self._processes.pop()
+            process.kill()
+            process.join()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()

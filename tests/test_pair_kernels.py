@@ -1,0 +1,83 @@
+"""csrc/pairs.cu, at both wave sizes and on the GPU."""
+
+import pytest
+import torch
+from support.oracle import generator
+
+from ep_plugin.ops.pairs import TILE_WORDS, group_pairs, max_tiles, sum_pairs
+
+GUARD = 0x5A5A5A5A
+
+
+def group(ids, expert_map, num_local, tile_rows, device):
+    sizes = [ids.numel(), ids.numel(), 1, max_tiles(ids.numel(), num_local, tile_rows) * TILE_WORDS]
+    buffers = [torch.full((size + 8,), GUARD, dtype=torch.int32, device=device) for size in sizes]
+    experts, pairs, num_live, tiles = (buffer[:-8] for buffer in buffers)
+    group_pairs(
+        ids.to(device), None if expert_map is None else expert_map.to(device), num_local, tile_rows,
+        experts.view(ids.shape), pairs, num_live, tiles.view(-1, TILE_WORDS), None, 0,
+    )  # fmt: skip
+    assert all((buffer[-8:] == GUARD).all() for buffer in buffers)
+    return experts.tolist(), pairs.tolist(), int(num_live), tiles.view(-1, TILE_WORDS).tolist()
+
+
+@pytest.mark.parametrize(
+    ("tokens", "topk", "num_local", "tile_rows", "mapped"),
+    [
+        (1, 1, 1, 16, False),
+        (1, 8, 16, 16, True),
+        (33, 6, 64, 16, False),
+        (70, 3, 65, 2, True),
+        (700, 8, 3, 128, False),
+        (300, 8, 1024, 16, False),
+    ],
+)
+def test_every_live_pair_is_in_one_tile_of_its_expert(
+    kernel_device, tokens, topk, num_local, tile_rows, mapped
+):
+    rng = generator(tokens)
+    num_global = 2 * num_local if mapped else num_local
+    expert_map = (torch.randperm(num_global, generator=rng) - num_local).clamp(min=-1).int()
+    ids = torch.randint(-1, num_global + 1, (tokens, topk), generator=rng, dtype=torch.int32)
+    places = expert_map.tolist() if mapped else range(num_local)
+    wanted = [places[i] if 0 <= i < num_global else -1 for i in ids.flatten().tolist()]
+
+    experts, pairs, num_live, tiles = group(
+        ids, expert_map if mapped else None, num_local, tile_rows, kernel_device
+    )
+    assert experts == wanted
+    assert all(0 <= rows <= tile_rows for _, _, rows, _ in tiles)
+    tiled = [(pair, e) for e, first, rows, _ in tiles for pair in pairs[first : first + rows]]
+    assert sorted(tiled) == [(pair, e) for pair, e in enumerate(wanted) if e >= 0]
+    assert num_live == len(tiled)
+
+
+def test_the_routing_that_needs_the_most_tiles_fits(kernel_device):
+    ids = torch.arange(5, dtype=torch.int32).repeat(17)[:, None]
+    *_, tiles = group(ids, None, 5, 16, kernel_device)
+    assert [rows for _, _, rows, _ in tiles] == [16, 1] * 5
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+@pytest.mark.parametrize(("hidden", "topk"), [(8, 1), (1032, 6), (133, 9)])
+def test_the_sum_is_fp32_in_slot_order_and_skips_masked_rows(kernel_device, dtype, hidden, topk):
+    rng = generator(hidden)
+    rows = torch.randn(5, topk, hidden, generator=rng).to(dtype)
+    experts = torch.randint(-1, 2, (5, topk), generator=rng, dtype=torch.int32)
+    experts[0], experts[1] = -1, 0
+    rows[experts < 0] = torch.nan
+    rows[1, 0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    wanted = torch.zeros(5, hidden)
+    for slot in range(topk):
+        wanted += torch.where(experts[:, slot, None] >= 0, rows[:, slot].float(), 0)
+
+    out = torch.full((5, hidden), torch.nan, dtype=dtype, device=kernel_device)
+    sum_pairs(rows.flatten(0, 1).to(kernel_device), experts.to(kernel_device), out, None, 0)
+    torch.testing.assert_close(out.cpu(), wanted.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+def test_an_op_refuses_a_tensor_of_the_wrong_layout(kernel_device):
+    rows, out = torch.zeros(2, 4, 8, device=kernel_device)
+    experts = torch.zeros(4, 1, dtype=torch.int64, device=kernel_device)
+    with pytest.raises(ValueError, match=r"pair_expert must be contiguous torch.int32 \[4, 1\]"):
+        torch.ops.ep_plugin.sum_pairs(rows, experts, out, None, 0)

@@ -1,0 +1,292 @@
+"""The whole routed layer across processes, over each transport, against float64."""
+
+import logging
+import time
+
+import pytest
+import torch
+from support.cluster import HIDDEN, Model, dawdle, deadline, join
+from support.processes import Processes
+
+from ep_plugin.errors import LoadError, PeerLostError
+from ep_plugin.metrics import histogram
+from ep_plugin.ops.pairs import sum_pairs
+from ep_plugin.transports import Deadline, Step
+
+PEER = ["peer-wave32", "peer-wave64", pytest.param("peer-gpu", marks=pytest.mark.gpu)]
+EVERY = [*PEER, "collective-cpu", pytest.param("collective-gpu", marks=pytest.mark.gpu)]
+
+
+@pytest.fixture(scope="module")
+def cluster(request, tmp_path_factory):
+    """cluster(kind, size) gives running ranks, which tests share while they stay in step."""
+    running = {}
+
+    def get(kind, size=2):
+        if (kind, size) not in running or not running[kind, size].alive:
+            transport, where = kind.split("-")
+            simt = request.getfixturevalue("simt")(int(where[4:])) if "wave" in where else None
+            store = tmp_path_factory.mktemp("ranks") / "store"
+            device = "cuda:0" if where == "gpu" else "cpu"
+            running[kind, size] = Processes(size, join, size, store, transport, device, simt)
+        return running[kind, size]
+
+    yield get
+    for processes in running.values():
+        processes.close()
+
+
+def idle_rank(rank):
+    model = Model(rank)
+    for counts in [(1, 0), (0, 1), (0, 0), (5, 2)]:
+        got = model.check(*model.batch(counts[rank.index]), bound=max(counts))
+        assert got.shape == (counts[rank.index], HIDDEN)
+    x, weights, ids = model.batch(6)
+    model.check(x, weights, ids % 2, bound=6)  # rank 1 receives nothing, and still combines
+
+
+def masked_ids(rank):
+    model = Model(rank)
+    x, weights, ids = model.batch(4)
+    assert model(x * torch.nan, weights, ids, 4).isnan().all()  # leaves NaN in the buffers
+    ids.copy_(torch.tensor([[-1, -1], [3, -1], [4, 0], [-5, 2**31 - 1]]))
+    x[0] = weights[1, 1] = torch.nan
+    model.check(x, weights, ids, bound=4)
+    assert not model.check(x, weights, torch.full_like(ids, -1), bound=4).any()
+
+
+def repeated_ids(rank):
+    model = Model(rank, capacity=128)
+    x, weights, ids = model.batch(128)
+    model.check(x[:1], weights[:1], torch.full_like(ids[:1], 2), bound=1)
+    model.check(x, weights, torch.zeros_like(ids), bound=128)
+
+
+def padding(rank):
+    model = Model(rank)
+    x, weights, ids = model.batch(8)
+    ids[0, 0], ids[0, 1], x[1:] = 0, 3, 0
+    for padding_ids in (ids[1:].clone(), -1):
+        ids[1:], x[1:] = padding_ids, 0
+        with_zeros = model.check(x, weights, ids, bound=8)
+        x[1:] = torch.nan
+        assert torch.equal(model(x, weights, ids, 8)[0], with_zeros[0])
+
+
+def capacity(rank):
+    for size in (1, 63, 64, 65):
+        model = Model(rank, capacity=size)
+        x, weights, ids = model.batch(size + 1)
+        model.check(x[:size], weights[:size], ids[:size] % 2 + 2, bound=size)
+        with pytest.raises(ValueError, match=f"over the capacity of {size}"):
+            model(x, weights, ids, size + 1)
+        with pytest.raises(ValueError, match="over the step's bound"):
+            model(x, weights, ids, size)
+
+
+def other_dtypes(rank):
+    for dtype in (torch.float16, torch.float32):
+        model = Model(rank, dtype=dtype)
+        model.check(*model.batch(9 - rank.index), bound=9)
+
+
+def every_phase_is_counted(rank):
+    model = Model(rank, capacity=100)
+    for bound in (8, 8, 9, 65):
+        model(*model.batch(1 + rank.index), bound)
+    if rank.device.type == "cuda":
+        torch.cuda.synchronize()
+    rows = torch.tensor(model.timers.read()).view(len(histogram.PHASES), len(histogram.BATCHES), -1)
+    assert rows[..., :-1].sum(-1).tolist() == [[2, 1, 1, 0]] * 3
+    assert (rows[:, :3, -1] > 0).all()
+
+
+@pytest.mark.parametrize("kind", EVERY)
+@pytest.mark.parametrize(
+    "case",
+    [idle_rank, masked_ids, repeated_ids, padding, capacity, other_dtypes, every_phase_is_counted],
+)
+def test_two_ranks(cluster, kind, case):
+    cluster(kind).run(case)
+
+
+def uneven_placement(rank):
+    for owners in [(0, 0, 1, 1, 2), (0, 1, 2, 0, 1, 2, 0)]:
+        model = Model(rank, owners)
+        for seed, counts in enumerate([(16, 3, 0), (1, 2, 7), (2, 2, 2)]):
+            dawdle(rank, seed)
+            model.check(*model.batch(counts[rank.index], seed), bound=max(counts))
+
+
+@pytest.mark.parametrize("kind", EVERY)
+def test_uneven_placement_on_three_ranks(cluster, kind):
+    with cluster(kind, 3) as ranks:
+        ranks.run(uneven_placement)
+
+
+def echo(model, x, weights, ids, bound, all_live):
+    """A round whose experts return their input, in kernels that the SIMT harness can capture."""
+    delivery = model.transport.dispatch(x, weights, ids, Step(0, bound))
+    sum_pairs(delivery.x, all_live[: len(delivery.x)], delivery.results, None, 0)
+    return model.transport.combine(delivery)
+
+
+def replays_and_eager_rounds(rank, first_round, rounds):
+    model = Model(rank, capacity=64)
+    model.transport._state[0] = torch.tensor(first_round).int()
+    all_live = torch.zeros((128, 1), dtype=torch.int32, device=rank.device)
+    graphs = {}
+    for tokens in (1, 64):
+        inputs = model.batch(tokens)
+        graphs[tokens] = inputs, *rank.capture(lambda: echo(model, *inputs, tokens, all_live))  # noqa: B023
+
+    for seed in range(rounds):
+        tokens = (1, 1, 3, 1, 5, 64, 1, 3, 1, 1)[seed % 10]
+        x, weights, ids = model.batch(tokens, seed)
+        dawdle(rank, seed)
+        if tokens in graphs:
+            inputs, got, replay = graphs[tokens]
+            for tensor, new in zip(inputs, (x, weights, ids), strict=True):
+                tensor.copy_(new)
+            replay()
+        else:
+            got = echo(model, x, weights, ids, tokens, all_live)
+        destinations = 1 + (ids[:, :1] // 2 != ids[:, 1:] // 2)
+        assert torch.equal(got, x * destinations), seed
+    assert int(model.transport._state[0]) % 2**32 == (first_round + rounds) % 2**32
+
+
+@pytest.mark.parametrize("kind", PEER)
+@pytest.mark.parametrize("first_round", [1, 2**31 - 20, 2**32 - 20])
+def test_a_graph_does_not_freeze_the_round_and_rounds_may_wrap(cluster, kind, first_round):
+    cluster(kind).run(replays_and_eager_rounds, first_round, 300 if first_round == 1 else 40)
+
+
+def replayed_layer(rank):
+    model = Model(rank)
+    inputs = model.batch(5 + rank.index)
+    model.check(*inputs, bound=8)
+    got, replay = rank.capture(lambda: model(*inputs, 8))
+    for seed in range(1, 11):
+        for tensor, new in zip(inputs, model.batch(5 + rank.index, seed), strict=True):
+            tensor.copy_(new)
+        if seed % 2 == rank.index:
+            time.sleep(0.02)
+        replay()
+        assert torch.equal(got, model.check(*inputs, bound=8))
+    torch.cuda.synchronize()
+    rows = torch.tensor(model.timers.read()).view(len(histogram.PHASES), -1, histogram.SERIES_WORDS)
+    assert rows[:, 0, :-1].sum(-1).tolist() == [21] * 3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["peer-gpu", "collective-gpu"])
+def test_a_replayed_layer_equals_eager_and_is_counted(cluster, kind):
+    cluster(kind).run(replayed_layer)
+
+
+class Lines(logging.Handler):
+    def __init__(self):
+        super().__init__()
+        self.lines = []
+        logging.getLogger("ep_plugin").addHandler(self)
+
+    def emit(self, record):
+        self.lines.append(record.getMessage())
+
+
+def expect_trap(function):
+    log = Lines()
+    with pytest.raises(RuntimeError):
+        function().cpu()
+    (line,) = log.lines
+    return line
+
+
+def lose_rank_1(rank, phase, in_graph):
+    serving = []
+    model = Model(rank, wait=Deadline(1, 600, lambda: bool(serving)))
+    inputs, step = model.batch(4), Step(7, 4)
+    if rank.index == 1:
+        if phase == "combine":
+            model.transport.dispatch(*inputs, step).x.cpu()
+        return None
+
+    def run():
+        return model.transport.combine(model.transport.dispatch(*inputs, step))
+
+    if in_graph:
+        got, replay = rank.capture(run)  # under the start-up deadline, which must not stick
+    serving.append(True)
+    return expect_trap((lambda: replay() or got) if in_graph else run)
+
+
+@pytest.mark.parametrize("kind", PEER)
+@pytest.mark.parametrize(("phase", "in_graph"), [("dispatch", False), ("combine", True)])
+def test_a_lost_peer_is_named_and_the_step_has_no_result(cluster, kind, phase, in_graph):
+    with cluster(kind) as ranks:
+        line, _ = ranks.run(lose_rank_1, phase, in_graph)
+    assert f"rank 0 gave up waiting for rank 1 in {phase} of layer 7 (timeout_s = 1 s)" in line
+
+
+def disagree(rank, steps):
+    model = Model(rank)
+    return expect_trap(lambda: model.transport.dispatch(*model.batch(2), steps[rank.index]).x)
+
+
+@pytest.mark.parametrize("kind", PEER)
+@pytest.mark.parametrize("theirs", [Step(3, 9), Step(4, 2)], ids=["bound", "layer"])
+def test_ranks_that_disagree_on_the_step_stop(cluster, kind, theirs):
+    with cluster(kind) as ranks:
+        line, _ = ranks.run(disagree, [Step(3, 2), theirs])
+    assert "rank 0 and rank 1 disagree in dispatch of layer 3: this rank has bound 2" in line
+    assert f"is in layer {theirs.layer} with bound {theirs.bound}" in line
+
+
+def slow_start(rank):
+    model = Model(rank, wait=Deadline(0.01, 600, lambda: False))
+    time.sleep(rank.index)
+    model.check(*model.batch(3), bound=3)
+
+
+@pytest.mark.parametrize("kind", EVERY)
+def test_the_serving_deadline_does_not_apply_during_start_up(cluster, kind):
+    cluster(kind).run(slow_start)
+
+
+def lose_collective_peer(rank):
+    model = Model(rank, wait=deadline(0.5))
+    if rank.index == 0:
+        with pytest.raises(PeerLostError, match=r"dispatch of layer 7 \(timeout_s = 0.5 s\)"):
+            model(*model.batch(1), 1)
+
+
+def test_collective_has_a_deadline_on_the_cpu(cluster):
+    with cluster("collective-cpu") as ranks:
+        ranks.run(lose_collective_peer)
+
+
+def unequal_loads(rank):
+    with pytest.raises(LoadError, match="differ in capacity: 16 on rank 0, 17 on rank 1"):
+        Model(rank, capacity=16 + rank.index)
+    with pytest.raises(LoadError, match="each of the 4 experts must be on one rank"):
+        Model(rank, owners=[(0, 0, 0, 1), (0, 0, 1, 1)][rank.index])
+
+
+def test_ranks_that_loaded_differently_are_refused(cluster):
+    cluster("collective-cpu").run(unequal_loads)
+
+
+def cannot_map(rank):
+    from ep_plugin.transports.arena import Arena
+
+    if rank.index == 0:
+        Arena.export = lambda self: b"not a handle"
+    with pytest.raises(LoadError, match=r"on rank 1: .*HSA_ENABLE_IPC_MODE_LEGACY.*collective"):
+        Model(rank)
+
+
+@pytest.mark.parametrize("kind", PEER)
+def test_a_failed_mapping_stops_every_rank_with_the_mend(cluster, kind):
+    with cluster(kind) as ranks:
+        ranks.run(cannot_map)
