@@ -1,0 +1,71 @@
+"""Serves a tiny model with real vLLM, and keeps what the tests judge."""
+
+import os
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import torch
+
+from integration.demo import latency
+from integration.demo.agreement import MEDIAN_LIMIT, measure_agreement
+from integration.demo.server import serve
+
+DECODE_STEPS = 20
+
+
+def parallel(dp=1, tp=1, ep=True):
+    arguments = [f"--data-parallel-size={dp}", f"--tensor-parallel-size={tp}"]
+    arguments += ["--enable-expert-parallel"] * ep
+    if 0 < torch.cuda.device_count() < prod((dp, tp)):
+        arguments += ["--worker-cls=support.gpu_worker.Worker", "--disable-custom-all-reduce"]
+        arguments += ["--distributed-executor-backend=mp"] * (tp > 1)
+    return arguments
+
+
+def start(model, arguments, folder):
+    paths = [Path(__file__).parents[1], Path(__file__).parents[2], os.environ.get("PYTHONPATH", "")]
+    environment = {
+        "PYTHONPATH": os.pathsep.join(filter(None, map(str, paths))),
+        "TRITON_INTERPRET": "0",
+        "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
+        "VLLM_CACHE_ROOT": str(folder / "cache"),
+        "VLLM_DEEP_GEMM_WARMUP": "skip",
+    }
+    return serve(model, ["--served-model-name=tiny", *arguments], folder / "log", environment)
+
+
+@dataclass
+class Run:
+    gaps: dict
+    decode_counts: dict  # what one lone request added, by rank and phase
+    scrape: str
+    log: str
+
+
+def run(model, reference, arguments, folder):
+    with start(model, arguments, folder) as server:
+        gaps = measure_agreement(server, reference)
+        before = latency.settled(server)
+        server.complete([1, 2, 3], DECODE_STEPS, temperature=0)
+        after = latency.settled(server)
+        scrape = server.get("/metrics")
+    counts = {key: after[key].since(before[key]).count for key in after}
+    print(gaps, counts)
+    return Run(gaps, counts, scrape, server.log.read_text())
+
+
+def disagreements(gaps, stock, fp8=False):
+    """Where a server is too far from transformers, given how far stock vLLM is."""
+    found = []
+    for stage, ours in gaps.items():
+        # FP32 on the CPU agrees to the last digits, where a ratio says nothing.
+        floor = 0 if torch.cuda.is_available() else 1e-4
+        limits = {
+            "median": 1.5 * stock[stage].median if fp8 else MEDIAN_LIMIT,
+            "p90": max(2 * stock[stage].p90, floor),
+        }
+        for name, limit in limits.items():
+            if not getattr(ours, name) <= limit:
+                found.append(f"{stage} {name}: {getattr(ours, name):.4f} is over {limit:.4f}")
+    return found

@@ -1,0 +1,124 @@
+"""Real `vllm serve` against transformers: on the GPU with graphs, or else on vLLM's CPU build."""
+
+import pickle
+
+import pytest
+import torch
+from prometheus_client.parser import text_string_to_metric_families
+from support import serving
+from support.serving import DECODE_STEPS, disagreements, parallel
+
+from integration.demo.server import ServerError, plugin_flag
+from integration.demo.tiny_model import NUM_MOE_LAYERS
+
+pytestmark = [pytest.mark.vllm, pytest.mark.serve]
+gpu = pytest.mark.gpu
+ON_GPU = torch.cuda.is_available()
+DISPATCHING = "peer" if ON_GPU else "collective"
+ONE_API_SERVER = ["--api-server-count=1"]
+MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}']
+REFERENCE = {"fp8": "fp8-dequantized", "mtp": "v3"}
+
+
+@pytest.fixture
+def served(tiny, tmp_path):
+    def serve(model, arguments, folder=tmp_path):
+        return serving.run(tiny(model), tiny(REFERENCE.get(model, model)), arguments, folder)
+
+    return serve
+
+
+@pytest.fixture
+def stock(served, made_once):
+    """stock(model) is the run with the plugin installed and no flag."""
+
+    def get(model):
+        def make(folder):
+            (folder / "run").write_bytes(pickle.dumps(served(model, [], folder)))
+
+        return pickle.loads((made_once(f"stock-{model}", make) / "run").read_bytes())
+
+    return get
+
+
+@pytest.mark.parametrize(
+    "model", ["v3", pytest.param("fp8", marks=gpu), pytest.param("v2-lite", marks=gpu)]
+)
+def test_without_the_flag_the_plugin_is_inert(stock, model):
+    run = stock(model)
+    assert "ep_plugin_" not in run.scrape
+    assert "vllm:generation_tokens_total" in run.scrape
+    assert "ep-plugin:" not in run.log
+
+
+def mode(name, model, ranks, transport, arguments, /, *marks, **options):
+    return pytest.param(model, ranks, transport, arguments, options, id=name, marks=marks)
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "transport", "arguments", "options"),
+    [
+        mode("one-rank", "v3", 1, "local", []),
+        mode("dp2-ep", "v3", 2, DISPATCHING, parallel(dp=2)),  # with two API servers
+        mode("tp2-ep", "v3", 2, "local", parallel(tp=2)),
+        mode("fp8-one-rank", "fp8", 1, "local", [], gpu),
+        mode("fp8-dp2-ep", "fp8", 2, "peer", parallel(dp=2) + ONE_API_SERVER, gpu),
+        mode("fp8-tp2", "fp8", 2, "local", parallel(tp=2, ep=False), gpu),
+        mode("dp2-tp2-ep", "v3", 4, "peer", parallel(dp=2, tp=2) + ONE_API_SERVER, gpu),
+        mode("mtp-one-rank", "mtp", 1, "local", MTP, gpu),
+        mode("mtp-dp2-ep", "mtp", 2, "peer", parallel(dp=2) + ONE_API_SERVER + MTP, gpu),
+        mode("v2-lite-dp2-ep", "v2-lite", 2, "peer", parallel(dp=2) + ONE_API_SERVER, gpu),
+        mode(
+            "collective-dp2-ep", "v3", 2, "collective", parallel(dp=2) + ONE_API_SERVER, gpu,
+            transport="collective",
+        ),
+    ],
+)  # fmt: skip
+def test_serving_agrees_with_transformers(
+    served, stock, model, ranks, transport, arguments, options
+):
+    run = served(model, arguments + plugin_flag(**options))
+    assert not disagreements(
+        run.gaps, stock("v3" if model == "mtp" else model).gaps, model == "fp8"
+    )
+
+    (line,) = [line for line in run.log.splitlines() if "ep-plugin: transport=" in line]
+    assert f"transport={transport} " in line
+    assert ("fp8_block" if model == "fp8" else "dense") in line
+    assert ("Graph capturing finished" in run.log) == ON_GPU
+
+    # One request keeps one engine busy, yet every rank takes part in each of its steps.
+    phases = ["experts"] if transport == "local" else ["dispatch", "experts", "combine"]
+    assert set(run.decode_counts) == {(rank, phase) for rank in range(ranks) for phase in phases}
+    (count,) = set(run.decode_counts.values())
+    assert count >= DECODE_STEPS * NUM_MOE_LAYERS
+    if transport == "local" and model != "mtp":
+        assert count == DECODE_STEPS * NUM_MOE_LAYERS
+
+    samples = [s for f in text_string_to_metric_families(run.scrape) for s in f.samples]
+    ours = [s.labels for s in samples if s.name == "ep_plugin_phase_duration_seconds_count"]
+    assert all(set(row) == {"model_name", "engine", "ep_rank", "phase", "batch"} for row in ours)
+    engines = [s.labels for s in samples if s.name == "vllm:generation_tokens_total"]
+    assert {(row["model_name"], row["engine"]) for row in ours} == {
+        (row["model_name"], row["engine"]) for row in engines
+    }
+    if model == "mtp":
+        assert sum(s.value for s in samples if s.name == "vllm:spec_decode_num_drafts_total") > 0
+
+
+@pytest.mark.parametrize(
+    ("fault", "arguments"), [("Halve", []), ("DropRank", parallel(dp=2) + ONE_API_SERVER)],
+    ids=["halved", "rank-dropped"],
+)  # fmt: skip
+def test_a_planted_fault_fails_every_limit(served, stock, fault, arguments):
+    plant = f"--worker-extension-cls=support.sabotage.{fault}"
+    run = served("v3", [*arguments, plant, *plugin_flag()])
+    assert len(disagreements(run.gaps, stock("v3").gaps)) == 4
+
+
+def test_a_bad_option_stops_the_server(tiny, tmp_path):
+    with (
+        pytest.raises(ServerError, match=r'ep-plugin: ep_plugin has no key "transprot"'),
+        serving.start(tiny("v3"), plugin_flag(transprot="peer"), tmp_path),
+    ):
+        pass
