@@ -6,8 +6,9 @@ import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
 from support import serving
-from support.serving import DECODE_STEPS, disagreements, parallel
+from support.serving import disagreements, parallel
 
+from integration.demo.agreement import ANSWER_TOKENS
 from integration.demo.server import ServerError, plugin_flag
 from integration.demo.tiny_model import NUM_MOE_LAYERS
 
@@ -78,9 +79,9 @@ def test_serving_agrees_with_transformers(
     served, stock, model, ranks, transport, arguments, options
 ):
     run = served(model, arguments + plugin_flag(**options))
-    assert not disagreements(
-        run.gaps, stock("v3" if model == "mtp" else model).gaps, model == "fp8"
-    )
+    baseline = stock("v3" if model == "mtp" else model).gaps
+    assert not disagreements(run.gaps, baseline, fp8=model == "fp8")
+    assert run.lone.median <= max(baseline["decode"].p90, 1e-4)  # too few tokens for a close limit
 
     (line,) = [line for line in run.log.splitlines() if "ep-plugin: transport=" in line]
     assert f"transport={transport} " in line
@@ -91,9 +92,9 @@ def test_serving_agrees_with_transformers(
     phases = ["experts"] if transport == "local" else ["dispatch", "experts", "combine"]
     assert set(run.decode_counts) == {(rank, phase) for rank in range(ranks) for phase in phases}
     (count,) = set(run.decode_counts.values())
-    assert count >= DECODE_STEPS * NUM_MOE_LAYERS
+    assert count >= ANSWER_TOKENS * NUM_MOE_LAYERS
     if transport == "local" and model != "mtp":
-        assert count == DECODE_STEPS * NUM_MOE_LAYERS
+        assert count == ANSWER_TOKENS * NUM_MOE_LAYERS
 
     samples = [s for f in text_string_to_metric_families(run.scrape) for s in f.samples]
     ours = [s.labels for s in samples if s.name == "ep_plugin_phase_duration_seconds_count"]

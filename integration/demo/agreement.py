@@ -2,6 +2,7 @@
 
 import random
 import statistics
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ import transformers
 from integration.demo.server import Server
 
 PROMPT_LENGTHS = (2, 5, 9, 17, 30, 43, 61, 77, 96, 113, 128, 150)
+ANSWER_TOKENS = 24  # for the first prompt; each later one gets four more
 MEDIAN_LIMIT = 0.03  # for BF16 weights
 
 
@@ -29,15 +31,22 @@ class Gaps:
         return cls(len(gaps), statistics.median(gaps), statistics.quantiles(gaps, n=10)[-1])
 
 
-def measure_agreement(server: Server, reference: Path) -> dict[str, Gaps]:
+def measure_agreement(
+    server: Server, reference: Path, lengths: Sequence[int] = PROMPT_LENGTHS
+) -> dict[str, Gaps]:
     """Sends concurrent requests of unequal length, and scores their prompts ("prefill") and the
     tokens that the server sampled for them ("decode")."""
     draw = random.Random(0)
-    prompts = [[draw.randrange(256) for _ in range(length)] for length in PROMPT_LENGTHS]
+    prompts = [[draw.randrange(256) for _ in range(length)] for length in lengths]
 
     def ask(index: int) -> dict[str, Any]:
         return server.complete(
-            prompts[index], 24 + 4 * index, temperature=1, seed=index, logprobs=0, prompt_logprobs=0
+            prompts[index],
+            ANSWER_TOKENS + 4 * index,
+            temperature=1,
+            seed=index,
+            logprobs=0,
+            prompt_logprobs=0,
         )
 
     with ThreadPoolExecutor(len(prompts)) as pool:

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import sys
 import time
 import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
@@ -86,7 +87,9 @@ def serve(
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = ["vllm", "serve", str(model), "--host=127.0.0.1", f"--port={port}", *_SMALL]
+    # The `vllm` on the PATH may belong to another Python, which does not have this checkout.
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
+    command += ["--host=127.0.0.1", f"--port={port}", *_SMALL]
     command += [*([] if torch.cuda.is_available() else _ON_CPU), *arguments]
     with log.open("w") as output:
         process = subprocess.Popen(

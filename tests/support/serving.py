@@ -11,8 +11,6 @@ from integration.demo import latency
 from integration.demo.agreement import MEDIAN_LIMIT, measure_agreement
 from integration.demo.server import serve
 
-DECODE_STEPS = 20
-
 
 def parallel(dp=1, tp=1, ep=True):
     arguments = [f"--data-parallel-size={dp}", f"--tensor-parallel-size={tp}"]
@@ -38,7 +36,8 @@ def start(model, arguments, folder):
 @dataclass
 class Run:
     gaps: dict
-    decode_counts: dict  # what one lone request added, by rank and phase
+    lone: object  # the gaps of one request alone, whose steps have a single token
+    decode_counts: dict  # what that request added, by rank and phase
     scrape: str
     log: str
 
@@ -47,12 +46,12 @@ def run(model, reference, arguments, folder):
     with start(model, arguments, folder) as server:
         gaps = measure_agreement(server, reference)
         before = latency.settled(server)
-        server.complete([1, 2, 3], DECODE_STEPS, temperature=0)
+        lone = measure_agreement(server, reference, lengths=[3])["decode"]
         after = latency.settled(server)
         scrape = server.get("/metrics")
     counts = {key: after[key].since(before[key]).count for key in after}
-    print(gaps, counts)
-    return Run(gaps, counts, scrape, server.log.read_text())
+    print(gaps, lone, counts)
+    return Run(gaps, lone, counts, scrape, server.log.read_text())
 
 
 def disagreements(gaps, stock, fp8=False):

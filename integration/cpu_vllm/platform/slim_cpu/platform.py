@@ -1,0 +1,25 @@
+"""vLLM's own CPU platform, on the ops that install.sh compiles and with no Triton."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+import vllm
+from vllm.platforms.cpu import CpuPlatform
+from vllm.platforms.interface import CpuArchEnum
+
+
+class SlimCpu(CpuPlatform):
+    @classmethod
+    def get_cpu_architecture(cls) -> Any:
+        return CpuArchEnum.OTHER  # for X86, vLLM insists on triton-cpu, which is not on PyPI
+
+    @classmethod
+    def import_kernels(cls) -> None:
+        torch.ops.load_library(str(Path(vllm.__file__).with_name("_C_AVX2.abi3.so")))
+
+    @classmethod
+    def check_and_update_config(cls, vllm_config: Any) -> None:
+        super().check_and_update_config(vllm_config)
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # imports vLLM once, not per process

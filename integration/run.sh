@@ -1,0 +1,80 @@
+#!/usr/bin/env bash
+# usage: run.sh demo|test COMMAND...
+# Runs COMMAND with this checkout and a real vLLM, in a virtual environment that is made on first
+# use under ~/.cache/ep-plugin. The Python that it finds, and its packages, are left as they are.
+set -euo pipefail
+
+purpose=$1
+shift
+cd "$(dirname "$(realpath "$0")")/.."
+python=${PYTHON:-python3}
+cache=${EP_PLUGIN_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/ep-plugin}
+
+fail() { echo "$*" >&2; exit 1; }
+install() { python -m pip install -qq --disable-pip-version-check --no-warn-conflicts "$@"; }
+
+"$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
+  fail "Python 3.11 or later is needed. Name one with PYTHON=/path/to/python."
+command -v g++ >/dev/null || fail "g++ is needed. On Debian or Ubuntu: apt install g++ python3-dev"
+
+if [ -n "${EP_PLUGIN_DEVICE:-}" ]; then device=$EP_PLUGIN_DEVICE
+elif nvidia-smi -L >/dev/null 2>&1; then device=cuda
+elif [ -e /dev/kfd ] && command -v hipconfig >/dev/null; then device=hip
+else device=cpu
+fi
+
+make_for_cpu() {
+  integration/cpu_vllm/install.sh
+  install --no-deps triton==3.6.0  # the oldest that is supported; the tests compile with it
+}
+
+make_for_gpu() {
+  if "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("vllm"))'; then
+    echo "Using the vLLM of $(command -v "$python")."
+    "$python" -c 'import site
+for folder in [site.getusersitepackages()] * site.ENABLE_USER_SITE + site.getsitepackages():
+    print(f"import site; site.addsitedir({folder!r})")' \
+      >"$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/found.pth"
+  elif [ "$device" = cuda ]; then
+    echo "Installing vLLM."
+    install 'vllm==0.35.*'
+  else
+    fail "No vLLM was found, and PyPI's is for CUDA. Run this in a ROCm container with vLLM 0.35."
+  fi
+}
+
+# A changed recipe, or another Python, gets an environment of its own.
+recipe=$({ "$python" -c 'import sys; print(sys.prefix, sys.version)'
+  cat integration/run.sh integration/cpu_vllm/{install.sh,platform/*.toml,platform/*/*.py}; } | cksum)
+environment=$cache/$device-${recipe%% *}
+if [ ! -e "$environment/ready" ]; then
+  echo "Setting up $environment. This takes some minutes, once."
+  # Without ensurepip, the pip of the Python that was found can still fill the environment.
+  "$python" -m venv --clear "$environment" >/dev/null 2>&1 ||
+    { "$python" -m venv --clear --without-pip "$environment" &&
+      "$python" -m pip --python "$environment/bin/python" install -qq pip; } ||
+    fail "Python's venv module is needed. On Debian or Ubuntu: apt install python3-venv"
+fi
+python=$(command -v "$python")
+export VIRTUAL_ENV=$environment PATH=$environment/bin:$PATH
+if [ ! -e "$environment/ready" ]; then
+  if [ "$device" = cpu ]; then make_for_cpu; else make_for_gpu; fi
+  install scikit-build-core pybind11 cmake
+  touch "$environment/ready"
+fi
+[ "$purpose" != test ] || install -r integration/test-requirements.txt
+
+backend=$device
+if [ "$device" = cpu ]; then
+  backend=none
+  export VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_CPU_SIM_MULTI_NUMA=0 OMP_NUM_THREADS=1
+  export CUDA_VISIBLE_DEVICES='' HIP_VISIBLE_DEVICES=''
+elif [ "$device" = cuda ]; then
+  eval "$(integration/toolchains/nvcc.sh "$cache/nvcc" || echo exit 1)"
+fi
+echo "Installing ep-plugin from this checkout (back end: $backend)."
+EP_PLUGIN_BACKEND=$backend python -m pip install -q --disable-pip-version-check \
+  --no-warn-conflicts --no-build-isolation -Cbuild-dir="build/$(basename "$environment")" -e .
+
+export VLLM_NO_USAGE_STATS=1 DO_NOT_TRACK=1 VLLM_HOST_IP=127.0.0.1
+exec "$@"

@@ -1,0 +1,73 @@
+"""A process set up as a vLLM worker is, to build models and single layers in."""
+
+import os
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from support.processes import share_the_gpu
+
+
+@dataclass
+class Worker:
+    rank: int
+    model: object
+    dp: int
+    tp: int
+
+    @property
+    def device(self):
+        return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+    def config(self, flag, model=None, **arguments):
+        from vllm.engine.arg_utils import EngineArgs
+
+        config = EngineArgs(
+            model=str(model or self.model),
+            enforce_eager=True,
+            max_model_len=256,
+            max_num_batched_tokens=256,
+            additional_config={} if flag is None else {"ep_plugin": flag},
+            **arguments,
+        ).create_engine_config()
+        parallel = config.parallel_config
+        parallel.tensor_parallel_size, parallel.data_parallel_size = self.tp, self.dp
+        parallel.data_parallel_rank = parallel.data_parallel_index = self.rank // self.tp
+        parallel.disable_custom_all_reduce = True
+        return config
+
+    @contextmanager
+    def building(self, config):
+        from vllm.config import set_current_vllm_config
+        from vllm.utils.torch_utils import set_default_torch_dtype
+
+        with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), self.device:
+            torch.nn.Sequential(torch.nn.Identity())  # as a model has modules before its experts
+            yield
+
+    def build_model(self, config):
+        from vllm.model_executor.model_loader.utils import initialize_model
+
+        with self.building(config):
+            return initialize_model(config)
+
+
+def become_worker(rank, model, store, dp=1, tp=1):
+    from vllm.config import set_current_vllm_config
+    from vllm.distributed import init_distributed_environment, initialize_model_parallel
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    worker = Worker(rank, model, dp, tp)
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    share_the_gpu()
+    os.environ.update(VLLM_DIST_IDENT=str(os.getppid()), VLLM_ALLREDUCE_USE_SYMM_MEM="0")
+    config = worker.config(None)
+    # The whole world at once, where vLLM would offset each engine's ranks and use TCP.
+    config.parallel_config.distributed_executor_backend = "external_launcher"
+    config.parallel_config.enable_expert_parallel = dp > 1
+    with set_current_vllm_config(config):
+        init_distributed_environment(dp * tp, rank, f"file://{store}", 0, backend)
+        initialize_model_parallel(tp)
+    init_workspace_manager(worker.device)
+    return worker

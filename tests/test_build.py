@@ -1,0 +1,93 @@
+"""The extension compiles for both vendors, and so do the Triton kernels, with no GPU here."""
+
+import json
+import re
+import sys
+import zipfile
+
+import pytest
+from support.toolchains import NOWHERE, ROOT, build_wheel, need_hip, need_nvcc, run
+
+pytestmark = pytest.mark.build
+AMD = ["gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"]
+KERNELS = {"dispatch", "combine", "group", "sum", "open", "close"}
+
+
+def unpack_extension(wheel, backend):
+    zipfile.ZipFile(wheel).extractall(wheel.parent)
+    (library,) = (wheel.parent / "ep_plugin").glob("_C*.so")
+    assert run(sys.executable, "-c", "import _C; print(_C.BACKEND)", cwd=library.parent) == (
+        f"{backend}\n"
+    )
+    return library
+
+
+def test_hip_compiles_and_links_for_every_architecture_with_no_spills(tmp_path):
+    llvm = need_hip().resolve().parent
+    output, wheel = build_wheel(tmp_path, EP_PLUGIN_BACKEND="hip", PYTORCH_ROCM_ARCH=";".join(AMD))
+    assert "ep-plugin: back end: hip" in output
+    assert "warning:" not in output
+    library = unpack_extension(wheel, "hip")
+
+    run(llvm / "llvm-objdump", "--offloading", library, cwd=tmp_path)
+    for arch in AMD:
+        notes = run(
+            llvm / "llvm-readelf", "--notes", *library.parent.glob(f"*-{arch}"), cwd=tmp_path
+        )
+        assert set(re.findall(r"\.name: +\S+?\d([a-z]+)_kernel", notes)) == KERNELS
+        for field in ("sgpr_spill_count", "vgpr_spill_count", "private_segment_fixed_size"):
+            assert set(re.findall(rf"\.{field}: +(\d+)", notes)) == {"0"}, (arch, field)
+        wave = "64" if arch.startswith("gfx9") else "32"
+        assert set(re.findall(r"\.wavefront_size: +(\d+)", notes)) == {wave}
+
+
+def test_nvcc_is_detected_and_compiles_with_no_spills(tmp_path):
+    need_nvcc()
+    output, wheel = build_wheel(tmp_path, HIPCXX=NOWHERE, CUDAFLAGS="-Xptxas=-v")
+    assert "ep-plugin: back end: cuda (found" in output
+    assert "warning" not in output
+    assert {"80", "90"} <= set(re.findall(r"dispatch_kernel\S* for 'sm_(\d+)'", output))
+    assert set(re.findall(r"(\d+) bytes (?:spill|stack frame)", output)) == {"0"}
+    unpack_extension(wheel, "cuda")
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"EP_PLUGIN_BACKEND": "hip", "HIPCXX": NOWHERE}, "=hip, but there is no such compiler"),
+        ({"EP_PLUGIN_BACKEND": "cuda", "CUDACXX": NOWHERE}, "=cuda, but there is no such compiler"),
+        ({"EP_PLUGIN_BACKEND": "rocm"}, "rocm is not valid. Use hip, cuda or none"),
+        (
+            {"EP_PLUGIN_BACKEND": "cuda", "CUDACXX": "true", "TORCH_CUDA_ARCH_LIST": "sm_90"},
+            "cannot read 'sm_90' in TORCH_CUDA_ARCH_LIST",
+        ),
+    ],
+    ids=["no-hip", "no-nvcc", "backend", "architecture"],
+)
+def test_a_build_that_cannot_be_what_was_asked_fails(tmp_path, variables, message):
+    output, wheel = build_wheel(tmp_path, check=False, **variables)
+    assert message in output
+    assert wheel is None
+
+
+@pytest.mark.parametrize(
+    ("arch", "kind", "shared_kib", "instruction"),
+    [
+        ("gfx942", "bfloat16", 64, r"v_mfma_f32_\w+_bf16"),
+        ("gfx942", "float32", 64, r"v_mfma_f32_\w+_f32"),
+        ("gfx950", "fp8", 160, r"v_mfma_\w+_(fp8_fp8|f8f6f4)"),
+        ("gfx1151", "bfloat16", 64, r"v_wmma_f32_\w+_bf16"),
+        ("gfx1201", "fp8", 64, r"v_wmma_f32_\w+_fp8_fp8"),
+        ("sm_90", "fp8", 227, r"wgmma\S+e4m3"),
+    ],
+)
+def test_triton_kernels_compile_ahead_of_time(tmp_path, arch, kind, shared_kib, instruction):
+    pytest.importorskip("triton")
+    command = [sys.executable, "-Wignore", "-m", "support.compile_triton", arch, kind]
+    output = run(*command, cwd=ROOT / "tests", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+    kernels = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    matmuls = [kernel for kernel in kernels if kernel["name"] == "grouped_matmul_kernel"]
+    assert len(matmuls) >= 4
+    assert (len(kernels) > len(matmuls)) == (kind == "fp8")
+    assert all(kernel["shared"] <= shared_kib << 10 and not kernel["spills"] for kernel in kernels)
+    assert all(re.search(instruction, " ".join(kernel["matrix"])) for kernel in matmuls), matmuls

@@ -1,0 +1,89 @@
+"""Each way of installing, by plain pip into a new environment, used from outside the checkout."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from support.toolchains import NOWHERE, ROOT, need_hip, need_nvcc, run
+
+pytestmark = pytest.mark.build
+
+# As in a ROCm container: builds that PyPI does not have, and whose own pins do not hold.
+CONTAINER = {"torch": "2.11.0a0+git1a2b3c", "triton": "3.6.0+rocm7.1", "vllm": "0.35.0+rocm710"}
+
+USE = """
+import json, sys
+from importlib import import_module, metadata, util
+import torch, ep_plugin
+from ep_plugin.tuning import global_table
+
+ones = ep_plugin.ExpertMatrix(torch.ones(2, 4, 4))
+ids, weights = torch.tensor([[1, -1]]), torch.tensor([[0.5, 9.0]])
+out = ep_plugin.fused_moe(torch.full((1, 4), 5.0), ones, ones, ones, weights, ids)
+metadata.entry_points(group="vllm.general_plugins")["ep_plugin"].load()()
+global_table()
+built = util.find_spec("ep_plugin._C") and import_module("ep_plugin._C").BACKEND
+print(json.dumps([ep_plugin.__file__, out[0, 0].item(), built]))
+"""
+
+
+def copy_of_the_source(folder):
+    skip = shutil.ignore_patterns(".*", "build", "dist", "__pycache__")
+    return shutil.copytree(ROOT, folder, ignore=skip)
+
+
+def install_and_use(folder, target, **variables):
+    """The back end that was built."""
+    python = folder / "venv/bin/python"
+    run(sys.executable, "-m", "venv", folder / "venv", cwd=folder)
+    (site,) = folder.glob("venv/lib/*/site-packages")
+    for name, version in CONTAINER.items():
+        info = site / f"{name}-{version}.dist-info"
+        info.mkdir()
+        (info / "RECORD").touch()
+        (info / "METADATA").write_text(
+            f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
+            + "Requires-Dist: triton==3.5.0\n" * (name == "torch")
+        )
+    run(python, "-m", "pip", "install", target, cwd=folder, **variables)
+    frozen = run(python, "-m", "pip", "list", "--format=freeze", cwd=folder).split()
+    assert {f"{name}=={version}" for name, version in CONTAINER.items()} <= set(frozen)
+
+    without_torch = run(python, "-c", "from ep_plugin import fused_moe", cwd="/", check=False)
+    assert "ep-plugin needs torch 2.11 or later" in without_torch
+    (site / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
+    path, value, backend = json.loads(run(python, "-c", USE, cwd="/").splitlines()[-1])
+    assert Path(path).is_relative_to(site)
+    assert value == pytest.approx(0.5 * 4 * 20 * 20)
+    return backend
+
+
+def test_a_wheel_built_from_the_source_package(tmp_path):
+    need_nvcc()
+    source = copy_of_the_source(tmp_path / "source")
+    variables = {"EP_PLUGIN_BACKEND": "cuda", "TORCH_CUDA_ARCH_LIST": "9.0a+PTX"}
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, cwd=source, **variables)
+    shutil.rmtree(source)
+    assert install_and_use(tmp_path, next(tmp_path.glob("*.whl"))) == "cuda"
+
+
+def test_a_git_url_with_no_toolkit(tmp_path):
+    source = copy_of_the_source(tmp_path / "source")
+    shutil.copy(ROOT / ".gitignore", source)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Add the source"]):
+        run(*git, *command, cwd=source)
+    assert (
+        install_and_use(tmp_path, f"git+file://{source}", HIPCXX=NOWHERE, CUDACXX=NOWHERE) is None
+    )
+
+
+def test_a_copy_vendored_in_another_repository(tmp_path):
+    need_hip()
+    run("git", "init", cwd=tmp_path)
+    (tmp_path / ".gitignore").write_text("third_party/\n*.json\n")
+    copy_of_the_source(tmp_path / "third_party/ep-plugin")
+    assert install_and_use(tmp_path, "./third_party/ep-plugin", PYTORCH_ROCM_ARCH="gfx942") == "hip"

@@ -1,0 +1,74 @@
+import pytest
+
+from ep_plugin.errors import LoadError
+from ep_plugin.options import Options, read_options
+
+
+@pytest.mark.parametrize("value", [{}, True, {"enabled": True}])
+def test_the_key_turns_the_plugin_on(value):
+    assert read_options({"ep_plugin": value, "other": 1}) == Options()
+
+
+@pytest.mark.parametrize(
+    "config",
+    [None, {}, {"other": {}}, {"ep_plugin": False}, {"ep_plugin": {"enabled": False, "typo": 1}}],
+)
+def test_off(config):
+    assert read_options(config) is None
+
+
+def test_every_option_can_be_written_out_with_its_default():
+    written = {
+        "transport": "auto", "wire": "auto", "family": "auto", "ll_max_tokens": 512,
+        "experts": "auto", "grouped_mmid": "auto", "profile": None, "require_profile": False,
+        "geometry": None, "timeout_s": 30, "startup_timeout_s": 600, "allow_untested": False,
+        "metrics": True,
+    }  # fmt: skip
+    assert read_options({"ep_plugin": written}) == Options()
+
+
+@pytest.mark.parametrize(
+    ("metrics", "enabled"),
+    [({}, True), ({"per_layer": False}, True), (False, False), ({"enabled": False}, False)],
+)
+def test_metrics(metrics, enabled):
+    assert read_options({"ep_plugin": {"metrics": metrics}}).metrics_enabled == enabled
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ("yes", 'ep_plugin is "yes". Give an object'),
+        (None, "ep_plugin is null"),
+        ({"transprot": "peer"}, 'no key "transprot". Its keys are enabled, transport, wire'),
+        ({"wire": "int4"}, 'wire = "int4" is not valid. The values are "auto", "bf16", "fp8"'),
+        ({"wire": ["bf16"]}, "is not valid"),
+        ({"metrics": {"prot": 1}}, 'ep_plugin.metrics has no key "prot"'),
+        ({"geometry": {"combine": {"block": 1}}}, "Its keys are blocks, rdma_blocks, warps"),
+        ({"geometry": {"combine": {"warps": 0}}}, ">= 1 - at `ep_plugin.geometry.combine.warps`"),
+        ({"timeout_s": "30"}, "got `str` - at `ep_plugin.timeout_s`"),
+        ({"timeout_s": 0}, "ep_plugin.timeout_s"),
+        ({"timeout_s": float("nan")}, "ep_plugin.timeout_s"),
+        ({"enabled": "false"}, "ep_plugin.enabled"),
+    ],
+)
+def test_a_bad_option_is_named(given, message):
+    with pytest.raises(LoadError) as error:
+        read_options({"ep_plugin": given})
+    assert message in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("path", "value"),
+    [
+        ("transport", "mori"), ("wire", "fp8"), ("family", "ht"), ("ll_max_tokens", 64),
+        ("experts", "engine"), ("grouped_mmid", "on"), ("profile", "mine.json"),
+        ("require_profile", True), ("geometry.num_qp", 2), ("geometry.dispatch.rdma_blocks", 8),
+        ("metrics.port", 9400), ("metrics.per_layer", True), ("metrics.per_expert", True),
+    ],
+)  # fmt: skip
+def test_an_option_that_is_not_built_is_refused_and_not_ignored(path, value):
+    for name in reversed(path.split(".")):
+        value = {name: value}
+    with pytest.raises(LoadError, match=f"ep_plugin.{path} = .* is not supported yet"):
+        read_options({"ep_plugin": value})

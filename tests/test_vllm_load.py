@@ -1,0 +1,204 @@
+"""What stops a load, and what the flag leaves alone, as real vLLM builds a real model."""
+
+from functools import reduce
+from unittest import mock
+
+import pytest
+import torch
+from support.in_vllm import become_worker
+from support.processes import Processes
+
+from ep_plugin.errors import LoadError
+
+pytestmark = pytest.mark.vllm
+ROUTED = "vllm.model_executor.layers.fused_moe.routed_experts.RoutedExperts"
+
+
+@pytest.fixture(scope="module")
+def in_worker(tiny, tmp_path_factory):
+    running = []
+
+    def run(function, *args):
+        if not running or not running[-1].alive:
+            store = tmp_path_factory.mktemp("worker") / "store"
+            running.append(Processes(1, become_worker, tiny("v3"), store))
+        return running[-1].run(function, *args)[0]
+
+    yield run
+    running[-1].close()
+
+
+def methods(model):
+    """The module of each MoE layer's method."""
+    layers = [m for m in model.modules() if type(m).__name__ == "RoutedExperts"]
+    return [type(layer.quant_method).__module__.split(".")[0] for layer in layers]
+
+
+def refusal(worker, config):
+    with pytest.raises(LoadError) as error:
+        worker.build_model(config)
+    return str(error.value)
+
+
+def off_on_off(worker):
+    from vllm.model_executor.custom_op import op_registry_oot
+
+    for off in (None, False, {"enabled": False}):
+        assert methods(worker.build_model(worker.config(off))) == ["vllm"] * 2
+        assert "RoutedExperts" not in op_registry_oot
+    assert methods(worker.build_model(worker.config(True))) == ["ep_plugin"] * 2
+    assert methods(worker.build_model(worker.config(None))) == ["vllm"] * 2
+
+
+def test_only_the_flag_makes_the_plugin_touch_vllm(tiny, tmp_path):
+    with Processes(1, become_worker, tiny("v3"), tmp_path / "store") as worker:
+        worker.run(off_on_off)
+
+
+def with_setting(worker, path, value):
+    config = worker.config({})
+    *parents, name = path.split(".")
+    setattr(reduce(getattr, parents, config), name, value)
+    return refusal(worker, config)
+
+
+@pytest.mark.parametrize(
+    ("path", "value", "message"),
+    [
+        ("parallel_config.data_parallel_size", 2, "Add --enable-expert-parallel"),
+        ("lora_config", True, "LoRA is not supported"),
+        ("parallel_config.enable_eplb", True, "EPLB is not supported"),
+        ("parallel_config.enable_dbo", True, "dual-batch overlap is not supported"),
+        ("parallel_config.pipeline_parallel_size", 2, "pipeline parallelism is not supported"),
+        ("parallel_config.all2all_backend", "deepep_low_latency", "--all2all-backend deepep_low"),
+        ("kernel_config.moe_backend", "triton", "--moe-backend triton"),
+        ("model_config.enable_sleep_mode", True, "sleep mode is not supported"),
+    ],
+    ids=lambda value: value if "config" in str(value) else "",
+)
+def test_unsupported_engine_settings_are_refused_by_name(in_worker, path, value, message):
+    assert message in in_worker(with_setting, path, value)
+
+
+def with_layer(worker, arguments, quantization, arch):
+    from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+    from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+
+    from ep_plugin.ops.device import Device
+
+    quant_config = None if quantization is None else Fp8Config(**quantization)
+    describe = mock.patch("ep_plugin.engines.vllm.support.describe", lambda _: Device("", arch))
+    with worker.building(worker.config({})), describe:
+        try:
+            layer = FusedMoEFactory(
+                4, 2, 128, 1408, prefix="layers.1.experts", quant_config=quant_config, **arguments
+            )
+        except LoadError as error:
+            return str(error)
+    return str(layer.routed_experts.w2_weight.dtype)
+
+
+BLOCKS = {"weight_block_size": [128, 128]}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "quantization", "arch", "outcome"),
+    [
+        ({"activation": "gelu"}, None, "gfx942", "activation gelu is not supported"),
+        ({"has_bias": True}, None, "gfx942", "an expert bias is not supported"),
+        ({"apply_router_weight_on_input": True}, None, "gfx942", "a router weight on the input"),
+        ({}, {}, "sm_90", "FP8 with weight_block_size None is not supported"),
+        ({}, BLOCKS | {"store_dtype": "mxfp4"}, "sm_90", "storing experts as mxfp4"),
+        ({"tp_size": 2}, BLOCKS, "sm_90", "--enable-expert-parallel, or choose -tp from [1, 11]"),
+        ({}, BLOCKS, "gfx942", "FP8 on gfx942 is not supported yet"),
+        ({}, BLOCKS, "gfx950", "float8_e4m3fn"),
+        ({}, BLOCKS | {"ignored_layers": ["layers.1.experts"]}, "gfx942", "bfloat16"),
+    ],
+)
+def test_layers_and_formats(in_worker, arguments, quantization, arch, outcome):
+    assert outcome in in_worker(with_layer, arguments, quantization, arch)
+
+
+def untested_version(worker):
+    with mock.patch("vllm.__version__", "0.36.0"):
+        assert "vLLM 0.36.0 is untested" in refusal(worker, worker.config({}))
+        allowed = worker.config({"allow_untested": True})
+        assert methods(worker.build_model(allowed)) == ["ep_plugin"] * 2
+        assert methods(worker.build_model(worker.config(None))) == ["vllm"] * 2
+
+
+def changed_seam(worker):
+    from pkgutil import resolve_name
+
+    original = resolve_name(ROUTED)._get_quant_method
+
+    def changed(self, name, quant_config, moe_config):
+        return original(self, name, quant_config, moe_config)
+
+    with mock.patch(f"{ROUTED}._get_quant_method", changed):
+        message = refusal(worker, worker.config({"allow_untested": True}))
+        assert "has changed the interface" in message
+        assert "_get_quant_method now takes (self, name," in message
+        assert methods(worker.build_model(worker.config(None))) == ["vllm"] * 2
+
+
+def no_moe_layer(worker):
+    config = worker.config({}, hf_overrides={"first_k_dense_replace": 3})
+    assert "took over no MoE layer" in refusal(worker, config)
+
+
+def no_moe_layer_and_no_logits(worker):
+    from vllm.forward_context import set_forward_context
+
+    config = worker.config({})
+    with worker.building(config):
+        model = torch.nn.Identity()
+    with (
+        set_forward_context(None, config),
+        pytest.raises(LoadError, match="took over no MoE layer"),
+    ):
+        model(torch.zeros(1))
+
+
+def subclass_escapes(worker):
+    from pkgutil import resolve_name
+
+    special = type("SpecialExperts", (resolve_name(ROUTED),), {})
+    with mock.patch("vllm.model_executor.layers.fused_moe.layer.RoutedExperts", special):
+        assert "SpecialExperts, which the plugin cannot" in refusal(worker, worker.config({}))
+
+
+def another_plugin(worker):
+    from vllm.model_executor.custom_op import op_registry_oot
+
+    with mock.patch.dict(op_registry_oot, RoutedExperts=torch.nn.Identity):
+        assert "has replaced vLLM's RoutedExperts already" in refusal(worker, worker.config({}))
+
+
+def gpu_without_the_extension(worker):
+    from ep_plugin.engines.vllm import support
+
+    config = worker.config({})
+    config.device_config.device_type = "cuda"
+    with (
+        mock.patch("ep_plugin.ops.extension._module", None),
+        mock.patch.dict("sys.modules", {"ep_plugin._C": None}),
+        pytest.raises(LoadError, match="a GPU needs the extension"),
+    ):
+        support.check_engine(config)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        untested_version,
+        changed_seam,
+        no_moe_layer,
+        no_moe_layer_and_no_logits,
+        subclass_escapes,
+        another_plugin,
+        gpu_without_the_extension,
+    ],
+)
+def test_a_flag_that_cannot_take_effect_stops_the_load(in_worker, case):
+    in_worker(case)
