@@ -16,5 +16,5 @@ checks:
 	ruff check .
 	ruff format --check .
 	clang-format --dry-run --Werror csrc/* tests/simt/*
-	mypy
-	pytest -q -n 2 $(PYTEST_ARGS)
+	python -m mypy
+	python -m pytest -q -n 2 $(PYTEST_ARGS)

@@ -23,52 +23,57 @@ elif [ -e /dev/kfd ] && command -v hipconfig >/dev/null; then device=hip
 else device=cpu
 fi
 
-make_for_cpu() {
-  integration/cpu_vllm/install.sh
-  install --no-deps triton==3.6.0  # the oldest that is supported; the tests compile with it
+# Makes the packages of the Python that was found visible behind the environment's own.
+borrow_packages() {
+  "$python" -c 'import site
+for folder in [site.getusersitepackages()] * bool(site.ENABLE_USER_SITE) + site.getsitepackages():
+    print(f"import site; site.addsitedir({folder!r})")' \
+    >"$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/found.pth"
 }
 
-make_for_gpu() {
-  if "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("vllm"))'; then
-    echo "Using the vLLM of $(command -v "$python")."
-    "$python" -c 'import site
-for folder in [site.getusersitepackages()] * site.ENABLE_USER_SITE + site.getsitepackages():
-    print(f"import site; site.addsitedir({folder!r})")' \
-      >"$(python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/found.pth"
+need_pip() {
+  python -m pip --version >/dev/null 2>&1 || python -m ensurepip >/dev/null ||
+    fail "Python's ensurepip is needed. On Debian or Ubuntu: apt install python3-venv"
+}
+
+make_environment() {
+  echo "Setting up $environment. This can take some minutes, once."
+  "$python" -m venv --clear --without-pip "$environment"
+  if [ "$device" = cpu ]; then
+    need_pip
+    integration/cpu_vllm/install.sh
+    install --no-deps triton==3.6.0 # the oldest that is supported; the tests compile with it
+  elif "$python" -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("vllm"))'; then
+    echo "Using the vLLM of $python."
+    borrow_packages
+    need_pip
   elif [ "$device" = cuda ]; then
-    echo "Installing vLLM."
+    need_pip
     install 'vllm==0.35.*'
   else
     fail "No vLLM was found, and PyPI's is for CUDA. Run this in a ROCm container with vLLM 0.35."
   fi
+  install scikit-build-core pybind11 cmake
+  touch "$environment/ready"
 }
 
 # A changed recipe, or another Python, gets an environment of its own.
-recipe=$({ "$python" -c 'import sys; print(sys.prefix, sys.version)'
-  cat integration/run.sh integration/cpu_vllm/{install.sh,platform/*.toml,platform/*/*.py}; } | cksum)
-environment=$cache/$device-${recipe%% *}
-if [ ! -e "$environment/ready" ]; then
-  echo "Setting up $environment. This takes some minutes, once."
-  # Without ensurepip, the pip of the Python that was found can still fill the environment.
-  "$python" -m venv --clear "$environment" >/dev/null 2>&1 ||
-    { "$python" -m venv --clear --without-pip "$environment" &&
-      "$python" -m pip --python "$environment/bin/python" install -qq pip; } ||
-    fail "Python's venv module is needed. On Debian or Ubuntu: apt install python3-venv"
-fi
 python=$(command -v "$python")
+recipe=$({
+  "$python" -c 'import sys; print(sys.prefix, sys.version)'
+  declare -f make_environment borrow_packages
+  cat integration/cpu_vllm/{install.sh,platform/*.toml,platform/*/*.py}
+} | cksum)
+environment=$(realpath -m "$cache/$device-${recipe%% *}")
 export VIRTUAL_ENV=$environment PATH=$environment/bin:$PATH
-if [ ! -e "$environment/ready" ]; then
-  if [ "$device" = cpu ]; then make_for_cpu; else make_for_gpu; fi
-  install scikit-build-core pybind11 cmake
-  touch "$environment/ready"
-fi
+[ -e "$environment/ready" ] || make_environment
 [ "$purpose" != test ] || install -r integration/test-requirements.txt
 
 backend=$device
 if [ "$device" = cpu ]; then
   backend=none
   export VLLM_CPU_OMP_THREADS_BIND=nobind VLLM_CPU_SIM_MULTI_NUMA=0 OMP_NUM_THREADS=1
-  export CUDA_VISIBLE_DEVICES='' HIP_VISIBLE_DEVICES=''
+  export CUDA_VISIBLE_DEVICES=-1 # vLLM takes an empty one to mean that a GPU will come later
 elif [ "$device" = cuda ]; then
   eval "$(integration/toolchains/nvcc.sh "$cache/nvcc" || echo exit 1)"
 fi

@@ -8,6 +8,7 @@ from ep_plugin.experts import grouped
 from ep_plugin.experts.matrix import ExpertMatrix, show
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ops.library import FLOAT_TYPES
+from ep_plugin.ops.timers import UNTIMED
 
 _INDEX_TYPES = (torch.int32, torch.int64)
 
@@ -57,7 +58,7 @@ def fused_moe(
     experts = Experts(gate, up, down, expert_map, swiglu_limit)
     out = torch.empty(x.shape, dtype=x.dtype, device=device)
     weights = topk_weights.detach().float().contiguous()
-    experts.run(x.detach().contiguous(), weights, _to_int32(topk_ids), out)
+    experts.run(x.detach().contiguous(), weights, _to_int32(topk_ids), out, UNTIMED)
     return out
 
 

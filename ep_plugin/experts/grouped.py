@@ -76,10 +76,10 @@ def _run_chunk(
     groups = _group(ids, experts.expert_map, gate.num_experts, first, opening)
 
     inner = x.new_empty((num_pairs, gate.rows))
-    up_inputs = (None, None) if up.format == gate.format else _inputs_for(up, x)
+    up_x, up_x_scales = (None, None) if up.format == gate.format else _inputs_for(up, x)
     grouped_matmul(
         *_inputs_for(gate, x), gate.data, gate.scales,
-        *up_inputs, up.data, up.scales,
+        up_x, up_x_scales, up.data, up.scales,
         experts.swiglu_limit, None, groups.grouped_pairs, groups.tiles, topk, list(first), inner,
     )  # fmt: skip
 

@@ -34,7 +34,7 @@ def quantize_kernel(
     cols = (groups % GROUPS)[:, None] * FP8_BLOCK + tl.arange(0, FP8_BLOCK)[None, :]
     offsets = (groups // GROUPS).to(tl.int64)[:, None] * COLS + cols
     mask = live[:, None]
-    if COLS % FP8_BLOCK != 0:
+    if GROUPS * FP8_BLOCK != COLS:
         mask = mask & (cols < COLS)
 
     values = tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32)

@@ -65,8 +65,11 @@ class Server:
             json.dumps(body | extra).encode(),
             {"Content-Type": "application/json"},
         )
-        with _opener.open(request, timeout=300) as reply:
-            return dict(json.load(reply)["choices"][0])
+        try:
+            with _opener.open(request, timeout=300) as reply:
+                return dict(json.load(reply)["choices"][0])
+        except OSError as error:
+            raise self._error(f"A request failed ({error})") from None
 
     def wait_until_ready(self) -> None:
         give_up = time.monotonic() + START_LIMIT_S
@@ -75,9 +78,14 @@ class Server:
                 self.get("/health")
                 return
             time.sleep(0.5)
+        raise self._error("vLLM did not start")
+
+    def _error(self, what: str) -> ServerError:
         lines = self.log.read_text(errors="replace").splitlines()
-        errors = [line for line in lines if "Error: " in line][:5] or lines[-20:]
-        raise ServerError("\n".join([f"vLLM did not start. From {self.log}:", *errors]))
+        errors = [line for line in lines if " ERROR " in line and "Error: " in line][:5] or lines[
+            -20:
+        ]
+        return ServerError("\n".join([f"{what}. From {self.log}:", *errors]))
 
 
 @contextmanager

@@ -28,7 +28,7 @@ def start(model, arguments, folder):
         "TRITON_INTERPRET": "0",
         "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
         "VLLM_CACHE_ROOT": str(folder / "cache"),
-        "VLLM_DEEP_GEMM_WARMUP": "skip",
+        "VLLM_USE_DEEP_GEMM": "0",  # it compiles for minutes
     }
     return serve(model, ["--served-model-name=tiny", *arguments], folder / "log", environment)
 

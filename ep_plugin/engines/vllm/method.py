@@ -17,7 +17,9 @@ from ep_plugin.options import Options
 
 
 class PluginMethod(FusedMoEMethodBase):
-    _routed: RoutedLayer  # from when the weights are loaded
+    # Both are set once the weights are loaded.
+    moe_kernel: Any
+    _routed: RoutedLayer
 
     def __init__(self, config: Any, options: Options, moe: Any, weight_format: str) -> None:
         super().__init__(moe)
