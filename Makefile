@@ -17,4 +17,4 @@ checks:
 	ruff format --check .
 	clang-format --dry-run --Werror csrc/* tests/simt/*
 	python -m mypy
-	python -m pytest -q -n 2 $(PYTEST_ARGS)
+	python -m pytest -q -n 2 --dist worksteal $(PYTEST_ARGS)

@@ -15,19 +15,20 @@
 namespace ep {
 namespace {
 
+// One wave, with several loads in flight for each lane.
 EP_DEVICE void copy_row(void* to, const void* from, int bytes) {
-  using Bytes = Pack<Float32>;
   constexpr int kInFlight = 4;
   const int width = bytes / kPackBytes;
   for (int first = lane_index(); first < width; first += kInFlight * kWave) {
-    Bytes packs[kInFlight] = {};
+    Bytes16 packs[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kWave < width) packs[i] = static_cast<const Bytes*>(from)[first + i * kWave];
+      if (first + i * kWave < width)
+        packs[i] = static_cast<const Bytes16*>(from)[first + i * kWave];
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kWave < width) static_cast<Bytes*>(to)[first + i * kWave] = packs[i];
+      if (first + i * kWave < width) static_cast<Bytes16*>(to)[first + i * kWave] = packs[i];
     }
   }
 }

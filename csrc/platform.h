@@ -19,7 +19,7 @@
 #define EP_GPU(name) cuda##name
 #endif
 
-#define EP_KERNEL __global__ __launch_bounds__(1024)
+#define EP_KERNEL __global__ __launch_bounds__(1024, 1)
 #define EP_DEVICE __device__ __forceinline__
 #define EP_SHARED(type, name, count) __shared__ type name[count]
 
@@ -35,6 +35,9 @@ constexpr int kWave = 32;
 #endif
 
 #ifdef __HIP__
+
+// A struct would be copied through scratch memory.
+using Bytes16 = uint32_t __attribute__((ext_vector_type(4)));
 
 EP_DEVICE uint64_t wave_ballot(bool vote) { return __ballot(vote); }
 EP_DEVICE int wave_shift_up(int value, int lanes) { return __shfl_up(value, lanes); }
@@ -55,6 +58,8 @@ EP_DEVICE uint16_t float_to_half(float value) {
 }
 
 #else
+
+using Bytes16 = uint4;
 
 EP_DEVICE uint64_t wave_ballot(bool vote) { return __ballot_sync(~0u, vote); }
 EP_DEVICE int wave_shift_up(int value, int lanes) { return __shfl_up_sync(~0u, value, lanes); }

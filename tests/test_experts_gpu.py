@@ -6,6 +6,7 @@ from support import oracle
 
 from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id, reference
 from ep_plugin.experts import Experts, tilings
+from ep_plugin.ops.timers import UNTIMED
 
 pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16
@@ -57,10 +58,10 @@ def test_nothing_is_compiled_after_the_warm_up(kind, monkeypatch):
     )
     for tokens in [*range(1, 100), 128, 320, 321, 700]:
         x, weights, ids = batch(tokens, hidden=384)
-        experts.run(x, weights, ids, torch.empty_like(x))
+        experts.run(x, weights, ids, torch.empty_like(x), UNTIMED)
     assert not compiled
     x, weights, ids = batch(1, hidden=384, topk=3)  # the hook does see a new variant
-    experts.run(x, weights, ids, torch.empty_like(x))
+    experts.run(x, weights, ids, torch.empty_like(x), UNTIMED)
     assert compiled
 
 

@@ -168,6 +168,14 @@ def subclass_escapes(worker):
         assert "SpecialExperts, which the plugin cannot" in refusal(worker, worker.config({}))
 
 
+def eager_sequence_parallelism(worker):
+    config = worker.config({})
+    parallel = config.parallel_config
+    parallel.data_parallel_size = parallel.tensor_parallel_size = 2
+    parallel.enable_expert_parallel = True
+    assert "gets a step of one token wrong" in refusal(worker, config)
+
+
 def another_plugin(worker):
     from vllm.model_executor.custom_op import op_registry_oot
 
@@ -196,6 +204,7 @@ def gpu_without_the_extension(worker):
         no_moe_layer,
         no_moe_layer_and_no_logits,
         subclass_escapes,
+        eager_sequence_parallelism,
         another_plugin,
         gpu_without_the_extension,
     ],

@@ -40,7 +40,7 @@ class Experts:
         return self.gate.num_experts if self.expert_map is None else len(self.expert_map)
 
     def run(
-        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, out: Tensor, span: Span = UNTIMED
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, out: Tensor, span: Span
     ) -> None:
         """Writes every row of `out`. All are contiguous; weights are FP32 and ids int32."""
         if topk_ids.numel() == 0:
@@ -63,5 +63,5 @@ class Experts:
             x = torch.zeros((rows, self.gate.cols), dtype=dtype, device=device)
             weights = torch.zeros((rows, topk), dtype=torch.float32, device=device)
             ids = torch.full((rows, topk), -1, dtype=torch.int32, device=device)
-            self.run(x, weights, ids, torch.empty_like(x))
+            self.run(x, weights, ids, torch.empty_like(x), UNTIMED)
         torch.cuda.current_stream(device).synchronize()

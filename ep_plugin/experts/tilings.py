@@ -24,18 +24,19 @@ LIMITS = (0.25, 10, 40, inf)
 
 Table = tuple[tuple[Tiling, Tiling], ...]
 
+# Measured on an H200, for R1 at EP16 and for V2-Lite.
 HOPPER: dict[str, Table] = {
     "dense": (
-        (Tiling(16, 32, 128, 4, 5), Tiling(16, 64, 128, 4, 5)),
-        (Tiling(16, 64, 128, 4, 4), Tiling(16, 64, 128, 4, 4)),
-        (Tiling(64, 64, 64, 4, 4), Tiling(64, 128, 64, 4, 4)),
+        (Tiling(16, 32, 128, 4, 5), Tiling(16, 64, 128, 4, 4, 1)),
+        (Tiling(16, 64, 128, 4, 3, 1), Tiling(16, 128, 128, 4, 3, 1)),
+        (Tiling(64, 64, 64, 4, 4), Tiling(64, 128, 64, 4, 3)),
         (Tiling(128, 128, 64, 8, 4), Tiling(128, 256, 64, 8, 4)),
     ),
     "fp8_block": (
         (Tiling(16, 64, 128, 4, 5, 1), Tiling(16, 64, 128, 4, 5, 1)),
-        (Tiling(16, 64, 128, 4, 4, 1), Tiling(16, 128, 128, 4, 3, 1)),
-        (Tiling(64, 64, 128, 4, 3), Tiling(64, 128, 128, 4, 3)),
-        (Tiling(64, 64, 128, 4, 3), Tiling(64, 128, 128, 4, 3)),
+        (Tiling(16, 64, 128, 4, 5, 1), Tiling(16, 128, 128, 4, 3, 1)),
+        (Tiling(64, 64, 128, 4, 4), Tiling(64, 128, 128, 4, 4)),
+        (Tiling(64, 64, 128, 4, 4), Tiling(64, 128, 128, 4, 4)),
     ),
 }
 
@@ -55,6 +56,14 @@ PORTABLE: dict[str, Table] = {
     ),
 }
 
+# RDNA3 repeats matrix operands across lanes, and would spill at the full depth. It has no FP8.
+RDNA3: dict[str, Table] = {
+    "dense": tuple(
+        (first._replace(depth=first.depth // 2), second._replace(depth=second.depth // 2))
+        for first, second in PORTABLE["dense"]
+    )
+}
+
 # For FP32, and for a mix of formats or types. It is right for all of them, and fast for none.
 GENERAL = Tiling(16, 32, 128, 4, 1)
 
@@ -67,7 +76,8 @@ def choose_tilings(
     native = torch.float8_e4m3fn if first.format == "fp8_block" else dtype
     if native == torch.float32 or any(matrix.data.dtype != native for matrix in matrices):
         return GENERAL, GENERAL
-    tables = HOPPER if first.device_info.arch == "sm_90" else PORTABLE
+    arch = first.device_info.arch
+    tables = HOPPER if arch == "sm_90" else RDNA3 if arch.startswith("gfx11") else PORTABLE
     return tables[first.format][sum(pairs_per_expert > limit for limit in LIMITS[:-1])]
 
 

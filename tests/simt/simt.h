@@ -61,6 +61,8 @@ namespace ep {
 
 constexpr int kWave = SIMT_WAVE;
 
+using Bytes16 = uint32_t __attribute__((vector_size(16)));
+
 using simt::block_barrier;
 using simt::clock_ticks;
 using simt::trap;

@@ -1,5 +1,6 @@
 """Runs a function on several ranks, each a process of its own."""
 
+import faulthandler
 import multiprocessing
 import os
 import traceback
@@ -25,12 +26,14 @@ def _serve(connection, rank, set_up, arguments):
     torch.set_num_threads(1)
     context = None
     while True:
-        function, args = connection.recv()
+        function, args, timeout = connection.recv()
+        faulthandler.dump_traceback_later(timeout - 1)  # shows where a rank hangs
         try:
             context = context or set_up(rank, *arguments)
             connection.send((True, function(context, *args)))
         except BaseException:
             connection.send((False, traceback.format_exc()))
+        faulthandler.cancel_dump_traceback_later()
 
 
 class Processes:
@@ -56,7 +59,7 @@ class Processes:
         results = {}
         try:
             for pipe in self._pipes:
-                pipe.send((function, args))
+                pipe.send((function, args, timeout))
             while len(results) < self.size:
                 ready = wait([p for p in self._pipes if p not in results], timeout)
                 assert ready, f"a rank did not finish in {timeout} s"

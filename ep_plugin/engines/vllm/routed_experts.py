@@ -18,7 +18,6 @@ class RoutedExperts(stock.RoutedExperts):
         options = read_options(config.additional_config)
         if options is None:  # a later engine in the same process
             return super()._get_quant_method(prefix, quant_config, moe_config)
-        support.check_engine(config)
         support.check_layer(self, moe_config)
         weight_format = support.weight_format(prefix, quant_config, moe_config)
         return PluginMethod(config, options, moe_config, weight_format)

@@ -38,7 +38,7 @@ _SEAM: dict[str, str | None] = {
 }
 
 
-def take_over(options: Options) -> None:
+def take_over(config: Any, options: Options) -> None:
     """From here on vLLM builds our RoutedExperts, which defers to its own where the flag is off."""
     version = _find("vllm:__version__")
     if not options.allow_untested and not re.match(rf"{re.escape(TESTED_SERIES)}\.", version):
@@ -50,6 +50,7 @@ def take_over(options: Options) -> None:
         for path, parameters in _SEAM.items():
             _check(path, parameters)
         ours = _find(_OURS)
+        _find("ep_plugin.engines.vllm.support:check_engine")(config)
         registry = _find("vllm.model_executor.custom_op:op_registry_oot")
     except (ImportError, AttributeError, TypeError) as error:
         raise LoadError(

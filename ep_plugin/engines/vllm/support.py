@@ -63,8 +63,22 @@ def check_engine(config: Any) -> None:
             "Add --enforce-eager",
         ),
     )
+    check_sequence_parallelism(config)
     if device == "cuda":
         extension.load()
+
+
+def check_sequence_parallelism(config: Any) -> None:
+    """vLLM's DeepSeek tells by the row count whether a batch is split over the TP ranks, and so
+    gives wrong tokens for a batch of one. Compiled, it keeps the branch of a larger batch."""
+    _refuse_any(
+        (
+            config.parallel_config.use_sequence_parallel_moe
+            and config.compilation_config.mode != CompilationMode.VLLM_COMPILE,
+            "DP with TP without torch.compile, where vLLM gets a step of one token wrong,",
+            "Remove --enforce-eager and -cc.mode, use only one of -dp and -tp",
+        )
+    )
 
 
 def check_layer(layer: Any, moe: Any) -> None:

@@ -53,10 +53,9 @@ class Switch:
         self._remove_backstop()
         # A draft model follows its target with a copy of the configuration, and may be dense.
         self._took_over = self._took_over and seam.same_engine(config, self._config)
-        if options is not None:
-            seam.take_over(options)
-            if not self._took_over:
-                self._backstop = hooks.register_module_forward_pre_hook(self._on_forward)
+        if options is not None and not self._took_over:
+            seam.take_over(config, options)
+            self._backstop = hooks.register_module_forward_pre_hook(self._on_forward)
         self._config, self._on = config, options is not None
 
     def _on_forward(self, module: nn.Module, args: object) -> None:
