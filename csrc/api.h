@@ -13,6 +13,7 @@ enum class DType : int { kBFloat16, kFloat16, kFloat32 };
 // runtime.cu: memory and facts of the current device
 
 const char* backend();
+int runtime_major();
 const char* device_type();  // torch's name for the memory that the kernels work on
 int wave_size();
 int clock_khz();  // zero if unknown

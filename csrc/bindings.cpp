@@ -26,6 +26,7 @@ Address address_of(void* memory) { return reinterpret_cast<Address>(memory); }
 
 void bind_runtime(py::module_& m) {
   m.attr("BACKEND") = backend();
+  m.attr("RUNTIME_MAJOR") = runtime_major();
   m.attr("DEVICE_TYPE") = device_type();
   m.def("wave_size", &wave_size);
   m.def("clock_khz", &clock_khz);

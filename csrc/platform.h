@@ -127,6 +127,7 @@ void preload(void (*kernel)(Args)) {
 #ifdef __HIP__
 
 constexpr const char* kBackend = "hip";
+constexpr int kRuntimeMajor = HIP_VERSION_MAJOR;
 
 // Uncached, because system-scope accesses to ordinary device memory fall to device scope.
 inline hipError_t malloc_for_peers(void** memory, size_t bytes) {
@@ -151,6 +152,7 @@ constexpr auto kWaveSizeAttribute = hipDeviceAttributeWarpSize;
 #else
 
 constexpr const char* kBackend = "cuda";
+constexpr int kRuntimeMajor = CUDART_VERSION / 1000;
 
 inline cudaError_t malloc_for_peers(void** memory, size_t bytes) {
   return cudaMalloc(memory, bytes);

@@ -16,6 +16,7 @@ int current_device() {
 }  // namespace
 
 const char* backend() { return kBackend; }
+int runtime_major() { return kRuntimeMajor; }
 const char* device_type() { return "cuda"; }
 int clock_khz() { return clock_rate_khz(current_device()); }
 

@@ -1,6 +1,8 @@
 """The `ep_plugin` entry of the engine's configuration."""
 
 import json
+import logging
+import re
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -10,6 +12,8 @@ import msgspec.inspect
 from ep_plugin.errors import LoadError
 
 KEY = "ep_plugin"
+
+logger = logging.getLogger(__name__)
 
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=7 * 86400)]
@@ -76,7 +80,14 @@ _AVAILABLE: dict[str, tuple[object, ...]] = {
 
 def read_options(config: object) -> Options | None:
     """The options in an engine's extra configuration, or None if the plugin is off."""
-    if not isinstance(config, dict) or KEY not in config:
+    if not isinstance(config, dict):
+        return None
+    if KEY not in config:
+        for name in config:
+            if re.fullmatch(r"ep.?plugins?", str(name), re.IGNORECASE):
+                logger.warning(
+                    'ep-plugin is off: the key that turns it on is "%s", not "%s".', KEY, name
+                )
         return None
     given = config[KEY]
     if isinstance(given, bool):
@@ -92,7 +103,9 @@ def read_options(config: object) -> Options | None:
     try:
         options = msgspec.convert(given, Options)
     except msgspec.ValidationError as error:
-        raise LoadError(f"bad option. {str(error).replace('`$', f'`{KEY}')}.") from None
+        message = str(error).replace("`$", f"`{KEY}")
+        message = message.replace("Expected `bool", "Expected `true | false")
+        raise LoadError(f"bad option. {message}.") from None
     for path, value in _leaves(given):
         if path in _AVAILABLE and value not in _AVAILABLE[path]:
             works = [_show(choice) for choice in _AVAILABLE[path]]

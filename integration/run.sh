@@ -15,7 +15,10 @@ install() { python -m pip install -qq --disable-pip-version-check --no-warn-conf
 
 "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
   fail "Python 3.11 or later is needed. Name one with PYTHON=/path/to/python."
-command -v g++ >/dev/null || fail "g++ is needed. On Debian or Ubuntu: apt install g++ python3-dev"
+command -v g++ >/dev/null || fail "g++ is needed. On Debian or Ubuntu: apt install g++"
+"$python" -c 'import os, sys, sysconfig
+sys.exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))' ||
+  fail "Python's headers are needed. On Debian or Ubuntu: apt install python3-dev"
 
 if [ -n "${EP_PLUGIN_DEVICE:-}" ]; then device=$EP_PLUGIN_DEVICE
 elif nvidia-smi -L >/dev/null 2>&1; then device=cuda
@@ -66,6 +69,9 @@ recipe=$({
 } | cksum)
 environment=$(realpath -m "$cache/$device-${recipe%% *}")
 export VIRTUAL_ENV=$environment PATH=$environment/bin:$PATH
+# Many images turn bytecode off, and then every process compiles torch and vLLM anew.
+unset PYTHONDONTWRITEBYTECODE
+export PYTHONPYCACHEPREFIX=$environment/bytecode
 [ -e "$environment/ready" ] || make_environment
 [ "$purpose" != test ] || install -r integration/test-requirements.txt
 

@@ -56,6 +56,8 @@ def test_expert_matrix(arguments, message):
         ("expert_map", [0, 1], "not a list"),
         ("expert_map", torch.zeros(0).int(), "is empty"),
         ("swiglu_limit", 0, "above zero, or None"),
+        ("swiglu_limit", True, "not True"),
+        ("swiglu_limit", "7", "not '7'"),
     ],
 )
 def test_fused_moe(name, value, message):

@@ -68,6 +68,7 @@ def test_fp8_by_architecture():
     [
         (None, "a GPU needs the extension"),
         (SimpleNamespace(BACKEND="cuda"), "built for cuda, but this torch uses hip"),
+        (SimpleNamespace(BACKEND="hip", RUNTIME_MAJOR=6), "HIP 6, but this torch uses HIP 7.1"),
     ],
 )
 def test_a_missing_or_foreign_extension_says_how_to_build_it(monkeypatch, module, message):

@@ -49,6 +49,14 @@ def interpreted(simt, monkeypatch):
         pytest.skip("Triton's interpreter is used only where there is no GPU")
     monkeypatch.setattr(extension, "_module", harness.load(simt(64)))
     monkeypatch.setattr(grouped, "runs_on", lambda x: True)
+    group_pairs = grouped.group_pairs
+
+    def in_a_fixed_order(*arguments):
+        """The interpreter multiplies with NumPy, whose rounding depends on a row's place."""
+        extension.load().seed(1)
+        group_pairs(*arguments)
+
+    monkeypatch.setattr(grouped, "group_pairs", in_a_fixed_order)
 
 
 @pytest.fixture(

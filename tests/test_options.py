@@ -13,8 +13,14 @@ def test_the_key_turns_the_plugin_on(value):
     "config",
     [None, {}, {"other": {}}, {"ep_plugin": False}, {"ep_plugin": {"enabled": False, "typo": 1}}],
 )
-def test_off(config):
+def test_off(config, caplog):
     assert read_options(config) is None
+    assert not caplog.text
+
+
+def test_a_misspelt_key_is_pointed_out(caplog):
+    assert read_options({"ep-plugin": {}}) is None
+    assert 'is "ep_plugin", not "ep-plugin"' in caplog.text
 
 
 def test_every_option_can_be_written_out_with_its_default():
@@ -50,6 +56,7 @@ def test_metrics(metrics, enabled):
         ({"timeout_s": 0}, "ep_plugin.timeout_s"),
         ({"timeout_s": float("nan")}, "ep_plugin.timeout_s"),
         ({"enabled": "false"}, "ep_plugin.enabled"),
+        ({"metrics": "off"}, "Expected `true | false | object`, got `str`"),
     ],
 )
 def test_a_bad_option_is_named(given, message):

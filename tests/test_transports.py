@@ -2,9 +2,11 @@
 
 import logging
 import time
+from datetime import timedelta
 
 import pytest
 import torch
+import torch.distributed as dist
 from support.cluster import HIDDEN, Model, dawdle, deadline, join
 from support.processes import Processes
 
@@ -12,6 +14,7 @@ from ep_plugin.errors import LoadError, PeerLostError
 from ep_plugin.metrics import histogram
 from ep_plugin.ops.pairs import sum_pairs
 from ep_plugin.transports import Deadline, Step
+from ep_plugin.transports.ranks import Ranks
 
 PEER = ["peer-wave32", "peer-wave64", pytest.param("peer-gpu", marks=pytest.mark.gpu)]
 EVERY = [*PEER, "collective-cpu", pytest.param("collective-gpu", marks=pytest.mark.gpu)]
@@ -275,6 +278,20 @@ def unequal_loads(rank):
 
 def test_ranks_that_loaded_differently_are_refused(cluster):
     cluster("collective-cpu").run(unequal_loads)
+
+
+def late_to_load(rank):
+    impatient = dist.new_group(backend="gloo", timeout=timedelta(seconds=2))
+    time.sleep(3 * rank.index)
+    assert Ranks(impatient, impatient, 120).share(rank.index) == [0, 1]
+    if rank.index == 0:
+        with pytest.raises(LoadError, match=r"startup_timeout_s = 0.2 s"):
+            Ranks(dist.group.WORLD, impatient, 0.2).wait_for_all()
+
+
+def test_the_wait_at_load_follows_the_option_and_not_the_process_group(cluster):
+    with cluster("collective-cpu") as ranks:
+        ranks.run(late_to_load)
 
 
 def cannot_map(rank):

@@ -1,6 +1,7 @@
 """One rank's experts of one layer."""
 
 from dataclasses import dataclass
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -31,9 +32,13 @@ class Experts:
                 raise ValueError(f"{name} must be {shape} on {device} to fit gate, not {matrix}")
         if self.expert_map is not None and len(self.expert_map) == 0:
             raise ValueError("expert_map is empty; give an entry for each expert id, or None")
-        limit = self.swiglu_limit
-        if limit is not None and not (isinstance(limit, int | float) and limit > 0):
-            raise ValueError(f"swiglu_limit must be above zero, or None for no clamp, not {limit}")
+        limit: object = self.swiglu_limit
+        if limit is not None:
+            if isinstance(limit, bool) or not (isinstance(limit, Real) and float(limit) > 0):
+                raise ValueError(
+                    f"swiglu_limit must be a number above zero, or None, not {limit!r}"
+                )
+            object.__setattr__(self, "swiglu_limit", float(limit))
 
     @property
     def num_global(self) -> int:
@@ -54,14 +59,26 @@ class Experts:
                     reference.fused_moe(x, *matrices, *routing, self.expert_map, self.swiglu_limit)
                 )
 
-    def compile(self, dtype: torch.dtype, topk: int, max_rows: int) -> None:
-        """Compiles and loads every kernel that a call with up to `max_rows` rows can reach."""
+    def compile(
+        self,
+        dtype: torch.dtype,
+        topk: int,
+        max_rows: int,
+        buffers: tuple[Tensor, Tensor] | None = None,
+    ) -> None:
+        """Compiles and loads every kernel that a call with up to `max_rows` rows can reach.
+
+        On ROCm, Triton has a variant for views of 2 GiB or more of storage. So a caller whose x and
+        weights will be views passes those `buffers`; their contents are neither used nor changed.
+        """
         device = self.gate.data.device
         if device.type != "cuda":
             return
         for rows in token_counts_for_every_tiling(topk, self.num_global, max_rows):
             x = torch.zeros((rows, self.gate.cols), dtype=dtype, device=device)
             weights = torch.zeros((rows, topk), dtype=torch.float32, device=device)
+            if buffers is not None:
+                x, weights = (buffer[:rows] for buffer in buffers)
             ids = torch.full((rows, topk), -1, dtype=torch.int32, device=device)
             self.run(x, weights, ids, torch.empty_like(x), UNTIMED)
         torch.cuda.current_stream(device).synchronize()

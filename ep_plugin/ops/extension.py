@@ -38,4 +38,10 @@ def _import() -> Any:
         raise LoadError(
             f"the extension was built for {module.BACKEND}, but this torch uses {backend}. {mend}."
         )
+    # Two HIP runtimes in one process do not know each other's streams. CUDA's share one driver.
+    if torch.version.hip and not torch.version.hip.startswith(f"{module.RUNTIME_MAJOR}."):
+        raise LoadError(
+            f"the extension was built for HIP {module.RUNTIME_MAJOR}, but this torch uses HIP "
+            f"{torch.version.hip}. {mend}, with ROCM_PATH set to a ROCm of torch's version."
+        )
     return module

@@ -83,6 +83,10 @@ class Transport(ABC):
     def combine(self, delivery: Delivery, span: Span = UNTIMED) -> Tensor:
         """[T, hidden]: for each token, the FP32 sum of its results in rank order."""
 
+    def buffers(self) -> tuple[Tensor, Tensor] | None:
+        """What a delivery's x and topk_weights are the first rows of, if they are always views."""
+        return None
+
     def check(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, step: Step) -> None:
         shape = self.shape
         if step.bound > shape.capacity:

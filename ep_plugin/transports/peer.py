@@ -111,6 +111,9 @@ class PeerTransport(Transport):
         )  # fmt: skip
         return out
 
+    def buffers(self) -> tuple[Tensor, Tensor]:
+        return self._x, self._weights
+
     def close(self) -> None:
         """Frees the buffers, once no rank has work in flight and all have unmapped them."""
         self._watchdog.close()

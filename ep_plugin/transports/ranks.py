@@ -27,14 +27,19 @@ class Ranks:
     def size(self) -> int:
         return self.host_group.size()
 
+    def wait_for_all(self) -> None:
+        self.share(None)
+
     def share(self, value: T) -> list[T]:
         """Every rank's value, in rank order."""
         values: list[Any] = [None] * self.size
+        # A timeout passed to wait() can only shorten the group's own. This one replaces it.
+        options = dist.BarrierOptions()
+        options.timeout = timedelta(seconds=self.startup_timeout_s)
+        options.device = torch.device("cpu")
         try:
             with torch.device("cpu"):
-                arrived = dist.barrier(self.host_group, async_op=True)
-                assert arrived is not None
-                arrived.wait(timedelta(seconds=self.startup_timeout_s))
+                self.host_group.barrier(options).wait()
                 dist.all_gather_object(values, value, self.host_group)
         except RuntimeError as error:
             raise LoadError(

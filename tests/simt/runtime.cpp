@@ -38,6 +38,7 @@ void* map_file(int file) {
 }  // namespace
 
 const char* backend() { return "simt"; }
+int runtime_major() { return 0; }
 const char* device_type() { return "cpu"; }
 int wave_size() { return kWave; }
 int clock_khz() { return simt::kClockKhz; }

@@ -83,9 +83,10 @@ class Model:
             *(ExpertMatrix(matrix.data[mine].to(rank.device)) for matrix in self.matrices),
             torch.tensor(places, dtype=torch.int32, device=rank.device),
         )
-        self.experts.compile(dtype, TOPK, capacity * rank.ranks.size)
         shape = Shape(HIDDEN, TOPK, len(owners), capacity, dtype)
         self.transport = rank.connect(shape, list(owners), wait or deadline())
+        self.experts.compile(dtype, TOPK, capacity * rank.ranks.size, self.transport.buffers())
+        rank.ranks.wait_for_all()
         self.timers = Timers(rank.device)
         if rank.transport_name == "peer":
             self.timers.set_clock(clock_hz(rank.device))

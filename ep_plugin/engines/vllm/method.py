@@ -73,7 +73,7 @@ class PluginMethod(FusedMoEMethodBase):
     ) -> Tensor:
         """The runner applies the shared experts and the routed scaling factor."""
         context = get_forward_context()
-        self._runtime.lifecycle.note_step(context)
+        self._runtime.lifecycle.note_step()
         # These sizes are the same on all ranks, and already divided under sequence parallelism.
         sizes = context.dp_metadata.get_chunk_sizes_across_dp_rank() if self._dispatches else None
         return self._routed(

@@ -50,20 +50,10 @@ class Runtime:
     def add_layer(self, name: str, moe: Any, experts: Experts, dispatches: bool) -> RoutedLayer:
         """Called on all ranks in the same order, before vLLM sizes its KV cache."""
         device = experts.gate.data.device
+        capacity = -(-moe.max_num_tokens // moe.sp_size)  # TP ranks share their engine's batch
         shape = Shape(
-            moe.hidden_dim, moe.experts_per_token, moe.num_experts, moe.max_num_tokens, moe.in_dtype
+            moe.hidden_dim, moe.experts_per_token, moe.num_experts, capacity, moe.in_dtype
         )
-        # Kernels are compiled before the ranks meet, so that no timed wait is for a compiler.
-        variant = (
-            shape,
-            experts.gate.format,
-            experts.gate.data.shape,
-            experts.swiglu_limit is None,
-        )
-        if variant not in self._compiled:
-            experts.compile(shape.dtype, shape.topk, shape.capacity * moe.ep_size)
-            self._compiled.add(variant)
-
         local = range(shape.num_experts)
         places = local if experts.expert_map is None else experts.expert_map.tolist()
         key = (shape, tuple(expert for expert, place in enumerate(places) if place >= 0))
@@ -73,6 +63,13 @@ class Runtime:
             self._connections[key] = connection
             self._announce(connection, moe, experts)
         transport = self._connections[key].transport
+
+        variant = (key, experts.gate.format, experts.gate.data.shape, experts.swiglu_limit is None)
+        if variant not in self._compiled:
+            experts.compile(shape.dtype, shape.topk, capacity * moe.ep_size, transport.buffers())
+            self._compiled.add(variant)
+            if dispatches:
+                self._ranks().wait_for_all()  # so that no wait in a kernel is for a compiler
 
         if self._timers is None:
             self._timers = Timers(device, self._options.metrics_enabled)
@@ -102,7 +99,7 @@ class Runtime:
             moe.num_experts,
             kernels,
             gate.device_info.arch,
-            moe.max_num_tokens,
+            connection.transport.shape.capacity,
             "on" if self._options.metrics_enabled else "off",
         )
         if torch.version.hip:

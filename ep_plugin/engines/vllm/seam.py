@@ -16,6 +16,11 @@ _ROUTED_EXPERTS = f"{_MOE}.routed_experts:RoutedExperts"
 _OURS = "ep_plugin.engines.vllm.routed_experts:RoutedExperts"
 _METHOD = f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase"
 _RUNNER = f"{_MOE}.runner.moe_runner:MoERunner"
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+
+# The worker's methods that run the model.
+STARTING_CALLS = {"determine_available_memory", "compile_or_warm_up_model"}
+SERVING_CALLS = {"execute_model", "execute_dummy_batch"}
 
 # What we override or rely on, much of it private, with the parameters where they matter. A change
 # here could give wrong tokens and no error, so `allow_untested` does not waive this check.
@@ -35,6 +40,7 @@ _SEAM: dict[str, str | None] = {
     f"{_MOE}.modular_kernel:FusedMoEKernel.output_is_reduced": "self",
     "vllm.forward_context:DPMetadata.get_chunk_sizes_across_dp_rank": "self",
     "vllm.model_executor.custom_op:PluggableLayer.register_oot": None,
+    **{f"{_WORKER}.{name}": None for name in sorted(STARTING_CALLS | SERVING_CALLS)},
 }
 
 

@@ -76,7 +76,7 @@ def check_sequence_parallelism(config: Any) -> None:
             config.parallel_config.use_sequence_parallel_moe
             and config.compilation_config.mode != CompilationMode.VLLM_COMPILE,
             "DP with TP without torch.compile, where vLLM gets a step of one token wrong,",
-            "Remove --enforce-eager and -cc.mode, use only one of -dp and -tp",
+            "Use only one of -dp and -tp, or on a GPU remove --enforce-eager and -cc.mode",
         )
     )
 
