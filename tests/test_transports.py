@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import suppress
 from datetime import timedelta
 
 import pytest
@@ -13,7 +14,8 @@ from support.processes import Processes
 from ep_plugin.errors import LoadError, PeerLostError
 from ep_plugin.metrics import histogram
 from ep_plugin.ops.pairs import sum_pairs
-from ep_plugin.transports import Deadline, Step
+from ep_plugin.ops.peer import SEND
+from ep_plugin.transports import Deadline, Step, watchdog
 from ep_plugin.transports.ranks import Ranks
 
 PEER = ["peer-wave32", "peer-wave64", pytest.param("peer-gpu", marks=pytest.mark.gpu)]
@@ -234,16 +236,33 @@ def test_a_lost_peer_is_named_and_the_step_has_no_result(cluster, kind, phase, i
 
 def disagree(rank, steps):
     model = Model(rank)
-    return expect_trap(lambda: model.transport.dispatch(*model.batch(2), steps[rank.index]).x)
+    if rank.index == 1:
+        model.transport.dispatch(*model.batch(2), steps[1], stages=SEND).x.cpu()
+        return None
+    return expect_trap(lambda: model.transport.dispatch(*model.batch(2), steps[0]).x)
 
 
 @pytest.mark.parametrize("kind", PEER)
 @pytest.mark.parametrize("theirs", [Step(3, 9), Step(4, 2)], ids=["bound", "layer"])
-def test_ranks_that_disagree_on_the_step_stop(cluster, kind, theirs):
+def test_a_rank_that_disagrees_on_the_step_is_named(cluster, kind, theirs):
     with cluster(kind) as ranks:
         line, _ = ranks.run(disagree, [Step(3, 2), theirs])
     assert "rank 0 and rank 1 disagree in dispatch of layer 3: this rank has bound 2" in line
     assert f"is in layer {theirs.layer} with bound {theirs.bound}" in line
+
+
+def trap_together_and_hang(rank):
+    watchdog.EXIT_AFTER_S = 0.5
+    model = Model(rank)
+    with suppress(RuntimeError):
+        model.transport.dispatch(*model.batch(2), Step(rank.index, 2)).x.cpu()
+    time.sleep(600)
+
+
+@pytest.mark.parametrize("kind", PEER)
+def test_a_faulted_rank_exits_even_if_its_host_never_sees_the_trap(cluster, kind):
+    with cluster(kind) as ranks:
+        assert ranks.run_to_exit(trap_together_and_hang) == [1, 1]
 
 
 def slow_start(rank):

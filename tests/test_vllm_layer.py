@@ -25,7 +25,8 @@ class SharedExpert(torch.nn.Module):
 
 
 def route_as_given(hidden_states, gating_output, topk, renormalize):
-    return gating_output[:, :topk].float(), gating_output[:, topk : 2 * topk].int()
+    weights, ids = gating_output[:, :topk].float(), gating_output[:, topk : 2 * topk].int()
+    return weights.contiguous(), ids.contiguous()
 
 
 def make_layer(worker, ep, matrices, shared):

@@ -1,7 +1,8 @@
-"""The host's side of the peer kernels' waits: it sets their deadline, and reports their faults."""
+"""The host's side of the peer kernels' waits: it sets their deadline, and acts on their faults."""
 
 import ctypes
 import logging
+import os
 import threading
 
 import torch
@@ -13,6 +14,7 @@ from ep_plugin.transports.base import Deadline, Step
 
 POLL_S = 0.1
 GRACE_S = 2.0  # a faulted kernel waits this long for its report before it traps regardless
+EXIT_AFTER_S = 10.0  # after a fault, the process has this long to end by itself
 
 # The low half of a flag: 11 bits of layer, one of family (zero for `ll`) and 20 of bound.
 _LAYER_SHIFT, _BOUND_BITS = 21, 20
@@ -70,8 +72,18 @@ class Watchdog:
             if self._mailbox.fault:
                 logger.critical("ep-plugin: %s This step returns no token.", self._describe_fault())
                 self._mailbox.reported = 1
+                self._end_process()
                 return
             self._set_deadline()
+
+    def _end_process(self) -> None:
+        """A driver may never report a trap, and leave the host waiting for the GPU for ever. One
+        did so when two processes trapped on one GPU at the same moment."""
+        if not self._closing.wait(EXIT_AFTER_S):
+            logger.critical(
+                "ep-plugin: ending rank %d, which cannot use its GPU again.", self._rank
+            )
+            os._exit(1)  # exit handlers would wait for the GPU too
 
     def _set_deadline(self) -> None:
         self._mailbox.timeout_ticks = int(self._deadline.seconds * self._clock_hz)

@@ -71,6 +71,14 @@ class Processes:
             raise
         return [results[pipe] for pipe in self._pipes]
 
+    def run_to_exit(self, function, *args, timeout=120):
+        """The exit codes, with None for a process that is still there after `timeout`."""
+        for pipe in self._pipes:
+            pipe.send((function, args, timeout))
+        for process in self._processes:
+            process.join(timeout)
+        return [process.exitcode for process in self._processes]
+
     def close(self):
         while self._processes:
             process = self._processes.pop()
