@@ -14,7 +14,7 @@ from ep_plugin.transports.base import Deadline, Step
 
 POLL_S = 0.1
 GRACE_S = 2.0  # a faulted kernel waits this long for its report before it traps regardless
-EXIT_AFTER_S = 10.0  # after a fault, the process has this long to end by itself
+EXIT_AFTER_S = 10.0  # after a fault, the process has this long to report its error
 
 # The low half of a flag: 11 bits of layer, one of family (zero for `ll`) and 20 of bound.
 _LAYER_SHIFT, _BOUND_BITS = 21, 20
@@ -58,6 +58,10 @@ class Watchdog:
         self._mailbox = _Mailbox.from_address(self.address)
         self._mailbox.grace_ticks = int(GRACE_S * self._clock_hz)
         self._set_deadline()
+        # A driver may never report a trap (seen when two processes trap on one GPU at once), and
+        # the host then waits for ever. So might exit handlers, which is why this is no daemon.
+        self._exit = threading.Timer(EXIT_AFTER_S, os._exit, [1])
+        self._exit.daemon = False
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="ep-plugin-watchdog", daemon=True)
         self._thread.start()
@@ -65,25 +69,20 @@ class Watchdog:
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
+        self._exit.cancel()
         extension.load().free_pinned(self.address)
 
     def _watch(self) -> None:
         while not self._closing.wait(POLL_S):
             if self._mailbox.fault:
-                logger.critical("ep-plugin: %s This step returns no token.", self._describe_fault())
+                self._exit.start()  # first, as logging can block
+                logger.critical(
+                    "ep-plugin: %s This step returns no token, and the worker will exit.",
+                    self._describe_fault(),
+                )
                 self._mailbox.reported = 1
-                self._end_process()
                 return
             self._set_deadline()
-
-    def _end_process(self) -> None:
-        """A driver may never report a trap, and leave the host waiting for the GPU for ever. One
-        did so when two processes trapped on one GPU at the same moment."""
-        if not self._closing.wait(EXIT_AFTER_S):
-            logger.critical(
-                "ep-plugin: ending rank %d, which cannot use its GPU again.", self._rank
-            )
-            os._exit(1)  # exit handlers would wait for the GPU too
 
     def _set_deadline(self) -> None:
         self._mailbox.timeout_ticks = int(self._deadline.seconds * self._clock_hz)

@@ -20,7 +20,7 @@ class Lifecycle:
 
     def note_step(self) -> None:
         """Warm-up steps look like requests, so only their callers tell them apart."""
-        if not (self._has_served or self._warms_up or self._captures):
+        if not (self._has_served or self._warms_up):
             stack = traceback.walk_stack(inspect.currentframe())
             callers = {frame.f_code.co_name for frame, _ in stack}
             self._has_served = bool(callers & SERVING_CALLS) and not callers & STARTING_CALLS
@@ -30,7 +30,7 @@ class Lifecycle:
         thing that the worker does in each way of starting."""
         if self._warms_up:
             return bool(jit_monitor.is_active())
-        if self._captures:
+        if self._captures and not self._has_served:  # vLLM may still turn graphs off
             ready = workspace.is_workspace_manager_initialized()
             return bool(ready and workspace.current_workspace_manager().is_locked())
         return self._has_served
