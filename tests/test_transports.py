@@ -234,20 +234,21 @@ def test_a_lost_peer_is_named_and_the_step_has_no_result(cluster, kind, phase, i
     assert f"rank 0 gave up waiting for rank 1 in {phase} of layer 7 (timeout_s = 1 s)" in line
 
 
-def disagree(rank, steps):
+def disagree(rank, waiter, ours, theirs):
     model = Model(rank)
-    if rank.index == 1:
-        model.transport.dispatch(*model.batch(2), steps[1], stages=SEND).x.cpu()
+    if rank.index != waiter:
+        model.transport.dispatch(*model.batch(2), theirs, stages=SEND).x.cpu()
         return None
-    return expect_trap(lambda: model.transport.dispatch(*model.batch(2), steps[0]).x)
+    return expect_trap(lambda: model.transport.dispatch(*model.batch(2), ours).x)
 
 
 @pytest.mark.parametrize("kind", PEER)
 @pytest.mark.parametrize("theirs", [Step(3, 9), Step(4, 2)], ids=["bound", "layer"])
-def test_a_rank_that_disagrees_on_the_step_is_named(cluster, kind, theirs):
+@pytest.mark.parametrize(("waiter", "pair"), [(0, "rank 0 and rank 1"), (1, "rank 1 and rank 0")])
+def test_a_rank_that_disagrees_on_the_step_is_named(cluster, kind, theirs, waiter, pair):
     with cluster(kind) as ranks:
-        line, _ = ranks.run(disagree, [Step(3, 2), theirs])
-    assert "rank 0 and rank 1 disagree in dispatch of layer 3: this rank has bound 2" in line
+        line = ranks.run(disagree, waiter, Step(3, 2), theirs)[waiter]
+    assert f"{pair} disagree in dispatch of layer 3: this rank has bound 2" in line
     assert f"is in layer {theirs.layer} with bound {theirs.bound}" in line
 
 
