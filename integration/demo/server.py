@@ -82,10 +82,9 @@ class Server:
 
     def _error(self, what: str) -> ServerError:
         lines = self.log.read_text(errors="replace").splitlines()
-        errors = [line for line in lines if " ERROR " in line and "Error: " in line][:5] or lines[
-            -20:
-        ]
-        return ServerError("\n".join([f"{what}. From {self.log}:", *errors]))
+        errors = [line for line in lines if " ERROR " in line and "Error: " in line]
+        shown = errors[:5] or lines[-20:]
+        return ServerError("\n".join([f"{what}. From {self.log}:", *shown]))
 
 
 @contextmanager

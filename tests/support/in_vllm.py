@@ -20,11 +20,11 @@ class Worker:
     def device(self):
         return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
-    def config(self, flag, model=None, **arguments):
+    def config(self, flag, **arguments):
         from vllm.engine.arg_utils import EngineArgs
 
         config = EngineArgs(
-            model=str(model or self.model),
+            model=str(self.model),
             enforce_eager=True,
             max_model_len=256,
             max_num_batched_tokens=256,

@@ -9,8 +9,8 @@ from ep_plugin.experts import Experts
 def scale_expert_output(factor_of_rank):
     run = Experts.run
 
-    def scaled(self, x, weights, ids, out, *span):
-        run(self, x, weights, ids, out, *span)
+    def scaled(self, x, weights, ids, out, span):
+        run(self, x, weights, ids, out, span)
         out.mul_(factor_of_rank(get_ep_group().rank_in_group))
 
     Experts.run = scaled

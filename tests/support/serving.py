@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass
-from math import prod
 from pathlib import Path
 
 import torch
@@ -15,7 +14,7 @@ from integration.demo.server import serve
 def parallel(dp=1, tp=1, ep=True):
     arguments = [f"--data-parallel-size={dp}", f"--tensor-parallel-size={tp}"]
     arguments += ["--enable-expert-parallel"] * ep
-    if 0 < torch.cuda.device_count() < prod((dp, tp)):
+    if 0 < torch.cuda.device_count() < dp * tp:
         arguments += ["--worker-cls=support.gpu_worker.Worker", "--disable-custom-all-reduce"]
         arguments += ["--distributed-executor-backend=mp"] * (tp > 1)
     return arguments

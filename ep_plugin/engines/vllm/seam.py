@@ -2,8 +2,7 @@
 
 import inspect
 import re
-from functools import reduce
-from importlib import import_module
+from pkgutil import resolve_name
 from typing import Any
 
 from ep_plugin.errors import LoadError
@@ -46,7 +45,7 @@ _SEAM: dict[str, str | None] = {
 
 def take_over(config: Any, options: Options) -> None:
     """From here on vLLM builds our RoutedExperts, which defers to its own where the flag is off."""
-    version = _find("vllm:__version__")
+    version = resolve_name("vllm:__version__")
     if not options.allow_untested and not re.match(rf"{re.escape(TESTED_SERIES)}\.", version):
         raise LoadError(
             f"vLLM {version} is untested with this release, which is for vLLM {TESTED_SERIES}. "
@@ -55,9 +54,9 @@ def take_over(config: Any, options: Options) -> None:
     try:
         for path, parameters in _SEAM.items():
             _check(path, parameters)
-        ours = _find(_OURS)
-        _find("ep_plugin.engines.vllm.support:check_engine")(config)
-        registry = _find("vllm.model_executor.custom_op:op_registry_oot")
+        ours = resolve_name(_OURS)
+        resolve_name("ep_plugin.engines.vllm.support:check_engine")(config)
+        registry = resolve_name("vllm.model_executor.custom_op:op_registry_oot")
     except (ImportError, AttributeError, TypeError) as error:
         raise LoadError(
             f"vLLM {version} has changed the interface that the plugin attaches to: {error}. "
@@ -75,11 +74,11 @@ def take_over(config: Any, options: Options) -> None:
 
 
 def is_ours(module: object) -> bool:
-    return isinstance(module, _find(_OURS))
+    return isinstance(module, resolve_name(_OURS))
 
 
 def holds_routed_experts(module: object) -> bool:
-    return isinstance(module, _find(_ROUTED_EXPERTS))
+    return isinstance(module, resolve_name(_ROUTED_EXPERTS))
 
 
 def same_engine(config: Any, other: Any) -> bool:
@@ -88,16 +87,11 @@ def same_engine(config: Any, other: Any) -> bool:
 
 
 def in_forward_pass() -> bool:
-    return bool(_find("vllm.forward_context:is_forward_context_available")())
-
-
-def _find(path: str) -> Any:
-    module, _, attributes = path.partition(":")
-    return reduce(getattr, attributes.split("."), import_module(module))
+    return bool(resolve_name("vllm.forward_context:is_forward_context_available")())
 
 
 def _check(path: str, parameters: str | None) -> None:
-    found = _find(path)
+    found = resolve_name(path)
     if parameters is not None:
         actual = list(inspect.signature(found).parameters)
         if actual != parameters.split():
