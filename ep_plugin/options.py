@@ -66,7 +66,6 @@ _AVAILABLE: dict[str, tuple[object, ...]] = {
     "family": ("auto", "ll"),
     "ll_max_tokens": (512,),
     "experts": ("auto", "plugin"),
-    "grouped_mmid": ("auto",),
     "profile": (None,),
     "require_profile": (False,),
     "geometry.num_qp": (None,),

@@ -73,7 +73,10 @@ export VIRTUAL_ENV=$environment PATH=$environment/bin:$PATH
 unset PYTHONDONTWRITEBYTECODE
 export PYTHONPYCACHEPREFIX=$environment/bytecode
 [ -e "$environment/ready" ] || make_environment
-[ "$purpose" != test ] || install -r integration/test-requirements.txt
+if [ "$purpose" = test ]; then
+  install -r integration/test-requirements.txt
+  install --no-deps vllm-gguf-plugin==0.0.5 # its dependencies would replace torch
+fi
 
 backend=$device
 if [ "$device" = cpu ]; then

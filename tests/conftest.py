@@ -8,6 +8,7 @@ from hypothesis import settings
 from support import harness
 
 from ep_plugin.ops import extension
+from ep_plugin.ops.device import describe
 
 NO_GPU = "no GPU"
 
@@ -23,6 +24,16 @@ def pytest_addoption(parser):
     parser.addoption(
         "--strict-skips", action="store_true", help=f"fail every skip other than '{NO_GPU}'"
     )
+    parser.addoption(
+        "--require-gpu", metavar="ARCH", help="stop unless the GPU's architecture starts with ARCH"
+    )
+
+
+def pytest_sessionstart(session):
+    if wanted := session.config.getoption("--require-gpu"):
+        arch = describe(torch.device("cuda" if torch.cuda.is_available() else "cpu")).arch
+        if not arch.startswith(wanted):
+            raise pytest.UsageError(f"--require-gpu={wanted}, but the device is {arch}")
 
 
 def pytest_runtest_setup(item):
@@ -99,3 +110,12 @@ def tiny(made_once):
         tiny_model.write_fp8(folder / "v3", folder / "fp8", folder / "fp8-dequantized")
 
     return made_once("models", write).joinpath
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(made_once):
+    """tiny_gguf(name) is the folder that support.gguf_files.make() fills: v3, v2-lite, small (a V3
+    with five experts) or old (a small V2-Lite with attn_kv_b in one piece)."""
+    from support import gguf_files
+
+    return lambda name: made_once(f"gguf-{name}", lambda folder: gguf_files.make(name, folder))

@@ -69,7 +69,7 @@ def test_a_bad_option_is_named(given, message):
     ("path", "value"),
     [
         ("transport", "mori"), ("wire", "fp8"), ("family", "ht"), ("ll_max_tokens", 64),
-        ("experts", "engine"), ("grouped_mmid", "on"), ("profile", "mine.json"),
+        ("experts", "engine"), ("profile", "mine.json"),
         ("require_profile", True), ("geometry.num_qp", 2), ("geometry.dispatch.rdma_blocks", 8),
         ("metrics.port", 9400), ("metrics.per_layer", True), ("metrics.per_expert", True),
     ],

@@ -58,7 +58,9 @@ class Server:
         with _opener.open(f"http://127.0.0.1:{self.port}{path}", timeout=30) as reply:
             return str(reply.read().decode())
 
-    def complete(self, prompt: Sequence[int], max_tokens: int, **extra: object) -> dict[str, Any]:
+    def complete(
+        self, prompt: Sequence[int] | str, max_tokens: int, **extra: object
+    ) -> dict[str, Any]:
         body = dict(prompt=prompt, max_tokens=max_tokens, ignore_eos=True, return_token_ids=True)
         request = urllib.request.Request(
             f"http://127.0.0.1:{self.port}/v1/completions",

@@ -18,37 +18,39 @@ WEIGHTS = "model.safetensors"
 
 # The head sizes are DeepSeek's own, as vLLM's MLA kernels accept no others. So is YaRN, without
 # which vLLM's CPU kernel gives wrong results.
+YARN = dict(
+    rope_type="yarn", rope_theta=10000.0, factor=4.0, beta_fast=32.0, beta_slow=1.0,
+    original_max_position_embeddings=512, mscale=1.0, mscale_all_dim=1.0,
+)  # fmt: skip
 _COMMON: dict[str, Any] = dict(
     vocab_size=258, bos_token_id=256, eos_token_id=257, max_position_embeddings=2048,
     hidden_size=1024, intermediate_size=1024, initializer_range=0.04,
     num_hidden_layers=NUM_LAYERS, first_k_dense_replace=NUM_LAYERS - NUM_MOE_LAYERS,
     num_attention_heads=16, num_key_value_heads=16, kv_lora_rank=512,
     qk_nope_head_dim=128, qk_rope_head_dim=64, v_head_dim=128,
-    n_routed_experts=16, moe_layer_freq=1,
-    rope_parameters=dict(
-        rope_type="yarn", rope_theta=10000.0, factor=4.0, beta_fast=32.0, beta_slow=1.0,
-        original_max_position_embeddings=512, mscale=1.0, mscale_all_dim=1.0,
-    ),
+    n_routed_experts=16, moe_layer_freq=1, rope_parameters=YARN,
 )  # fmt: skip
 
 
-def write_v3(folder: Path) -> None:
+def write_v3(folder: Path, **changes: Any) -> None:
     """BF16, with V3's and R1's routing."""
-    config = transformers.DeepseekV3Config(
-        **_COMMON, q_lora_rank=256, n_shared_experts=1, moe_intermediate_size=256,
+    settings = dict(
+        _COMMON, q_lora_rank=256, n_shared_experts=1, moe_intermediate_size=256,
         num_experts_per_tok=4, n_group=4, topk_group=2, topk_method="noaux_tc",
         scoring_func="sigmoid",
     )  # fmt: skip
+    config = transformers.DeepseekV3Config(**settings | changes)
     _write(transformers.DeepseekV3ForCausalLM, config, folder)
 
 
-def write_v2_lite(folder: Path) -> None:
+def write_v2_lite(folder: Path, **changes: Any) -> None:
     """BF16, with V2-Lite's routing and, like it, an intermediate size that 256 does not divide."""
-    config = transformers.DeepseekV2Config(
-        **_COMMON, q_lora_rank=None, n_shared_experts=2, moe_intermediate_size=384,
+    settings = dict(
+        _COMMON, q_lora_rank=None, n_shared_experts=2, moe_intermediate_size=384,
         num_experts_per_tok=6, n_group=1, topk_group=1, topk_method="greedy",
         scoring_func="softmax", norm_topk_prob=False,
     )  # fmt: skip
+    config = transformers.DeepseekV2Config(**settings | changes)
     _write(transformers.DeepseekV2ForCausalLM, config, folder)
 
 

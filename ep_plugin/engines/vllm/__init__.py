@@ -14,8 +14,10 @@ def register() -> None:
         return
     _registered = True
 
+    from ep_plugin.engines.vllm.front_end import watch_for_gguf
     from ep_plugin.engines.vllm.switch import Switch
     from ep_plugin.metrics.directory import collect_from_workers
 
     Switch().install()
+    watch_for_gguf()
     collect_from_workers()

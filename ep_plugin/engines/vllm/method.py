@@ -1,5 +1,6 @@
 """The plugin as one of vLLM's MoE methods: it holds the weights, and runs the routed layer."""
 
+from abc import abstractmethod
 from typing import Any
 
 import torch
@@ -27,35 +28,10 @@ class PluginMethod(FusedMoEMethodBase):
         self._format = weight_format
         self._dispatches: bool = moe.moe_parallel_config.use_all2all_kernels
 
-    def create_weights(
-        self,
-        layer: Any,
-        num_experts: int,
-        hidden_size: int,
-        intermediate_size_per_partition: int,
-        params_dtype: torch.dtype,
-        **extra_weight_attrs: Any,
-    ) -> None:
-        """In the checkpoint's own layout, under the names that vLLM's loader fills."""
-
-        def add(name: str, data: Tensor, **attributes: str) -> None:
-            parameter = torch.nn.Parameter(data, requires_grad=False)
-            layer.register_parameter(name, parameter)
-            set_weight_attrs(parameter, extra_weight_attrs | attributes)
-
-        fp8, inner = self._format == "fp8_block", intermediate_size_per_partition
-        dtype = torch.float8_e4m3fn if fp8 else params_dtype
-        for name, rows, cols in (("w13", 2 * inner, hidden_size), ("w2", hidden_size, inner)):
-            add(f"{name}_weight", torch.empty((num_experts, rows, cols), dtype=dtype))
-            if fp8:
-                shape = (num_experts, num_blocks(rows), num_blocks(cols))
-                scales = torch.ones(shape, dtype=torch.float32)
-                add(f"{name}_weight_scale_inv", scales, quant_method="block")
-
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.moe_kernel is None:  # not again when weights are reloaded
             self._routed = self._runtime.add_layer(
-                layer.layer_name, self.moe, self._experts(layer), self._dispatches
+                layer.layer_name, self.moe, self._experts(layer), self._dispatches, self._format
             )
             self.moe_kernel = declare_kernel(self.moe, output_is_reduced=self._dispatches)
 
@@ -84,8 +60,40 @@ class PluginMethod(FusedMoEMethodBase):
             bound=max(sizes) if sizes else len(x),
         )
 
+    @abstractmethod
     def _experts(self, layer: Any) -> Experts:
         """Views of the parameters as they are now: offloading and reloading replace their data."""
+
+
+class TensorMethod(PluginMethod):
+    """For safetensors checkpoints: "dense" or "fp8_block"."""
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        """In the checkpoint's own layout, under the names that vLLM's loader fills."""
+
+        def add(name: str, data: Tensor, **attributes: str) -> None:
+            parameter = torch.nn.Parameter(data, requires_grad=False)
+            layer.register_parameter(name, parameter)
+            set_weight_attrs(parameter, extra_weight_attrs | attributes)
+
+        fp8, inner = self._format == "fp8_block", intermediate_size_per_partition
+        dtype = torch.float8_e4m3fn if fp8 else params_dtype
+        for name, rows, cols in (("w13", 2 * inner, hidden_size), ("w2", hidden_size, inner)):
+            add(f"{name}_weight", torch.empty((num_experts, rows, cols), dtype=dtype))
+            if fp8:
+                shape = (num_experts, num_blocks(rows), num_blocks(cols))
+                scales = torch.ones(shape, dtype=torch.float32)
+                add(f"{name}_weight_scale_inv", scales, quant_method="block")
+
+    def _experts(self, layer: Any) -> Experts:
         fp8 = self._format == "fp8_block"
         gate, up = layer.w13_weight.chunk(2, dim=1)
         gate_scales, up_scales = layer.w13_weight_scale_inv.chunk(2, dim=1) if fp8 else (None, None)

@@ -47,7 +47,9 @@ class Runtime:
         self._compiled: set[object] = set()
         self._timers: Timers | None = None
 
-    def add_layer(self, name: str, moe: Any, experts: Experts, dispatches: bool) -> RoutedLayer:
+    def add_layer(
+        self, name: str, moe: Any, experts: Experts, dispatches: bool, weight_format: str
+    ) -> RoutedLayer:
         """Called on all ranks in the same order, before vLLM sizes its KV cache."""
         device = experts.gate.data.device
         capacity = -(-moe.max_num_tokens // moe.sp_size)  # TP ranks share their engine's batch
@@ -61,10 +63,11 @@ class Runtime:
             ranks = self._ranks() if dispatches else None
             connection = connect(self._options, shape, device, ranks, list(key[1]), self._deadline)
             self._connections[key] = connection
-            self._announce(connection, moe, experts)
+            self._announce(connection, moe, experts, weight_format)
         transport = self._connections[key].transport
 
-        variant = (key, experts.gate.format, experts.gate.data.shape, experts.swiglu_limit is None)
+        matrices = [(m.format, m.rows, m.cols) for m in (experts.gate, experts.up, experts.down)]
+        variant = (key, *matrices, experts.swiglu_limit is None)
         if variant not in self._compiled:
             experts.compile(shape.dtype, shape.topk, capacity * moe.ep_size, transport.buffers())
             self._compiled.add(variant)
@@ -85,7 +88,9 @@ class Runtime:
         group = get_ep_group()
         return Ranks(group.cpu_group, group.device_group, self._options.startup_timeout_s)
 
-    def _announce(self, connection: Connection, moe: Any, experts: Experts) -> None:
+    def _announce(
+        self, connection: Connection, moe: Any, experts: Experts, weight_format: str
+    ) -> None:
         if moe.ep_rank or moe.tp_rank:
             return
         gate = experts.gate
@@ -94,7 +99,7 @@ class Runtime:
             "ep-plugin: %s experts=plugin (%s, %d of %d on each rank) kernels=%s (%s) "
             "capacity=%d metrics=%s",
             connection,
-            gate.format,
+            weight_format,
             gate.num_experts,
             moe.num_experts,
             kernels,

@@ -2,6 +2,9 @@
 
 import inspect
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any
 
@@ -9,7 +12,9 @@ from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
 
 TESTED_SERIES = "0.35"
+GGUF_FORMAT = "ep_plugin_gguf"  # our name among vLLM's quantizations and load formats
 
+_CHANGED = (ImportError, AttributeError, TypeError)
 _MOE = "vllm.model_executor.layers.fused_moe"
 _ROUTED_EXPERTS = f"{_MOE}.routed_experts:RoutedExperts"
 _OURS = "ep_plugin.engines.vllm.routed_experts:RoutedExperts"
@@ -42,26 +47,30 @@ _SEAM: dict[str, str | None] = {
     **{f"{_WORKER}.{name}": None for name in sorted(STARTING_CALLS | SERVING_CALLS)},
 }
 
+_GGUF_KERNELS = "vllm_gguf_plugin.quantization"
+_GGUF_SEAM: dict[str, str | None] = {
+    "gguf:GGUFReader._build_tensors": "self start_offs fields",
+    "gguf:ReaderField.contents": None,
+    f"{_GGUF_KERNELS}:DEQUANT_TYPES": None,
+    f"{_GGUF_KERNELS}:fused_mul_mat_gguf": None,
+    f"{_GGUF_KERNELS}:apply_gguf_embedding": None,
+    f"{_GGUF_KERNELS}.linear:_fused_mul_mat_gguf": "x qweight qweight_type",
+    f"{_GGUF_KERNELS}.vocal_embeds:_apply_gguf_embedding": (
+        "x qweight qweight_type hidden_size dtype"
+    ),
+}
+_INSTALL_GGUF = (
+    "Run `pip install '.[gguf]'` in ep-plugin's source, and `pip install --no-deps "
+    "vllm-gguf-plugin==0.0.5`; without --no-deps, pip may replace your torch and vLLM."
+)
+
 
 def take_over(config: Any, options: Options) -> None:
     """From here on vLLM builds our RoutedExperts, which defers to its own where the flag is off."""
-    version = resolve_name("vllm:__version__")
-    if not options.allow_untested and not re.match(rf"{re.escape(TESTED_SERIES)}\.", version):
-        raise LoadError(
-            f"vLLM {version} is untested with this release, which is for vLLM {TESTED_SERIES}. "
-            'Install that, or set "allow_untested": true.'
-        )
-    try:
-        for path, parameters in _SEAM.items():
-            _check(path, parameters)
+    with _known_vllm(options):
         ours = resolve_name(_OURS)
         resolve_name("ep_plugin.engines.vllm.support:check_engine")(config)
         registry = resolve_name("vllm.model_executor.custom_op:op_registry_oot")
-    except (ImportError, AttributeError, TypeError) as error:
-        raise LoadError(
-            f"vLLM {version} has changed the interface that the plugin attaches to: {error}. "
-            f"Install vLLM {TESTED_SERIES}, or leave the ep_plugin flag out."
-        ) from error
 
     holder = registry.get("RoutedExperts")
     if holder is None:
@@ -71,6 +80,22 @@ def take_over(config: Any, options: Options) -> None:
             f"{holder.__module__} has replaced vLLM's RoutedExperts already. Use one of the two "
             "plugins: VLLM_PLUGINS chooses which ones load."
         )
+
+
+def check_gguf(options: Options) -> None:
+    """Before anything of ours that needs the `gguf` extra is imported."""
+    for package in ("gguf", "vllm_gguf_plugin"):
+        if find_spec(package) is None:
+            raise LoadError(f"serving a GGUF needs {package.replace('_', '-')}. {_INSTALL_GGUF}")
+    with _known_vllm(options):
+        try:
+            for path, parameters in _GGUF_SEAM.items():
+                _check(path, parameters)
+        except _CHANGED as error:
+            raise LoadError(
+                f"gguf or vllm-gguf-plugin has changed its interface: {error}. {_INSTALL_GGUF}"
+            ) from error
+        resolve_name("ep_plugin.engines.vllm.gguf.arguments:configure")
 
 
 def is_ours(module: object) -> bool:
@@ -88,6 +113,26 @@ def same_engine(config: Any, other: Any) -> bool:
 
 def in_forward_pass() -> bool:
     return bool(resolve_name("vllm.forward_context:is_forward_context_available")())
+
+
+@contextmanager
+def _known_vllm(options: Options) -> Iterator[None]:
+    """Checks the version and the seam, and blames vLLM for what then fails to import."""
+    version = resolve_name("vllm:__version__")
+    if not options.allow_untested and not re.match(rf"{re.escape(TESTED_SERIES)}\.", version):
+        raise LoadError(
+            f"vLLM {version} is untested with this release, which is for vLLM {TESTED_SERIES}. "
+            'Install that, or set "allow_untested": true.'
+        )
+    try:
+        for path, parameters in _SEAM.items():
+            _check(path, parameters)
+        yield
+    except _CHANGED as error:
+        raise LoadError(
+            f"vLLM {version} has changed the interface that the plugin attaches to: {error}. "
+            f"Install vLLM {TESTED_SERIES}, or leave the ep_plugin flag out."
+        ) from error
 
 
 def _check(path: str, parameters: str | None) -> None:

@@ -9,16 +9,18 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 
 from ep_plugin.errors import LoadError
+from ep_plugin.experts import routes
 from ep_plugin.ops import extension
 from ep_plugin.ops.device import describe
 from ep_plugin.ops.pairs import MAX_LOCAL_EXPERTS
+from ep_plugin.options import Options
 from ep_plugin.reference import FP8_BLOCK
 
 # What vLLM picks by itself. Its buffers go unused, and it changes nothing about the layer.
 _DEFAULT_ALL2ALL = ("allgather_reducescatter", "flashinfer_nvlink_one_sided")
 
 
-def _refuse_any(*cases: tuple[object, str, str]) -> None:
+def refuse_any(*cases: tuple[object, str, str]) -> None:
     for applies, what, mend in cases:
         if applies:
             raise LoadError(f"{what} is not supported. {mend}, or leave the ep_plugin flag out.")
@@ -26,7 +28,7 @@ def _refuse_any(*cases: tuple[object, str, str]) -> None:
 
 def check_engine(config: Any) -> None:
     parallel, device = config.parallel_config, config.device_config.device_type
-    _refuse_any(
+    refuse_any(
         (device not in ("cuda", "cpu"), f"device {device}", "Use a CUDA or ROCm GPU"),
         (
             parallel.data_parallel_size > 1 and not parallel.enable_expert_parallel,
@@ -71,7 +73,7 @@ def check_engine(config: Any) -> None:
 def check_sequence_parallelism(config: Any) -> None:
     """vLLM's DeepSeek tells by the row count whether a batch is split over the TP ranks, and so
     gives wrong tokens for a batch of one. Compiled, it keeps the branch of a larger batch."""
-    _refuse_any(
+    refuse_any(
         (
             config.parallel_config.use_sequence_parallel_moe
             and config.compilation_config.mode != CompilationMode.VLLM_COMPILE,
@@ -83,7 +85,7 @@ def check_sequence_parallelism(config: Any) -> None:
 
 def check_layer(layer: Any, moe: Any) -> None:
     other_model = "Serve a DeepSeek V2, V3 or R1 model"
-    _refuse_any(
+    refuse_any(
         (moe.activation.value != "silu", f"activation {moe.activation.value}", other_model),
         (
             moe.swiglu_alpha not in (None, 1) or moe.swiglu_beta not in (None, 0),
@@ -105,12 +107,23 @@ def check_layer(layer: Any, moe: Any) -> None:
     )
 
 
+def resolve_grouped_mmid(options: Options, device: torch.device) -> routes.Setting:
+    try:
+        setting = routes.resolve_setting(options.grouped_mmid)
+    except ValueError as error:
+        raise LoadError(str(error)) from None
+    insisted = setting == "on" and device.type == "cuda"
+    if insisted and (problem := routes.why_not_grouped(describe(device))):
+        raise LoadError(f'{problem}. Leave grouped_mmid at "auto", and {routes.VARIABLE} unset.')
+    return setting
+
+
 def weight_format(prefix: str, quant_config: Any, moe: Any) -> str:
     """The ExpertMatrix format of this layer's weights."""
     if quant_config is None:
         return "dense"
-    mend = "Use a BF16 checkpoint or one in FP8 with 128x128 blocks"
-    _refuse_any(
+    mend = "Use a BF16 checkpoint, one in FP8 with 128x128 blocks, or the path of a .gguf file"
+    refuse_any(
         (type(quant_config) is not Fp8Config, f"quantization {quant_config.get_name()}", mend),
         (quant_config.online_quantization_config is not None, "online quantization", mend),
     )
@@ -125,7 +138,7 @@ def weight_format(prefix: str, quant_config: Any, moe: Any) -> str:
     block, stored = quant_config.weight_block_size, quant_config.store_dtype
     whole, shard = moe.intermediate_size, moe.intermediate_size_per_partition
     sizes = [tp for tp in range(1, whole + 1) if whole % (tp * FP8_BLOCK) == 0]
-    _refuse_any(
+    refuse_any(
         (stored not in (None, "fp8"), f"storing experts as {stored}", mend),
         (list(block or ()) != [FP8_BLOCK] * 2, f"FP8 with weight_block_size {block}", mend),
         (not sizes, f"FP8 with an intermediate size of {whole}", "Use a BF16 checkpoint"),

@@ -1,0 +1,41 @@
+"""Steps in before vLLM reads a model's configuration, if the flag is on and the model is a GGUF.
+
+No hook of vLLM's sees both the flag and the model's path that early, so this wraps one method of
+EngineArgs. vllm-gguf-plugin wraps one that it calls, and then finds a folder and leaves it alone.
+"""
+
+import sys
+from functools import wraps
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from ep_plugin.engines.vllm import seam
+from ep_plugin.options import read_options
+
+
+def watch_for_gguf() -> None:
+    engine_args = getattr(sys.modules.get("vllm.engine.arg_utils"), "EngineArgs", None)
+    stock = getattr(engine_args, "create_engine_config", None)
+    if engine_args is None or stock is None:  # not a front end
+        return
+
+    @wraps(stock)
+    def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
+        options = read_options(self.additional_config) if _is_gguf(self.model) else None
+        if options is None:
+            return stock(self, *args, **kwargs)
+        seam.check_gguf(options)
+        configure = resolve_name("ep_plugin.engines.vllm.gguf.arguments:configure")
+        return configure(self, lambda changed: stock(changed, *args, **kwargs))
+
+    engine_args.create_engine_config = create_engine_config
+
+
+def _is_gguf(model: object) -> bool:
+    path = Path(str(model))
+    try:
+        with path.open("rb") as file:
+            return path.suffix == ".gguf" or file.read(4) == b"GGUF"
+    except OSError:
+        return path.suffix == ".gguf" and not path.is_dir()

@@ -1,0 +1,77 @@
+"""Chooses each layer's method from the formats of its tensors."""
+
+import logging
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm_gguf_plugin.quantization import DEQUANT_TYPES
+
+from ep_plugin.engines.gguf.checkpoint import StoredTensor
+from ep_plugin.engines.gguf.weights import Weights
+from ep_plugin.engines.vllm.gguf.experts import GgufExpertsMethod
+from ep_plugin.engines.vllm.gguf.linear import PackedLinearMethod
+from ep_plugin.engines.vllm.seam import GGUF_FORMAT
+from ep_plugin.options import Options
+
+logger = logging.getLogger(__name__)
+
+
+class GgufConfig(QuantizationConfig):
+    weights: Weights  # set by the front end
+
+    def get_name(self) -> str:
+        return GGUF_FORMAT
+
+    def get_supported_act_dtypes(self) -> list[torch.dtype]:
+        return [torch.bfloat16, torch.float16, torch.float32]
+
+    @classmethod
+    def get_min_capability(cls) -> int:
+        return 60
+
+    @staticmethod
+    def get_config_filenames() -> list[str]:
+        return []
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "GgufConfig":
+        return cls()
+
+    @classmethod
+    def override_quantization_method(
+        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
+    ) -> str | None:
+        """R1's own configuration, given as --hf-config-path, says FP8."""
+        return GGUF_FORMAT if user_quant == GGUF_FORMAT else None
+
+    def experts_method(self, config: Any, options: Options, moe: Any, prefix: str) -> Any:
+        return GgufExpertsMethod(config, options, moe, self.weights, prefix)
+
+    def get_quant_method(self, layer: Any, prefix: str) -> Any:
+        if not isinstance(layer, LinearBase | VocabParallelEmbedding):
+            return None
+        # MLA multiplies by the transpose of part of kv_b_proj, so that cannot stay in blocks.
+        if not prefix.endswith(".kv_b_proj"):
+            parent, dot, name = prefix.rpartition(".")
+            parts = self.packed_modules_mapping.get(name, [name])
+            names = [f"{parent}{dot}{part}.weight" for part in parts]
+            tensors = {name: self.weights.plain[name] for name in names}
+            if all(_can_stay_packed(layer, tensor) for tensor in tensors.values()):
+                return PackedLinearMethod(tensors)
+        return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
+
+
+def _can_stay_packed(layer: Any, tensor: StoredTensor) -> bool:
+    if tensor.block == 1:
+        return False
+    if tensor.type not in DEQUANT_TYPES:
+        why = "vllm-gguf-plugin has no kernel for it"
+    elif getattr(layer, "input_size_per_partition", tensor.shape[-1]) % tensor.block:
+        why = "this TP size cuts its blocks"
+    else:
+        return True
+    logger.warning("ep-plugin: %s (%s) is dequantized: %s.", tensor.name, tensor.format, why)
+    return False

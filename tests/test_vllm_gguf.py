@@ -1,0 +1,232 @@
+"""A GGUF through vLLM's arguments and loader: each rank's share, and what is refused."""
+
+import dataclasses
+import json
+import os
+import pickle
+import shutil
+from unittest import mock
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support.in_vllm import become_worker
+from support.processes import Processes
+
+from ep_plugin.errors import LoadError
+from integration.demo.tiny_model import WEIGHTS
+
+pytestmark = pytest.mark.vllm
+
+
+def start(size, folder, tmp_path, **parallel):
+    return Processes(size, set_up, folder / "source", tmp_path, parallel)
+
+
+def set_up(rank, model, folder, parallel):
+    os.environ["VLLM_CACHE_ROOT"] = str(folder / "cache")
+    return become_worker(rank, model, folder / "store", **parallel)
+
+
+def configure(worker, path, flag=True, **arguments):
+    return dataclasses.replace(worker, model=path).config(flag, **arguments)
+
+
+def load(worker, config):
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    no_cache = mock.patch("torch.accelerator.empty_cache")  # as in vLLM's CPU worker
+    with set_current_vllm_config(config), no_cache:
+        return get_model(vllm_config=config)
+
+
+def assert_close(got, wanted):
+    """On a GPU activations are rounded to 8 bits. A wrong shard is off by more than 1."""
+    limit = 0.03 if got.is_cuda else 1e-5
+    assert (got.float().cpu() - wanted).norm() <= limit * wanted.norm()
+
+
+def holds_its_share(worker, path, dequantized, ep):
+    """The experts that this rank holds, by layer."""
+    from vllm.distributed import tensor_model_parallel_all_gather
+
+    dtype = torch.bfloat16 if worker.device.type == "cuda" else torch.float32
+    config = configure(worker, path, dtype=dtype)
+    config.parallel_config.enable_expert_parallel = ep
+    with mock.patch("ep_plugin.engines.vllm.gguf.experts._LOADED_AT_ONCE", 200_000):  # in pieces
+        model, wanted = load(worker, config), load_file(dequantized / WEIGHTS)
+    draw = torch.Generator().manual_seed(0)
+
+    ids = torch.arange(258, device=worker.device)
+    assert_close(model.model.embed_tokens(ids), wanted["model.embed_tokens.weight"])
+    x = torch.randn(9, 256, generator=draw)
+    logits = model.lm_head.quant_method.apply(model.lm_head, x.to(worker.device, dtype))
+    assert_close(tensor_model_parallel_all_gather(logits)[:, :258], x @ wanted["lm_head.weight"].T)
+
+    held = []
+    for name, layer in model.named_modules():
+        parent, _, leaf = name.rpartition(".")
+        if "_proj" in leaf:
+            parts = model.packed_modules_mapping.get(leaf, [leaf])
+            dim = int(leaf in ("o_proj", "down_proj"))
+            ways = 1 if "_a_proj" in leaf else worker.tp
+            shards = [wanted[f"{parent}.{part}.weight"].chunk(ways, dim) for part in parts]
+            weight = torch.cat([shard[worker.rank % ways] for shard in shards])
+            for tokens in (1, 9):  # on a GPU, a kernel for each
+                x = torch.randn(tokens, weight.shape[1], generator=draw)
+                got = layer.quant_method.apply(layer, x.to(worker.device, dtype))
+                assert_close(got, x @ weight.T)
+        elif leaf == "routed_experts":
+            held.append(experts_of(worker, layer, parent, wanted, ep))
+    return held
+
+
+def experts_of(worker, layer, prefix, wanted, ep):
+    experts = layer.quant_method._experts(layer)
+    places = layer.expert_map.tolist() if ep else range(5)
+    held = [expert for expert, place in enumerate(places) if place >= 0]
+    for role, dim in (("gate", 0), ("up", 0), ("down", 1)):
+        matrix = getattr(experts, role)
+        assert matrix.data.data_ptr() == layer.get_parameter(f"{role}_blocks").data_ptr()
+        assert matrix.num_experts == len(held)
+        for expert in held:
+            weight = wanted[f"{prefix}.{expert}.{role}_proj.weight"]
+            share = weight if ep else weight.chunk(worker.tp, dim)[worker.rank]
+            torch.testing.assert_close(matrix.dequantize(places[expert]).cpu(), share)
+    return held
+
+
+def pickled_configuration(worker, path):
+    return pickle.dumps(configure(worker, path))
+
+
+def loader_for(worker, pickled):
+    from vllm.model_executor.model_loader import get_model_loader
+
+    return type(get_model_loader(pickle.loads(pickled).load_config)).__name__
+
+
+def test_each_rank_holds_its_share(tiny_gguf, in_worker, tmp_path):
+    small, old = tiny_gguf("small"), tiny_gguf("old")
+    with start(2, small, tmp_path, tp=2) as workers:
+        # A worker that is spawned learns of the format from its configuration alone.
+        assert workers.run(loader_for, in_worker(pickled_configuration)) == ["GgufLoader"] * 2
+        for folder in (small, old):
+            files = (folder / "model.gguf", folder / "dequantized")
+            assert workers.run(holds_its_share, *files, True) == [[[0, 1, 2]] * 2, [[3, 4]] * 2]
+            assert workers.run(holds_its_share, *files, False) == [[[0, 1, 2, 3, 4]] * 2] * 2
+
+
+@pytest.fixture(scope="module")
+def in_worker(tiny_gguf, tmp_path_factory):
+    folder, running = tiny_gguf("small"), []
+
+    def run(function, *args):
+        if not running or not running[-1].alive:
+            running.append(start(1, folder, tmp_path_factory.mktemp("worker")))
+        return running[-1].run(function, folder / "model.gguf", *args)[0]
+
+    yield run
+    for worker in running:
+        worker.close()
+
+
+def refusal(worker, path, arguments=None, flag=True):
+    with pytest.raises(LoadError) as error:
+        worker.build_model(configure(worker, path, flag, **arguments or {}))
+    return str(error.value)
+
+
+def without_the_flag(worker, path, folder):
+    """vllm-gguf-plugin takes the file as it would alone, with the configuration beside it."""
+    shutil.copy(worker.model / "config.json", folder)
+    config = configure(worker, shutil.copy(path, folder), None)
+    assert type(config.quant_config).__module__.startswith("vllm_gguf_plugin")
+    assert (config.model_config.model, config.load_config.load_format) == (str(folder), "gguf")
+
+
+def test_without_the_flag_a_gguf_is_left_alone(in_worker, tmp_path):
+    in_worker(without_the_flag, tmp_path)
+
+
+def with_own_configuration(worker, path, folder):
+    """R1's says FP8."""
+    given = json.loads((worker.model / "config.json").read_text())
+    fp8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    changes = {"routed_scaling_factor": 7.0, "quantization_config": fp8}
+    (folder / "config.json").write_text(json.dumps(given | changes))
+    config = configure(worker, path, hf_config_path=str(folder), tokenizer=str(worker.model))
+    assert config.model_config.served_model_name == str(path)
+    assert config.model_config.tokenizer == str(worker.model)
+    assert load(worker, config).model.layers[1].mlp.routed_scaling_factor == 7
+
+
+def test_a_configuration_and_a_tokenizer_can_be_named(in_worker, tmp_path):
+    in_worker(with_own_configuration, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"speculative_config": {"method": "mtp"}}, "speculative decoding with mtp beside a GGUF"),
+        ({"spec_model": "draft"}, "speculative decoding with a draft model"),
+        ({"quantization": "fp8"}, "--quantization fp8 for a GGUF"),
+        ({"load_format": "dummy"}, "--load-format dummy for a GGUF"),
+        ({"hf_overrides": {"num_hidden_layers": 4}}, "has no tensor blk.3.attn_norm.weight"),
+    ],
+)
+def test_arguments_that_do_not_fit_a_gguf(in_worker, arguments, message):
+    assert message in in_worker(refusal, arguments)
+
+
+def without_a_package(worker, path):
+    for package in ("gguf", "vllm_gguf_plugin"):
+        with mock.patch.dict("sys.modules", {package: None}):
+            message = refusal(worker, path)
+        assert f"needs {package.replace('_', '-')}." in message
+        assert "pip install --no-deps vllm-gguf-plugin" in message
+
+
+def changed_kernels(worker, path):
+    with mock.patch("vllm_gguf_plugin.quantization.linear._fused_mul_mat_gguf", lambda w, x: 0):
+        assert "_fused_mul_mat_gguf now takes (w, x)" in refusal(worker, path)
+
+
+def tp_that_cuts_a_block(worker, path):
+    from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+
+    config = configure(worker, path)
+    cut = r"K blocks of tensor blk\.1\.ffn_down_exps\.weight with -tp 4 .* -tp from \[1, 2\]"
+    with worker.building(config), pytest.raises(LoadError, match=cut):
+        prefix = "model.layers.1.mlp.experts"
+        FusedMoEFactory(5, 2, 256, 512, prefix=prefix, quant_config=config.quant_config, tp_size=4)
+
+
+def grouped_mmid_settings(worker, path):
+    from ep_plugin.engines.vllm.support import resolve_grouped_mmid
+    from ep_plugin.ops.device import Device
+    from ep_plugin.options import Options
+
+    def setting(option, variable):
+        with mock.patch.dict(os.environ, EP_PLUGIN_MMID_GROUPED=variable):
+            model = worker.build_model(configure(worker, path, {"grouped_mmid": option}))
+        layer = model.model.layers[1].mlp.experts.routed_experts
+        return layer.quant_method._experts(layer).grouped_mmid
+
+    assert [setting("off", ""), setting("off", "1"), setting("auto", "0")] == ["off", "on", "off"]
+    with pytest.raises(LoadError, match="EP_PLUGIN_MMID_GROUPED is 'yes'"):
+        setting("auto", "yes")
+
+    volta = mock.patch("ep_plugin.engines.vllm.support.describe", lambda _: Device("", "sm_70"))
+    with volta, mock.patch.dict(os.environ, EP_PLUGIN_MMID_GROUPED=""):
+        assert resolve_grouped_mmid(Options(), torch.device("cuda")) == "auto"
+        with pytest.raises(LoadError, match=r"not sm_70. Leave grouped_mmid at"):
+            resolve_grouped_mmid(Options(grouped_mmid="on"), torch.device("cuda"))
+
+
+@pytest.mark.parametrize(
+    "case", [without_a_package, changed_kernels, tp_that_cuts_a_block, grouped_mmid_settings]
+)
+def test_what_cannot_run_stops_the_load(in_worker, case):
+    in_worker(case)
