@@ -70,15 +70,15 @@ def test_a_wheel_built_from_the_source_package(tmp_path):
     assert install_and_use(tmp_path, next(tmp_path.glob("*.whl"))) == "cuda"
 
 
-def test_a_git_url_with_no_toolkit(tmp_path):
+def test_a_git_url_with_the_gguf_extra_and_no_toolkit(tmp_path):
     source = copy_of_the_source(tmp_path / "source")
     shutil.copy(ROOT / ".gitignore", source)
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Add the source"]):
         run(*git, *command, cwd=source)
-    assert (
-        install_and_use(tmp_path, f"git+file://{source}", HIPCXX=NOWHERE, CUDACXX=NOWHERE) is None
-    )
+    target = f"ep-plugin[gguf] @ git+file://{source}"
+    assert install_and_use(tmp_path, target, HIPCXX=NOWHERE, CUDACXX=NOWHERE) is None
+    assert list(tmp_path.glob("venv/lib/*/site-packages/gguf"))
 
 
 def test_a_copy_vendored_in_another_repository(tmp_path):

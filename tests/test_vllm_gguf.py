@@ -188,6 +188,12 @@ def without_a_package(worker, path):
         assert "pip install --no-deps vllm-gguf-plugin" in message
 
 
+def not_a_file(worker, path):
+    for name in ("absent.gguf", "DeepSeek-R1-GGUF:UD-Q4_K_XL"):
+        with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", False):  # or vLLM looks first
+            assert "Give the path of a GGUF file" in refusal(worker, path.with_name(name))
+
+
 def changed_kernels(worker, path):
     with mock.patch("vllm_gguf_plugin.quantization.linear._fused_mul_mat_gguf", lambda w, x: 0):
         assert "_fused_mul_mat_gguf now takes (w, x)" in refusal(worker, path)
@@ -226,7 +232,8 @@ def grouped_mmid_settings(worker, path):
 
 
 @pytest.mark.parametrize(
-    "case", [without_a_package, changed_kernels, tp_that_cuts_a_block, grouped_mmid_settings]
+    "case",
+    [without_a_package, not_a_file, changed_kernels, tp_that_cuts_a_block, grouped_mmid_settings],
 )
 def test_what_cannot_run_stops_the_load(in_worker, case):
     in_worker(case)

@@ -4,6 +4,7 @@ No hook of vLLM's sees both the flag and the model's path that early, so this wr
 EngineArgs. vllm-gguf-plugin wraps one that it calls, and then finds a folder and leaves it alone.
 """
 
+import re
 import sys
 from functools import wraps
 from pathlib import Path
@@ -12,6 +13,9 @@ from typing import Any
 
 from ep_plugin.engines.vllm import seam
 from ep_plugin.options import read_options
+
+# vllm-gguf-plugin would download "repo:Q4_K_M", and only then fail to load it.
+_GGUF_NAME = re.compile(r"(\.gguf|:(\w+-)*I?Q\d\w*)$")
 
 
 def watch_for_gguf() -> None:
@@ -38,4 +42,4 @@ def _is_gguf(model: object) -> bool:
         with path.open("rb") as file:
             return path.suffix == ".gguf" or file.read(4) == b"GGUF"
     except OSError:
-        return path.suffix == ".gguf" and not path.is_dir()
+        return bool(_GGUF_NAME.search(path.name)) and not path.is_dir()
