@@ -1,19 +1,11 @@
 """Times fused_moe beside vLLM's TritonExperts on one GPU, and prints a Markdown table.
-
-A cell is the median over 9 replays of a graph of 8 to 64 calls. Each call has its own input and
-uniform routing, and takes the next of four copies of the weights, so that they come from HBM. The
-two kernels get the same tensors, their replays alternate, and both are first checked against FP32.
-"""
+replay.py has the method. The two get the same tensors, and are first checked against FP32."""
 
 import dataclasses
-import statistics
-import sys
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from replay import Layer, Model, checked_error, microseconds, start_table
 from torch import Tensor
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import config as moe_config
@@ -28,28 +20,8 @@ from vllm.v1.worker.workspace import init_workspace_manager
 from ep_plugin import ExpertMatrix, fused_moe
 
 TOKENS = (1, 4, 16, 64, 256, 1024, 4096)
-COPIES, REPLAYS = 4, 9
+COPIES = 4
 MAX_ERROR = {"dense": 0.01, "fp8_block": 0.06}  # relative L2; FP8 activations alone cost about 0.04
-
-Batch = tuple[Tensor, Tensor, Tensor]  # x, weights, ids
-Layer = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-class Model(NamedTuple):
-    name: str
-    num_local: int  # this rank has the first experts
-    num_experts: int
-    hidden: int
-    inner: int
-    topk: int
-
-    def batch(self, tokens: int, seed: int) -> Batch:
-        torch.manual_seed(seed)
-        weights, ids = torch.rand(tokens, self.num_experts).topk(self.topk)
-        x = torch.randn(tokens, self.hidden, dtype=torch.bfloat16)
-        return x, weights / weights.sum(1, keepdim=True), ids.int()
-
-
 MODELS = (Model("R1, EP16", 16, 256, 7168, 2048, 8), Model("V2-Lite", 64, 64, 2048, 1408, 6))
 
 
@@ -112,50 +84,19 @@ class Weights:
         return out
 
 
-def capture(layers: Sequence[Layer], batches: Sequence[Batch]) -> torch.cuda.CUDAGraph:
-    calls = [partial(layers[i % len(layers)], *batch) for i, batch in enumerate(batches)]
-    calls[0]()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for call in calls:
-            call()
-    return graph
-
-
-def median_replay_us(graphs: Sequence[torch.cuda.CUDAGraph]) -> list[float]:
-    order = [*graphs] * (2 + REPLAYS)
-    marks = [torch.cuda.Event(enable_timing=True) for _ in order]
-    for graph, mark in zip(order, marks, strict=True):
-        graph.replay()
-        mark.record()
-    torch.cuda.synchronize()
-    timed = range(2 * len(graphs), len(order))
-    times = [marks[i - 1].elapsed_time(marks[i]) * 1e3 for i in timed]
-    return [statistics.median(times[i :: len(graphs)]) for i in range(len(graphs))]
-
-
-def batches_for(model: Model, tokens: int) -> list[Batch]:
-    count = 64 if tokens <= 4 else 16 if tokens <= 64 else 8
-    return [model.batch(tokens, seed) for seed in range(count)]
-
-
 def measure(model: Model, format: str) -> None:
     copies = [Weights(model, format) for _ in range(COPIES)]
     kernels = {"ep-plugin": [w.ours() for w in copies], "vLLM": [w.vllm() for w in copies]}
     cells, worst = {}, dict.fromkeys(kernels, 0.0)
     for tokens in reversed(TOKENS):  # largest first, or vLLM's workspace would grow under a graph
-        batches = batches_for(model, tokens)
+        batches = model.batches(tokens)
         sample = next(batch for batch in batches if (batch[2] < model.num_local).any())
         wanted = copies[0].exact(*sample)
         for name, layers in kernels.items():
-            error = float((layers[0](*sample) - wanted).norm() / wanted.norm())
-            if not error <= MAX_ERROR[format]:
-                sys.exit(
-                    f"{name} is off by {error:.3g} for {model.name}, {format}, {tokens} tokens"
-                )
+            what = f"{name} for {model.name}, {format}, {tokens} tokens"
+            error = checked_error(what, layers[0](*sample), wanted, MAX_ERROR[format])
             worst[name] = max(worst[name], error)
-        graphs = [capture(layers, batches) for layers in kernels.values()]
-        cells[tokens] = [us / len(batches) for us in median_replay_us(graphs)]
+        cells[tokens] = microseconds(list(kernels.values()), batches)
 
     label = f"{model.name}, {'BF16' if format == 'dense' else 'FP8'}"
     for i, name in enumerate(kernels):
@@ -166,11 +107,7 @@ def measure(model: Model, format: str) -> None:
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        sys.exit("This benchmark needs a GPU.")
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; microseconds by tokens\n")
-    print(f"| shape | kernel | {' | '.join(map(str, TOKENS))} | worst error |")
-    print("|---|---|" + "--:|" * (len(TOKENS) + 1))
+    start_table(TOKENS)
     with set_current_vllm_config(VllmConfig()), torch.device("cuda"), torch.no_grad():
         init_workspace_manager(torch.device("cuda:0"))
         for model in MODELS:

@@ -61,7 +61,7 @@ void stamp(Span span, bool close, uintptr_t stream);
 constexpr int kMaxLocalExperts = 1024;
 
 // Consecutive grouped pairs of one expert. Unused tiles have no rows.
-struct Tile {
+struct alignas(16) Tile {
   int32_t expert, first_row, num_rows, unused;
 };
 
@@ -81,11 +81,70 @@ struct SumArgs {
   const int32_t* pair_expert;  // [num_tokens * topk]
   void* out;                   // [num_tokens, hidden]
   int num_tokens, topk, hidden;
-  Span span;  // closed
+  Span span;              // closed
+  uint64_t* route_count;  // gains one, unless it is null
 };
 
 void group_pairs(GroupArgs args, uintptr_t stream);
 void sum_pairs(SumArgs args, DType dtype, uintptr_t stream);
+
+// q8.cu, matvec.cu and mma.cu: packed GGUF weights times Q8_1 activations
+
+constexpr int kMatvecTileRows = 16;
+#ifndef Y_TILE
+#define Y_TILE 64
+#endif
+constexpr int kMmaTileRows = Y_TILE;
+
+enum class Format : int { kQ4_0, kQ5_0, kQ8_0, kQ4_K, kQ5_K, kQ6_K };
+
+struct PackedMatrix {
+  const uint8_t* data;
+  Format format;
+};
+
+// 128 activations: four groups of Q8_1, with FP32 where ggml has FP16, which outliers overflow.
+struct alignas(16) Q8Step {
+  int8_t codes[128];
+  float scales[4];
+  float sums[4];  // of the group's quantized values
+};
+
+struct PrepareArgs {
+  GroupArgs grouping;  // without tiles, only pair_expert is written
+  const void* x;       // [rows, cols]
+  Q8Step* inputs;      // out [rows, steps]
+  int rows, cols;
+};
+
+struct Q8Work {
+  const Q8Step* inputs;  // [num_inputs, steps]
+  const int32_t* pair_expert;
+  const int32_t* grouped_pairs;
+  const Tile* tiles;  // or null, and then each pair is a tile
+  int num_tiles, num_inputs, pairs_per_input, rows, steps;
+};
+
+struct SwigluArgs {
+  Q8Work work;
+  PackedMatrix gate, up;
+  float limit;
+  Q8Step* out;  // [num_pairs, rows / 128 rounded up]
+};
+
+struct ProductArgs {
+  Q8Work work;
+  PackedMatrix matrix;
+  const float* pair_weights;  // [num_pairs] after a SwiGLU kernel; null after prepare_q8()
+  void* out;                  // [num_pairs, rows]
+  DType dtype;
+};
+
+void prepare_q8(PrepareArgs args, DType dtype, uintptr_t stream);
+void matvec_swiglu(SwigluArgs args, uintptr_t stream);
+void matvec_product(ProductArgs args, uintptr_t stream);
+void mma_swiglu(SwigluArgs args, uintptr_t stream);
+void mma_product(ProductArgs args, uintptr_t stream);
 
 // peer.cu: dispatch and combine over peer-mapped memory
 

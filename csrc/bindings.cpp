@@ -54,30 +54,84 @@ void bind_timers(py::module_& m) {
 }
 
 void bind_pairs(py::module_& m) {
-  m.def(
-      "group_pairs",
-      [](Address ids, Address expert_map, Address pair_expert, Address grouped_pairs,
-         Address num_live, Address tiles, int num_pairs, int num_global, int num_local,
-         int tile_rows, int max_tiles, Span span, Address stream) {
-        if (num_local > kMaxLocalExperts) throw std::invalid_argument("too many local experts");
-        group_pairs({at<int32_t>(ids), at<int32_t>(expert_map), at<int32_t>(pair_expert),
-                     at<int32_t>(grouped_pairs), at<int32_t>(num_live), at<Tile>(tiles), num_pairs,
-                     num_global, num_local, tile_rows, max_tiles, span},
-                    stream);
-      },
-      "ids"_a, "expert_map"_a, "pair_expert"_a, "grouped_pairs"_a, "num_live"_a, "tiles"_a,
-      "num_pairs"_a, "num_global"_a, "num_local"_a, "tile_rows"_a, "max_tiles"_a, "span"_a,
-      "stream"_a, WithoutGil());
+  py::class_<GroupArgs>(m, "GroupArgs", py::module_local())
+      .def(py::init([](Address ids, Address expert_map, Address pair_expert, Address grouped_pairs,
+                       Address num_live, Address tiles, int num_pairs, int num_global,
+                       int num_local, int tile_rows, int max_tiles, Span span) {
+             if (num_local > kMaxLocalExperts)
+               throw std::invalid_argument("too many local experts");
+             return GroupArgs{at<int32_t>(ids),
+                              at<int32_t>(expert_map),
+                              at<int32_t>(pair_expert),
+                              at<int32_t>(grouped_pairs),
+                              at<int32_t>(num_live),
+                              at<Tile>(tiles),
+                              num_pairs,
+                              num_global,
+                              num_local,
+                              tile_rows,
+                              max_tiles,
+                              span};
+           }),
+           "ids"_a, "expert_map"_a, "pair_expert"_a, "grouped_pairs"_a, "num_live"_a, "tiles"_a,
+           "num_pairs"_a, "num_global"_a, "num_local"_a, "tile_rows"_a, "max_tiles"_a, "span"_a);
+  m.def("group_pairs", &group_pairs, WithoutGil());
   m.def(
       "sum_pairs",
       [](Address pair_rows, Address pair_expert, Address out, int num_tokens, int topk, int hidden,
-         int dtype, Span span, Address stream) {
-        sum_pairs(
-            {at(pair_rows), at<int32_t>(pair_expert), at(out), num_tokens, topk, hidden, span},
-            static_cast<DType>(dtype), stream);
+         int dtype, Span span, Address route_count, Address stream) {
+        sum_pairs({at(pair_rows), at<int32_t>(pair_expert), at(out), num_tokens, topk, hidden, span,
+                   at<uint64_t>(route_count)},
+                  static_cast<DType>(dtype), stream);
       },
       "pair_rows"_a, "pair_expert"_a, "out"_a, "num_tokens"_a, "topk"_a, "hidden"_a, "dtype"_a,
-      "span"_a, "stream"_a, WithoutGil());
+      "span"_a, "route_count"_a, "stream"_a, WithoutGil());
+}
+
+void bind_q8(py::module_& m) {
+  py::class_<PackedMatrix>(m, "PackedMatrix", py::module_local())
+      .def(py::init([](Address data, int format) {
+        return PackedMatrix{at<uint8_t>(data), static_cast<Format>(format)};
+      }));
+  py::class_<Q8Work>(m, "Q8Work", py::module_local())
+      .def(py::init([](Address inputs, Address pair_expert, Address grouped_pairs, Address tiles,
+                       int num_tiles, int num_inputs, int pairs_per_input, int rows, int steps) {
+             return Q8Work{at<Q8Step>(inputs),
+                           at<int32_t>(pair_expert),
+                           at<int32_t>(grouped_pairs),
+                           at<Tile>(tiles),
+                           num_tiles,
+                           num_inputs,
+                           pairs_per_input,
+                           rows,
+                           steps};
+           }),
+           "inputs"_a, "pair_expert"_a, "grouped_pairs"_a, "tiles"_a, "num_tiles"_a, "num_inputs"_a,
+           "pairs_per_input"_a, "rows"_a, "steps"_a);
+  m.def(
+      "prepare_q8",
+      [](GroupArgs grouping, Address x, Address inputs, int rows, int cols, int dtype,
+         Address stream) {
+        prepare_q8({grouping, at(x), at<Q8Step>(inputs), rows, cols}, static_cast<DType>(dtype),
+                   stream);
+      },
+      "grouping"_a, "x"_a, "inputs"_a, "rows"_a, "cols"_a, "dtype"_a, "stream"_a, WithoutGil());
+  m.def(
+      "q8_swiglu",
+      [](Q8Work work, PackedMatrix gate, PackedMatrix up, float limit, Address out, bool mma,
+         Address stream) {
+        (mma ? mma_swiglu : matvec_swiglu)({work, gate, up, limit, at<Q8Step>(out)}, stream);
+      },
+      "work"_a, "gate"_a, "up"_a, "limit"_a, "out"_a, "mma"_a, "stream"_a, WithoutGil());
+  m.def(
+      "q8_product",
+      [](Q8Work work, PackedMatrix matrix, Address pair_weights, Address out, int dtype, bool mma,
+         Address stream) {
+        (mma ? mma_product : matvec_product)(
+            {work, matrix, at<float>(pair_weights), at(out), static_cast<DType>(dtype)}, stream);
+      },
+      "work"_a, "matrix"_a, "pair_weights"_a, "out"_a, "dtype"_a, "mma"_a, "stream"_a,
+      WithoutGil());
 }
 
 Round make_round(const std::vector<Address>& arenas, Address state, Address mailbox, Address routes,
@@ -135,6 +189,7 @@ void bind(py::module_& module) {
   bind_runtime(module);
   bind_timers(module);
   bind_pairs(module);
+  bind_q8(module);
   bind_peer(module);
 }
 

@@ -6,6 +6,8 @@
 namespace ep {
 
 EP_DEVICE int lane_index() { return threadIdx.x % kWave; }
+EP_DEVICE int team_lane() { return threadIdx.x % kTeam; }
+EP_DEVICE int team_index() { return team_uniform(threadIdx.x / kTeam); }
 EP_DEVICE int grid_wave_index() { return (blockIdx.x * blockDim.x + threadIdx.x) / kWave; }
 EP_DEVICE int grid_wave_count() { return gridDim.x * blockDim.x / kWave; }
 
@@ -25,8 +27,10 @@ EP_DEVICE bool is_last_block(uint32_t* counter) {
 }
 
 template <class T>
-constexpr T ceil_div(T a, T b) {
+EP_ANYWHERE constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
+
+EP_DEVICE int min_of(int a, int b) { return a < b ? a : b; }
 
 }  // namespace ep

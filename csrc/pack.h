@@ -36,6 +36,15 @@ void with_dtype(DType dtype, Body body) {
   body(Float32{});
 }
 
+EP_DEVICE void store_as(DType dtype, void* array, int64_t index, float value) {
+  if (dtype == DType::kFloat32) {
+    static_cast<float*>(array)[index] = value;
+  } else {
+    static_cast<uint16_t*>(array)[index] =
+        dtype == DType::kFloat16 ? Float16::narrow(value) : BFloat16::narrow(value);
+  }
+}
+
 constexpr int kPackBytes = 16;
 
 template <class Type, int N = kPackBytes / sizeof(typename Type::Storage)>

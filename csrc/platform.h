@@ -2,6 +2,7 @@
 // tests can also compile them for a CPU, against another implementation of the same names.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <stdexcept>
 #include <string>
@@ -13,13 +14,17 @@
 #ifdef __HIP__
 #include <hip/hip_runtime.h>
 #define EP_GPU(name) hip##name
+#define EP_BOUNDED_KERNEL(threads, resident_blocks) __global__ __launch_bounds__(threads)
 #else
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 #define EP_GPU(name) cuda##name
+#define EP_BOUNDED_KERNEL(threads, resident_blocks) \
+  __global__ __launch_bounds__(threads, resident_blocks)
 #endif
 
 #define EP_KERNEL __global__ __launch_bounds__(1024, 1)
+#define EP_ANYWHERE __host__ __device__
 #define EP_DEVICE __device__ __forceinline__
 #define EP_SHARED(type, name, count) __shared__ type name[count]
 
@@ -34,10 +39,48 @@ constexpr int kWave = 64;
 constexpr int kWave = 32;
 #endif
 
+// A team is 32 consecutive threads: a wave, or half of one. Its threads stay together.
+constexpr int kTeam = 32;
+
 #ifdef __HIP__
 
 // A struct would be copied through scratch memory.
 using Bytes16 = uint32_t __attribute__((ext_vector_type(4)));
+using Bytes8 = uint32_t __attribute__((ext_vector_type(2)));
+
+EP_DEVICE int team_read(int value, int lane) { return __shfl(value, lane, kTeam); }
+// Tells the compiler that the team's threads hold the same value, which saves registers.
+EP_DEVICE int team_uniform(int value) {
+  return kWave == kTeam ? __builtin_amdgcn_readfirstlane(value) : value;
+}
+EP_DEVICE void team_barrier() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+
+// `sum` plus the dot product of four signed bytes with four others.
+EP_DEVICE int dot4(uint32_t a, uint32_t b, int sum) {
+#if defined(__GFX11__) || defined(__GFX12__)
+  return __builtin_amdgcn_sudot4(true, a, true, b, sum, false);
+#elif __has_builtin(__builtin_amdgcn_sdot4) && defined(__HIP_DEVICE_COMPILE__)
+  return __builtin_amdgcn_sdot4(a, b, sum, false);
+#else
+  for (int i = 0; i < 32; i += 8) sum += static_cast<int8_t>(a >> i) * static_cast<int8_t>(b >> i);
+  return sum;
+#endif
+}
+
+// For constant data that no other thread will read soon.
+template <class Bytes>
+EP_DEVICE Bytes load_once(const Bytes* source) {
+  return __builtin_nontemporal_load(source);
+}
+EP_DEVICE void prefetch_to_l2(const void*, int) {}
+
+// See launch_early().
+EP_DEVICE void let_next_kernel_start() {}
+EP_DEVICE void wait_for_last_kernel() {}
 
 EP_DEVICE uint64_t wave_ballot(bool vote) { return __ballot(vote); }
 EP_DEVICE int wave_shift_up(int value, int lanes) { return __shfl_up(value, lanes); }
@@ -60,6 +103,59 @@ EP_DEVICE uint16_t float_to_half(float value) {
 #else
 
 using Bytes16 = uint4;
+using Bytes8 = uint2;
+
+EP_DEVICE int team_read(int value, int lane) { return __shfl_sync(~0u, value, lane); }
+EP_DEVICE int team_uniform(int value) { return team_read(value, 0); }
+EP_DEVICE void team_barrier() { __syncwarp(); }
+
+EP_DEVICE int dot4(uint32_t a, uint32_t b, int sum) {
+  return __dp4a(static_cast<int>(a), static_cast<int>(b), sum);
+}
+
+#ifndef X_HINT
+#define X_HINT ""
+#endif
+EP_DEVICE Bytes16 load_once(const Bytes16* source) {
+  Bytes16 v;
+  asm volatile("ld.global.nc.L1::no_allocate" X_HINT ".v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
+               : "l"(source));
+  return v;
+}
+EP_DEVICE Bytes8 load_once(const Bytes8* source) {
+  Bytes8 v;
+  asm volatile("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+               : "=r"(v.x), "=r"(v.y)
+               : "l"(source));
+  return v;
+}
+
+#if __CUDA_ARCH__ >= 900
+EP_DEVICE void prefetch_to_l2(const void* source, int bytes) {
+#ifdef X_LANEPF
+#pragma unroll
+  for (int i = 0; i < bytes; i += 32 * X_LANEPF)
+    if (i + threadIdx.x % 32 * X_LANEPF < bytes)
+      asm volatile("prefetch.global.L2 [%0];"
+                   :
+                   : "l"(static_cast<const char*>(source) + i + threadIdx.x % 32 * X_LANEPF));
+#else
+  asm volatile(
+      "{.reg .pred p; elect.sync _|p, 0xffffffff; @p cp.async.bulk.prefetch.L2.global [%0], %1;}"
+      :
+      : "l"(source), "r"(bytes));
+#endif
+}
+EP_DEVICE void let_next_kernel_start() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+EP_DEVICE void wait_for_last_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+#else
+EP_DEVICE void prefetch_to_l2(const void*, int) {}
+EP_DEVICE void let_next_kernel_start() {}
+EP_DEVICE void wait_for_last_kernel() {}
+#endif
 
 EP_DEVICE uint64_t wave_ballot(bool vote) { return __ballot_sync(~0u, vote); }
 EP_DEVICE int wave_shift_up(int value, int lanes) { return __shfl_up_sync(~0u, value, lanes); }
@@ -83,6 +179,23 @@ EP_DEVICE void store_relaxed(uint64_t* word, uint64_t value) {
 EP_DEVICE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 EP_DEVICE uint16_t float_to_half(float value) { return __half_as_ushort(__float2half_rn(value)); }
 
+#endif
+
+#if !defined(__HIP__) && __CUDA_ARCH__ >= 800
+EP_DEVICE int team_max(int value) { return __reduce_max_sync(~0u, value); }
+EP_DEVICE int team_sum(int value) { return __reduce_add_sync(~0u, value); }
+#else
+EP_DEVICE int team_max(int value) {
+  for (int mask = 1; mask < kTeam; mask *= 2) {
+    const int other = team_read(value, threadIdx.x % kTeam ^ mask);
+    value = other > value ? other : value;
+  }
+  return value;
+}
+EP_DEVICE int team_sum(int value) {
+  for (int mask = 1; mask < kTeam; mask *= 2) value += team_read(value, threadIdx.x % kTeam ^ mask);
+  return value;
+}
 #endif
 
 // On AMD a barrier does not wait for earlier global stores: fence in every writer first.
@@ -114,6 +227,36 @@ void launch(void (*kernel)(Args), int blocks, int threads, uintptr_t stream, Arg
   check(EP_GPU(LaunchKernel)(reinterpret_cast<const void*>(kernel), dim3(blocks), dim3(threads),
                              parameters, 0, reinterpret_cast<EP_GPU(Stream_t)>(stream)),
         "launching an ep-plugin kernel");
+}
+
+// The compute capability that the kernel's source was compiled for, times ten. Zero on AMD.
+template <class Args>
+int ptx_version(void (*kernel)(Args)) {
+#ifdef __HIP__
+  return 0;
+#else
+  cudaFuncAttributes attributes;
+  check(cudaFuncGetAttributes(&attributes, kernel), "loading an ep-plugin kernel");
+  return attributes.ptxVersion;
+#endif
+}
+
+// From Hopper on, the kernel may start while the last one in the stream still runs, once all blocks
+// of that have called let_next_kernel_start(). Each of its blocks must call wait_for_last_kernel(),
+// before it writes global memory or reads what that kernel writes.
+template <class Args>
+void launch_early(void (*kernel)(Args), int blocks, int threads, uintptr_t stream, Args args) {
+#if !defined(__HIP__) && CUDART_VERSION >= 12030 && \
+    !defined(X_NOPDL)  // from which a graph can capture this
+  if (ptx_version(kernel) >= 90) {
+    cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config{
+        dim3(blocks), dim3(threads), 0, reinterpret_cast<cudaStream_t>(stream), &early, 1};
+    return check(cudaLaunchKernelEx(&config, kernel, args), "launching an ep-plugin kernel");
+  }
+#endif
+  launch(kernel, blocks, threads, stream, args);
 }
 
 // Lazy loading waits for running kernels, so it must be over before any kernel spins.

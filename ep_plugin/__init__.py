@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ep_plugin.experts import ExpertMatrix, fused_moe, mul_mat_id
+    from ep_plugin.experts import ExpertMatrix, fused_moe, last_route, mul_mat_id
 
-__all__ = ["ExpertMatrix", "fused_moe", "mul_mat_id"]
+__all__ = ["ExpertMatrix", "fused_moe", "last_route", "mul_mat_id"]
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,8 @@
 """The arithmetic in plain torch: what the GPU kernels must compute, and the CPU path.
 
 Products accumulate in FP32. Values are rounded to the activations' type after SwiGLU, after the
-router weight, and after the sum over slots.
+router weight, and after the sum over slots. GGUF weights meet exact activations here; each GPU route
+approximates that product in its own way.
 """
 
 from __future__ import annotations
@@ -31,12 +32,8 @@ def round_to_fp8(x: Tensor) -> Tensor:
 
 def project(matrix: ExpertMatrix, expert: int, x: Tensor) -> Tensor:
     """x [n, cols] times one expert's matrix, as FP32 [n, rows]."""
-    x, weights = x.float(), matrix.data[expert].float()
-    if matrix.scales is not None:
-        scales = matrix.scales[expert].repeat_interleave(FP8_BLOCK, 0)
-        weights = weights * scales.repeat_interleave(FP8_BLOCK, 1)[: matrix.rows, : matrix.cols]
-        x = round_to_fp8(x)
-    return x @ weights.T
+    x = round_to_fp8(x.float()) if matrix.format == "fp8_block" else x.float()
+    return x @ matrix.dequantize(expert).T
 
 
 def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:

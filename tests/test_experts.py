@@ -7,12 +7,11 @@ import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from support import harness, oracle
+from support import blocks, kernels, oracle
 from support.oracle import assert_rows_close, random_batch, random_experts, random_matrix
 
 from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id
-from ep_plugin.experts import grouped
-from ep_plugin.ops import extension
+from ep_plugin.experts import swiglu
 
 gpu = pytest.mark.gpu
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -41,44 +40,41 @@ class Case:
         return got
 
 
-@pytest.fixture
-def interpreted(simt, monkeypatch):
-    """The interpreter is wrong for BF16 and rounds to FP8 unlike a GPU, so those are not run."""
-    pytest.importorskip("triton")
-    if torch.cuda.is_available():
-        pytest.skip("Triton's interpreter is used only where there is no GPU")
-    monkeypatch.setattr(extension, "_module", harness.load(simt(64)))
-    monkeypatch.setattr(grouped, "runs_on", lambda x: True)
-    group_pairs = grouped.group_pairs
-
-    def in_a_fixed_order(*arguments):
-        """The interpreter multiplies with NumPy, whose rounding depends on a row's place."""
-        extension.load().seed(1)
-        group_pairs(*arguments)
-
-    monkeypatch.setattr(grouped, "group_pairs", in_a_fixed_order)
+def on(place, kind, dtype, family=None):
+    name = "-".join(filter(None, [place, str(kind).removeprefix("torch."), family]))
+    return pytest.param((place, kind, dtype, family), id=name, marks=[gpu] * (place == "gpu"))
 
 
 @pytest.fixture(
     params=[
-        pytest.param(("cpu", BF16, BF16), id="cpu-bf16"),
-        pytest.param(("cpu", FP32, FP32), id="cpu-fp32"),
-        pytest.param(("cpu", "fp8", BF16), id="cpu-fp8"),
-        pytest.param(("interpreted", FP16, FP16), id="interpreted-fp16"),
-        pytest.param(("cuda", BF16, BF16), id="gpu-bf16", marks=gpu),
-        pytest.param(("cuda", FP16, FP16), id="gpu-fp16", marks=gpu),
-        pytest.param(("cuda", FP32, FP32), id="gpu-fp32", marks=gpu),
-        pytest.param(("cuda", "fp8", BF16), id="gpu-fp8", marks=gpu),
+        on("cpu", BF16, BF16),
+        on("cpu", FP32, FP32),
+        on("cpu", "fp8", BF16),
+        on("cpu", "q4_k", BF16),
+        on("wave64", FP16, FP16, "triton"),
+        on("wave64", "q5_k", FP16, "triton"),
+        on("wave64", "q4_k", BF16, "grouped"),
+        on("wave32", "q8_0", FP32, "per_pair"),
+        on("wave32", "q4_k", FP16, "mma"),
+        on("gpu", BF16, BF16),
+        on("gpu", FP16, FP16),
+        on("gpu", FP32, FP32),
+        on("gpu", "fp8", BF16),
+        on("gpu", "q4_0", FP32, "triton"),
+        on("gpu", "q4_k", BF16, "triton"),
+        on("gpu", "q4_k", BF16, "grouped"),
+        on("gpu", "q8_0", FP32, "per_pair"),
+        on("gpu", "q6_k", FP16, "mma"),
+        on("gpu", "q4_k", BF16, "mma"),
     ]
 )
 def case(request, monkeypatch):
-    device, kind, dtype = request.param
-    if device == "interpreted":
-        request.getfixturevalue("interpreted")
+    place, kind, dtype, family = request.param
+    device = kernels.use(request, monkeypatch, place, family)
     # Fresh tensors are full of NaN, or of the largest integer.
     monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
     torch.use_deterministic_algorithms(True, warn_only=True)
-    yield Case("cuda" if device == "cuda" else "cpu", kind, dtype)
+    yield Case(device, kind, dtype)
     torch.use_deterministic_algorithms(False)
 
 
@@ -142,8 +138,9 @@ def test_a_nearly_idle_layer(case):
 
 
 def test_sizes_that_fill_no_tile(case):
-    x, weights, ids = case.batch(9, topk=3, hidden=203)
-    case.check(x, case.experts(hidden=203, inner=137), weights, ids)
+    hidden, inner = (224, 160) if case.kind in blocks.NAMES else (203, 137)
+    x, weights, ids = case.batch(9, topk=3, hidden=hidden)
+    case.check(x, case.experts(hidden=hidden, inner=inner), weights, ids)
 
 
 def test_swiglu_limit_clamps_gate_above_and_up_on_both_sides(case):
@@ -154,20 +151,22 @@ def test_swiglu_limit_clamps_gate_above_and_up_on_both_sides(case):
 
 
 def test_views_are_used_in_place_and_inputs_are_left_alone(case):
-    both = random_matrix(EXPERTS, 2 * INNER, HIDDEN, case.kind, 5, case.device)
-    scales = (None, None) if both.scales is None else both.scales.chunk(2, 1)
-    halves = zip(both.data.chunk(2, 1), scales, strict=True)
-    gate, up = (ExpertMatrix(data, both.format, scale) for data, scale in halves)
-    assert gate.data.data_ptr() == both.data.data_ptr()
+    gate, up, down = case.experts()
+    if case.kind not in blocks.NAMES:  # whose bytes are repacked
+        both = random_matrix(EXPERTS, 2 * INNER, HIDDEN, case.kind, 5, case.device)
+        scales = (None, None) if both.scales is None else both.scales.chunk(2, 1)
+        halves = zip(both.data.chunk(2, 1), scales, strict=True)
+        gate, up = (ExpertMatrix(data, both.format, scale) for data, scale in halves)
+        assert gate.data.data_ptr() == both.data.data_ptr()
     x, weights, ids = case.batch(7, topk=4, hidden=2 * HIDDEN)
     given = [x[:, ::2], weights[:, ::2].to(BF16), ids[:, ::2]]
     before = [tensor.clone() for tensor in given]
-    case.check(given[0], (gate, up, case.experts()[2]), *given[1:])
+    case.check(given[0], (gate, up, down), *given[1:])
     assert all(map(torch.equal, given, before))
 
 
 def test_chunks_give_the_same_result(case, monkeypatch):
-    monkeypatch.setattr(grouped, "SCRATCH_BYTES", 1)
+    monkeypatch.setattr(swiglu, "SCRATCH_BYTES", 1)
     x, weights, ids = case.batch(41)
     case.check(x, case.experts(), weights, ids)
 
@@ -184,7 +183,7 @@ def test_mul_mat_id(case, vector_for_each_slot):
     padded = torch.cat([oracle.dense(matrix), torch.zeros(1, 200, HIDDEN)])
     wanted = torch.einsum("tkrc,tkc->tkr", padded[ids.cpu()], vectors.cpu().double())
     assert got.dtype == FP32
-    assert_rows_close(got, wanted, "fp8" if case.kind == "fp8" else FP32)
+    assert_rows_close(got, wanted, case.kind if isinstance(case.kind, str) else FP32)
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture], max_examples=10)

@@ -6,6 +6,7 @@ from support import oracle
 
 from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id, reference
 from ep_plugin.experts import Experts, tilings
+from ep_plugin.experts.swiglu import token_counts_for_every_kernel
 from ep_plugin.ops.timers import UNTIMED
 
 pytestmark = pytest.mark.gpu
@@ -72,7 +73,7 @@ def test_every_tiling_matches_the_reference_closely(kind, table, monkeypatch):
     if table == "PORTABLE":
         monkeypatch.setattr(tilings, "HOPPER", tilings.PORTABLE)
     matrices = oracle.random_experts(16, 2048, 1408, kind, "cuda")
-    for tokens in [*tilings.token_counts_for_every_tiling(2, 16, 4096), 2500]:
+    for tokens in [*token_counts_for_every_kernel(2, 16, 4096), 2500]:
         x, weights, ids = batch(tokens, hidden=2048)
         wanted = reference.fused_moe(x, *matrices, weights, ids).float()
         error = (fused_moe(x, *matrices, weights, ids) - wanted).norm(dim=1) / wanted.norm(dim=1)

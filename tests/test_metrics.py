@@ -13,7 +13,8 @@ from support import harness
 
 from ep_plugin.metrics import histogram
 from ep_plugin.metrics.directory import DirectoryCollector
-from ep_plugin.metrics.exporter import HistogramFile
+from ep_plugin.metrics.exporter import open_files
+from ep_plugin.metrics.routes import ROUTES
 from ep_plugin.ops import extension
 from ep_plugin.ops.timers import Timers, clock_hz, stamp
 
@@ -42,7 +43,7 @@ def test_kernels_and_the_host_put_a_time_in_the_same_bucket(kernels, ns, bucket)
 
     on_host = [0] * histogram.NUM_COUNTERS
     histogram.observe(on_host, span.series, ns)
-    assert timers.read() == on_host
+    assert timers.read() == on_host + [0] * len(ROUTES)
     assert on_host[-26:] == [int(i == bucket) for i in range(25)] + [ns]
 
 
@@ -68,18 +69,27 @@ def test_disabled_timers_count_nothing():
 def test_each_rank_is_scraped_once(tmp_path, several_api_servers):
     model = 'a "model"\\\n'
     for rank in (0, 1):
-        file = HistogramFile(tmp_path, {"model_name": model, "ep_rank": str(rank)}, ["experts"])
-        counters = [0] * histogram.NUM_COUNTERS
+        files = open_files(tmp_path, {"model_name": model, "ep_rank": str(rank)}, ["experts"])
+        counters = [0] * (histogram.NUM_COUNTERS + len(ROUTES))
         for ns in [30_000] * 3 + [50_000_000] * rank:
             histogram.observe(counters, histogram.series_index("experts", 9), ns)
-            file.write(counters.copy())
+            counters[histogram.NUM_COUNTERS + ROUTES.index(("grouped", "default"))] += 1
+            for file in files:
+                file.write(counters)
 
     registry = CollectorRegistry()
     if several_api_servers:
         MultiProcessCollector(registry, str(tmp_path))
     else:
         registry.register(DirectoryCollector(tmp_path))
-    (family,) = text_string_to_metric_families(generate_latest(registry).decode())
+    families = text_string_to_metric_families(generate_latest(registry).decode())
+    routes, family = sorted(families, key=lambda family: family.name)
+    assert (routes.type, len(routes.samples)) == ("counter", 2 * len(ROUTES))
+    assert {
+        (s.name, s.labels["ep_rank"], s.labels["route"], s.labels["reason"], s.value)
+        for s in routes.samples
+        if s.value
+    } == {("ep_plugin_expert_routes_total", str(r), "grouped", "default", 3 + r) for r in (0, 1)}
     assert (family.name, family.type) == ("ep_plugin_phase_duration_seconds", "histogram")
     assert {(s.labels["model_name"], s.labels["phase"]) for s in family.samples} == {
         (model, "experts")

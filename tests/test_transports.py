@@ -95,13 +95,17 @@ def other_dtypes(rank):
         model.check(*model.batch(9 - rank.index), bound=9)
 
 
+def phase_counters(model):
+    return torch.tensor(model.timers.read()[: histogram.NUM_COUNTERS])
+
+
 def every_phase_is_counted(rank):
     model = Model(rank, capacity=100)
     for bound in (8, 8, 9, 65):
         model(*model.batch(1 + rank.index), bound)
     if rank.device.type == "cuda":
         torch.cuda.synchronize()
-    rows = torch.tensor(model.timers.read()).view(len(histogram.PHASES), len(histogram.BATCHES), -1)
+    rows = phase_counters(model).view(len(histogram.PHASES), len(histogram.BATCHES), -1)
     assert rows[..., :-1].sum(-1).tolist() == [[2, 1, 1, 0]] * 3
     assert (rows[:, :3, -1] > 0).all()
 
@@ -132,7 +136,7 @@ def test_uneven_placement_on_three_ranks(cluster, kind):
 def echo(model, x, weights, ids, bound, all_live):
     """A round whose experts return their input, in kernels that the SIMT harness can capture."""
     delivery = model.transport.dispatch(x, weights, ids, Step(0, bound))
-    sum_pairs(delivery.x, all_live[: len(delivery.x)], delivery.results, None, 0)
+    sum_pairs(delivery.x, all_live[: len(delivery.x)], delivery.results, None, 0, 0)
     return model.transport.combine(delivery)
 
 
@@ -180,7 +184,7 @@ def replayed_layer(rank):
         replay()
         assert torch.equal(got, model.check(*inputs, bound=8))
     torch.cuda.synchronize()
-    rows = torch.tensor(model.timers.read()).view(len(histogram.PHASES), -1, histogram.SERIES_WORDS)
+    rows = phase_counters(model).view(len(histogram.PHASES), -1, histogram.SERIES_WORDS)
     assert rows[:, 0, :-1].sum(-1).tolist() == [21] * 3
 
 

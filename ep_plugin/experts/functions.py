@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ep_plugin import reference
-from ep_plugin.experts import grouped
+from ep_plugin.experts import q8, routes, tiled
 from ep_plugin.experts.matrix import ExpertMatrix, show
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ops.library import FLOAT_TYPES
@@ -24,8 +24,24 @@ def mul_mat_id(matrix: ExpertMatrix, x: Tensor, ids: Tensor) -> Tensor:
     _check("ids", ids, _INDEX_TYPES, device, "T", "k")
     leading = ids.shape if isinstance(x, Tensor) and x.ndim == 3 else ids.shape[:1]
     _check("x", x, FLOAT_TYPES, device, *leading, matrix.cols)
-    run = grouped.mul_mat_id if grouped.runs_on(x) else reference.mul_mat_id
-    return run(matrix, x.detach().contiguous(), _to_int32(ids))
+    setting = routes.resolve_setting("auto")
+    x, ids = x.detach().contiguous(), _to_int32(ids)
+    shape = (*ids.shape, matrix.rows)
+    if ids.numel() == 0:
+        return x.new_zeros(shape, dtype=torch.float32)
+
+    batch = routes.Batch(len(ids), ids.shape[1], matrix.num_experts)
+    route = routes.choose_route(matrix.device_info, [matrix.format], batch, setting)
+    routes.record(route)
+    if route.name == "reference":
+        return reference.mul_mat_id(matrix, x, ids)
+    out = x.new_zeros(shape, dtype=torch.float32)
+    vectors, pair_rows = x.view(-1, matrix.cols), out.view(-1, matrix.rows)
+    if q8.runs(route, matrix.device_info):
+        q8.mul_mat_id(matrix, vectors, ids, route.name, pair_rows)
+    else:
+        tiled.mul_mat_id(matrix, vectors, ids, batch, pair_rows)
+    return out
 
 
 def fused_moe(
@@ -55,7 +71,7 @@ def fused_moe(
     if expert_map is not None:
         _check("expert_map", expert_map, _INDEX_TYPES, device, "experts")
         expert_map = _to_int32(expert_map)
-    experts = Experts(gate, up, down, expert_map, swiglu_limit)
+    experts = Experts(gate, up, down, expert_map, swiglu_limit, routes.resolve_setting("auto"))
     out = torch.empty(x.shape, dtype=x.dtype, device=device)
     weights = topk_weights.detach().float().contiguous()
     experts.run(x.detach().contiguous(), weights, _to_int32(topk_ids), out, UNTIMED)

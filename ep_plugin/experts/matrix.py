@@ -1,16 +1,29 @@
 """One weight matrix of every expert, in one of the supported formats."""
 
+from typing import Self
+
 import torch
 from torch import Tensor
 
+from ep_plugin.experts import gguf
 from ep_plugin.ops import extension
 from ep_plugin.ops.device import describe
 from ep_plugin.ops.library import FLOAT_TYPES
 from ep_plugin.ops.matmul import num_blocks
+from ep_plugin.ops.packed import check_packed
 from ep_plugin.ops.pairs import MAX_LOCAL_EXPERTS
+from ep_plugin.reference import FP8_BLOCK
 
-_DTYPES = {"dense": FLOAT_TYPES, "fp8_block": (torch.float8_e4m3fn,)}
-_NOT_YET = ("mxfp4", "q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k")
+_DTYPES: dict[str, tuple[torch.dtype, ...]] = {
+    "dense": FLOAT_TYPES,
+    "fp8_block": (torch.float8_e4m3fn,),
+    **dict.fromkeys(gguf.FORMATS, (torch.uint8,)),
+}
+_NOT_YET = ("mxfp4",)
+_HINTS = {
+    torch.float8_e4m3fn: " (for FP8 pass format='fp8_block' and scales)",
+    torch.uint8: " (for GGUF bytes name their format, such as format='q4_k')",
+}
 
 
 class ExpertMatrix:
@@ -19,38 +32,53 @@ class ExpertMatrix:
     "dense": `data` is bfloat16, float16 or float32.
     "fp8_block": `data` is float8_e4m3fn, and `scales` float32 with one for each 128x128 block.
     Activations are quantized to FP8 in groups of 128.
+    "q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k": `data` is a GGUF tensor's bytes, uint8
+    [experts, rows, row_bytes].
 
-    The tensors are used in place, so later changes to them are seen. They are copied only if the
-    weights of a row, or the scales of an expert, are not contiguous.
+    Dense and FP8 tensors are used in place, so later changes to them are seen. They are copied only
+    if the weights of a row, or the scales of an expert, are not contiguous. GGUF bytes are repacked
+    into a new `self.data`, and no reference to the given tensor is kept.
     """
 
     def __init__(self, data: Tensor, format: str = "dense", scales: Tensor | None = None) -> None:
-        if format not in _DTYPES:
-            problem = "is not supported yet" if format in _NOT_YET else "is unknown"
-            raise ValueError(f"format {format!r} {problem}; use 'dense' or 'fp8_block'")
-        if not isinstance(data, Tensor) or data.ndim != 3 or 0 in data.shape:
-            raise ValueError(f"data must be [experts, rows, cols], none zero, not {show(data)}")
-        if data.dtype not in _DTYPES[format]:
-            wanted = " or ".join(map(str, _DTYPES[format]))
-            hint = " (for FP8 pass format='fp8_block' and scales)" if format == "dense" else ""
-            raise ValueError(f"{format} data must be {wanted}, not {data.dtype}{hint}")
-        if len(data) > MAX_LOCAL_EXPERTS:
-            raise ValueError(
-                f"data has {len(data)} experts; split it, as a matrix holds at most "
-                f"{MAX_LOCAL_EXPERTS}"
-            )
+        _check_data(data, format)
+        rows, cols = data.shape[1:]
+        if format in gguf.FORMATS:
+            cols = _gguf_cols(cols, format)
+        self._describe(data, format, rows, cols, scales)
+        if format in gguf.FORMATS:
+            self.data = gguf.pack(data, format, cols)
+        else:
+            self.data = (data if data.stride(2) == 1 else data.contiguous()).detach()
+
+    @classmethod
+    def from_packed(cls, data: Tensor, format: str, rows: int, cols: int) -> Self:
+        """Uses, in place, the `data` of a GGUF matrix that was built earlier."""
+        if format not in gguf.FORMATS:
+            raise ValueError(f"only GGUF formats are packed; use ExpertMatrix(data, {format!r})")
+        _check_data(data, format)
+        check_packed(data, format, rows, cols)
+        matrix = cls.__new__(cls)
+        matrix._describe(data, format, rows, cols, None)
+        matrix.data = data.detach()
+        return matrix
+
+    def _describe(
+        self, data: Tensor, format: str, rows: int, cols: int, scales: Tensor | None
+    ) -> None:
         self.format = format
-        self.num_experts, self.rows, self.cols = data.shape
-        self.data = (data if data.stride(2) == 1 else data.contiguous()).detach()
+        self.num_experts, self.rows, self.cols = len(data), rows, cols
         self.device_info = describe(data.device)
-        self.scales = self._checked_scales(scales)
+        self.scales = self._checked_scales(scales, data.device)
         if data.is_cuda:
             extension.load()
 
-    def _checked_scales(self, scales: Tensor | None) -> Tensor | None:
-        if self.format == "dense":
+    def _checked_scales(self, scales: Tensor | None, device: torch.device) -> Tensor | None:
+        if self.format != "fp8_block":
             if scales is not None:
-                raise ValueError("dense data has no scales; leave them out, or name the format")
+                raise ValueError(
+                    f"{self.format} data has no scales to pass; leave them out, or name the format"
+                )
             return None
         if problem := self.device_info.why_no_fp8():
             raise ValueError(f"{problem}. Use BF16 weights.")
@@ -58,16 +86,57 @@ class ExpertMatrix:
         if not (
             isinstance(scales, Tensor)
             and (scales.dtype, list(scales.shape)) == (torch.float32, shape)
-            and scales.device == self.data.device
+            and scales.device == device
         ):
             raise ValueError(
-                f"fp8_block scales must be torch.float32 {shape} on {self.data.device}, one for "
+                f"fp8_block scales must be torch.float32 {shape} on {device}, one for "
                 f"each 128x128 block, not {show(scales)}"
             )
         return (scales if scales[0].is_contiguous() else scales.contiguous()).detach()
 
+    @property
+    def shape(self) -> list[int]:
+        return [self.num_experts, self.rows, self.cols]
+
+    def dequantize(self, expert: int) -> Tensor:
+        """One expert's weights as FP32 [rows, cols]."""
+        if self.format in gguf.FORMATS:
+            return gguf.dequantize(self.data[expert], self.format, self.rows, self.cols)
+        weights = self.data[expert].float()
+        if self.scales is None:
+            return weights
+        scales = self.scales[expert].repeat_interleave(FP8_BLOCK, 0).repeat_interleave(FP8_BLOCK, 1)
+        return weights * scales[: self.rows, : self.cols]
+
     def __repr__(self) -> str:
-        return f"ExpertMatrix({self.format}, {show(self.data)})"
+        return f"ExpertMatrix({self.format}, {self.data.dtype} {self.shape} on {self.data.device})"
+
+
+def _check_data(data: object, format: str) -> None:
+    if format not in _DTYPES:
+        problem = "is not supported yet" if format in _NOT_YET else "is unknown"
+        raise ValueError(f"format {format!r} {problem}; use one of {', '.join(_DTYPES)}")
+    if not isinstance(data, Tensor) or data.ndim != 3 or 0 in data.shape:
+        last = "row_bytes" if format in gguf.FORMATS else "cols"
+        raise ValueError(f"data must be [experts, rows, {last}], none zero, not {show(data)}")
+    if data.dtype not in _DTYPES[format]:
+        wanted = " or ".join(map(str, _DTYPES[format]))
+        hint = _HINTS.get(data.dtype, "") if format == "dense" else ""
+        raise ValueError(f"{format} data must be {wanted}, not {data.dtype}{hint}")
+    if len(data) > MAX_LOCAL_EXPERTS:
+        raise ValueError(
+            f"data has {len(data)} experts; split it, as a matrix holds at most {MAX_LOCAL_EXPERTS}"
+        )
+
+
+def _gguf_cols(row_bytes: int, format: str) -> int:
+    block, block_bytes, _ = gguf.FORMATS[format]
+    if row_bytes % block_bytes:
+        raise ValueError(
+            f"a {format} row is whole blocks of {block_bytes} bytes, and {row_bytes} bytes are "
+            "not; check the format, and pass the rows as the GGUF file has them"
+        )
+    return row_bytes // block_bytes * block
 
 
 def show(value: object) -> str:

@@ -1,16 +1,21 @@
 """One rank's experts of one layer."""
 
 from dataclasses import dataclass
+from math import floor
 from numbers import Real
 
 import torch
 from torch import Tensor
 
 from ep_plugin import reference
-from ep_plugin.experts import grouped
+from ep_plugin.experts import q8, routes, tiled
 from ep_plugin.experts.matrix import ExpertMatrix
-from ep_plugin.experts.tilings import token_counts_for_every_tiling
+from ep_plugin.experts.tilings import LIMITS
+from ep_plugin.metrics.routes import ROUTES
+from ep_plugin.ops.pairs import sum_pairs
 from ep_plugin.ops.timers import UNTIMED, Span
+
+SCRATCH_BYTES = 1536 << 20  # a larger call is worked through in chunks
 
 
 @dataclass(frozen=True)
@@ -20,15 +25,16 @@ class Experts:
     down: ExpertMatrix
     expert_map: Tensor | None = None  # int32 [global experts]: the local place, or -1
     swiglu_limit: float | None = None
+    grouped_mmid: routes.Setting = "auto"
 
     def __post_init__(self) -> None:
-        experts, inner, hidden = self.gate.data.shape
+        experts, inner, hidden = self.gate.shape
         device = self.gate.data.device
         for name, matrix, shape in (
             ("up", self.up, [experts, inner, hidden]),
             ("down", self.down, [experts, hidden, inner]),
         ):
-            if list(matrix.data.shape) != shape or matrix.data.device != device:
+            if matrix.shape != shape or matrix.data.device != device:
                 raise ValueError(f"{name} must be {shape} on {device} to fit gate, not {matrix}")
         if self.expert_map is not None and len(self.expert_map) == 0:
             raise ValueError("expert_map is empty; give an entry for each expert id, or None")
@@ -47,17 +53,43 @@ class Experts:
     def run(
         self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, out: Tensor, span: Span
     ) -> None:
-        """Writes every row of `out`. All are contiguous; weights are FP32 and ids int32."""
+        """Writes every row of `out`. All are contiguous; weights are FP32 and ids int32.
+
+        On a GPU nothing waits for the device or takes a shape from data, so a graph can capture it.
+        """
         if topk_ids.numel() == 0:
             out.zero_()
-        elif grouped.runs_on(x):
-            grouped.fused_moe(self, x, topk_weights, topk_ids, out, span)
-        else:
+            return
+        matrices = (self.gate, self.up, self.down)
+        batch = routes.Batch(len(x), topk_ids.shape[1], self.num_global)
+        formats = [matrix.format for matrix in matrices]
+        route = routes.choose_route(self.gate.device_info, formats, batch, self.grouped_mmid)
+        routes.record(route)
+        if route.name == "reference":
             with span.around():
-                matrices, routing = (self.gate, self.up, self.down), (topk_weights, topk_ids)
-                out.copy_(
-                    reference.fused_moe(x, *matrices, *routing, self.expert_map, self.swiglu_limit)
-                )
+                routing = (topk_weights, topk_ids, self.expert_map)
+                out.copy_(reference.fused_moe(x, *matrices, *routing, self.swiglu_limit))
+            span.count_on_host(route)
+            return
+
+        chunk = self._chunk_rows(x.itemsize, batch.topk)
+        for start in range(0, len(x), chunk):
+            rows = slice(start, start + chunk)
+            opening = span if start == 0 else UNTIMED
+            closing = span if start + chunk >= len(x) else UNTIMED
+            inputs = (self, x[rows], topk_weights[rows], topk_ids[rows])
+            if q8.runs(route, self.gate.device_info):
+                pairs = q8.weighted_pairs(*inputs, route.name, opening)
+            else:
+                pairs = tiled.weighted_pairs(*inputs, batch, opening)
+            sum_pairs(*pairs, out[rows], closing.counters, closing.series, ROUTES.index(route))
+            del pairs  # before the next chunk's are allocated
+
+    def _chunk_rows(self, itemsize: int, topk: int) -> int:
+        """A power of two, at least 16, so that every chunk is aligned as the first one is."""
+        inner, hidden = self.gate.rows, self.gate.cols
+        row_bytes = topk * (hidden * itemsize + inner * (itemsize + 1)) + 2 * hidden
+        return max(16, 1 << (SCRATCH_BYTES // row_bytes).bit_length() >> 1)
 
     def compile(
         self,
@@ -74,11 +106,20 @@ class Experts:
         device = self.gate.data.device
         if device.type != "cuda":
             return
-        for rows in token_counts_for_every_tiling(topk, self.num_global, max_rows):
-            x = torch.zeros((rows, self.gate.cols), dtype=dtype, device=device)
-            weights = torch.zeros((rows, topk), dtype=torch.float32, device=device)
-            if buffers is not None:
+        for rows in token_counts_for_every_kernel(topk, self.num_global, max_rows):
+            if buffers is None:
+                x = torch.zeros((rows, self.gate.cols), dtype=dtype, device=device)
+                weights = torch.zeros((rows, topk), dtype=torch.float32, device=device)
+            else:
                 x, weights = (buffer[:rows] for buffer in buffers)
             ids = torch.full((rows, topk), -1, dtype=torch.int32, device=device)
             self.run(x, weights, ids, torch.empty_like(x), UNTIMED)
         torch.cuda.current_stream(device).synchronize()
+
+
+def token_counts_for_every_kernel(topk: int, num_experts: int, max_tokens: int) -> list[int]:
+    """The fewest tokens past each limit at which the route or the tiling can change."""
+    limits = (*LIMITS[:-1], routes.PER_PAIR_LIMIT, routes.GROUPED_LIMIT)
+    counts = {floor(limit * num_experts / topk) + 1 for limit in limits}
+    counts |= {1, 2, routes.DECODE_TOKENS + 1}
+    return sorted(count for count in counts if count <= max_tokens)

@@ -1,11 +1,12 @@
 """Which tile shapes the grouped matmuls use, by GPU, format and batch."""
 
 from collections.abc import Sequence
-from math import floor, inf
+from math import inf
 from typing import NamedTuple
 
 import torch
 
+from ep_plugin.experts.gguf import FORMATS
 from ep_plugin.experts.matrix import ExpertMatrix
 
 
@@ -61,8 +62,16 @@ RDNA3: dict[str, Table] = {
     "dense": tuple(
         (first._replace(depth=first.depth // 2), second._replace(depth=second.depth // 2))
         for first, second in PORTABLE["dense"]
-    )
+    ),
 }
+
+# For GPUs that csrc/mma.cu does not run on. Not tuned: chosen not to spill on any of AMD's.
+GGUF: Table = (
+    (Tiling(16, 32, 128, 4, 2), Tiling(16, 64, 128, 4, 2)),
+    (Tiling(16, 32, 128, 4, 2), Tiling(16, 64, 128, 4, 2)),
+    (Tiling(32, 64, 128, 8, 2), Tiling(32, 64, 128, 8, 2)),
+    (Tiling(64, 64, 128, 8, 2), Tiling(64, 64, 128, 8, 2)),
+)
 
 # For FP32, and for a mix of formats or types. It is right for all of them, and fast for none.
 GENERAL = Tiling(16, 32, 128, 4, 1)
@@ -72,16 +81,13 @@ def choose_tilings(
     matrices: Sequence[ExpertMatrix], dtype: torch.dtype, pairs_per_expert: float
 ) -> tuple[Tiling, Tiling]:
     """The tilings of gate with up, and of down, for activations of `dtype`."""
+    row = sum(pairs_per_expert > limit for limit in LIMITS[:-1])
+    if all(matrix.format in FORMATS for matrix in matrices):
+        return GGUF[row]
     first = matrices[0]
     native = torch.float8_e4m3fn if first.format == "fp8_block" else dtype
     if native == torch.float32 or any(matrix.data.dtype != native for matrix in matrices):
         return GENERAL, GENERAL
     arch = first.device_info.arch
     tables = HOPPER if arch == "sm_90" else RDNA3 if arch.startswith("gfx11") else PORTABLE
-    return tables[first.format][sum(pairs_per_expert > limit for limit in LIMITS[:-1])]
-
-
-def token_counts_for_every_tiling(topk: int, num_experts: int, max_tokens: int) -> list[int]:
-    """The fewest tokens that reach each row of a table."""
-    counts = {floor(limit * num_experts / topk) + 1 for limit in (0, *LIMITS[:-1])}
-    return sorted(count for count in counts if count <= max_tokens)
+    return tables[first.format][row]

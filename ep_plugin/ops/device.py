@@ -14,6 +14,11 @@ class Device:
     def is_amd(self) -> bool:
         return self.arch.startswith("gfx")
 
+    @property
+    def has_int8_mma(self) -> bool:
+        """Whether csrc/mma.cu runs here."""
+        return self.arch.startswith("sm_") and int(self.arch[3:]) >= 80
+
     def why_no_fp8(self) -> str | None:
         """Why FP8-block experts cannot run here, or None if they can."""
         if self.arch == "gfx942":

@@ -61,6 +61,10 @@ def address(name: str, tensor: Tensor, dtype: torch.dtype, *shape: int) -> int:
     return tensor.data_ptr()
 
 
+def optional_address(name: str, tensor: Tensor | None, dtype: torch.dtype, *shape: int) -> int:
+    return 0 if tensor is None else address(name, tensor, dtype, *shape)
+
+
 def dtype_code(name: str, tensor: Tensor) -> int:
     if tensor.dtype not in FLOAT_TYPES:
         raise ValueError(f"{name} must be bfloat16, float16 or float32, not {tensor.dtype}")

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ep_plugin.ops.library import address, kernel_op
+from ep_plugin.ops.packed import LAYOUTS, STEP, check_packed
 from ep_plugin.ops.pairs import TILE_WORDS
 from ep_plugin.reference import FP8_BLOCK
 
@@ -28,25 +29,34 @@ def quantize_fp8(x: Tensor, num_live: Tensor | None, out: Tensor, scales: Tensor
 
 
 def _operands(
-    x: Tensor | None, x_scales: Tensor | None, w: Tensor | None, w_scales: Tensor | None
+    x: Tensor | None,
+    x_scales: Tensor | None,
+    w: Tensor | None,
+    w_scales: Tensor | None,
+    format: str | None,
+    rows: int,
+    cols: int,
 ) -> tuple[object, ...]:
     """One matrix and its input, as the kernel takes them."""
     if w is None:
-        return (None, None, None, None, 0, 0, 0)
-    experts, rows, cols = w.shape
-    if cols > 1 and w.stride(2) != 1:
-        raise ValueError("the weights of a row must be contiguous")
+        return (None, None, None, None, 0, 0, 0, None, None)
     if x is not None:
         address("x", x, x.dtype, len(x), cols)
         if (x_scales is None) != (w_scales is None):
             raise ValueError("FP8 weights and FP8 inputs go together")
         if x_scales is not None:
             address("x_scales", x_scales, torch.float32, len(x), num_blocks(cols))
+    if format in LAYOUTS:
+        check_packed(w, format, rows, cols)
+        words, (bits, scales, *_) = w.view(torch.int32), LAYOUTS[format]
+        return (x, None, words, None, words.stride(0), words.stride(1), 0, bits, int(scales))
+    if w.shape[1:] != (rows, cols) or (cols > 1 and w.stride(2) != 1):
+        raise ValueError(f"the weights must be [experts, {rows}, {cols}], with contiguous rows")
     if w_scales is not None:
-        last = w_scales[experts - 1]
+        last = w_scales[len(w) - 1]
         address("an expert's scales", last, torch.float32, num_blocks(rows), num_blocks(cols))
     scales_stride = 0 if w_scales is None else w_scales.stride(0)
-    return (x, x_scales, w, w_scales, w.stride(0), w.stride(1), scales_stride)
+    return (x, x_scales, w, w_scales, w.stride(0), w.stride(1), scales_stride, None, None)
 
 
 @kernel_op("out")
@@ -55,10 +65,12 @@ def grouped_matmul(
     x_scales: Tensor | None,
     w: Tensor,
     w_scales: Tensor | None,
+    format: str,
     up_x: Tensor | None,
     up_x_scales: Tensor | None,
     up: Tensor | None,
     up_scales: Tensor | None,
+    up_format: str | None,
     swiglu_limit: float | None,
     pair_weights: Tensor | None,
     grouped_pairs: Tensor,
@@ -67,7 +79,8 @@ def grouped_matmul(
     tiling: list[int],
     out: Tensor,
 ) -> None:
-    """Multiplies each live pair's row of x by its expert's w [experts, rows, cols].
+    """Multiplies each live pair's row of x by its expert's w [experts, rows, cols], which is packed
+    if its format is GGUF.
 
     Pair p reads row p // pairs_per_input, or its grouped position if that is zero. Without `up`,
     it writes row p of out [pairs, rows], times its weight if there are `pair_weights`. With `up`,
@@ -77,21 +90,23 @@ def grouped_matmul(
     from ep_plugin.ops.triton_kernels import grouped_matmul_kernel
 
     block_m, block_n, block_k, warps, stages, transposed = tiling
-    num_pairs, (_, rows, cols) = len(grouped_pairs), w.shape
+    num_pairs, rows, cols = len(grouped_pairs), out.shape[-1], x.shape[-1]
     address("out", out, out.dtype, num_pairs, rows)
     address("grouped_pairs", grouped_pairs, torch.int32, num_pairs)
     address("tiles", tiles, torch.int32, len(tiles), TILE_WORDS)
     if pair_weights is not None:
         address("pair_weights", pair_weights, torch.float32, num_pairs)
-    if len(x) * max(pairs_per_input, 1) != num_pairs or (up is not None and up.shape != w.shape):
+    if len(x) * max(pairs_per_input, 1) != num_pairs or (up is not None and len(up) != len(w)):
         raise ValueError("the inputs or the up matrix do not fit the pairs and the matrix")
     any_fp8 = w_scales is not None or up_scales is not None
     if any_fp8 and (block_k != FP8_BLOCK or FP8_BLOCK % block_n):
         raise ValueError(f"tiling {tiling} cuts across FP8 blocks")
+    if (format in LAYOUTS or up_format in LAYOUTS) and block_k != STEP:
+        raise ValueError(f"tiling {tiling} cuts across the steps of packed weights")
 
     grouped_matmul_kernel[(len(tiles) * num_blocks(rows, block_n),)](
-        *_operands(x, x_scales, w, w_scales),
-        *_operands(up_x, up_x_scales, up, up_scales),
+        *_operands(x, x_scales, w, w_scales, format, rows, cols),
+        *_operands(up_x, up_x_scales, up, up_scales, up_format, rows, cols),
         swiglu_limit,
         out,
         pair_weights,

@@ -1,11 +1,13 @@
 """Ops over csrc/pairs.cu. A pair is one (token, slot), numbered token * topk + slot."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from ep_plugin.ops import extension
-from ep_plugin.ops.library import address, dtype_code, kernel_op, stream_of
-from ep_plugin.ops.timers import native_span
+from ep_plugin.ops.library import address, dtype_code, kernel_op, optional_address, stream_of
+from ep_plugin.ops.timers import native_span, route_address
 
 MAX_LOCAL_EXPERTS = 1024  # ep::kMaxLocalExperts
 TILE_WORDS = 4  # ep::Tile
@@ -15,6 +17,52 @@ def max_tiles(num_pairs: int, num_local: int, tile_rows: int) -> int:
     """Enough for any routing: each expert's first pair can open a tile, then every tile_rows."""
     opened = min(num_pairs, num_local)
     return opened + (num_pairs - opened) // tile_rows
+
+
+class Groups(NamedTuple):
+    """What a sort writes."""
+
+    pair_expert: Tensor
+    grouped_pairs: Tensor
+    num_live: Tensor
+    tiles: Tensor
+
+    @staticmethod
+    def empty(ids: Tensor, num_local: int, tile_rows: int) -> "Groups":
+        tiles = ids.new_empty((max_tiles(ids.numel(), num_local, tile_rows), TILE_WORDS))
+        return Groups(torch.empty_like(ids), ids.new_empty(ids.numel()), ids.new_empty(1), tiles)
+
+
+def native_grouping(
+    ids: Tensor,
+    expert_map: Tensor | None,
+    num_local: int,
+    tile_rows: int,
+    pair_expert: Tensor,
+    grouped_pairs: Tensor | None,
+    num_live: Tensor | None,
+    tiles: Tensor | None,
+    counters: Tensor | None,
+    series: int,
+) -> Any:
+    """An ep::GroupArgs."""
+    num_pairs = ids.numel()
+    num_global = num_local if expert_map is None else len(expert_map)
+    num_tiles = max_tiles(num_pairs, num_local, tile_rows)
+    return extension.load().GroupArgs(
+        ids=address("ids", ids, torch.int32, *ids.shape),
+        expert_map=optional_address("expert_map", expert_map, torch.int32, num_global),
+        pair_expert=address("pair_expert", pair_expert, torch.int32, *ids.shape),
+        grouped_pairs=optional_address("grouped_pairs", grouped_pairs, torch.int32, num_pairs),
+        num_live=optional_address("num_live", num_live, torch.int32, 1),
+        tiles=optional_address("tiles", tiles, torch.int32, num_tiles, TILE_WORDS),
+        num_pairs=num_pairs,
+        num_global=num_global,
+        num_local=num_local,
+        tile_rows=tile_rows,
+        max_tiles=num_tiles,
+        span=native_span(counters, series),
+    )
 
 
 @kernel_op("pair_expert", "grouped_pairs", "num_live", "tiles", "counters")
@@ -31,33 +79,22 @@ def group_pairs(
     series: int,
 ) -> None:
     """Sorts the pairs of ids [T, k] by local expert and cuts them into tiles. Opens the span."""
-    num_pairs = ids.numel()
-    num_global = num_local if expert_map is None else len(expert_map)
-    num_tiles = max_tiles(num_pairs, num_local, tile_rows)
-    extension.load().group_pairs(
-        ids=address("ids", ids, torch.int32, *ids.shape),
-        expert_map=0
-        if expert_map is None
-        else address("expert_map", expert_map, torch.int32, num_global),
-        pair_expert=address("pair_expert", pair_expert, torch.int32, *ids.shape),
-        grouped_pairs=address("grouped_pairs", grouped_pairs, torch.int32, num_pairs),
-        num_live=address("num_live", num_live, torch.int32, 1),
-        tiles=address("tiles", tiles, torch.int32, num_tiles, TILE_WORDS),
-        num_pairs=num_pairs,
-        num_global=num_global,
-        num_local=num_local,
-        tile_rows=tile_rows,
-        max_tiles=num_tiles,
-        span=native_span(counters, series),
-        stream=stream_of(ids),
-    )
+    outputs = (pair_expert, grouped_pairs, num_live, tiles)
+    grouping = native_grouping(ids, expert_map, num_local, tile_rows, *outputs, counters, series)
+    extension.load().group_pairs(grouping, stream_of(ids))
 
 
 @kernel_op("out", "counters")
 def sum_pairs(
-    pair_rows: Tensor, pair_expert: Tensor, out: Tensor, counters: Tensor | None, series: int
+    pair_rows: Tensor,
+    pair_expert: Tensor,
+    out: Tensor,
+    counters: Tensor | None,
+    series: int,
+    route: int,
 ) -> None:
-    """out [T, hidden] = the FP32 sum of each token's live pair_rows. Closes the span."""
+    """out [T, hidden] = the FP32 sum of each token's live pair_rows. Closes the span, and
+    counts a call of ROUTES[route]."""
     (num_tokens, topk), hidden = pair_expert.shape, out.shape[-1]
     extension.load().sum_pairs(
         pair_rows=address("pair_rows", pair_rows, out.dtype, num_tokens * topk, hidden),
@@ -68,5 +105,6 @@ def sum_pairs(
         hidden=hidden,
         dtype=dtype_code("out", out),
         span=native_span(counters, series),
+        route_count=route_address(counters, route),
         stream=stream_of(out),
     )

@@ -11,11 +11,13 @@ import torch
 from torch import Tensor
 
 from ep_plugin.metrics import histogram
+from ep_plugin.metrics.routes import ROUTES, Route
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, kernel_op, on_device, stream_of
 
 _OPENED, _NS_PER_TICK_Q16, _HEADER_WORDS = 0, 1, 3  # ep::Timers, in 64-bit words
-_WORDS = _HEADER_WORDS + histogram.NUM_COUNTERS
+_FIRST_ROUTE = _HEADER_WORDS + histogram.NUM_COUNTERS
+_WORDS = _FIRST_ROUTE + len(ROUTES)
 
 
 def native_span(counters: Tensor | None, series: int) -> Any:
@@ -24,6 +26,14 @@ def native_span(counters: Tensor | None, series: int) -> Any:
         raise ValueError(f"there is no timer series {series}")
     pointer = 0 if counters is None else address("counters", counters, torch.int64, _WORDS)
     return extension.load().Span(pointer, series)
+
+
+def route_address(counters: Tensor | None, route: int) -> int:
+    if not 0 <= route < len(ROUTES):
+        raise ValueError(f"there is no route {route}")
+    if counters is None:
+        return 0
+    return address("counters", counters, torch.int64, _WORDS) + 8 * (_FIRST_ROUTE + route)
 
 
 @kernel_op("counters")
@@ -72,12 +82,16 @@ class Span:
             counters = self.counters.numpy()[_HEADER_WORDS:]
             histogram.observe(counters, self.series, time.perf_counter_ns() - start)
 
+    def count_on_host(self, route: Route) -> None:
+        if self.counters is not None:
+            self.counters[_FIRST_ROUTE + ROUTES.index(route)] += 1
+
 
 UNTIMED = Span()
 
 
 class Timers:
-    """The histograms of one rank, shared by its layers."""
+    """The histograms and route counts of one rank, shared by its layers."""
 
     def __init__(self, device: torch.device, enabled: bool = True) -> None:
         self._counters = torch.zeros(_WORDS, dtype=torch.int64, device=device)

@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from ep_plugin import reference
+from ep_plugin.ops.triton_gguf import PANEL, load_step
 
 FP8_BLOCK = tl.constexpr(reference.FP8_BLOCK)
 FP8_INVERSE_MAX = tl.constexpr(1 / reference.FP8_MAX)
@@ -70,21 +71,37 @@ def _load_inputs(
 
 
 @triton.jit
+def _row_starts(
+    matrix: tl.tensor, row_stride: tl.tensor, rows: tl.tensor, BITS: tl.constexpr
+) -> tl.tensor:
+    """For packed weights the stride is a panel's, and so is the start."""
+    return matrix + (rows if BITS is None else rows // PANEL).to(tl.int64) * row_stride
+
+
+@triton.jit
 def _accumulate(
     total: tl.tensor,
     x: tl.tensor,
     x_scale: tl.tensor,
     weight_rows: tl.tensor,
+    rows: tl.tensor,
     weight_scales: tl.tensor,
     scale_offset: tl.tensor,
     step: tl.tensor,
+    BITS: tl.constexpr,
+    SCALES: tl.constexpr,
     COLS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
     """Adds one step's products to `total`: [pairs, features], or the reverse if TRANSPOSED."""
     cols = step * BLOCK_K + tl.arange(0, BLOCK_K)
-    if COLS % BLOCK_K != 0:
+    if BITS is not None:
+        if x.dtype == tl.float32:
+            x = x.to(tl.bfloat16)
+        STEPS: tl.constexpr = (COLS + BLOCK_K - 1) // BLOCK_K
+        w = load_step(weight_rows, rows % PANEL, step, STEPS, BITS, SCALES, x.dtype)
+    elif COLS % BLOCK_K != 0:
         w = tl.load(weight_rows[:, None] + cols[None, :], mask=(cols < COLS)[None, :], other=0.0)
     else:
         w = tl.load(weight_rows[:, None] + cols[None, :])
@@ -105,7 +122,8 @@ def _accumulate(
 
 @triton.jit(do_not_specialize_on_alignment=["pair_weights"])
 def grouped_matmul_kernel(
-    # The matrix, or the gate, with its input. Scales are None unless the format is FP8.
+    # The matrix, or the gate, with its input. Scales are None unless the format is FP8, and the
+    # two constants, which are those of a packed.Layout, unless it is GGUF.
     x: tl.tensor,
     x_scales: tl.tensor,
     w: tl.tensor,
@@ -113,6 +131,8 @@ def grouped_matmul_kernel(
     w_expert_stride: tl.tensor,
     w_row_stride: tl.tensor,
     w_scales_expert_stride: tl.tensor,
+    W_BITS: tl.constexpr,
+    W_SCALES: tl.constexpr,
     # None, or the up matrix of a SwiGLU. Its input is None where it is the gate's.
     up_x: tl.tensor,
     up_x_scales: tl.tensor,
@@ -121,6 +141,8 @@ def grouped_matmul_kernel(
     up_expert_stride: tl.tensor,
     up_row_stride: tl.tensor,
     up_scales_expert_stride: tl.tensor,
+    UP_BITS: tl.constexpr,
+    UP_SCALES: tl.constexpr,
     swiglu_limit: tl.tensor,
     out: tl.tensor,
     pair_weights: tl.tensor,
@@ -149,30 +171,31 @@ def grouped_matmul_kernel(
     first_feature = tl.program_id(0) % FEATURE_BLOCKS * BLOCK_N
     features = first_feature + tl.arange(0, BLOCK_N)
     # Features past the edge read the last row again, and are not stored.
-    read = (features if ROWS % BLOCK_N == 0 else tl.minimum(features, ROWS - 1)).to(tl.int64)
+    read = features if ROWS % BLOCK_N == 0 else tl.minimum(features, ROWS - 1)
     STEPS: tl.constexpr = (COLS + BLOCK_K - 1) // BLOCK_K
     scale_row = first_feature // FP8_BLOCK * STEPS  # FP8 has BLOCK_K = 128 and BLOCK_N <= 128
 
-    w_rows = w + expert * w_expert_stride + read * w_row_stride
+    w_rows = _row_starts(w + expert * w_expert_stride, w_row_stride, read, W_BITS)
     w_scale_offset = expert * w_scales_expert_stride + scale_row
     SHAPE: tl.constexpr = (BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N)
     total = tl.zeros(SHAPE, tl.float32)
     if up is not None:
-        up_rows = up + expert * up_expert_stride + read * up_row_stride
+        up_rows = _row_starts(up + expert * up_expert_stride, up_row_stride, read, UP_BITS)
         up_scale_offset = expert * up_scales_expert_stride + scale_row
         up_total = tl.zeros(SHAPE, tl.float32)
 
     for step in range(STEPS):
         inputs, scale = _load_inputs(x, x_scales, x_rows, live, step, COLS, BLOCK_K)
         total = _accumulate(
-            total, inputs, scale, w_rows, w_scales, w_scale_offset, step, COLS, BLOCK_K, TRANSPOSED
-        )
+            total, inputs, scale, w_rows, read, w_scales, w_scale_offset, step,
+            W_BITS, W_SCALES, COLS, BLOCK_K, TRANSPOSED,
+        )  # fmt: skip
         if up is not None:
             if up_x is not None:
                 inputs, scale = _load_inputs(up_x, up_x_scales, x_rows, live, step, COLS, BLOCK_K)
             up_total = _accumulate(
-                up_total, inputs, scale, up_rows, up_scales, up_scale_offset, step,
-                COLS, BLOCK_K, TRANSPOSED,
+                up_total, inputs, scale, up_rows, read, up_scales, up_scale_offset, step,
+                UP_BITS, UP_SCALES, COLS, BLOCK_K, TRANSPOSED,
             )  # fmt: skip
 
     if up is not None:

@@ -42,10 +42,18 @@ struct Barrier {
   }
 };
 
-struct Wave {
+// Threads that exchange values.
+template <unsigned Size>
+struct Lanes {
   Barrier barrier;
+  uint64_t values[2][Size] = {};
+};
+
+struct Wave : Lanes<SIMT_WAVE> {
   unsigned period = 1;  // it advances in one scheduler pass out of this many
-  uint64_t values[2][SIMT_WAVE] = {};
+  Lanes<ep::kTeam> teams[SIMT_WAVE / ep::kTeam];
+
+  Lanes<ep::kTeam>& team_of(unsigned thread) { return teams[thread % SIMT_WAVE / ep::kTeam]; }
 };
 
 struct Block;
@@ -94,7 +102,8 @@ void fiber_main() {
   (*device.kernel)();
   Fiber& fiber = *device.current;
   fiber.done = true;
-  for (Barrier* barrier : {&fiber.block->barrier, &fiber.wave->barrier}) {
+  Barrier& team = fiber.wave->team_of(fiber.position.thread).barrier;
+  for (Barrier* barrier : {&fiber.block->barrier, &fiber.wave->barrier, &team}) {
     --barrier->members;
     barrier->open_if_full();
   }
@@ -109,6 +118,7 @@ void start(Block& block, unsigned index, unsigned blocks, unsigned threads) {
   for (unsigned thread = 0; thread < threads; ++thread) {
     Wave& wave = block.waves[thread / SIMT_WAVE];
     ++wave.barrier.members;
+    ++wave.team_of(thread).barrier.members;
     auto** top = reinterpret_cast<void**>(&block.stacks[(thread + 1) * kStackBytes]);
     top[-2] = reinterpret_cast<void*>(fiber_main);  // above the six registers that a switch pops
     block.fibers.push_back({{thread, index, threads, blocks}, &block, &wave, top - 8});
@@ -161,6 +171,15 @@ void abandon(const char* why) {
   yield();
 }
 
+template <unsigned Size>
+const uint64_t* exchange(Lanes<Size>& lanes, uint64_t value) {
+  uint64_t* values = lanes.values[lanes.barrier.generation % 2];
+  values[position().thread % Size] = value;
+  if (lanes.barrier.members != Size) abandon("a wave operation ran without all its lanes");
+  wait(lanes.barrier);
+  return values;
+}
+
 }  // namespace
 
 const Position& position() { return device.current->position; }
@@ -179,13 +198,10 @@ void* shared_memory(const void* key, size_t bytes) {
   return memory.data();
 }
 
-const uint64_t* wave_exchange(uint64_t value) {
-  Wave& wave = *device.current->wave;
-  uint64_t* values = wave.values[wave.barrier.generation % 2];
-  values[position().thread % SIMT_WAVE] = value;
-  if (wave.barrier.members != SIMT_WAVE) abandon("a wave operation ran without all its lanes");
-  wait(wave.barrier);
-  return values;
+const uint64_t* wave_exchange(uint64_t value) { return exchange(*device.current->wave, value); }
+
+const uint64_t* team_exchange(uint64_t value) {
+  return exchange(device.current->wave->team_of(position().thread), value);
 }
 
 uint64_t clock_ticks() {

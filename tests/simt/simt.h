@@ -5,11 +5,15 @@
 // Caches and weak memory ordering are not modelled.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <cstring>
 #include <functional>
+#include <numeric>
 
 #define EP_KERNEL
+#define EP_BOUNDED_KERNEL(threads, resident_blocks)
+#define EP_ANYWHERE
 #define EP_DEVICE inline
 #define EP_SHARED(type, name, count) \
   static const char name##_key = 0;  \
@@ -36,6 +40,7 @@ void yield();
 void spin();
 void block_barrier();
 const uint64_t* wave_exchange(uint64_t value);  // every lane's value; all lanes must call it
+const uint64_t* team_exchange(uint64_t value);  // likewise, among 32 lanes
 void trap();
 uint64_t clock_ticks();
 
@@ -60,8 +65,10 @@ To bit_cast(From from) {
 namespace ep {
 
 constexpr int kWave = SIMT_WAVE;
+constexpr int kTeam = 32;
 
 using Bytes16 = uint32_t __attribute__((vector_size(16)));
+using Bytes8 = uint32_t __attribute__((vector_size(8)));
 
 using simt::block_barrier;
 using simt::clock_ticks;
@@ -80,6 +87,42 @@ inline int wave_shift_up(int value, int lanes) {
   return from < 0 ? value : static_cast<int>(values[from]);
 }
 
+inline int team_read(int value, int lane) {
+  return static_cast<int>(simt::team_exchange(value)[lane]);
+}
+inline int team_uniform(int value) {
+  if (team_read(value, 0) != value) trap();
+  return value;
+}
+inline int team_max(int value) {
+  const uint64_t* values = simt::team_exchange(value);
+  return *std::max_element(values, values + kTeam, std::less<int>());
+}
+inline int team_sum(int value) {
+  const uint64_t* values = simt::team_exchange(value);
+  return static_cast<int>(std::accumulate(values, values + kTeam, uint64_t{0}));
+}
+inline void team_barrier() { simt::team_exchange(0); }
+
+inline int dot4(uint32_t a, uint32_t b, int sum) {
+  for (int i = 0; i < 32; i += 8) sum += static_cast<int8_t>(a >> i) * static_cast<int8_t>(b >> i);
+  return sum;
+}
+
+template <class Bytes>
+Bytes load_once(const Bytes* source) {
+  return *source;
+}
+
+// Reads both ends, so that a guard page catches a stray one.
+inline void prefetch_to_l2(const void* source, int bytes) {
+  if ((reinterpret_cast<uintptr_t>(source) | bytes) % 16) trap();
+  for (int offset : {0, bytes - 1})
+    static_cast<void>(+static_cast<const volatile char*>(source)[offset]);
+}
+
+inline void let_next_kernel_start() {}
+inline void wait_for_last_kernel() {}
 inline void backoff() { simt::spin(); }
 inline void fence_device() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
@@ -113,6 +156,13 @@ void launch(void (*kernel)(Args), int blocks, int threads, uintptr_t, Args args)
 }
 
 template <class Args>
+void launch_early(void (*kernel)(Args), int blocks, int threads, uintptr_t stream, Args args) {
+  launch(kernel, blocks, threads, stream, args);
+}
+
+template <class Args>
 void preload(void (*)(Args)) {}
 
 }  // namespace ep
+
+#include "matrix_cores_simt.h"

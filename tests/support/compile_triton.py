@@ -15,9 +15,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id
-from ep_plugin.experts import grouped, matrix, tilings
+from ep_plugin.experts import gguf, matrix
+from ep_plugin.experts.swiglu import token_counts_for_every_kernel
 from ep_plugin.ops import extension, triton_kernels
 from ep_plugin.ops.device import Device
+from ep_plugin.ops.packed import LAYOUTS
 
 EXPERTS, HIDDEN, INNER, TOPK = 16, 2048, 1408, 2
 
@@ -44,6 +46,10 @@ class CompileOnly:
 
 
 def make(kind, rows, cols):
+    if kind in gguf.FORMATS:
+        kind = "q5_0" if cols % gguf.FORMATS[kind].block else kind
+        data = torch.empty(EXPERTS, *LAYOUTS[kind].shape(rows, cols), dtype=torch.uint8)
+        return ExpertMatrix.from_packed(data, kind, rows, cols)
     if kind != "fp8":
         return ExpertMatrix(torch.empty(EXPERTS, rows, cols, dtype=getattr(torch, kind)))
     data = torch.empty(EXPERTS, rows, cols, dtype=torch.float8_e4m3fn)
@@ -65,11 +71,10 @@ def main(arch, *kinds):
         setattr(triton_kernels, name, CompileOnly(getattr(triton_kernels, name)))
     extension._module = MagicMock(DEVICE_TYPE="cpu")
     matrix.describe = lambda device: Device(arch, arch)
-    grouped.runs_on = lambda x: True
 
     for kind in kinds:
         gate, down = make(kind, INNER, HIDDEN), make(kind, HIDDEN, INNER)
-        for tokens in tilings.token_counts_for_every_tiling(TOPK, EXPERTS, 4096):
+        for tokens in token_counts_for_every_kernel(TOPK, EXPERTS, 4096):
             x = torch.empty(tokens, HIDDEN, dtype=torch.bfloat16)
             ids = torch.zeros(tokens, TOPK, dtype=torch.int32)
             fused_moe(x, gate, gate, down, torch.empty(ids.shape), ids)

@@ -9,6 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
 
+from ep_plugin.ops import extension
+from ep_plugin.ops.device import Device
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -16,6 +19,11 @@ def why_not():
     if platform.machine() != "x86_64":
         return "the SIMT harness needs an x86-64 CPU"
     return None if shutil.which("g++") else "the SIMT harness needs g++ 12 or later"
+
+
+def describe(device):
+    """The GPU that the loaded harness stands for."""
+    return Device("SIMT", "sm_90" if extension.load().wave_size() == 32 else "gfx942")
 
 
 def build(folder):

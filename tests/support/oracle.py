@@ -3,9 +3,12 @@
 import torch
 
 from ep_plugin import ExpertMatrix
+from support import blocks
 
 # Relative L2 error of a row. FP8 is compared with exact activations, and has 3 mantissa bits.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2, "fp8": 0.08}
+# So is GGUF: Q8_1 costs about 0.005 in one product and 0.013 in a layer.
+TOLERANCE |= dict.fromkeys(("gguf", *blocks.NAMES), 0.03)
 
 
 def generator(seed):
@@ -13,7 +16,13 @@ def generator(seed):
 
 
 def random_matrix(experts, rows, cols, kind, seed, device="cpu"):
-    """`kind` is a dtype or "fp8". FP8 blocks get scales up to 4x apart."""
+    """`kind` is a dtype, "fp8" or a GGUF format. FP8 blocks get scales up to 4x apart."""
+    if kind in blocks.NAMES:
+        format = blocks.fitting(kind, cols)
+        data = blocks.random_bytes(format, experts, rows, cols, seed)
+        matrix = ExpertMatrix(data.to(device), format)
+        matrix.file_bytes = data
+        return matrix
     rng = generator(seed)
     data = torch.randn(experts, rows, cols, generator=rng)
     if kind != "fp8":
@@ -37,6 +46,8 @@ def random_batch(tokens, hidden, experts, topk, dtype, seed=0, device="cpu"):
 
 
 def dense(matrix):
+    if matrix.format in blocks.NAMES:
+        return blocks.dequantize(matrix.file_bytes, matrix.format).double()
     data = matrix.data.cpu().float().double()
     if matrix.scales is None:
         return data

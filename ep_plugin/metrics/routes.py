@@ -1,0 +1,40 @@
+"""The route counter: which expert kernels ran and why. Its counters follow the histogram's."""
+
+from typing import Literal, NamedTuple
+
+NAME = "ep_plugin_expert_routes"
+HELP = "Calls of one MoE layer's experts on one rank, by the kernels that ran and the reason."
+
+RouteName = Literal["reference", "tiled", "grouped", "per_pair"]
+Reason = Literal[
+    "cpu",
+    "format",
+    "large_batch",
+    "one_token",
+    "default",
+    "opted_in",
+    "opted_out",
+    "not_opted_in",
+    "unsupported_gpu",
+]
+
+
+class Route(NamedTuple):
+    name: RouteName
+    reason: Reason
+
+
+ROUTES = (
+    Route("reference", "cpu"),
+    Route("tiled", "format"),
+    Route("tiled", "large_batch"),
+    Route("tiled", "opted_out"),
+    Route("tiled", "not_opted_in"),
+    Route("tiled", "unsupported_gpu"),
+    Route("grouped", "default"),
+    Route("grouped", "opted_in"),
+    Route("per_pair", "one_token"),
+    Route("per_pair", "opted_out"),
+    Route("per_pair", "not_opted_in"),
+    Route("per_pair", "unsupported_gpu"),
+)
