@@ -91,10 +91,7 @@ void sum_pairs(SumArgs args, DType dtype, uintptr_t stream);
 // q8.cu, matvec.cu and mma.cu: packed GGUF weights times Q8_1 activations
 
 constexpr int kMatvecTileRows = 16;
-#ifndef Y_TILE
-#define Y_TILE 64
-#endif
-constexpr int kMmaTileRows = Y_TILE;
+constexpr int kMmaTileRows = 64;
 
 enum class Format : int { kQ4_0, kQ5_0, kQ8_0, kQ4_K, kQ5_K, kQ6_K };
 

@@ -150,13 +150,6 @@ class Panel {
     return packed;
   }
 
-  // Of all rows. The whole team calls it.
-  EP_DEVICE void prefetch(int step) const {
-    prefetch_to_l2(codes(step), kCodeBytes);
-    if constexpr (kRecordBytes > 0) prefetch_to_l2(records(step), kRecordBytes);
-    if constexpr (kHeaderBytes > 0) prefetch_to_l2(headers(step), kHeaderBytes);
-  }
-
  private:
   EP_DEVICE const uint8_t* codes(int step) const { return codes_ + step * kCodeBytes; }
   EP_DEVICE const uint8_t* records(int step) const {

@@ -9,20 +9,8 @@
 namespace ep {
 namespace {
 
-#ifndef X_SLICES
-#define X_SLICES 4
-#endif
-#ifndef X_AHEAD
-#define X_AHEAD 2
-#endif
-#ifndef X_BLOCKS
-#define X_BLOCKS 3
-#endif
-#ifndef X_REGPF
-#define X_REGPF 0
-#endif
-constexpr int kSlices = X_SLICES, kTeams = 2 * kSlices, kThreads = kTeams * kTeam;
-constexpr int kAhead = X_AHEAD;  // of a team's steps are on their way to L2 while it works on one
+constexpr int kSlices = 4, kTeams = 2 * kSlices, kThreads = kTeams * kTeam;
+[[maybe_unused]] constexpr int kResidentBlocks = 3;
 constexpr int kStaged = kTeam / kStepPieces;  // inputs that a team fetches with one load
 static_assert(kTeam == kPanel && kMatvecTileRows <= kTeam);
 
@@ -74,14 +62,6 @@ template <class F>
 EP_DEVICE void multiply_slice(const Q8Work& work, const Job& job, const Panel<F>& panel,
                               Bytes16* staged, Partials& partials) {
   const int lane = team_lane(), slice = job.team % kSlices;
-#if X_REGPF
-  PackedStep<F> packed;
-  if (slice < work.steps) packed = panel.load(slice, lane);
-#endif
-#pragma unroll
-  for (int i = X_REGPF; i <= kAhead; ++i) {
-    if (kAhead > 0 && slice + i * kSlices < work.steps) panel.prefetch(slice + i * kSlices);
-  }
 #pragma unroll 1
   for (int i = 0; i < job.num_pairs; ++i) partials[i][lane] = 0;
 
@@ -94,28 +74,12 @@ EP_DEVICE void multiply_slice(const Q8Work& work, const Job& job, const Panel<F>
   };
   const unsigned first_piece = piece_index(0);
   wait_for_last_kernel();
-#if X_REGPF
-  Bytes16 next_piece = inputs[first_piece + min_of(slice, work.steps - 1) * kStepPieces];
-#endif
 
 #pragma unroll 1
   for (int step = slice; step < work.steps; step += kSlices) {
-#if X_REGPF
-    Bytes16 piece = next_piece;
-    const UnpackedStep weights = unpack(packed, step);
-    if (step + kSlices < work.steps) {
-      packed = panel.load(step + kSlices, lane);
-      next_piece = inputs[first_piece + (step + kSlices) * kStepPieces];
-    }
-#else
     const PackedStep<F> packed = panel.load(step, lane);
     Bytes16 piece = inputs[first_piece + step * kStepPieces];
-#endif
-    const int later = step + (kAhead + 1) * kSlices;
-    if (kAhead > 0 && later < work.steps) panel.prefetch(later);
-#if !X_REGPF
     const UnpackedStep weights = unpack(packed, step);
-#endif
     int pair = 0;
 #pragma unroll 1
     do {
@@ -158,7 +122,7 @@ EP_DEVICE float sum_slices(const Partials* partials, int side, int pair) {
   return sum;
 }
 
-EP_BOUNDED_KERNEL(kThreads, X_BLOCKS) void matvec_swiglu_kernel(SwigluArgs args) {
+EP_BOUNDED_KERNEL(kThreads, kResidentBlocks) void matvec_swiglu_kernel(SwigluArgs args) {
   wait_for_tiles(args);
   const int panels = ceil_div(args.work.rows, kPanel), panel = blockIdx.x % panels;
   const Job job = find_job(args.work, blockIdx.x / panels);
@@ -171,7 +135,7 @@ EP_BOUNDED_KERNEL(kThreads, X_BLOCKS) void matvec_swiglu_kernel(SwigluArgs args)
   }
 }
 
-EP_BOUNDED_KERNEL(kThreads, X_BLOCKS) void matvec_product_kernel(ProductArgs args) {
+EP_BOUNDED_KERNEL(kThreads, kResidentBlocks) void matvec_product_kernel(ProductArgs args) {
   wait_for_tiles(args);
   const int blocks_per_tile = ceil_div(args.work.rows, 2 * kPanel);
   const Job job = find_job(args.work, blockIdx.x / blocks_per_tile);

@@ -9,17 +9,11 @@
 namespace ep {
 namespace {
 
-#ifndef Y_AHEAD
-#define Y_AHEAD 2
-#endif
-#ifndef Y_BLOCKS
-#define Y_BLOCKS 3
-#endif
 constexpr int kTeams = 4, kThreads = kTeams * kTeam;
+[[maybe_unused]] constexpr int kResidentBlocks = 3;
 
 #ifdef EP_HAS_MMA
 
-constexpr int kAhead = Y_AHEAD;  // steps on their way to L2, beyond the one that is being loaded
 constexpr int kOctets = kMmaTileRows / 8;
 
 // An odd number of pieces, so that eight rows lie in different banks.
@@ -116,10 +110,6 @@ EP_DEVICE void multiply_panel(const Q8Work& work, int num_pairs, const unsigned*
   };
   Padded<UnpackedStep>* weights = shared.operands.weights[team_index()];
   PackedStep<F> packed = panel.load(0, team_lane());
-#pragma unroll
-  for (int step = 1; step <= kAhead; ++step) {
-    if (step < work.steps) panel.prefetch(step);
-  }
   wait_for_last_kernel();
   barrier_across_branches();
   copy_inputs(0);
@@ -129,7 +119,6 @@ EP_DEVICE void multiply_panel(const Q8Work& work, int num_pairs, const unsigned*
     team_barrier();
     weights[team_lane()].step = unpack(packed, step);
     if (step + 1 < work.steps) packed = panel.load(step + 1, team_lane());
-    if (kAhead > 0 && step + 1 + kAhead < work.steps) panel.prefetch(step + 1 + kAhead);
     finish_copies();
     barrier_across_branches();
     if (step + 1 < work.steps) copy_inputs(step + 1);
@@ -184,7 +173,7 @@ EP_DEVICE void run_tile(const Q8Work& work, int tile_index, PackedMatrix matrix,
 
 #endif  // EP_HAS_MMA
 
-EP_BOUNDED_KERNEL(kThreads, Y_BLOCKS) void mma_swiglu_kernel(SwigluArgs args) {
+EP_BOUNDED_KERNEL(kThreads, kResidentBlocks) void mma_swiglu_kernel(SwigluArgs args) {
 #ifdef EP_HAS_MMA
   wait_for_tiles(args);
   const int team = team_index(), blocks_per_tile = ceil_div(args.work.rows, kTeams / 2 * kPanel);
@@ -197,7 +186,7 @@ EP_BOUNDED_KERNEL(kThreads, Y_BLOCKS) void mma_swiglu_kernel(SwigluArgs args) {
 #endif
 }
 
-EP_BOUNDED_KERNEL(kThreads, Y_BLOCKS) void mma_product_kernel(ProductArgs args) {
+EP_BOUNDED_KERNEL(kThreads, kResidentBlocks) void mma_product_kernel(ProductArgs args) {
 #ifdef EP_HAS_MMA
   wait_for_tiles(args);
   const int team = team_index(), blocks_per_tile = ceil_div(args.work.rows, kTeams * kPanel);

@@ -76,7 +76,6 @@ template <class Bytes>
 EP_DEVICE Bytes load_once(const Bytes* source) {
   return __builtin_nontemporal_load(source);
 }
-EP_DEVICE void prefetch_to_l2(const void*, int) {}
 
 // See launch_early().
 EP_DEVICE void let_next_kernel_start() {}
@@ -113,12 +112,9 @@ EP_DEVICE int dot4(uint32_t a, uint32_t b, int sum) {
   return __dp4a(static_cast<int>(a), static_cast<int>(b), sum);
 }
 
-#ifndef X_HINT
-#define X_HINT ""
-#endif
 EP_DEVICE Bytes16 load_once(const Bytes16* source) {
   Bytes16 v;
-  asm volatile("ld.global.nc.L1::no_allocate" X_HINT ".v4.u32 {%0, %1, %2, %3}, [%4];"
+  asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w)
                : "l"(source));
   return v;
@@ -132,27 +128,11 @@ EP_DEVICE Bytes8 load_once(const Bytes8* source) {
 }
 
 #if __CUDA_ARCH__ >= 900
-EP_DEVICE void prefetch_to_l2(const void* source, int bytes) {
-#ifdef X_LANEPF
-#pragma unroll
-  for (int i = 0; i < bytes; i += 32 * X_LANEPF)
-    if (i + threadIdx.x % 32 * X_LANEPF < bytes)
-      asm volatile("prefetch.global.L2 [%0];"
-                   :
-                   : "l"(static_cast<const char*>(source) + i + threadIdx.x % 32 * X_LANEPF));
-#else
-  asm volatile(
-      "{.reg .pred p; elect.sync _|p, 0xffffffff; @p cp.async.bulk.prefetch.L2.global [%0], %1;}"
-      :
-      : "l"(source), "r"(bytes));
-#endif
-}
 EP_DEVICE void let_next_kernel_start() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 EP_DEVICE void wait_for_last_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 #else
-EP_DEVICE void prefetch_to_l2(const void*, int) {}
 EP_DEVICE void let_next_kernel_start() {}
 EP_DEVICE void wait_for_last_kernel() {}
 #endif
@@ -246,8 +226,7 @@ int ptx_version(void (*kernel)(Args)) {
 // before it writes global memory or reads what that kernel writes.
 template <class Args>
 void launch_early(void (*kernel)(Args), int blocks, int threads, uintptr_t stream, Args args) {
-#if !defined(__HIP__) && CUDART_VERSION >= 12030 && \
-    !defined(X_NOPDL)  // from which a graph can capture this
+#if !defined(__HIP__) && CUDART_VERSION >= 12030  // from which a graph can capture this
   if (ptx_version(kernel) >= 90) {
     cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;

@@ -1,8 +1,8 @@
 """The arithmetic in plain torch: what the GPU kernels must compute, and the CPU path.
 
 Products accumulate in FP32. Values are rounded to the activations' type after SwiGLU, after the
-router weight, and after the sum over slots. GGUF weights meet exact activations here; each GPU route
-approximates that product in its own way.
+router weight, and after the sum over slots. GGUF weights meet exact activations here; each GPU
+route approximates that product in its own way.
 """
 
 from __future__ import annotations

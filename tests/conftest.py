@@ -43,6 +43,14 @@ def pytest_runtest_setup(item):
         pytest.skip("vLLM is not installed; `make test` installs it")
 
 
+def pytest_terminal_summary(terminalreporter):
+    """Prints what passing tests gave to record_property("summary", ...)."""
+    for report in terminalreporter.stats.get("passed", []):
+        for name, value in report.user_properties:
+            if name == "summary":
+                terminalreporter.write_line(value)
+
+
 def _judge_skip(report, config):
     if report.skipped and config.getoption("--strict-skips"):
         reason = report.longrepr[-1].removeprefix("Skipped: ")

@@ -9,6 +9,7 @@ from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id
 
 DENSE = torch.zeros(2, 16, 8)
 FP8 = torch.zeros(2, 130, 128, dtype=torch.float8_e4m3fn)
+BYTES = torch.zeros(2, 16, 144, dtype=torch.uint8)
 GOOD = dict(
     x=torch.zeros(3, 8),
     gate=ExpertMatrix(DENSE),
@@ -22,8 +23,13 @@ GOOD = dict(
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((DENSE, "int4"), "'int4' is unknown; use 'dense' or 'fp8_block'"),
-        ((DENSE, "q4_k"), "'q4_k' is not supported yet"),
+        ((DENSE, "int4"), "'int4' is unknown; use one of dense, fp8_block, q4_0, q5_0, q8_0"),
+        ((BYTES, "mxfp4"), "'mxfp4' is not supported yet"),
+        ((BYTES,), "name their format, such as format='q4_k'"),
+        ((DENSE, "q4_k"), "q4_k data must be torch.uint8"),
+        ((BYTES[0], "q4_k"), "must be [experts, rows, row_bytes]"),
+        ((BYTES, "q6_k"), "whole blocks of 210 bytes, and 144 bytes are not"),
+        ((BYTES, "q4_k", torch.ones(2, 1, 2)), "q4_k data has no scales"),
         ((DENSE[0],), "must be [experts, rows, cols]"),
         ((DENSE[:0],), "none zero"),
         ((DENSE.numpy(),), "not a ndarray"),
@@ -39,6 +45,19 @@ GOOD = dict(
 def test_expert_matrix(arguments, message):
     with pytest.raises(ValueError, match=re.escape(message)):
         ExpertMatrix(*arguments)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((DENSE, "dense", 16, 8), "only GGUF formats are packed"),
+        ((BYTES, "q4_k", 16, 256), "contiguous uint8 [experts, 1, 4608], not torch.uint8 [2, 16,"),
+        ((BYTES.view(1, 2, -1)[..., :2048], "q4_k", 64, 128), "q4_k rows are whole blocks of 256"),
+    ],
+)
+def test_from_packed(arguments, message):
+    with pytest.raises(ValueError, match=re.escape(message)):
+        ExpertMatrix.from_packed(*arguments)
 
 
 @pytest.mark.parametrize(

@@ -2,25 +2,36 @@
 
 import pytest
 import torch
-from support import oracle
+from support import blocks, kernels, oracle
 
 from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id, reference
 from ep_plugin.experts import Experts, tilings
 from ep_plugin.experts.swiglu import token_counts_for_every_kernel
+from ep_plugin.ops.device import Device
+from ep_plugin.ops.packed import LAYOUTS
 from ep_plugin.ops.timers import UNTIMED
 
 pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16
 both_formats = pytest.mark.parametrize("kind", [BF16, "fp8"], ids=["bf16", "fp8"])
+GGUF_KERNELS = ("grouped", "per_pair", "mma", "triton")
+
+
+@pytest.fixture(params=["bf16", "fp8", *GGUF_KERNELS])
+def any_kind(request, monkeypatch):
+    """A format. For GGUF, one family of kernels runs whatever the batch."""
+    if request.param not in GGUF_KERNELS:
+        return {"bf16": BF16, "fp8": "fp8"}[request.param]
+    kernels.use(request, monkeypatch, "gpu", request.param)
+    return "q4_k"
 
 
 def batch(tokens, seed=0, hidden=256, experts=16, topk=2):
     return oracle.random_batch(tokens, hidden, experts, topk, BF16, seed, "cuda")
 
 
-@both_formats
-def test_a_graph_follows_new_inputs_and_routes(kind):
-    matrices = oracle.random_experts(16, 256, 128, kind, "cuda")
+def test_a_graph_follows_new_inputs_and_routes(any_kind):
+    matrices = oracle.random_experts(16, 256, 128, any_kind, "cuda")
     x, weights, ids = batch(13)
 
     def run():
@@ -36,21 +47,45 @@ def test_a_graph_follows_new_inputs_and_routes(kind):
         ids[seed] = -1
         graph.replay()
         assert all(map(torch.equal, captured, run()))
-        oracle.assert_rows_close(captured[0], oracle.moe(x, *matrices, weights, ids), kind)
+        oracle.assert_rows_close(captured[0], oracle.moe(x, *matrices, weights, ids), any_kind)
 
 
-@both_formats
-def test_torch_compile_needs_no_graph_break(kind):
+@pytest.mark.parametrize("family", GGUF_KERNELS)
+def test_layers_that_start_early_wait_for_their_inputs(family, request, monkeypatch):
+    """In a graph each kernel may start before the last has ended, and layers share scratch."""
+    kernels.use(request, monkeypatch, "gpu", family)
+    matrices = oracle.random_experts(16, 2048, 1408, "q4_k", "cuda")
+    batches = [batch(tokens, seed, hidden=2048) for seed, tokens in enumerate([1, 9, 40, 2] * 8)]
+
+    def layer(inputs):
+        return fused_moe(inputs[0], *matrices, *inputs[1:])
+
+    wanted = [layer(inputs).cpu() for inputs in batches]
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = [layer(inputs) for inputs in batches]
+    for _ in range(100):
+        graph.replay()
+        assert torch.equal(torch.cat(captured).cpu(), torch.cat(wanted))
+
+
+@pytest.mark.parametrize(
+    ("kind", "tokens"), [(BF16, 13), ("fp8", 13), ("q4_k", 1), ("q4_k", 13), ("q4_k", 300)], ids=str
+)
+def test_torch_compile_needs_no_graph_break(kind, tokens):
+    torch.compiler.reset()
     matrices = oracle.random_experts(16, 256, 128, kind, "cuda")
-    x, weights, ids = batch(13)
+    x, weights, ids = batch(tokens)
     compiled = torch.compile(fused_moe, fullgraph=True)
     assert torch.equal(compiled(x, *matrices, weights, ids), fused_moe(x, *matrices, weights, ids))
 
 
-@both_formats
+@pytest.mark.parametrize("kind", [BF16, "fp8", "q8_0"], ids=["bf16", "fp8", "gguf"])
 def test_nothing_is_compiled_after_the_warm_up(kind, monkeypatch):
     import triton
 
+    if kind == "q8_0":  # as on a GPU where GGUF prefill is Triton's
+        monkeypatch.setattr(Device, "has_int8_mma", False)
     experts = Experts(*oracle.random_experts(16, 384, 128, kind, "cuda"))
     experts.compile(BF16, topk=2, max_rows=700)
     compiled = []
@@ -61,7 +96,7 @@ def test_nothing_is_compiled_after_the_warm_up(kind, monkeypatch):
         x, weights, ids = batch(tokens, hidden=384)
         experts.run(x, weights, ids, torch.empty_like(x), UNTIMED)
     assert not compiled
-    x, weights, ids = batch(1, hidden=384, topk=3)  # the hook does see a new variant
+    x, weights, ids = batch(700, hidden=384, topk=3)  # the hook does see a new variant
     experts.run(x, weights, ids, torch.empty_like(x), UNTIMED)
     assert compiled
 
@@ -78,6 +113,58 @@ def test_every_tiling_matches_the_reference_closely(kind, table, monkeypatch):
         wanted = reference.fused_moe(x, *matrices, weights, ids).float()
         error = (fused_moe(x, *matrices, weights, ids) - wanted).norm(dim=1) / wanted.norm(dim=1)
         assert error.max() < (0.02 if kind == "fp8" else 0.01), tokens
+
+
+@pytest.mark.parametrize("family", GGUF_KERNELS)
+@pytest.mark.parametrize("format", blocks.NAMES)
+def test_gguf_layers_of_v2_lites_size(format, family, request, monkeypatch):
+    kernels.use(request, monkeypatch, "gpu", family)
+    matrices = oracle.random_experts(4, 2048, 1408, format, "cuda")
+    counts = (3, 33, 300)  # a tiling each
+    x, weights, ids = batch(max(counts), hidden=2048, experts=4)
+    rows = [0, 1, 2, 31, 32, 150, 299]
+    wanted = oracle.moe(x[rows], *matrices, weights[rows], ids[rows])
+    for tokens in counts:
+        got = fused_moe(x[:tokens], *matrices, weights[:tokens], ids[:tokens])
+        present = [row for row in rows if row < tokens]
+        oracle.assert_rows_close(got[present], wanted[: len(present)], "gguf")
+
+
+@pytest.mark.parametrize("family", GGUF_KERNELS)
+def test_gguf_offsets_past_32_bits(family, request, monkeypatch):
+    """Expert 599 of R1's gate starts past 4 GiB."""
+    kernels.use(request, monkeypatch, "gpu", family)
+    last = oracle.random_matrix(1, 2048, 7168, "q4_k", 0, "cuda")
+    data = last.data.new_zeros((600, *last.data.shape[1:]))
+    data[-1] = last.data[0]
+    x = batch(3, hidden=7168)[0]
+    ids = torch.full((3, 1), 599, device="cuda")
+    got = mul_mat_id(ExpertMatrix.from_packed(data, "q4_k", 2048, 7168), x, ids)
+    oracle.assert_rows_close(got[:, 0], x.cpu().double() @ oracle.dense(last)[0].T, "gguf")
+
+
+@pytest.mark.parametrize("family", GGUF_KERNELS)
+def test_gguf_scratch_follows_the_tokens_and_not_the_weights(family, request, monkeypatch):
+    kernels.use(request, monkeypatch, "gpu", family)
+
+    def scratch(experts, tokens):
+        def zeros(rows, cols):
+            shape = (experts, *LAYOUTS["q4_k"].shape(rows, cols))
+            data = torch.zeros(shape, dtype=torch.uint8, device="cuda")
+            return ExpertMatrix.from_packed(data, "q4_k", rows, cols)
+
+        gate, down = zeros(2048, 7168), zeros(7168, 2048)
+        x, weights, ids = batch(tokens, hidden=7168, experts=experts, topk=8)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        out = fused_moe(x, gate, gate, down, weights, ids)
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - out.nbytes
+
+    for tokens in (2, 16, 1024):
+        few, many = scratch(8, tokens), scratch(128, tokens)
+        print(f"{family}, {tokens} tokens: {few} bytes with 8 experts, {many} with 128")
+        assert few <= tokens * 150_000
+        assert many <= few + 128 * 16  # a tile's description for each expert
 
 
 def test_offsets_past_32_bits():

@@ -84,6 +84,20 @@ def test_gate_up_and_down_may_differ(device, first):
     assert_rows_close(got, oracle.moe(x, *matrices, weights, ids), "gguf")
 
 
+@every_format
+@pytest.mark.parametrize("place", ["wave32", "wave64", pytest.param("gpu", marks=gpu)])
+def test_a_grouped_layer_has_the_bits_of_per_pair(place, format, request, monkeypatch):
+    """With 80 pairs, both experts have several tiles."""
+    results = []
+    for family in ("grouped", "per_pair"):
+        device = kernels.use(request, monkeypatch, place, family)
+        x, weights, ids = random_batch(20, 256, 2, 4, torch.float32, device=device)
+        matrices = oracle.random_experts(2, 256, 96, format, device)
+        results.append(fused_moe(x, *matrices, weights, ids).view(torch.int32))
+    assert torch.equal(*results)
+    assert results[0].all()
+
+
 @pytest.mark.parametrize("place", ["cpu", "wave64", pytest.param("gpu", marks=gpu)])
 @pytest.mark.parametrize("dense", range(3), ids=["gate", "up", "down"])
 def test_gguf_and_dense_matrices_mix(place, dense, request, monkeypatch):

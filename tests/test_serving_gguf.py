@@ -70,7 +70,8 @@ def test_a_gguf_agrees_with_transformers(tiny_gguf, tmp_path, model, ranks, argu
         gaps = measure_agreement(server, folder / "dequantized", LENGTHS)
         after_batch = route_counts(server)
         text = server.complete("Hi!!", ANSWER_TOKENS)
-        alone = route_counts(server) - after_batch
+        at_end = route_counts(server)
+    alone = at_end - after_batch
     print(gaps, after_batch - at_start, alone)
 
     for stage in gaps.values():
@@ -87,7 +88,7 @@ def test_a_gguf_agrees_with_transformers(tiny_gguf, tmp_path, model, ranks, argu
 
     # Under graphs these steps are replays, which must be counted too.
     for rank in range(ranks):
-        ran = {route for where, route in after_batch - at_start if where == rank}
+        ran = {route for where, route in at_end - at_start if where == rank}
         assert ran >= expected_routes(setting)
         assert setting != "off" or "grouped" not in ran
         steps = sum(count for (where, _), count in alone.items() if where == rank)

@@ -46,7 +46,7 @@ jobs:
           dirname "$(command -v llama-quantize)" >>"$GITHUB_PATH"
 
       - name: Parity of the grouped and legacy routes
-        run: integration/run.sh test python -m pytest -q -s -m gpu tests/test_mmid_parity.py
+        run: integration/run.sh test python -m pytest -q -m gpu tests/test_mmid_parity.py
 
       - name: Kernels, transports and serving
         if: ${{ !cancelled() }}

@@ -18,7 +18,7 @@ Fields = tuple[Tensor, Tensor, Tensor]
 def _split(data: Tensor, width: int) -> Tensor:
     """Bytes [..., n] to their fields of `width` bits, lowest first: [..., 8 / width, n]."""
     shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=data.device)
-    return (data.unsqueeze(-2) >> shifts[:, None]) & (2**width - 1)
+    return (data.unsqueeze(-2) >> shifts[:, None]) & ((1 << width) - 1)
 
 
 def _quants(data: Tensor, run: int, width: int) -> Tensor:
@@ -140,7 +140,7 @@ def dequantize(packed: Tensor, format: str, rows: int, cols: int) -> Tensor:
         weights = d * scales.view(torch.int8).view(-1, 16, 1) * centred.view(-1, 16, GROUP // 2)
     else:
         scale, minimum = _six_bit_scales(headers.view(-1, layout.header_bytes))
-        weights = scale * (centred.view(-1, 8, GROUP) + 2 ** (layout.bits - 1)) - minimum
+        weights = scale * (centred.view(-1, 8, GROUP) + (1 << layout.bits - 1)) - minimum
     return weights.view(-1, num_steps(cols) * STEP)[:rows, :cols]
 
 

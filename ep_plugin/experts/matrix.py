@@ -57,6 +57,8 @@ class ExpertMatrix:
         if format not in gguf.FORMATS:
             raise ValueError(f"only GGUF formats are packed; use ExpertMatrix(data, {format!r})")
         _check_data(data, format)
+        if cols % (block := gguf.FORMATS[format].block):
+            raise ValueError(f"{format} rows are whole blocks of {block}, and cols is {cols}")
         check_packed(data, format, rows, cols)
         matrix = cls.__new__(cls)
         matrix._describe(data, format, rows, cols, None)

@@ -15,9 +15,6 @@ Setting = Literal["auto", "on", "off"]
 
 # Up to this many tokens, `grouped` reads every expert once whatever the routing.
 DECODE_TOKENS = 16
-# The mean number of pairs for each expert above which `tiled` is faster, measured on an H200.
-GROUPED_LIMIT = 10.0
-PER_PAIR_LIMIT = 2.0
 
 _RDNA3_RDNA4_CDNA = re.compile(r"gfx(11[05]\w|120\w|908|90a|9[45]\w)")
 _latest = threading.local()
@@ -33,6 +30,17 @@ class Batch(NamedTuple):
         return self.tokens * self.topk / self.num_experts
 
 
+class Limits(NamedTuple):
+    """The mean number of pairs for each expert above which `tiled` is faster than a route."""
+
+    per_pair: float
+    grouped: float
+
+
+# Both were measured on an H200: for csrc/mma.cu, and for the Triton kernel that other GPUs use.
+MMA_LIMITS, TRITON_LIMITS = Limits(0.6, 4.5), Limits(1.5, 16)
+
+
 def choose_route(device: Device, formats: Sequence[str], batch: Batch, setting: Setting) -> Route:
     if device.arch == "cpu":
         return Route("reference", "cpu")
@@ -40,10 +48,11 @@ def choose_route(device: Device, formats: Sequence[str], batch: Batch, setting: 
         return Route("tiled", "format")
     if batch.tokens == 1:
         return Route("per_pair", "one_token")
-    if batch.tokens > DECODE_TOKENS and batch.pairs_per_expert > GROUPED_LIMIT:
+    limits = MMA_LIMITS if device.has_int8_mma else TRITON_LIMITS
+    if batch.tokens > DECODE_TOKENS and batch.pairs_per_expert > limits.grouped:
         return Route("tiled", "large_batch")
     if reason := _why_legacy(device, setting):
-        return Route("per_pair" if batch.pairs_per_expert <= PER_PAIR_LIMIT else "tiled", reason)
+        return Route("per_pair" if batch.pairs_per_expert <= limits.per_pair else "tiled", reason)
     return Route("grouped", "default" if setting == "auto" else "opted_in")
 
 

@@ -119,7 +119,7 @@ class Experts:
 
 def token_counts_for_every_kernel(topk: int, num_experts: int, max_tokens: int) -> list[int]:
     """The fewest tokens past each limit at which the route or the tiling can change."""
-    limits = (*LIMITS[:-1], routes.PER_PAIR_LIMIT, routes.GROUPED_LIMIT)
+    limits = (*LIMITS[:-1], *routes.MMA_LIMITS, *routes.TRITON_LIMITS)
     counts = {floor(limit * num_experts / topk) + 1 for limit in limits}
     counts |= {1, 2, routes.DECODE_TOKENS + 1}
     return sorted(count for count in counts if count <= max_tokens)

@@ -66,11 +66,10 @@ RDNA3: dict[str, Table] = {
 }
 
 # For GPUs that csrc/mma.cu does not run on. Not tuned: chosen not to spill on any of AMD's.
+# Triton 3.6 fails to compile 64 pairs for sm_90 unless they are transposed.
 GGUF: Table = (
-    (Tiling(16, 32, 128, 4, 2), Tiling(16, 64, 128, 4, 2)),
-    (Tiling(16, 32, 128, 4, 2), Tiling(16, 64, 128, 4, 2)),
-    (Tiling(32, 64, 128, 8, 2), Tiling(32, 64, 128, 8, 2)),
-    (Tiling(64, 64, 128, 8, 2), Tiling(64, 64, 128, 8, 2)),
+    *[(Tiling(32, 64, 128, 8, 1), Tiling(32, 64, 128, 8, 1))] * 3,
+    (Tiling(64, 32, 128, 8, 1, 1), Tiling(64, 64, 128, 8, 1, 1)),
 )
 
 # For FP32, and for a mix of formats or types. It is right for all of them, and fast for none.

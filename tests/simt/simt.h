@@ -114,13 +114,6 @@ Bytes load_once(const Bytes* source) {
   return *source;
 }
 
-// Reads both ends, so that a guard page catches a stray one.
-inline void prefetch_to_l2(const void* source, int bytes) {
-  if ((reinterpret_cast<uintptr_t>(source) | bytes) % 16) trap();
-  for (int offset : {0, bytes - 1})
-    static_cast<void>(+static_cast<const volatile char*>(source)[offset]);
-}
-
 inline void let_next_kernel_start() {}
 inline void wait_for_last_kernel() {}
 inline void backoff() { simt::spin(); }

@@ -1,6 +1,7 @@
 """Compiles, for a GPU that is not here, every Triton kernel that a layer reaches.
 
 usage: python -m support.compile_triton ARCH KIND...      (prints a line of JSON for each kernel)
+A KIND is a format, or that of gate and up + that of down.
 The real launch code runs, so the kernels have the specializations that they have in serving.
 """
 
@@ -71,9 +72,11 @@ def main(arch, *kinds):
         setattr(triton_kernels, name, CompileOnly(getattr(triton_kernels, name)))
     extension._module = MagicMock(DEVICE_TYPE="cpu")
     matrix.describe = lambda device: Device(arch, arch)
+    Device.has_int8_mma = False  # so that GGUF prefill is Triton's everywhere
 
     for kind in kinds:
-        gate, down = make(kind, INNER, HIDDEN), make(kind, HIDDEN, INNER)
+        first, _, second = kind.partition("+")
+        gate, down = make(first, INNER, HIDDEN), make(second or first, HIDDEN, INNER)
         for tokens in token_counts_for_every_kernel(TOPK, EXPERTS, 4096):
             x = torch.empty(tokens, HIDDEN, dtype=torch.bfloat16)
             ids = torch.zeros(tokens, TOPK, dtype=torch.int32)
