@@ -18,7 +18,7 @@ from ep_plugin.metrics.routes import Route
 WIDTHS = (1, 2, 4, 8, 9, 16)
 TOKENS = (*WIDTHS, 64, 256, 1024)
 V2_LITE, R1 = Model("V2-Lite", 64, 64, 2048, 1408, 6), Model("R1", 256, 256, 7168, 2048, 8)
-COPIES = {V2_LITE: 4, R1: 1}  # one R1 token alone reads four times an H200's L2
+COPIES = {V2_LITE: 4, R1: 2}
 MAX_TOKENS = {V2_LITE: 1024, R1: 64}
 MAX_ERROR, PEER_MAX_ERROR = 0.02, 0.1  # relative L2; Q8_1 activations alone cost about 0.013
 

@@ -28,15 +28,15 @@ TABLE = [
     (NVIDIA + AMD, ["dense"], [1, 8, 4096], SETTINGS, "tiled", "format"),
     (NVIDIA + AMD, ["q4_k", "q4_k", "fp8_block"], [1, 8], SETTINGS, "tiled", "format"),
     (NVIDIA + AMD + OTHERS, Q4_K_M, [1], SETTINGS, "per_pair", "one_token"),
-    (NVIDIA + AMD + OTHERS, Q4_K_M, [1024, 10**6], SETTINGS, "tiled", "large_batch"),
+    (NVIDIA + AMD + OTHERS, Q4_K_M, [2048, 10**6], SETTINGS, "tiled", "large_batch"),
     (NVIDIA, Q4_K_M, [2, 8, 9, 16, 17, 128], ["auto"], "grouped", "default"),
     (NVIDIA + AMD, Q4_K_M, [2, 8, 9, 16, 17, 128], ["on"], "grouped", "opted_in"),
     (NVIDIA + AMD + OTHERS, Q4_K_M, [2, 16], ["off"], "per_pair", "opted_out"),
-    (NVIDIA + AMD + OTHERS, Q4_K_M, [128], ["off"], "tiled", "opted_out"),
+    (["sm_75", *AMD, *OTHERS], Q4_K_M, [512], ["off"], "tiled", "opted_out"),
     (AMD, Q4_K_M, [2, 16], ["auto"], "per_pair", "not_opted_in"),
-    (AMD, Q4_K_M, [128], ["auto"], "tiled", "not_opted_in"),
+    (AMD, Q4_K_M, [512], ["auto"], "tiled", "not_opted_in"),
     (OTHERS, Q4_K_M, [2, 16], ["auto", "on"], "per_pair", "unsupported_gpu"),
-    (OTHERS, Q4_K_M, [128], ["auto", "on"], "tiled", "unsupported_gpu"),
+    (OTHERS, Q4_K_M, [512], ["auto", "on"], "tiled", "unsupported_gpu"),
     # The integer matrix cores take over earlier than Triton's kernel does.
     (["sm_80", "sm_90"], Q4_K_M, [256], ["on"], "tiled", "large_batch"),
     (["sm_75", *AMD], Q4_K_M, [256], ["on"], "grouped", "opted_in"),
@@ -96,7 +96,7 @@ def test_the_device_counts_each_call_once(place, request, monkeypatch):
     monkeypatch.setattr(swiglu, "SCRATCH_BYTES", 1)  # chunks of 16 tokens
     experts = Experts(*random_experts(2, 64, 32, "q8_0", device), grouped_mmid="on")
     timers = Timers(torch.device(device))
-    for tokens in (1, 2, 16, 40, 0):
+    for tokens in (1, 2, 16, 50, 0):
         x, weights, ids = random_batch(tokens, 64, 2, 2, torch.float16, device=device)
         experts.run(x, weights, ids, torch.empty_like(x), timers.span("experts", 1))
     if device == "cuda":

@@ -133,6 +133,7 @@ def dequantize(packed: Tensor, format: str, rows: int, cols: int) -> Tensor:
         for part, run in zip(parts, _runs(layout), strict=True)
     )
     centred = _from_pieces(pieces, layout.bits).view(torch.int8) >> 8 - layout.bits
+    weights: Tensor
     if layout.scales == Scales.HALF:
         weights = centred.view(-1, GROUP) * scales.view(torch.float16).float().view(-1, 1)
     elif layout.scales == Scales.INT8:

@@ -38,7 +38,7 @@ class Limits(NamedTuple):
 
 
 # Both were measured on an H200: for csrc/mma.cu, and for the Triton kernel that other GPUs use.
-MMA_LIMITS, TRITON_LIMITS = Limits(0.6, 4.5), Limits(1.5, 16)
+MMA_LIMITS, TRITON_LIMITS = Limits(0.6, 4.5), Limits(8, 48)
 
 
 def choose_route(device: Device, formats: Sequence[str], batch: Batch, setting: Setting) -> Route:

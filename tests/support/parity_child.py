@@ -15,22 +15,23 @@ from support import harness, oracle
 
 FORMATS = ("q4_0", "q8_0", "q4_k", "q5_k", "q6_k")
 WIDTHS = (2, 4, 8, 9, 16)
-# Few enough experts that the legacy side takes per_pair at some widths and tiled at others.
-EXPERTS, TOPK, HIDDEN = 16, 2, 2048
+TOPK, HIDDEN = 2, 2048
 
 
 def run_cases(device):
     """For each format and width, a route and a result for each function. A whole layer of real
     size is too slow to simulate."""
     whole = device == "cuda"
+    # So that the legacy side takes per_pair at some widths and tiled at others.
+    experts = 16 if matrix.describe(torch.device(device)).has_int8_mma else 2
     cases = {}
     for format in FORMATS:
         gate, up, down = oracle.random_experts(
-            EXPERTS, HIDDEN, 1408 if whole else 64, format, device
+            experts, HIDDEN, 1408 if whole else 64, format, device
         )
         for width in WIDTHS:
             x, weights, ids = oracle.random_batch(
-                width, HIDDEN, EXPERTS, TOPK, torch.float16, width, device
+                width, HIDDEN, experts, TOPK, torch.float16, width, device
             )
             ids[-1] = torch.tensor([-1, int(ids[0, 0])])
             results = cases[format, width] = [(mul_mat_id(gate, x, ids).cpu(), last_route().name)]
