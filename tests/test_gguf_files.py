@@ -112,12 +112,22 @@ def test_a_multi_token_prediction_layer_is_left_out(small, changed):
     assert_same_weights(path, small.parent / "dequantized")
 
 
-def test_a_v3_without_groups_is_served_with_a_warning(changed, caplog):
-    path = changed(
-        {"deepseek2.expert_group_count": None, "deepseek2.expert_group_used_count": None}
-    )
-    assert model_config(Checkpoint.open(path))["n_group"] == 1
-    assert '--hf-overrides \'{"n_group": 8' in caplog.text
+@pytest.mark.parametrize(
+    ("experts", "gating", "routing"),
+    [
+        (256, 2, (8, 4, "noaux_tc")),
+        (160, None, (8, 3, "group_limited_greedy")),
+        (64, None, (1, 1, "greedy")),
+    ],
+    ids=["v3", "v2", "v2-lite"],
+)
+def test_a_file_without_groups_gets_deepseeks(changed, caplog, experts, gating, routing):
+    keys = {"group_count": None, "group_used_count": None, "count": experts, "gating_func": gating}
+    biases = {} if gating else {f"blk.{layer}.exp_probs_b.bias": None for layer in (1, 2)}
+    path = changed({f"deepseek2.expert_{key}": value for key, value in keys.items()}, biases)
+    config = model_config(Checkpoint.open(path))
+    assert (config["n_group"], config["topk_group"], config["topk_method"]) == routing
+    assert ("names no expert groups" in caplog.text) == (experts != 64)
 
 
 @pytest.mark.parametrize("kind", ["q3_k", "q4_1", "iq4_nl", "f16"])
@@ -149,6 +159,7 @@ def test_shards_that_are_missing_swapped_renamed_or_short(small, tmp_path):
     assert f"lacks {third.name}" in refusal(first)
     shutil.copy(second, third)
     assert f"{third} holds shard 2" in refusal(first)
+    assert "Join the pieces" in refusal(shutil.copy(first, tmp_path / "model.gguf.part1of2"))
     assert "there is no file" in refusal(tmp_path / "absent.gguf")
 
 
@@ -163,6 +174,7 @@ def test_shards_that_are_missing_swapped_renamed_or_short(small, tmp_path):
         ({"deepseek2.expert_count": 4}, {}, "ffn_gate_inp.weight is [5, 256], where the model"),
         ({"deepseek2.attention.kv_lora_rank": None}, {}, "no deepseek2.attention.kv_lora_rank"),
         ({"deepseek2.expert_gating_func": 3}, {}, "expert_gating_func 3"),
+        ({"deepseek2.expert_gating_func": None}, {}, "a routing bias but no sigmoid"),
         ({"deepseek2.rope.scaling.type": "linear"}, {}, "RoPE scaling is linear"),
         ({"deepseek2.attention.temperature_scale": 0.1}, {}, "scales attention by position"),
     ],
@@ -191,10 +203,12 @@ def test_files_that_differ_in_a_format_get_different_folders(small, tmp_path):
 
 
 BOS, EOS, USER = (f"<\uff5c{name}\uff5c>" for name in ("begin\u2581of", "end\u2581of", "User"))
+TOOL = "<\uff5ctool\u2581sep\uff5c>"
 PIECES = [
     "the", "Expert", "it's", " ", " ", "  ", "\t", "\n", "\r\n", "7", "2048", "3.14", "...", "(x)",
     "#define", "_", "naïve", "e\u0301", "Привет", "բարեւ", "مرحبا", "हिन्दी", "专家", "ひらがな",
     "한국어", "。", "\uff0c", "“", "€", "½", "🙂", "\U0001d400", "\u00a0", USER, EOS,
+    TOOL,
 ]  # fmt: skip
 
 
@@ -209,8 +223,8 @@ def test_the_tokenizer_agrees_with_llama_cpp(changed, tmp_path, rule, add_bos):
     learner.train_from_iterator([text], trainer)
     learnt = json.loads(learner.to_str())["model"]
     keys = {
-        "pre": rule, "tokens": [BOS, EOS, *learnt["vocab"], USER],
-        "token_type": [3, 3, *[1] * len(learnt["vocab"]), 4],
+        "pre": rule, "tokens": [BOS, EOS, *learnt["vocab"], USER, TOOL],
+        "token_type": [3, 3, *[1] * len(learnt["vocab"]), 4, 3],
         "merges": [" ".join(pair) for pair in learnt["merges"]],
         "bos_token_id": 0, "eos_token_id": 1, "add_bos_token": add_bos,
     }  # fmt: skip

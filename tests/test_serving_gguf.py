@@ -41,6 +41,8 @@ def expected_routes(setting):
         return {"reference"}
     device = describe(torch.device("cuda"))
     grouped = setting == "on" or (setting == "auto" and not device.is_amd)
+    if grouped and not device.has_int8_mma:  # these batches may all be too small for Triton
+        return {"grouped"}
     return {"tiled", "grouped" if grouped else "per_pair"}
 
 

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file
+from support import gguf_files
 from support.in_vllm import become_worker
 from support.processes import Processes
 
@@ -180,6 +181,24 @@ def test_arguments_that_do_not_fit_a_gguf(in_worker, arguments, message):
     assert message in in_worker(refusal, arguments)
 
 
+def without_groups(worker, path, folder):
+    metadata, tensors = gguf_files.read(path)
+    kept = {key: value for key, value in metadata.items() if "expert_group" not in key}
+    path = gguf_files.write(folder / "ungrouped.gguf", kept, tensors)
+    assert "names no expert groups. Copy them" in refusal(worker, path)
+    config = configure(worker, path, hf_overrides={"n_group": 1, "topk_group": 1})
+    assert config.model_config.hf_config.n_group == 1
+
+
+def test_unknown_expert_groups_must_be_given(in_worker, tmp_path):
+    in_worker(without_groups, tmp_path)
+
+
+def unusable_cache(worker, path):
+    with mock.patch.dict(os.environ, VLLM_CACHE_ROOT=str(path)):
+        assert "Not a directory. Set VLLM_CACHE_ROOT" in refusal(worker, path)
+
+
 def without_a_package(worker, path):
     for package in ("gguf", "vllm_gguf_plugin"):
         with mock.patch.dict("sys.modules", {package: None}):
@@ -233,7 +252,14 @@ def grouped_mmid_settings(worker, path):
 
 @pytest.mark.parametrize(
     "case",
-    [without_a_package, not_a_file, changed_kernels, tp_that_cuts_a_block, grouped_mmid_settings],
+    [
+        unusable_cache,
+        without_a_package,
+        not_a_file,
+        changed_kernels,
+        tp_that_cuts_a_block,
+        grouped_mmid_settings,
+    ],
 )
 def test_what_cannot_run_stops_the_load(in_worker, case):
     in_worker(case)

@@ -97,6 +97,8 @@ class _HeaderReader(gguf.GGUFReader):
 def _shard_paths(path: Path) -> list[Path]:
     if not path.is_file():
         raise LoadError(f"there is no file {path}. Give the path of a GGUF file on this machine.")
+    if re.search(r"\.gguf\.part\d+of\d+$", path.name):
+        raise LoadError(f"{path} is one piece of a file. Join the pieces with cat, in their order.")
     match = _SHARD_NAME.fullmatch(path.name)
     if match is None:
         return [path]

@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 _MEND = "Name the original model's configuration with --hf-config-path."
 _SCORING = {ExpertGatingFuncType.SOFTMAX: "softmax", ExpertGatingFuncType.SIGMOID: "sigmoid"}
+# For files from before llama.cpp stored expert groups: V3 and R1, and V2.
+_PUBLISHED_GROUPS = {("sigmoid", 256): (8, 4), ("softmax", 160): (8, 3)}
 
 
 class _Keys:
@@ -109,22 +111,44 @@ def _routing(keys: _Keys, has_bias: bool) -> dict[str, Any]:
     gating = keys.get("expert_gating_func") or ExpertGatingFuncType.SOFTMAX  # older than V3
     if gating not in _SCORING:
         raise LoadError(f"the GGUF's expert_gating_func {gating} is not DeepSeek's. {_MEND}")
-    groups = keys.get("expert_group_count") or 1
-    if has_bias and keys.get("expert_group_count") is None:
-        logger.warning(
-            "ep-plugin: the GGUF names no expert groups, so tokens are routed without them, as in "
-            "llama.cpp. For V3's and R1's own routing add --hf-overrides "
-            """'{"n_group": 8, "topk_group": 4}'."""
-        )
-    unbiased_method = "group_limited_greedy" if groups > 1 else "greedy"
+    if has_bias and gating != ExpertGatingFuncType.SIGMOID:
+        raise LoadError(f"the GGUF has a routing bias but no sigmoid expert_gating_func. {_MEND}")
+    groups, chosen = _groups(keys, _SCORING[gating], has_bias)
+    unbiased_method = "greedy" if groups == 1 else "group_limited_greedy"
     return {
         "n_routed_experts": keys["expert_count"],
         "n_shared_experts": keys.get("expert_shared_count") or None,
         "num_experts_per_tok": keys["expert_used_count"],
         "n_group": groups,
-        "topk_group": keys["expert_group_used_count"] if groups > 1 else 1,
+        "topk_group": chosen,
         "scoring_func": _SCORING[gating],
         "topk_method": "noaux_tc" if has_bias else unbiased_method,
         "norm_topk_prob": keys.get("expert_weights_norm", False),
         "routed_scaling_factor": keys.get("expert_weights_scale") or 1.0,
     }
+
+
+def _groups(keys: _Keys, scoring: str, has_bias: bool) -> tuple[int | None, int | None]:
+    """How many groups the experts form, and how many of them a token may use. None if unknown."""
+    if (groups := keys.get("expert_group_count")) is not None:
+        return (groups, keys["expert_group_used_count"]) if groups > 1 else (1, 1)
+    if published := _PUBLISHED_GROUPS.get((scoring, keys["expert_count"])):
+        logger.warning(
+            "ep-plugin: the GGUF names no expert groups. Unless --hf-overrides has others, those "
+            "of DeepSeek's models of this shape are used: n_group %d and topk_group %d.",
+            *published,
+        )
+        return published
+    return (None, None) if has_bias else (1, 1)
+
+
+def check_groups(config: Any) -> None:
+    """Of the final configuration. Routing without its groups, a model gives other tokens."""
+    if getattr(config, "topk_method", None) == "noaux_tc" and None in (
+        config.n_group,
+        config.topk_group,
+    ):
+        raise LoadError(
+            "the GGUF names no expert groups. Copy them from the original model's config.json: "
+            """--hf-overrides '{"n_group": ..., "topk_group": ...}'."""
+        )

@@ -39,6 +39,15 @@ _SPLITS = {
 }
 
 
+# llama.cpp's converter makes control tokens of these. To DeepSeek they are text, which vLLM's tool
+# parsers look for in an answer.
+_TEXT_MARKERS = tuple(f"<\uff5c{name}" for name in ("tool", "fim", "User", "Assistant"))
+
+
+def _is_special(token: str, kind: int) -> bool:
+    return kind == TokenType.CONTROL and not token.startswith(_TEXT_MARKERS)
+
+
 def build_tokenizer(metadata: dict[str, Any]) -> Any:
     def get(key: str, default: Any = None) -> Any:
         return metadata.get(f"tokenizer.ggml.{key}", default)
@@ -61,7 +70,7 @@ def build_tokenizer(metadata: dict[str, Any]) -> Any:
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_tokens(
         [
-            AddedToken(token, normalized=False, special=kind == TokenType.CONTROL)
+            AddedToken(token, normalized=False, special=_is_special(token, kind))
             for token, kind in zip(tokens, get("token_type"), strict=True)
             if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
         ]

@@ -32,7 +32,7 @@ class Runtime:
         return cls._latest
 
     def __init__(self, config: Any, options: Options) -> None:
-        _log_as_vllm_does()
+        log_as_vllm_does()
         self.lifecycle = Lifecycle(config)
         self._config = config
         self._options = options
@@ -111,7 +111,7 @@ class Runtime:
             logger.warning("ep-plugin: this release has never run on an AMD GPU; check its output.")
 
 
-def _log_as_vllm_does() -> None:
+def log_as_vllm_does() -> None:
     """vLLM configures only its own loggers, so our lines would not be shown."""
     ours, theirs = logging.getLogger("ep_plugin"), logging.getLogger("vllm")
     if theirs.handlers and not ours.handlers:

@@ -1,6 +1,7 @@
 """Turns the arguments of `vllm serve model.gguf` into a configuration that loads it."""
 
 import copy
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -8,30 +9,42 @@ from typing import Any
 from vllm import envs
 
 from ep_plugin.engines.gguf.checkpoint import Checkpoint
-from ep_plugin.engines.gguf.config import check_architecture
+from ep_plugin.engines.gguf.config import check_architecture, check_groups
 from ep_plugin.engines.gguf.folder import write_model_folder
 from ep_plugin.engines.gguf.weights import find_weights
+from ep_plugin.engines.vllm.runtime import log_as_vllm_does
 from ep_plugin.engines.vllm.seam import GGUF_FORMAT
 from ep_plugin.engines.vllm.support import refuse_any
+from ep_plugin.errors import LoadError
 
 _SPECULATION_WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix")
+
+logger = logging.getLogger(__name__)
 
 
 def configure(given: Any, create_engine_config: Callable[[Any], Any]) -> Any:
     """Whatever is wrong with the file is found here, before any worker starts."""
     _check(given)
+    log_as_vllm_does()
+    logger.info("ep-plugin: reading the header of %s", given.model)
     checkpoint = Checkpoint.open(Path(given.model))
     check_architecture(checkpoint)
 
     args = copy.copy(given)
     if args.tokenizer == args.model:
         args.tokenizer = None
-    folder = write_model_folder(
-        checkpoint,
-        Path(envs.VLLM_CACHE_ROOT, "ep_plugin", "gguf"),
-        config=args.hf_config_path is None,
-        tokenizer=args.tokenizer is None and not args.skip_tokenizer_init,
-    )
+    cache = Path(envs.VLLM_CACHE_ROOT, "ep_plugin", "gguf")
+    try:
+        folder = write_model_folder(
+            checkpoint,
+            cache,
+            config=args.hf_config_path is None,
+            tokenizer=args.tokenizer is None and not args.skip_tokenizer_init,
+        )
+    except OSError as error:
+        raise LoadError(
+            f"{cache} cannot be written: {error.strerror}. Set VLLM_CACHE_ROOT to another folder."
+        ) from None
     args.served_model_name = args.served_model_name or given.model
     args.model = str(folder)
     args.quantization = args.load_format = GGUF_FORMAT
@@ -46,6 +59,7 @@ def configure(given: Any, create_engine_config: Callable[[Any], Any]) -> Any:
             "Give --hf-config-path that of DeepSeek V2, V3 or R1",
         )
     )
+    check_groups(hf_config)
     config.quant_config.weights = find_weights(checkpoint.tensors, hf_config)
     return config
 

@@ -30,6 +30,12 @@ class _Part:
     name: str
     type: int
     tensors: list[tuple[StoredTensor, int]]  # with the number of rows
+    rows: int = 0  # of them all
+
+    def weight(self, layer: Any) -> Tensor:
+        """Without the spare rows. They are in the parameter, so that offloading keeps them."""
+        parameter: Tensor = getattr(layer, self.name)
+        return parameter[: self.rows]
 
 
 class PackedLinearMethod(LinearMethodBase):
@@ -53,15 +59,16 @@ class PackedLinearMethod(LinearMethodBase):
             if not self._parts or self._parts[-1].type != tensor.type:
                 self._parts.append(_Part(f"blocks_{len(self._parts)}", int(tensor.type), []))
             self._parts[-1].tensors.append((tensor, rows))
+            self._parts[-1].rows += rows
         for part in self._parts:
-            rows, spare = sum(rows for _, rows in part.tensors), -(-_TILE_COLS // self._cols)
+            spare = -(-_TILE_COLS // self._cols)
             row_bytes = part.tensors[0][0].bytes_of(self._cols)
-            data = torch.zeros((rows + spare, row_bytes), dtype=torch.uint8)[:rows]
+            data = torch.zeros((part.rows + spare, row_bytes), dtype=torch.uint8)
             layer.register_parameter(part.name, torch.nn.Parameter(data, requires_grad=False))
 
     def load(self, layer: Any) -> None:
         for part in self._parts:
-            places = getattr(layer, part.name).data.split([rows for _, rows in part.tensors])
+            places = part.weight(layer).split([rows for _, rows in part.tensors])
             for (tensor, rows), place in zip(part.tensors, places, strict=True):
                 shard = torch.from_numpy(np.array(self._shard(layer, tensor, rows)))
                 place[: len(shard)].copy_(shard)  # a vocabulary is padded
@@ -87,7 +94,7 @@ class PackedLinearMethod(LinearMethodBase):
                 parameter.data = dequantize(parameter.numpy(), kind, self._dtype)
 
     def apply(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        outputs = [self._multiply(x, getattr(layer, part.name), part.type) for part in self._parts]
+        outputs = [self._multiply(x, part.weight(layer), part.type) for part in self._parts]
         out = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
         return out if bias is None else out + bias
 
@@ -99,7 +106,7 @@ class PackedLinearMethod(LinearMethodBase):
 
     def embedding(self, layer: Any, ids: Tensor) -> Tensor:
         part = self._parts[0]
-        weight = getattr(layer, part.name)
+        weight = part.weight(layer)
         if self._on_cpu:
             return torch.nn.functional.embedding(ids, weight)
         out: Tensor = apply_gguf_embedding(ids, weight, part.type, self._cols, self._dtype)

@@ -1,11 +1,16 @@
 """Fills a model from the GGUF, one tensor at a time."""
 
+import logging
 from typing import Any
 
 from vllm.model_executor.model_loader.base_loader import BaseModelLoader
+from vllm.platforms import current_platform
+from vllm_gguf_plugin import ops
 
 from ep_plugin.engines.vllm.gguf.experts import GgufExpertsMethod
 from ep_plugin.engines.vllm.gguf.linear import PackedLinearMethod
+
+logger = logging.getLogger(__name__)
 
 
 class GgufLoader(BaseModelLoader):
@@ -21,4 +26,10 @@ class GgufLoader(BaseModelLoader):
                 packed.update(method.tensors)
             if isinstance(method, PackedLinearMethod | GgufExpertsMethod):
                 method.load(module)
+        if packed and not current_platform.is_cpu() and not ops._CUDA_ENABLED:
+            logger.warning(
+                "ep-plugin: vllm-gguf-plugin's extension is off or did not load, so the layers "
+                "outside the routed experts run on its Triton kernels. To have the extension, "
+                "build that plugin from source for this torch."
+            )
         model.load_weights(model.quant_config.weights.dequantized(packed, model_config.dtype))
