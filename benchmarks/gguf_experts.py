@@ -154,9 +154,8 @@ def main() -> None:
         for model in COPIES:
             for format in FACTORS:
                 against_the_peer(model, format, bytes_per_us)
-        print(
-            f"\nThe floor is the touched experts' bytes at a copy's {bytes_per_us / 1e6:.2f} TB/s."
-        )
+        rate = f"{bytes_per_us / 1e6:.2f} TB/s"
+        print(f"\nThe floor is the touched experts' bytes at a copy's {rate}.")
         start_table(WIDTHS[1:])
         for model in COPIES:
             for format in ("q4_k", "q8_0"):

@@ -97,6 +97,18 @@ def test_a_gguf_agrees_with_transformers(tiny_gguf, tmp_path, model, ranks, argu
         assert steps >= ANSWER_TOKENS * NUM_MOE_LAYERS
 
 
+@gpu
+def test_without_vllm_gguf_plugins_extension(tiny_gguf, tmp_path, monkeypatch):
+    """Its Triton kernels do not quantize activations, so the gap is that of our experts."""
+    monkeypatch.setenv("VLLM_GGUF_USE_CUDA", "0")
+    folder = tiny_gguf("v3")
+    with serving.start(folder / "model.gguf", plugin_flag(), tmp_path) as server:
+        gaps = measure_agreement(server, folder / "dequantized")
+    print(gaps)
+    assert all(stage.median <= MEDIAN_LIMIT for stage in gaps.values())
+    assert "run on its Triton kernels" in server.log.read_text()
+
+
 def test_a_dropped_rank_fails_the_limit(tiny_gguf, tmp_path):
     folder, plant = tiny_gguf("v3"), "--worker-extension-cls=support.sabotage.DropRank"
     with serving.start(folder / "model.gguf", [*DP2, plant, *plugin_flag()], tmp_path) as server:

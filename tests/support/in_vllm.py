@@ -56,11 +56,13 @@ class Worker:
 def become_worker(rank, model, store, dp=1, tp=1):
     from vllm.config import set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
+    from vllm.distributed.parallel_state import set_custom_all_reduce
     from vllm.v1.worker.workspace import init_workspace_manager
 
     worker = Worker(rank, model, dp, tp)
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     share_the_gpu()
+    set_custom_all_reduce(False)
     os.environ.update(VLLM_DIST_IDENT=str(os.getppid()), VLLM_ALLREDUCE_USE_SYMM_MEM="0")
     config = worker.config(None)
     # The whole world at once, where vLLM would offset each engine's ranks and use TCP.

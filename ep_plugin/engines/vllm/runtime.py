@@ -8,6 +8,7 @@ import torch
 from vllm.distributed import get_ep_group
 
 from ep_plugin.engines.vllm.lifecycle import Lifecycle
+from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.seam import same_engine
 from ep_plugin.experts import Experts
 from ep_plugin.layer import RoutedLayer
@@ -109,13 +110,3 @@ class Runtime:
         )
         if torch.version.hip:
             logger.warning("ep-plugin: this release has never run on an AMD GPU; check its output.")
-
-
-def log_as_vllm_does() -> None:
-    """vLLM configures only its own loggers, so our lines would not be shown."""
-    ours, theirs = logging.getLogger("ep_plugin"), logging.getLogger("vllm")
-    if theirs.handlers and not ours.handlers:
-        ours.setLevel(theirs.level)
-        ours.propagate = False
-        for handler in theirs.handlers:
-            ours.addHandler(handler)

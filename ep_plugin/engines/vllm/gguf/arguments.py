@@ -12,7 +12,7 @@ from ep_plugin.engines.gguf.checkpoint import Checkpoint
 from ep_plugin.engines.gguf.config import check_architecture, check_groups
 from ep_plugin.engines.gguf.folder import write_model_folder
 from ep_plugin.engines.gguf.weights import find_weights
-from ep_plugin.engines.vllm.runtime import log_as_vllm_does
+from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.seam import GGUF_FORMAT
 from ep_plugin.engines.vllm.support import refuse_any
 from ep_plugin.errors import LoadError

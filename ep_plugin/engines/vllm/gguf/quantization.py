@@ -13,6 +13,7 @@ from ep_plugin.engines.gguf.checkpoint import StoredTensor
 from ep_plugin.engines.gguf.weights import Weights
 from ep_plugin.engines.vllm.gguf.experts import GgufExpertsMethod
 from ep_plugin.engines.vllm.gguf.linear import PackedLinearMethod
+from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.seam import GGUF_FORMAT
 from ep_plugin.options import Options
 
@@ -73,5 +74,6 @@ def _can_stay_packed(layer: Any, tensor: StoredTensor) -> bool:
         why = "this TP size cuts its blocks"
     else:
         return True
+    log_as_vllm_does()
     logger.warning("ep-plugin: %s (%s) is dequantized: %s.", tensor.name, tensor.format, why)
     return False
