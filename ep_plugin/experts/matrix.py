@@ -53,7 +53,7 @@ class ExpertMatrix:
 
     @classmethod
     def from_packed(cls, data: Tensor, format: str, rows: int, cols: int) -> Self:
-        """Uses, in place, the `data` of a GGUF matrix that was built earlier."""
+        """Uses, in place, the `data` of a GGUF matrix that this release has built."""
         if format not in gguf.FORMATS:
             raise ValueError(f"only GGUF formats are packed; use ExpertMatrix(data, {format!r})")
         _check_data(data, format)
