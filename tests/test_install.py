@@ -76,7 +76,7 @@ def test_a_git_url_with_the_gguf_extra_and_no_toolkit(tmp_path):
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Add the source"]):
         run(*git, *command, cwd=source)
-    target = f"ep-plugin[gguf] @ git+file://{source}"
+    target = f"ep-plugin[gguf] @ git+file://localhost{source}"  # older pips want a host here
     assert install_and_use(tmp_path, target, HIPCXX=NOWHERE, CUDACXX=NOWHERE) is None
     assert list(tmp_path.glob("venv/lib/*/site-packages/gguf"))
 
