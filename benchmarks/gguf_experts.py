@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from unittest.mock import patch
 
 import torch
-import torch.nn.functional as F
 from replay import Batch, Layer, Model, checked_error, microseconds, start_table
 from torch import Tensor
 
-from ep_plugin import ExpertMatrix, fused_moe
+from ep_plugin import ExpertMatrix, fused_moe, reference
 from ep_plugin.experts import routes
 from ep_plugin.experts.gguf import FORMATS
 from ep_plugin.metrics.routes import Route
@@ -68,13 +67,7 @@ class Weights:
         return out
 
     def exact(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
-        out = torch.zeros(x.shape)
-        for expert in ids.unique().tolist():
-            tokens, slots = (ids == expert).nonzero(as_tuple=True)
-            gate, up = (x[tokens].float() @ m.dequantize(expert).T for m in (self.gate, self.up))
-            result = (F.silu(gate) * up) @ self.down.dequantize(expert).T
-            out.index_add_(0, tokens, result * weights[tokens, slots, None])
-        return out
+        return reference.fused_moe(x.float(), self.gate, self.up, self.down, weights, ids)
 
 
 def _random(format: str, experts: int, rows: int, cols: int) -> Tensor:

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 from support import gguf_files
 from support.in_vllm import become_worker
-from support.processes import Processes
+from support.processes import Processes, shared_process
 
 from ep_plugin.errors import LoadError
 from integration.demo.tiny_model import WEIGHTS
@@ -121,16 +121,13 @@ def test_each_rank_holds_its_share(tiny_gguf, in_worker, tmp_path):
 
 @pytest.fixture(scope="module")
 def in_worker(tiny_gguf, tmp_path_factory):
-    folder, running = tiny_gguf("small"), []
+    folder = tiny_gguf("small")
 
-    def run(function, *args):
-        if not running or not running[-1].alive:
-            running.append(start(1, folder, tmp_path_factory.mktemp("worker")))
-        return running[-1].run(function, folder / "model.gguf", *args)[0]
+    def start_one():
+        return start(1, folder, tmp_path_factory.mktemp("worker"))
 
-    yield run
-    for worker in running:
-        worker.close()
+    with shared_process(start_one, folder / "model.gguf") as run:
+        yield run
 
 
 def refusal(worker, path, arguments=None, flag=True):

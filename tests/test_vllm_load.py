@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from support.in_vllm import become_worker
-from support.processes import Processes
+from support.processes import Processes, shared_process
 
 from ep_plugin.errors import LoadError
 
@@ -16,16 +16,11 @@ ROUTED = "vllm.model_executor.layers.fused_moe.routed_experts.RoutedExperts"
 
 @pytest.fixture(scope="module")
 def in_worker(tiny, tmp_path_factory):
-    running = []
+    def start():
+        return Processes(1, become_worker, tiny("v3"), tmp_path_factory.mktemp("worker") / "store")
 
-    def run(function, *args):
-        if not running or not running[-1].alive:
-            store = tmp_path_factory.mktemp("worker") / "store"
-            running.append(Processes(1, become_worker, tiny("v3"), store))
-        return running[-1].run(function, *args)[0]
-
-    yield run
-    running[-1].close()
+    with shared_process(start) as run:
+        yield run
 
 
 def methods(model):

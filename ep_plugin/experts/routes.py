@@ -66,9 +66,7 @@ def _why_legacy(device: Device, setting: Setting) -> Reason | None:
 
 def why_not_grouped(device: Device) -> str | None:
     """Why the grouped route cannot be turned on for this GPU, or None if it can."""
-    if device.arch.startswith("sm_") and int(device.arch[3:]) >= 75:
-        return None
-    if _RDNA3_RDNA4_CDNA.fullmatch(device.arch):
+    if device.sm >= 75 or _RDNA3_RDNA4_CDNA.fullmatch(device.arch):
         return None
     return f"grouped MMID needs NVIDIA Turing or later, RDNA3, RDNA4 or CDNA, not {device.arch}"
 

@@ -15,9 +15,14 @@ class Device:
         return self.arch.startswith("gfx")
 
     @property
+    def sm(self) -> int:
+        """NVIDIA's compute capability, such as 90. Zero for other devices."""
+        return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
+
+    @property
     def has_int8_mma(self) -> bool:
         """Whether csrc/mma.cu runs here."""
-        return self.arch.startswith("sm_") and int(self.arch[3:]) >= 80
+        return self.sm >= 80
 
     def why_no_fp8(self) -> str | None:
         """Why FP8-block experts cannot run here, or None if they can."""
@@ -25,7 +30,7 @@ class Device:
             return "FP8 on gfx942 is not supported yet: it needs the FNUZ encoding"
         if self.is_amd and not self.arch.startswith(("gfx95", "gfx12")):
             return f"FP8 needs gfx950 or RDNA4 among AMD GPUs, and this one is {self.arch}"
-        if self.arch.startswith("sm_") and int(self.arch[3:]) < 89:
+        if 0 < self.sm < 89:
             return f"FP8 needs sm_89 or later among NVIDIA GPUs, and this one is {self.arch}"
         return None
 

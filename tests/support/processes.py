@@ -4,6 +4,7 @@ import faulthandler
 import multiprocessing
 import os
 import traceback
+from contextlib import contextmanager
 from multiprocessing.connection import wait
 
 import torch
@@ -90,3 +91,22 @@ class Processes:
 
     def __exit__(self, *_):
         self.close()
+
+
+@contextmanager
+def shared_process(start, *leading):
+    """Gives run(f, *args), which is f(context, *leading, *args) in the one process of start(). That
+    is started on first use, and again after a failure."""
+    running = None
+
+    def run(function, *args):
+        nonlocal running
+        if running is None or not running.alive:
+            running = start()
+        return running.run(function, *leading, *args)[0]
+
+    try:
+        yield run
+    finally:
+        if running is not None:
+            running.close()

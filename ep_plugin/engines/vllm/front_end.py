@@ -8,7 +8,6 @@ import re
 import sys
 from functools import wraps
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any
 
 from ep_plugin.engines.vllm import seam
@@ -29,9 +28,8 @@ def watch_for_gguf() -> None:
         options = read_options(self.additional_config) if _is_gguf(self.model) else None
         if options is None:
             return stock(self, *args, **kwargs)
-        seam.check_gguf(options)
-        configure = resolve_name("ep_plugin.engines.vllm.gguf.arguments:configure")
-        return configure(self, lambda changed: stock(changed, *args, **kwargs))
+        arguments = seam.import_gguf_arguments(options)
+        return arguments.configure(self, lambda changed: stock(changed, *args, **kwargs))
 
     engine_args.create_engine_config = create_engine_config
 

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any
@@ -83,8 +84,8 @@ def take_over(config: Any, options: Options) -> None:
         )
 
 
-def check_gguf(options: Options) -> None:
-    """Before anything of ours that needs the `gguf` extra is imported."""
+def import_gguf_arguments(options: Options) -> Any:
+    """Our gguf.arguments module, once the packages that it imports have been checked."""
     for package in ("gguf", "vllm_gguf_plugin"):
         if find_spec(package) is None:
             raise LoadError(f"serving a GGUF needs {package.replace('_', '-')}. {_INSTALL_GGUF}")
@@ -96,7 +97,7 @@ def check_gguf(options: Options) -> None:
             raise LoadError(
                 f"gguf or vllm-gguf-plugin has changed its interface: {error}. {_INSTALL_GGUF}"
             ) from error
-        resolve_name("ep_plugin.engines.vllm.gguf.arguments:configure")
+        return import_module("ep_plugin.engines.vllm.gguf.arguments")
 
 
 def is_ours(module: object) -> bool:

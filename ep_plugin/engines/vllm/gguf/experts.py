@@ -9,6 +9,7 @@ from ep_plugin.engines.gguf.weights import Weights
 from ep_plugin.engines.vllm.method import PluginMethod
 from ep_plugin.engines.vllm.support import refuse_any, resolve_grouped_mmid
 from ep_plugin.experts import ExpertMatrix, Experts
+from ep_plugin.ops.packed import LAYOUTS
 from ep_plugin.options import Options
 
 _LOADED_AT_ONCE = 64 << 20  # bytes, or one expert
@@ -28,10 +29,8 @@ class GgufExpertsMethod(PluginMethod):
 
     def create_weights(self, layer: Any, num_experts: int, *args: Any, **kwargs: Any) -> None:
         for role, (rows, cols) in self._shapes.items():
-            tensor = self._stored[role].tensor
-            blank = torch.zeros((1, rows, tensor.bytes_of(cols)), dtype=torch.uint8)
-            packed = ExpertMatrix(blank, tensor.format).data
-            data = packed.new_empty((num_experts, *packed.shape[1:]))
+            shape = LAYOUTS[self._stored[role].tensor.format].shape(rows, cols)
+            data = torch.empty((num_experts, *shape), dtype=torch.uint8)
             parameter = torch.nn.Parameter(data, requires_grad=False)
             layer.register_parameter(f"{role}_blocks", parameter)
 
