@@ -35,5 +35,6 @@ class RoutedLayer:
             delivery.topk_ids,
             delivery.results,
             self.timers.span("experts", bound),
+            delivery.scales,
         )
         return self.transport.combine(delivery, self.timers.span("combine", bound))

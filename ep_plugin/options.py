@@ -61,16 +61,9 @@ class Options(msgspec.Struct, frozen=True):
 
 # Options with values that are valid but not built, and the values that work.
 _AVAILABLE: dict[str, tuple[object, ...]] = {
-    "transport": ("auto", "local", "peer", "collective"),
-    "wire": ("auto", "bf16"),
-    "family": ("auto", "ll"),
-    "ll_max_tokens": (512,),
     "experts": ("auto", "plugin"),
     "profile": (None,),
     "require_profile": (False,),
-    "geometry.num_qp": (None,),
-    "geometry.dispatch.rdma_blocks": (None,),
-    "geometry.combine.rdma_blocks": (None,),
     "metrics.port": (None,),
     "metrics.per_layer": (False,),
     "metrics.per_expert": (False,),

@@ -21,13 +21,22 @@ FP8_MAX = 448.0
 FP8_MIN_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
 
 
-def round_to_fp8(x: Tensor) -> Tensor:
-    """FP32 [rows, cols] as it is after FP8 quantization with a scale for each 128 columns."""
-    rows, cols = x.shape
-    groups = F.pad(x, (0, -cols % FP8_BLOCK)).view(rows, -1, FP8_BLOCK)
-    scale = groups.abs().amax(-1, keepdim=True).clamp(min=FP8_MIN_AMAX) * (1 / FP8_MAX)
-    rounded = (groups / scale).to(torch.float8_e4m3fn).float() * scale
-    return rounded.flatten(1)[:, :cols]
+def quantize_fp8(x: Tensor, encoding: torch.dtype) -> tuple[Tensor, Tensor]:
+    """x [rows, cols] as e4m3fn or e4m3fnuz codes, and an FP32 scale for each 128 columns."""
+    cols = x.shape[1]
+    groups = F.pad(x.float(), (0, -cols % FP8_BLOCK)).unflatten(1, (-1, FP8_BLOCK))
+    scales = groups.abs().amax(-1).clamp(min=FP8_MIN_AMAX) * (1 / torch.finfo(encoding).max)
+    codes = (groups / scales[..., None]).flatten(1)[:, :cols]
+    return codes.to(encoding).contiguous(), scales
+
+
+def dequantize_fp8(codes: Tensor, scales: Tensor) -> Tensor:
+    return codes.float() * scales.repeat_interleave(FP8_BLOCK, 1)[:, : codes.shape[1]]
+
+
+def round_to_fp8(x: Tensor, encoding: torch.dtype = torch.float8_e4m3fn) -> Tensor:
+    """x [rows, cols] as it is after FP8 quantization, in FP32."""
+    return dequantize_fp8(*quantize_fp8(x, encoding))
 
 
 def project(matrix: ExpertMatrix, expert: int, x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from ep_plugin.experts import q8, routes, tiled
 from ep_plugin.experts.matrix import ExpertMatrix
 from ep_plugin.experts.tilings import LIMITS
 from ep_plugin.metrics.routes import ROUTES
+from ep_plugin.ops.fp8 import dequantize_wire
 from ep_plugin.ops.pairs import sum_pairs
 from ep_plugin.ops.timers import UNTIMED, Span
 
@@ -50,40 +51,65 @@ class Experts:
     def num_global(self) -> int:
         return self.gate.num_experts if self.expert_map is None else len(self.expert_map)
 
+    @property
+    def input_encoding(self) -> torch.dtype | None:
+        """The FP8 that these experts quantize their input to, if they do."""
+        return self.gate.data.dtype if self.gate.format == self.up.format == "fp8_block" else None
+
     def run(
-        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, out: Tensor, span: Span
+        self,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        out: Tensor,
+        span: Span,
+        x_scales: Tensor | None = None,
     ) -> None:
-        """Writes every row of `out`. All are contiguous; weights are FP32 and ids int32.
+        """Writes every row of `out`. All are contiguous; weights are FP32 and ids int32. x has the
+        type of `out`, or is FP8 with `x_scales`.
 
         On a GPU nothing waits for the device or takes a shape from data, so a graph can capture it.
         """
         if topk_ids.numel() == 0:
             out.zero_()
             return
-        matrices = (self.gate, self.up, self.down)
         batch = routes.Batch(len(x), topk_ids.shape[1], self.num_global)
-        formats = [matrix.format for matrix in matrices]
+        formats = [matrix.format for matrix in (self.gate, self.up, self.down)]
         route = routes.choose_route(self.gate.device_info, formats, batch, self.grouped_mmid)
         routes.record(route)
         if route.name == "reference":
             with span.around():
-                routing = (topk_weights, topk_ids, self.expert_map)
-                out.copy_(reference.fused_moe(x, *matrices, *routing, self.swiglu_limit))
+                if x_scales is not None:
+                    x = reference.dequantize_fp8(x, x_scales).to(out.dtype)
+                out.copy_(self.in_plain_torch(x, topk_weights, topk_ids))
             span.count_on_host(route)
             return
 
-        chunk = self._chunk_rows(x.itemsize, batch.topk)
+        chunk = self._chunk_rows(out.itemsize, batch.topk)
         for start in range(0, len(x), chunk):
             rows = slice(start, start + chunk)
             opening = span if start == 0 else UNTIMED
             closing = span if start + chunk >= len(x) else UNTIMED
-            inputs = (self, x[rows], topk_weights[rows], topk_ids[rows])
+            tokens, routing = x[rows], (topk_weights[rows], topk_ids[rows])
+            scales = None if x_scales is None else x_scales[rows]
+            if scales is not None and x.dtype != self.input_encoding:
+                tokens = torch.empty_like(tokens, dtype=out.dtype)
+                dequantize_wire(
+                    x[rows], scales, topk_ids[rows], tokens, opening.counters, opening.series
+                )
+                scales, opening = None, UNTIMED
             if q8.runs(route, self.gate.device_info):
-                pairs = q8.weighted_pairs(*inputs, route.name, opening)
+                pairs = q8.weighted_pairs(self, tokens, *routing, route.name, opening)
             else:
-                pairs = tiled.weighted_pairs(*inputs, batch, opening)
+                pairs = tiled.weighted_pairs(
+                    self, tokens, scales, *routing, out.dtype, batch, opening
+                )
             sum_pairs(*pairs, out[rows], closing.counters, closing.series, ROUTES.index(route))
-            del pairs  # before the next chunk's are allocated
+            del pairs, tokens  # before the next chunk's are allocated
+
+    def in_plain_torch(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+        routing = (topk_weights, topk_ids, self.expert_map)
+        return reference.fused_moe(x, self.gate, self.up, self.down, *routing, self.swiglu_limit)
 
     def _chunk_rows(self, itemsize: int, topk: int) -> int:
         """A power of two, at least 16, so that every chunk is aligned as the first one is."""
@@ -96,12 +122,12 @@ class Experts:
         dtype: torch.dtype,
         topk: int,
         max_rows: int,
-        buffers: tuple[Tensor, Tensor] | None = None,
+        buffers: tuple[Tensor, Tensor, Tensor | None] | None = None,
     ) -> None:
         """Compiles and loads every kernel that a call with up to `max_rows` rows can reach.
 
-        On ROCm, Triton has a variant for views of 2 GiB or more of storage. So a caller whose x and
-        weights will be views passes those `buffers`; their contents are neither used nor changed.
+        On ROCm, Triton has a variant for views of 2 GiB or more of storage. So a caller whose x,
+        weights and scales will be views passes those `buffers`, which are neither read nor changed.
         """
         device = self.gate.data.device
         if device.type != "cuda":
@@ -110,10 +136,12 @@ class Experts:
             if buffers is None:
                 x = torch.zeros((rows, self.gate.cols), dtype=dtype, device=device)
                 weights = torch.zeros((rows, topk), dtype=torch.float32, device=device)
+                scales = None
             else:
-                x, weights = (buffer[:rows] for buffer in buffers)
+                x, weights = buffers[0][:rows], buffers[1][:rows]
+                scales = None if buffers[2] is None else buffers[2][:rows]
             ids = torch.full((rows, topk), -1, dtype=torch.int32, device=device)
-            self.run(x, weights, ids, torch.empty_like(x), UNTIMED)
+            self.run(x, weights, ids, torch.empty_like(x, dtype=dtype), UNTIMED, scales)
         torch.cuda.current_stream(device).synchronize()
 
 

@@ -26,24 +26,35 @@ def mul_mat_id(matrix: ExpertMatrix, x: Tensor, ids: Tensor, batch: Batch, out: 
 
 
 def weighted_pairs(
-    experts: Experts, x: Tensor, weights: Tensor, ids: Tensor, batch: Batch, span: Span
+    experts: Experts,
+    x: Tensor,
+    x_scales: Tensor | None,
+    weights: Tensor,
+    ids: Tensor,
+    dtype: torch.dtype,
+    batch: Batch,
+    span: Span,
 ) -> tuple[Tensor, Tensor]:
-    """Each live pair's weighted result [pairs, hidden], and each pair's local expert or -1."""
+    """Each live pair's weighted result [pairs, hidden], and each pair's local expert or -1.
+
+    With `x_scales`, x is quantized already, as gate and up both want it.
+    """
     gate, up, down = experts.gate, experts.up, experts.down
     num_pairs, topk = ids.numel(), ids.shape[1]
-    first, second = choose_tilings((gate, up, down), x.dtype, batch.pairs_per_expert)
+    first, second = choose_tilings((gate, up, down), dtype, batch.pairs_per_expert)
     groups = _group(ids, experts.expert_map, gate.num_experts, first, span)
 
-    inner = x.new_empty((num_pairs, gate.rows))
+    inner = x.new_empty((num_pairs, gate.rows), dtype=dtype)
+    inputs = _inputs_for(gate, x) if x_scales is None else (x, x_scales)
     same_inputs = (gate.scales is None) == (up.scales is None)
     up_x, up_x_scales = (None, None) if same_inputs else _inputs_for(up, x)
     grouped_matmul(
-        *_inputs_for(gate, x), gate.data, gate.scales, gate.format,
+        *inputs, gate.data, gate.scales, gate.format,
         up_x, up_x_scales, up.data, up.scales, up.format,
         experts.swiglu_limit, None, groups.grouped_pairs, groups.tiles, topk, list(first), inner,
     )  # fmt: skip
 
-    pair_rows = x.new_empty((num_pairs, down.rows))
+    pair_rows = inner.new_empty((num_pairs, down.rows))
     inputs = _inputs_for(down, inner, groups.num_live)
     _project(down, inputs, 0, weights.view(-1), groups, second, pair_rows)
     return pair_rows, groups.pair_expert

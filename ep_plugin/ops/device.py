@@ -9,6 +9,7 @@ import torch
 class Device:
     name: str
     arch: str  # "cpu", "sm_90", "gfx942", ...
+    compute_units: int = 0
 
     @property
     def is_amd(self) -> bool:
@@ -23,6 +24,11 @@ class Device:
     def has_int8_mma(self) -> bool:
         """Whether csrc/mma.cu runs here."""
         return self.sm >= 80
+
+    @property
+    def fp8(self) -> torch.dtype:
+        """The encoding that this GPU's own FP8 instructions use, if it has any."""
+        return torch.float8_e4m3fnuz if self.arch == "gfx942" else torch.float8_e4m3fn
 
     def why_no_fp8(self) -> str | None:
         """Why FP8-block experts cannot run here, or None if they can."""
@@ -42,4 +48,4 @@ def describe(device: torch.device) -> Device:
         raise ValueError(f"ep-plugin runs on CPU, CUDA and ROCm devices, not on {device.type}")
     gpu = torch.cuda.get_device_properties(device)
     arch = gpu.gcnArchName.split(":")[0] if torch.version.hip else f"sm_{gpu.major}{gpu.minor}"
-    return Device(gpu.name, arch)
+    return Device(gpu.name, arch, gpu.multi_processor_count)

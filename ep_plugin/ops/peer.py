@@ -1,20 +1,23 @@
 """Ops over csrc/peer.cu, and the layout of the memory that they share between ranks."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ep_plugin.ops import extension
-from ep_plugin.ops.library import address, dtype_code, kernel_op, stream_of
+from ep_plugin.ops import extension, fp8
+from ep_plugin.ops.library import FLOAT_TYPES, address, dtype_code, kernel_op, stream_of
+from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.timers import native_span
 
 SEND, RECEIVE = 1, 2  # ep::Stage. A phase runs as both at once, or as SEND and then RECEIVE.
+PHASES = ("dispatch", "combine")  # ep::Phase
 MAX_RANKS = 16  # ep::kMaxRanks
 MAX_TOPK = 32  # a lane for each slot, in the narrowest wave
 ROW_ALIGNMENT = 16  # bytes
-STATE_WORDS = 4  # ep::PeerState; the first is the round number
+STATE_WORDS = 3  # ep::PeerState; the first is the round number
 
 
 @dataclass(frozen=True)
@@ -23,16 +26,27 @@ class ArenaLayout:
 
     ids: int
     weights: int
+    scales: int
     x: int
     results: int
     size: int
 
-    @classmethod
-    def of(cls, num_rows: int, row_bytes: int, topk: int) -> "ArenaLayout":
-        offsets = [extension.load().FLAG_BYTES]
-        for width in (topk * 4, topk * 4, row_bytes, row_bytes):
-            offsets.append(offsets[-1] + -(-num_rows * width // 256) * 256)
-        return cls(*offsets)
+
+@cache
+def arena_layout(rows: int, hidden: int, itemsize: int, topk: int, quantized: bool) -> ArenaLayout:
+    scales, x = (4 * num_blocks(hidden), hidden) if quantized else (0, hidden * itemsize)
+    offsets = [extension.load().FLAG_BYTES]
+    for width in (topk * 4, topk * 4, scales, x, hidden * itemsize):
+        offsets.append(offsets[-1] + -(-rows * width // 256) * 256)
+    return ArenaLayout(*offsets)
+
+
+def resident_blocks(
+    phase: str, family: int, dtype: torch.dtype, quantized: bool, warps: int
+) -> int:
+    """How many blocks of that kernel the current GPU can hold at once."""
+    codes = (PHASES.index(phase), family, FLOAT_TYPES.index(dtype))
+    return int(extension.load().resident_peer_blocks(*codes, quantized, warps))
 
 
 def _start_round(
@@ -43,14 +57,14 @@ def _start_round(
     state: Tensor,
     arenas: list[int],
     mailbox: int,
-    capacity: int,
+    encoding: int,
     tag: int,
     bound: int,
     stages: int,
     span: Any,
 ) -> tuple[Any, ArenaLayout]:
     """Checks what both phases share, and returns the ep::Round."""
-    num_tokens, hidden = tokens.shape
+    (num_tokens, hidden), capacity = tokens.shape, len(routes)
     row_bytes = hidden * tokens.itemsize
     if not num_tokens <= bound <= capacity:
         raise ValueError(f"need tokens <= bound <= capacity, not {num_tokens}, {bound}, {capacity}")
@@ -58,12 +72,14 @@ def _start_round(
         raise ValueError(f"token rows must start on multiples of {ROW_ALIGNMENT} bytes")
     if not 1 <= topk <= MAX_TOPK or stages not in (SEND, RECEIVE, SEND | RECEIVE):
         raise ValueError(f"top-k {topk} or stages {stages} is out of range")
-    layout = ArenaLayout.of(len(arenas) * capacity, row_bytes, topk)
+    if not 0 <= encoding < len(fp8.ENCODINGS) or (encoding and hidden % fp8.UNIT):
+        raise ValueError(f"rows of {hidden} values cannot have encoding {encoding}")
+    layout = arena_layout(len(arenas) * capacity, hidden, tokens.itemsize, topk, encoding > 0)
     native = extension.load().Round(
         arenas=arenas,
         state=address("state", state, torch.int32, STATE_WORDS),
         mailbox=mailbox,
-        routes=address("routes", routes, torch.uint8, capacity, len(arenas)),
+        routes=address("routes", routes, torch.int32, capacity),
         tag=tag,
         rank=arenas.index(address("arena", arena, torch.uint8, layout.size)),
         num_tokens=num_tokens,
@@ -86,11 +102,10 @@ def peer_dispatch(
     state: Tensor,
     arenas: list[int],
     mailbox: int,
-    capacity: int,
+    encoding: int,
     tag: int,
     bound: int,
-    blocks: int,
-    warps: int,
+    geometry: list[int],
     stages: int,
     counters: Tensor | None,
     series: int,
@@ -98,11 +113,12 @@ def peer_dispatch(
     """Sends x [T, hidden] to the ranks that own its ids [T, k], and receives into `arena`.
 
     `arenas` has the address of every rank's arena in this process, and `mailbox` that of an
-    ep::Mailbox. `routes` records for the combine where each token went.
+    ep::Mailbox. `routes` [capacity] records for the combine where each token went. `encoding` is a
+    place in fp8.ENCODINGS, and `geometry` has the family, the blocks and the warps.
     """
     topk, span = topk_ids.shape[-1], native_span(counters, series)
     native, layout = _start_round(
-        x, topk, routes, arena, state, arenas, mailbox, capacity, tag, bound, stages, span
+        x, topk, routes, arena, state, arenas, mailbox, encoding, tag, bound, stages, span
     )
     extension.load().peer_dispatch(
         round=native,
@@ -112,11 +128,14 @@ def peer_dispatch(
         owners=address("owners", owners, torch.int32, len(owners)),
         topk=topk,
         num_experts=len(owners),
+        hidden=x.shape[1],
+        encoding=encoding,
         x_offset=layout.x,
+        scales_offset=layout.scales,
         ids_offset=layout.ids,
         weights_offset=layout.weights,
-        blocks=blocks,
-        warps=warps,
+        dtype=dtype_code("x", x),
+        geometry=extension.load().Geometry(*geometry),
         stream=stream_of(x),
     )
 
@@ -130,11 +149,10 @@ def peer_combine(
     state: Tensor,
     arenas: list[int],
     mailbox: int,
-    capacity: int,
+    encoding: int,
     tag: int,
     bound: int,
-    blocks: int,
-    warps: int,
+    geometry: list[int],
     stages: int,
     counters: Tensor | None,
     series: int,
@@ -142,14 +160,13 @@ def peer_combine(
     """out [T, hidden] = the FP32 sum, in rank order, of each token's results. Ends the round."""
     span = native_span(counters, series)
     native, layout = _start_round(
-        out, topk, routes, arena, state, arenas, mailbox, capacity, tag, bound, stages, span
+        out, topk, routes, arena, state, arenas, mailbox, encoding, tag, bound, stages, span
     )
     extension.load().peer_combine(
         round=native,
         out=address("out", out, out.dtype, *out.shape),
         results_offset=layout.results,
         dtype=dtype_code("out", out),
-        blocks=blocks,
-        warps=warps,
+        geometry=extension.load().Geometry(*geometry),
         stream=stream_of(out),
     )

@@ -41,6 +41,19 @@ def stamp(counters: Tensor, series: int, close: bool) -> None:
     extension.load().stamp(native_span(counters, series), close, stream_of(counters))
 
 
+@kernel_op("count", "counters")
+def mark(count: Tensor, position: int, tag: int, counters: Tensor | None, series: int) -> None:
+    """Adds one to `count`, and writes that above `tag` to the pinned word at `position`. An odd
+    count opens the span, and an even one closes it."""
+    extension.load().mark(
+        count=address("count", count, torch.int32, 1),
+        position=position,
+        tag=tag,
+        span=native_span(counters, series),
+        stream=stream_of(count),
+    )
+
+
 def clock_hz(device: torch.device) -> float:
     """The rate of the clock that kernels read. It is measured where the driver does not know."""
     with on_device(device):

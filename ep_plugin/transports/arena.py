@@ -53,6 +53,5 @@ class Arena:
 
     def close(self) -> None:
         """Every peer must have unmapped this arena first."""
-        self.unmap_peers()
         with on_device(self._device):
             extension.load().free_shared(self.address)

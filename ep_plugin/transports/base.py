@@ -3,13 +3,20 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ep_plugin.metrics.histogram import PHASES, Phase
+from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.timers import UNTIMED, Span
+from ep_plugin.tuning import Plan
+
+if TYPE_CHECKING:
+    from ep_plugin.transports.progress import Progress
+
+_WIRES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
 
 @dataclass(frozen=True)
@@ -21,6 +28,16 @@ class Shape:
     num_experts: int
     capacity: int  # tokens of one rank in one step
     dtype: torch.dtype
+    fp8: torch.dtype | None = None  # the encoding that tokens are dispatched in, if not `dtype`
+
+    @property
+    def wire(self) -> str:
+        return "fp8" if self.fp8 else _WIRES[self.dtype]
+
+    @property
+    def num_scales(self) -> int:
+        """Of one dispatched token."""
+        return num_blocks(self.hidden) if self.fp8 else 0
 
 
 class Step(NamedTuple):
@@ -50,7 +67,7 @@ class Deadline:
 
 @dataclass(frozen=True)
 class Delivery:
-    """At most ranks x bound rows for this rank's experts, valid until the combine.
+    """At most ranks x bound rows for this rank's experts, in any order, valid until the combine.
 
     Ids are global. A slot that is not for this rank has id -1 or one that its expert map masks,
     and a row with only such slots may hold anything.
@@ -59,9 +76,11 @@ class Delivery:
     x: Tensor
     topk_weights: Tensor
     topk_ids: Tensor
-    results: Tensor  # shaped like x; the experts write their weighted sums here
+    results: Tensor  # shaped like x; the experts write their weighted sums to all its rows
     step: Step
     num_tokens: int  # that this rank sent
+    scales: Tensor | None = None  # FP32 [rows, num_scales] if x is FP8
+    handle: object = None  # the transport's own
 
 
 class Transport(ABC):
@@ -69,6 +88,8 @@ class Transport(ABC):
 
     name: ClassVar[str]
     timed_phases: ClassVar[tuple[Phase, ...]] = PHASES
+    plans: tuple[Plan, ...] = ()  # where it has launch settings
+    progress: "Progress | None" = None  # where its waits have no deadline of their own
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
@@ -83,9 +104,12 @@ class Transport(ABC):
     def combine(self, delivery: Delivery, span: Span = UNTIMED) -> Tensor:
         """[T, hidden]: for each token, the FP32 sum of its results in rank order."""
 
-    def buffers(self) -> tuple[Tensor, Tensor] | None:
-        """What a delivery's x and topk_weights are the first rows of, if they are always views."""
+    def buffers(self) -> tuple[Tensor, Tensor, Tensor | None] | None:
+        """What a delivery's x, weights and scales are the first rows of, if they are views."""
         return None
+
+    def close(self) -> None:  # noqa: B027
+        """Frees the buffers. All ranks call it, with no step under way."""
 
     def check(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, step: Step) -> None:
         shape = self.shape

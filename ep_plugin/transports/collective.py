@@ -14,15 +14,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ep_plugin.errors import PeerLostError
+from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.base import Deadline, Delivery, Shape, Step, Transport
+from ep_plugin.transports.progress import Progress
 
 
 class CollectiveTransport(Transport):
     name = "collective"
+    progress: Progress
 
-    def __init__(self, shape: Shape, group: dist.ProcessGroup, deadline: Deadline) -> None:
+    def __init__(
+        self, shape: Shape, group: dist.ProcessGroup, deadline: Deadline, device: torch.device
+    ) -> None:
         super().__init__(shape)
+        self.progress = Progress(device)
         self._group = group
         self._deadline = deadline
 
@@ -30,18 +36,29 @@ class CollectiveTransport(Transport):
         self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, step: Step, span: Span = UNTIMED
     ) -> Delivery:
         self.check(x, topk_weights, topk_ids, step)
-        padding = (0, 0, 0, step.bound - len(x))
-        with span.around():
-            # Weights and ids are both 32 bits wide, and travel together. Padding gets id -1.
-            routing = torch.cat([topk_weights.view(torch.int32), topk_ids], dim=1)
-            rows = self._gather(F.pad(x, padding), step)
-            weights, ids = self._gather(F.pad(routing, padding, value=-1), step).chunk(2, dim=1)
-            weights, ids = weights.contiguous().view(torch.float32), ids.contiguous()
-        return Delivery(rows, weights, ids, torch.empty_like(rows), step, len(x))
+        shape, padding = self.shape, (0, 0, 0, step.bound - len(x))
+        with self.progress.inside("dispatch", step, span):
+            # Ids, weights and scales are all 32 bits wide, and travel together. Padding is -1.
+            words = [topk_ids, topk_weights.view(torch.int32)]
+            if shape.fp8:
+                x, scales = quantize(x, shape.fp8)
+                words.append(scales.view(torch.int32))
+            payload = F.pad(x.view(torch.uint8) if shape.fp8 else x, padding)
+            rows = self._gather(payload, step).view(x.dtype)
+            gathered = self._gather(F.pad(torch.cat(words, dim=1), padding, value=-1), step)
+            ids, weights, scales = (
+                part.clone(memory_format=torch.contiguous_format)
+                for part in gathered.split([shape.topk, shape.topk, shape.num_scales], dim=1)
+            )
+        results = torch.empty_like(rows, dtype=shape.dtype)
+        return Delivery(
+            rows, weights.view(torch.float32), ids, results, step, len(x),
+            scales.view(torch.float32) if shape.fp8 else None,
+        )  # fmt: skip
 
     def combine(self, delivery: Delivery, span: Span = UNTIMED) -> Tensor:
         results, step = delivery.results, delivery.step
-        with span.around():
+        with self.progress.inside("combine", step, span):
             returned = torch.empty_like(results)
             self._run(dist.all_to_all_single, returned, results, "combine", step)
             by_rank = returned.view(self._group.size(), step.bound, self.shape.hidden)
@@ -61,7 +78,7 @@ class CollectiveTransport(Transport):
         if step.bound == 0:
             return
         out, given = out.view(torch.uint8), given.view(torch.uint8)
-        if out.is_cuda:  # the host does not wait here, so the process group's timeout applies
+        if out.is_cuda:  # the host does not wait here, and the heartbeat holds the deadline
             collective(out, given, group=self._group)
             return
         try:

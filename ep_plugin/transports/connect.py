@@ -1,75 +1,40 @@
-"""Chooses a transport at load, and sets it up on all ranks together."""
+"""Sets up a transport at load, on all ranks together."""
 
-import socket
+import logging
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from pathlib import Path
+from importlib.metadata import PackageNotFoundError, version
 
+import msgspec
 import torch
 
 from ep_plugin.errors import LoadError
-from ep_plugin.ops.device import describe
-from ep_plugin.options import Geometry, Options
+from ep_plugin.ops.device import Device, describe
+from ep_plugin.options import Options
 from ep_plugin.transports.base import Deadline, Shape, Transport
+from ep_plugin.transports.choice import check_geometry_is_used, choose_transport, choose_wire
 from ep_plugin.transports.collective import CollectiveTransport
 from ep_plugin.transports.local import LocalTransport
-from ep_plugin.transports.peer import PeerTransport, why_no_peer
+from ep_plugin.transports.mapping import MappingError, connect_peers
+from ep_plugin.transports.mori import connect_mori, why_no_mori
 from ep_plugin.transports.ranks import Ranks
-from ep_plugin.tuning import Key, Resolved, global_table, resolve
+from ep_plugin.transports.topology import Topology
+from ep_plugin.tuning import Key, Plan, family_capacities, global_table, resolve
 
-_WIRES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Connection:
     transport: Transport
     reason: str
-    resolved: Resolved | None = None  # only `peer` has launch settings
 
     def __str__(self) -> str:
-        text = f"transport={self.transport.name} ({self.reason})"
-        if not isinstance(self.transport, LocalTransport):
-            text += f" wire={_WIRES[self.transport.shape.dtype]}"
-        if self.resolved is not None:
-            geometry = ",".join(
-                f"{b.dispatch.blocks}x{b.dispatch.warps}/{b.combine.blocks}x{b.combine.warps}"
-                for b in self.resolved.settings.buckets
-            )
-            text += f" family=ll geometry={geometry}"
-            text += f" settings={self.resolved.source} ({self.resolved.reason})"
-        return text
-
-
-def choose_transport(
-    wanted: str, shape: Shape, hosts: list[str] | None, on_gpu: bool
-) -> tuple[str, str]:
-    """The transport's name, and the reason. `hosts` has each rank's, or is None if no token has to
-    leave its rank."""
-    if hosts is None:
-        if wanted not in ("auto", "local"):
-            raise LoadError(
-                f'"transport": "{wanted}" has nothing to carry: tokens are dispatched only with '
-                "data parallelism and --enable-expert-parallel. Leave the option out."
-            )
-        return "local", "nothing is dispatched"
-    if wanted == "local":
-        raise LoadError(
-            f'"transport": "local" cannot reach the experts of the other {len(hosts) - 1} '
-            "rank(s). Leave the option out."
-        )
-    if wanted == "collective":
-        return wanted, "requested"
-
-    if not on_gpu:
-        obstacle: str | None = "the ranks are on CPUs"
-    elif len(set(hosts)) > 1:
-        obstacle = f"the ranks are on {len(set(hosts))} hosts"
-    else:
-        obstacle = why_no_peer(shape, len(hosts))
-    if obstacle is None:
-        return "peer", "requested" if wanted == "peer" else f"{len(hosts)} ranks on one GPU host"
-    if wanted == "peer":
-        raise LoadError(f'"transport": "peer" cannot be used: {obstacle}. Use "auto".')
-    return "collective", obstacle
+        transport = self.transport
+        words = [f"transport={transport.name} ({self.reason})"]
+        if not isinstance(transport, LocalTransport):
+            words.append(f"wire={transport.shape.wire}")
+        return " ".join([*words, *map(str, transport.plans)])
 
 
 def connect(
@@ -79,97 +44,92 @@ def connect(
     ranks: Ranks | None,
     local_experts: list[int],
     deadline: Deadline,
+    fp8_experts: bool = False,
 ) -> Connection:
-    """`ranks` is None where nothing is dispatched. `local_experts` are this rank's global ids."""
-    hosts = None if ranks is None else ranks.share(_host())
-    if ranks is not None:
-        _agree(ranks, asdict(shape) | {"options": options})
-        if options.wire == "bf16" and shape.dtype != torch.bfloat16:
-            raise LoadError(
-                f'"wire": "bf16" would round this model\'s {shape.dtype} activations. '
-                'Use "auto", or --dtype bfloat16.'
-            )
-    name, reason = choose_transport(options.transport, shape, hosts, device.type == "cuda")
-    if name != "peer" and options.geometry not in (None, Geometry()):
-        raise LoadError(
-            f'"geometry" is for the peer transport, and this load uses {name} ({reason}). '
-            "Leave the option out."
-        )
+    """`ranks` is None where nothing is dispatched. `local_experts` are this rank's global ids, and
+    `fp8_experts` says that they quantize their input to FP8."""
     if ranks is None:
+        name, reason = choose_transport(options.transport, shape, None, None)
+        check_geometry_is_used(options.geometry, name, reason)
         return Connection(LocalTransport(shape), reason)
 
-    placement = ranks.share(local_experts)
-    owners = _owners(placement, shape.num_experts)
-    if name == "collective":
-        return Connection(CollectiveTransport(shape, ranks.device_group, deadline), reason)
+    gpu = describe(device)
+    ranks.agree({"ep-plugin's version": _own_version(), "torch's version": torch.__version__})
+    ranks.agree(asdict(shape) | {"FP8 experts": fp8_experts} | _shared_options(options))
+    shape = choose_wire(options.wire, shape, gpu, fp8_experts)
+    ranks.agree({"FP8 encoding": shape.fp8})
+    topology = Topology.of(ranks, device)
+    owners = _owners(ranks.share(local_experts), shape.num_experts)
 
-    key = Key(
-        gpu=describe(device).name,
-        transport=name,
-        ranks=ranks.size,
-        gpus_per_node=ranks.size,
-        hidden=shape.hidden,
-        topk=shape.topk,
-        experts_per_rank=max(map(len, placement)),
-        wire=_WIRES[shape.dtype],
-        family="ll",
-        capacity=shape.capacity,
-    )
-    resolved = resolve(key, global_table(), overrides=options.geometry)
-    _agree(ranks, {"launch settings": resolved.settings})
-    return Connection(
-        connect_peers(shape, ranks, owners, resolved, deadline, device), reason, resolved
-    )
+    no_mori = None
+    if options.transport == "mori" or (options.transport == "auto" and topology.num_hosts > 1):
+        obstacle = why_no_mori(shape, topology, owners, device, options.allow_untested)
+        no_mori = next(filter(None, ranks.share(obstacle)), None)
+    name, reason = choose_transport(options.transport, shape, topology, no_mori)
+    check_geometry_is_used(options.geometry, name, reason)
+
+    if name != "collective":
+        plans = make_plans(options, name, shape, gpu, topology, owners)
+        _agree_on_plans(ranks, plans)
+        if name == "mori":
+            transport = connect_mori(shape, ranks, topology, owners, plans, device)
+            _agree_on_plans(ranks, transport.plans)  # MORI has a lookup and variables of its own
+            return Connection(transport, reason)
+        try:
+            sharing = topology.ranks_per_gpu
+            transport = connect_peers(shape, ranks, owners, plans, deadline, device, sharing)
+            return Connection(transport, reason)
+        except MappingError as error:
+            if options.transport == "peer":
+                raise LoadError(f'{error.args[0]} Or set "transport": "collective".') from None
+            logger.warning("%s All ranks fall back to collective, which is slower.", error)
+            reason = "the ranks could not map each other's memory"
+    return Connection(CollectiveTransport(shape, ranks.device_group, deadline, device), reason)
 
 
-def connect_peers(
+def make_plans(
+    options: Options,
+    transport: str,
     shape: Shape,
-    ranks: Ranks,
-    owners: list[int],
-    resolved: Resolved,
-    deadline: Deadline,
-    device: torch.device,
-) -> PeerTransport:
-    """Maps every rank's arena into every other rank's process."""
-    transport = ranks.together(
-        lambda: PeerTransport(
-            shape, ranks.rank, ranks.size, owners, resolved.settings, deadline, device
-        ),
-        "If memory ran out, lower --max-num-batched-tokens. If there is no code for this GPU, "
-        "rebuild with its architecture in PYTORCH_ROCM_ARCH or TORCH_CUDA_ARCH_LIST.",
-    )
-    arena = transport.arena
-    mend = (
-        "The GPUs need peer access, and the ranks one IPC namespace. On ROCm, try the other value "
-        'of HSA_ENABLE_IPC_MODE_LEGACY (0 or 1). Or set "transport": "collective".'
-    )
-    handles = ranks.share(ranks.together(arena.export, mend))
-
-    def map_all() -> list[int]:
-        return [
-            arena.address if rank == ranks.rank else arena.map_peer(handle)
-            for rank, handle in enumerate(handles)
-        ]
-
-    transport.link(ranks.together(map_all, mend))
-    return transport
+    gpu: Device,
+    topology: Topology,
+    owners: Sequence[int],
+) -> tuple[Plan, ...]:
+    """Each family is resolved by its own capacity."""
+    plans = []
+    for family, capacity in family_capacities(options, shape.capacity).items():
+        key = Key(
+            gpu=gpu.name,
+            transport=transport,
+            ranks=topology.size,
+            gpus_per_node=topology.gpus_per_node,
+            hidden=shape.hidden,
+            topk=shape.topk,
+            experts_per_rank=max(map(owners.count, range(topology.size))),
+            wire=shape.wire,
+            family=family,
+            capacity=capacity,
+        )
+        share = gpu.compute_units // topology.ranks_per_gpu
+        resolved = resolve(key, global_table(), overrides=options.geometry, compute_units=share)
+        plans.append(Plan(family, capacity, resolved))
+    return tuple(plans)
 
 
-def _host() -> str:
-    """Names repeat across machines, and containers of one machine share a boot id."""
-    boot_id = Path("/proc/sys/kernel/random/boot_id")
-    return f"{socket.gethostname()} {boot_id.read_text().strip() if boot_id.exists() else ''}"
+def _own_version() -> str:
+    try:
+        return version("ep-plugin")
+    except PackageNotFoundError:
+        return "not installed"
 
 
-def _agree(ranks: Ranks, facts: dict[str, object]) -> None:
-    first, *others = ranks.share(facts)
-    for rank, theirs in enumerate(others, 1):
-        for name, value in first.items():
-            if theirs[name] != value:
-                raise LoadError(
-                    f"the ranks differ in {name}: {value} on rank 0, {theirs[name]} on rank "
-                    f"{rank}. Start all of them with the same model, flags and versions."
-                )
+def _shared_options(options: Options) -> dict[str, object]:
+    fields = msgspec.structs.asdict(options)
+    return {f'option "{name}"': value for name, value in fields.items() if name != "metrics"}
+
+
+def _agree_on_plans(ranks: Ranks, plans: Sequence[Plan]) -> None:
+    ranks.agree({f"the launch settings of {p.family}": p.resolved.settings for p in plans})
 
 
 def _owners(placement: list[list[int]], num_experts: int) -> list[int]:

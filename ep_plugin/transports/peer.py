@@ -1,19 +1,19 @@
 """Our own dispatch and combine, over peer-mapped memory on one host (csrc/peer.cu)."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from ep_plugin.errors import LoadError
-from ep_plugin.ops import extension, peer
+from ep_plugin.ops import extension, fp8, peer
 from ep_plugin.ops.library import on_device
 from ep_plugin.ops.peer import RECEIVE, SEND
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.arena import Arena
 from ep_plugin.transports.base import Deadline, Delivery, Shape, Step, Transport
 from ep_plugin.transports.watchdog import MAX_CAPACITY, Watchdog, tag_of
-from ep_plugin.tuning import Settings
+from ep_plugin.tuning import FAMILIES, Launch, Plan, plan_for
 
 _MAX_THREADS = 1024
 
@@ -36,7 +36,7 @@ def why_no_peer(shape: Shape, num_ranks: int) -> str | None:
 class PeerTransport(Transport):
     """Made on every rank, and then linked. Ranks may be processes, or streams of one process.
 
-    A phase is one launch. `stages` splits it in two, SEND and later RECEIVE; a send never waits.
+    `stages` splits a phase in two, SEND and later RECEIVE; a send never waits.
     """
 
     name = "peer"
@@ -47,34 +47,47 @@ class PeerTransport(Transport):
         rank: int,
         num_ranks: int,
         owners: Sequence[int],
-        settings: Settings,
+        plans: Sequence[Plan],
         deadline: Deadline,
         device: torch.device,
-        first_round: int = 1,
+        ranks_per_gpu: int = 1,
+        wait_for_all: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(shape)
         if problem := why_no_peer(shape, num_ranks):
             raise LoadError(f'{problem}. Set "transport": "collective".')
         with on_device(device):
-            _check_geometry(settings, extension.load().wave_size())
             extension.load().preload_peer_kernels()
-        self._settings = settings
+            for plan in plans:
+                for bucket in plan.resolved.settings.buckets:
+                    _check_launch(bucket.dispatch, "dispatch", plan, shape, ranks_per_gpu)
+                    _check_launch(bucket.combine, "combine", plan, shape, ranks_per_gpu)
+        self.plans = tuple(plans)
         self._num_ranks = num_ranks
+        self._wait_for_all = wait_for_all
         self._arenas: list[int] = []
 
-        rows = num_ranks * shape.capacity
-        layout = peer.ArenaLayout.of(rows, shape.hidden * shape.dtype.itemsize, shape.topk)
-        self.arena = Arena(layout.size, device)
-        self._x = self.arena.view(layout.x, shape.dtype, rows, shape.hidden)
-        self._results = self.arena.view(layout.results, shape.dtype, rows, shape.hidden)
-        self._weights = self.arena.view(layout.weights, torch.float32, rows, shape.topk)
-        self._ids = self.arena.view(layout.ids, torch.int32, rows, shape.topk)
+        rows, hidden = num_ranks * shape.capacity, shape.hidden
+        layout = peer.arena_layout(rows, hidden, shape.dtype.itemsize, shape.topk, bool(shape.fp8))
+        self.arena = arena = Arena(layout.size, device)
+        self._x = arena.view(layout.x, shape.fp8 or shape.dtype, rows, hidden)
+        self._results = arena.view(layout.results, shape.dtype, rows, hidden)
+        self._weights = arena.view(layout.weights, torch.float32, rows, shape.topk)
+        self._ids = arena.view(layout.ids, torch.int32, rows, shape.topk)
+        self._scales = (
+            arena.view(layout.scales, torch.float32, rows, shape.num_scales) if shape.fp8 else None
+        )
 
         self._owners = torch.tensor(owners, dtype=torch.int32, device=device)
-        self._routes = torch.zeros((shape.capacity, num_ranks), dtype=torch.uint8, device=device)
-        state = [first_round] + [0] * (peer.STATE_WORDS - 1)  # flags start at round zero
-        self._state = torch.tensor(state, dtype=torch.int64, device=device).int()
+        self._routes = torch.zeros(shape.capacity, dtype=torch.int32, device=device)
+        state = [1] + [0] * (peer.STATE_WORDS - 1)  # flags start at round zero
+        self._state = torch.tensor(state, dtype=torch.int32, device=device)
         self._watchdog = Watchdog(rank, device, deadline)
+
+    @property
+    def buffer_bytes(self) -> int:
+        tensors = (self.arena.bytes, self._owners, self._routes, self._state)
+        return sum(tensor.nbytes for tensor in tensors)
 
     def link(self, arenas: Sequence[int]) -> None:
         """Takes the address, in this process, of each rank's arena."""
@@ -90,48 +103,60 @@ class PeerTransport(Transport):
         stages: int = SEND | RECEIVE,
     ) -> Delivery:
         self.check(x, topk_weights, topk_ids, step)
-        launch = self._settings.bucket(step.bound).dispatch
         peer.peer_dispatch(
-            x, topk_weights, topk_ids, self._owners, *self._round(step),
-            launch.blocks, launch.warps, stages, span.counters, span.series,
+            x, topk_weights, topk_ids, self._owners, *self._round(step, "dispatch"),
+            stages, span.counters, span.series,
         )  # fmt: skip
         rows = slice(self._num_ranks * step.bound)
         return Delivery(
-            self._x[rows], self._weights[rows], self._ids[rows], self._results[rows], step, len(x)
-        )
+            self._x[rows], self._weights[rows], self._ids[rows], self._results[rows], step, len(x),
+            None if self._scales is None else self._scales[rows],
+        )  # fmt: skip
 
     def combine(
         self, delivery: Delivery, span: Span = UNTIMED, stages: int = SEND | RECEIVE
     ) -> Tensor:
-        out = self._x.new_empty((delivery.num_tokens, self.shape.hidden))
-        launch = self._settings.bucket(delivery.step.bound).combine
+        out = self._results.new_empty((delivery.num_tokens, self.shape.hidden))
         peer.peer_combine(
-            out, self.shape.topk, *self._round(delivery.step),
-            launch.blocks, launch.warps, stages, span.counters, span.series,
+            out, self.shape.topk, *self._round(delivery.step, "combine"),
+            stages, span.counters, span.series,
         )  # fmt: skip
         return out
 
-    def buffers(self) -> tuple[Tensor, Tensor]:
-        return self._x, self._weights
+    def buffers(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self._x, self._weights, self._scales
 
     def close(self) -> None:
-        """Frees the buffers, once no rank has work in flight and all have unmapped them."""
+        if self._state.is_cuda:
+            torch.cuda.synchronize(self._state.device)
         self._watchdog.close()
+        self.arena.unmap_peers()
+        self._wait_for_all()
         self.arena.close()
 
-    def _round(self, step: Step) -> tuple[Tensor, Tensor, Tensor, list[int], int, int, int, int]:
+    def _round(
+        self, step: Step, phase: str
+    ) -> tuple[Tensor, Tensor, Tensor, list[int], int, int, int, int, list[int]]:
+        plan = plan_for(self.plans, step.bound)
+        launch = getattr(plan.resolved.settings.bucket(step.bound), phase)
         return (
             self._routes, self.arena.bytes, self._state, self._arenas, self._watchdog.address,
-            self.shape.capacity, tag_of(step), step.bound,
+            fp8.ENCODINGS.index(self.shape.fp8), tag_of(step, plan.family), step.bound,
+            [FAMILIES.index(plan.family), launch.blocks, launch.warps],
         )  # fmt: skip
 
 
-def _check_geometry(settings: Settings, wave_size: int) -> None:
-    most = _MAX_THREADS // wave_size
-    for bucket in settings.buckets:
-        for phase, launch in (("dispatch", bucket.dispatch), ("combine", bucket.combine)):
-            if not (1 <= launch.warps <= most and 1 <= launch.blocks < 2**16):
-                raise LoadError(
-                    f"geometry.{phase} has {launch.blocks} blocks of {launch.warps} warps. "
-                    f"On this GPU use 1 to 65535 blocks, and 1 to {most} warps."
-                )
+def _check_launch(launch: Launch, phase: str, plan: Plan, shape: Shape, ranks_per_gpu: int) -> None:
+    """Waiting blocks must leave room for those that they wait for, on a GPU that ranks share."""
+    given = (
+        f"geometry.{phase} has {launch.blocks} blocks of {launch.warps} warps for family "
+        f"{plan.family} (source: {plan.resolved.source})."
+    )
+    most = _MAX_THREADS // extension.load().wave_size()
+    if not launch.warps or not 1 <= launch.warps <= most:
+        raise LoadError(f"{given} On this GPU use 1 to {most} warps.")
+    kernel = (phase, FAMILIES.index(plan.family), shape.dtype, bool(shape.fp8))
+    most = peer.resident_blocks(*kernel, launch.warps) // ranks_per_gpu
+    if not launch.blocks or not 1 <= launch.blocks <= most:
+        shared = f" for each of the {ranks_per_gpu} ranks on it" if ranks_per_gpu > 1 else ""
+        raise LoadError(f"{given} This GPU holds {most} of those at once{shared}: use 1 to {most}.")

@@ -1,12 +1,13 @@
 """The ranks that exchange tokens, and how their hosts talk while they set up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from ep_plugin.errors import LoadError
 
@@ -49,8 +50,27 @@ class Ranks:
             ) from error
         return values
 
-    def together(self, action: Callable[[], T], mend: str) -> T:
-        """Runs `action` on every rank. If it fails on one, all stop with that rank's message."""
+    def sum(self, values: Tensor) -> Tensor:
+        """Of a CPU tensor from each rank."""
+        self.wait_for_all()
+        total = values.clone()
+        dist.all_reduce(total, group=self.host_group)
+        return total
+
+    def agree(self, facts: Mapping[str, object]) -> None:
+        """Stops all ranks, naming the first fact that is not the same on each."""
+        first, *others = self.share({name: str(value) for name, value in facts.items()})
+        for rank, theirs in enumerate(others, 1):
+            for name, value in first.items():
+                if theirs.get(name) != value:
+                    raise LoadError(
+                        f"the ranks differ in {name}: {value} on rank 0, {theirs.get(name)} on "
+                        f"rank {rank}. Start all of them with the same model, flags and versions, "
+                        "on the same kind of GPU."
+                    )
+
+    def together(self, action: Callable[[], T], mend: str, kind: type[LoadError] = LoadError) -> T:
+        """Runs `action` on every rank. If it fails on one, all raise `kind` with its message."""
         failure = None
         try:
             result = action()
@@ -60,5 +80,5 @@ class Ranks:
             failure = f"{error}. {mend}"
         for rank, message in enumerate(self.share(failure)):
             if message is not None:
-                raise LoadError(f"on rank {rank}: {message}")
+                raise kind(f"on rank {rank}: {message}")
         return result

@@ -9,8 +9,10 @@ import torch
 
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import on_device
+from ep_plugin.ops.peer import PHASES
 from ep_plugin.ops.timers import clock_hz
 from ep_plugin.transports.base import Deadline, Step
+from ep_plugin.tuning import FAMILIES, Family
 
 POLL_S = 0.1
 GRACE_S = 2.0  # a faulted kernel waits this long for its report before it traps regardless
@@ -21,13 +23,16 @@ _LAYER_SHIFT, _BOUND_BITS = 21, 20
 MAX_CAPACITY = 2**_BOUND_BITS - 1
 
 _TIMEOUT = 1  # ep::Fault
-_PHASES = ("dispatch", "combine")  # ep::Phase
 
 logger = logging.getLogger(__name__)
 
 
-def tag_of(step: Step) -> int:
-    return (step.layer << _LAYER_SHIFT | step.bound) % 2**32
+def tag_of(step: Step, family: Family) -> int:
+    return (step.layer << _LAYER_SHIFT | FAMILIES.index(family) << _BOUND_BITS | step.bound) % 2**32
+
+
+def _family_of(flag: int) -> Family:
+    return FAMILIES[flag >> _BOUND_BITS & 1]
 
 
 def _step_of(flag: int) -> Step:
@@ -90,7 +95,7 @@ class Watchdog:
     def _describe_fault(self) -> str:
         box = self._mailbox
         own, theirs = _step_of(box.own_flag), _step_of(box.peer_flag)
-        where = f"in {_PHASES[box.phase]} of layer {own.layer}"
+        where = f"in {PHASES[box.phase]} of layer {own.layer}"
         if box.fault == _TIMEOUT:
             return (
                 f"rank {self._rank} gave up waiting for rank {box.peer} {where} "
@@ -98,5 +103,6 @@ class Watchdog:
             )
         return (
             f"rank {self._rank} and rank {box.peer} disagree {where}: this rank has bound "
-            f"{own.bound}, and that one is in layer {theirs.layer} with bound {theirs.bound}."
+            f"{own.bound} ({_family_of(box.own_flag)}), and that one is in layer {theirs.layer} "
+            f"with bound {theirs.bound} ({_family_of(box.peer_flag)})."
         )

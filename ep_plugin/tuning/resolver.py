@@ -11,8 +11,9 @@ from ep_plugin.tuning.settings import Bucket, Key, Launch, Profile, Settings, Ta
 
 Source = Literal["override", "profile", "table", "default"]
 
-# Within the 80 CUs of an MI308X, and 1,024 threads at either wave size.
-DEFAULT = Settings((Bucket(Launch(blocks=64, warps=16), Launch(blocks=64, warps=16)),))
+# Resident on the smallest share of a GPU, and within 1,024 threads at either wave size.
+DEFAULT = Settings((Bucket(Launch(blocks=4, warps=16), Launch(blocks=4, warps=16)),))
+LEFT_TO_MORI = Settings((Bucket(Launch(), Launch()),))
 
 
 class Resolved(msgspec.Struct, frozen=True):
@@ -27,10 +28,12 @@ def resolve(
     table: Sequence[TableEntry],
     profile: Profile | None = None,
     overrides: Geometry | None = None,
+    compute_units: int = 0,
 ) -> Resolved:
     """Overrides, field by field; then the profile, on an exact match of the whole key; then the
-    table's most specific entry; then the default."""
-    resolved = _look_up(key, table, profile)
+    table's most specific entry for a rank with that many `compute_units`; then the default."""
+    usable = [entry for entry in table if entry.min_compute_units <= compute_units]
+    resolved = _look_up(key, usable, profile)
     if overrides is None or overrides == Geometry():
         return resolved
     buckets = tuple(
@@ -64,9 +67,10 @@ def _look_up(key: Key, table: Sequence[TableEntry], profile: Profile | None) -> 
         miss = f"the nearest entry of profile {profile.name} has {' and '.join(details)}"
 
     if hits := [entry for entry in table if entry.match.items() <= asdict(key).items()]:
-        best = max(hits, key=lambda entry: len(entry.match))
+        best = max(hits, key=lambda entry: (len(entry.match), entry.min_compute_units))
         return Resolved(best.settings, "table", f"{miss}; the global table matches", differing)
-    return Resolved(DEFAULT, "default", f"{miss}; the global table has no entry", differing)
+    default = LEFT_TO_MORI if key.transport == "mori" else DEFAULT
+    return Resolved(default, "default", f"{miss}; the global table has no entry", differing)
 
 
 def _differences(a: Key, b: Key) -> tuple[str, ...]:

@@ -19,8 +19,10 @@ class Key(msgspec.Struct, frozen=True):
 
 
 class Launch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    blocks: int
-    warps: int
+    """None leaves a field to MORI's own lookup."""
+
+    blocks: int | None = None
+    warps: int | None = None
     rdma_blocks: int | None = None
 
 
@@ -51,10 +53,12 @@ class Profile(msgspec.Struct, frozen=True):
 
 
 class TableEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Applies to every key that has the values in `match`."""
+    """Applies to every key that has the values in `match`, where a rank has that many compute
+    units to itself."""
 
     match: dict[str, str | int]
     settings: Settings
+    min_compute_units: int = 0
 
     def __post_init__(self) -> None:
         if unknown := self.match.keys() - set(Key.__struct_fields__):

@@ -5,6 +5,8 @@ import re
 from typing import Any, ClassVar
 
 import torch
+import vllm
+from vllm.config import CUDAGraphMode
 from vllm.distributed import get_ep_group
 
 from ep_plugin.engines.vllm.lifecycle import Lifecycle
@@ -16,6 +18,7 @@ from ep_plugin.metrics.exporter import start_exporter
 from ep_plugin.ops import extension
 from ep_plugin.ops.timers import Timers
 from ep_plugin.options import Options
+from ep_plugin.self_check import self_check
 from ep_plugin.transports import Connection, Deadline, Shape, connect
 from ep_plugin.transports.ranks import Ranks
 
@@ -44,8 +47,11 @@ class Runtime:
             "model_name": str(config.model_config.served_model_name),
             "engine": str(config.parallel_config.data_parallel_index),
         }
-        self._connections: dict[tuple[Shape, tuple[int, ...]], Connection] = {}
-        self._compiled: set[object] = set()
+        self._connections: dict[tuple[Shape, tuple[int, ...], bool], Connection] = {}
+        self._captures = config.device_config.device_type == "cuda" and (
+            config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+        )
+        self._checked: set[object] = set()
         self._timers: Timers | None = None
 
     def add_layer(
@@ -59,21 +65,27 @@ class Runtime:
         )
         local = range(shape.num_experts)
         places = local if experts.expert_map is None else experts.expert_map.tolist()
-        key = (shape, tuple(expert for expert, place in enumerate(places) if place >= 0))
+        held = tuple(expert for expert, place in enumerate(places) if place >= 0)
+        fp8_experts = self._options.wire == "auto" and experts.input_encoding is not None
+        key, ranks = (shape, held, fp8_experts), self._ranks() if dispatches else None
         if key not in self._connections:
-            ranks = self._ranks() if dispatches else None
-            connection = connect(self._options, shape, device, ranks, list(key[1]), self._deadline)
+            if ranks is not None:
+                ranks.agree({"vLLM's version": vllm.__version__, "weights": weight_format})
+            connection = connect(
+                self._options, shape, device, ranks, list(held), self._deadline, fp8_experts
+            )
             self._connections[key] = connection
             self._announce(connection, moe, experts, weight_format)
         transport = self._connections[key].transport
 
+        number = re.search(r"\d+", name)
+        index = int(number[0]) if number else 0
         matrices = [(m.format, m.rows, m.cols) for m in (experts.gate, experts.up, experts.down)]
         variant = (key, *matrices, experts.swiglu_limit is None)
-        if variant not in self._compiled:
+        if variant not in self._checked:
             experts.compile(shape.dtype, shape.topk, capacity * moe.ep_size, transport.buffers())
-            self._compiled.add(variant)
-            if dispatches:
-                self._ranks().wait_for_all()  # so that no wait in a kernel is for a compiler
+            self_check(index, experts, transport, ranks, replay=self._captures)
+            self._checked.add(variant)
 
         if self._timers is None:
             self._timers = Timers(device, self._options.metrics_enabled)
@@ -82,8 +94,7 @@ class Runtime:
                 rank = moe.ep_rank if moe.use_ep else moe.tp_rank
                 labels = self._labels | {"ep_rank": str(rank)}
                 start_exporter(self._timers.read, labels, transport.timed_phases)
-        number = re.search(r"\d+", name)
-        return RoutedLayer(int(number[0]) if number else 0, transport, self._timers)
+        return RoutedLayer(index, transport, self._timers)
 
     def _ranks(self) -> Ranks:
         group = get_ep_group()

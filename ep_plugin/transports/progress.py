@@ -1,0 +1,61 @@
+"""Where a rank is among the phases of a transport whose waits have no deadline of their own."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple, get_args
+
+import torch
+
+from ep_plugin.ops import extension
+from ep_plugin.ops.library import on_device
+from ep_plugin.ops.timers import Span, mark
+from ep_plugin.transports.base import Step
+
+Exchange = Literal["dispatch", "combine"]
+_PHASES: tuple[Exchange, ...] = get_args(Exchange)
+
+
+class Position(NamedTuple):
+    count: int  # type: ignore[assignment]  # phases entered plus phases left, modulo 2^32
+    phase: Exchange  # the one last entered
+    layer: int
+
+    @property
+    def waiting(self) -> bool:
+        return self.count % 2 == 1
+
+
+class Progress:
+    """On a GPU, tiny kernels write the position to pinned host memory, also under graph replay."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._count: torch.Tensor | None = None
+        self._word = ctypes.c_uint64()
+        if device.type == "cuda":
+            self._count = torch.zeros(1, dtype=torch.int32, device=device)
+            with on_device(device):  # never freed, as a graph or a thread may outlive this object
+                self._word = ctypes.c_uint64.from_address(extension.load().allocate_pinned(8))
+
+    @contextmanager
+    def inside(self, phase: Exchange, step: Step, span: Span) -> Iterator[None]:
+        """Also times the phase. One that raises is never left."""
+        tag = step.layer << 1 | _PHASES.index(phase)
+        if self._count is None:
+            with span.around():
+                self._mark_on_host(tag)
+                yield
+                self._mark_on_host(tag)
+        else:
+            arguments = (self._count, ctypes.addressof(self._word), tag, span.counters, span.series)
+            mark(*arguments)
+            yield
+            mark(*arguments)
+
+    def read(self) -> Position:
+        """For any thread. It touches only host memory."""
+        count, tag = divmod(self._word.value, 2**32)
+        return Position(count, _PHASES[tag & 1], tag >> 1)
+
+    def _mark_on_host(self, tag: int) -> None:
+        self._word.value = (self.read().count + 1) << 32 | tag
