@@ -1,0 +1,142 @@
+"""Dispatch and combine on MORI's ops."""
+
+import logging
+from concurrent.futures import wait
+from typing import Any, NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from ep_plugin.ops.fp8 import quantize
+from ep_plugin.ops.timers import UNTIMED, Span
+from ep_plugin.transports.base import Delivery, Shape, Step, Transport
+from ep_plugin.transports.mori import guard
+from ep_plugin.transports.progress import Progress
+from ep_plugin.tuning import Plan
+
+CLOSE_S = 10.0
+
+logger = logging.getLogger(__name__)
+
+
+class Lane(NamedTuple):
+    """One of MORI's ops, for the steps whose bound is at most `max_tokens`."""
+
+    max_tokens: int
+    op: Any
+
+
+class MoriTransport(Transport):
+    name = "mori"
+    progress: Progress
+
+    def __init__(
+        self,
+        shape: Shape,
+        num_ranks: int,
+        plans: tuple[Plan, ...],
+        communicator: Any,
+        lanes: list[Lane],
+        device: torch.device,
+    ) -> None:
+        super().__init__(shape)
+        self.plans = plans
+        self.progress = Progress(device)
+        self._num_ranks = num_ranks
+        self._communicator = communicator
+        self._lanes = lanes
+        self._device = device
+        rows = num_ranks * shape.capacity
+        self._row_numbers = torch.arange(rows, dtype=torch.int32, device=device)[:, None]
+
+    def dispatch(
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, step: Step, span: Span = UNTIMED
+    ) -> Delivery:
+        self._check_for_mori(x, topk_weights, topk_ids, step)
+        op = next(lane.op for lane in self._lanes if step.bound <= lane.max_tokens)
+        rows = self._num_ranks * step.bound
+        with self.progress.inside("dispatch", step, span):
+            # Always a copy, which MORI reads again in combine. For an id that is out of range it
+            # would keep the route of an earlier step.
+            ids = topk_ids.clamp(min=-1).masked_fill_(topk_ids >= self.shape.num_experts, -1)
+            x, scales = _packed(x), None
+            if self.shape.fp8 is not None:
+                x, scales = quantize(x, self.shape.fp8)
+            got_x, got_weights, got_scales, got_ids, count, routing = op.dispatch(
+                x, _packed(topk_weights), scales, _packed(ids), return_routing=True
+            )
+            # Otherwise combine would return rows that no expert wrote.
+            torch._assert_async(
+                count <= rows, "ep-plugin: MORI delivered more rows than this rank's bound allows"
+            )
+            got_ids = got_ids[:rows].masked_fill(self._row_numbers[:rows] >= count, -1)
+        got_scales = _as_floats(got_scales)
+        return Delivery(
+            x=got_x[:rows],
+            topk_weights=got_weights[:rows],
+            topk_ids=got_ids,
+            results=op.combine_in_view()[:rows],
+            step=step,
+            num_tokens=len(x),
+            scales=None if got_scales is None else got_scales[:rows],
+            handle=(op, routing),
+        )
+
+    def combine(self, delivery: Delivery, span: Span = UNTIMED) -> Tensor:
+        """As the contract says, but each host's sum is rounded before the hosts' are added."""
+        op, routing = cast(tuple[Any, Any], delivery.handle)
+        with self.progress.inside("combine", delivery.step, span):
+            total: Tensor = op.combine(delivery.results, routing=routing)[0]
+            return total.clone()  # MORI's is overwritten by the next layer
+
+    def buffers(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Those of the largest op."""
+        op = self._lanes[-1].op
+        return op.recv_tokens(), op.recv_weights(), _as_floats(op.recv_scales())
+
+    def close(self) -> None:
+        """All ranks call this. If one does not, the others leave MORI's memory to their exit."""
+        lanes, self._lanes = self._lanes, []
+
+        def release() -> None:
+            wait_for(self._device)
+            self._communicator.barrier()  # until here, peers read this rank's results
+            for lane in reversed(lanes):
+                lane.op.close()
+            self._communicator.destroy()
+
+        if lanes:
+            released = guard.start(release, self._device)
+            done = wait([released], CLOSE_S).done
+            if problem := released.exception() if done else f"no answer in {CLOSE_S:g} s":
+                logger.warning("ep-plugin: MORI stays open until the process ends (%s).", problem)
+
+    def _check_for_mori(
+        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, step: Step
+    ) -> None:
+        """MORI takes the addresses on trust."""
+        if not self._lanes:
+            raise ValueError("ep-plugin: the mori transport is closed")
+        self.check(x, topk_weights, topk_ids, step)
+        for name, tensor in (("x", x), ("topk_weights", topk_weights), ("topk_ids", topk_ids)):
+            if tensor.device != self._row_numbers.device:
+                raise ValueError(
+                    f"ep-plugin: {name} must be on {self._device}, not {tensor.device}"
+                )
+
+
+def _packed(tensor: Tensor) -> Tensor:
+    """MORI ignores strides, and copies 16 bytes at a time."""
+    if tensor.is_contiguous() and tensor.data_ptr() % 16 == 0:
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _as_floats(scales: Tensor | None) -> Tensor | None:
+    """MORI returns their bits as int32."""
+    return None if scales is None else scales.view(torch.float32)
+
+
+def wait_for(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
