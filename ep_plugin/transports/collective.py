@@ -5,6 +5,7 @@ and sends its tokens to all the others, whose expert maps mask what is not their
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any
 
@@ -17,7 +18,10 @@ from ep_plugin.errors import PeerLostError
 from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.base import Deadline, Delivery, Shape, Step, Transport
+from ep_plugin.transports.liveness import MARGIN_S
 from ep_plugin.transports.progress import Progress
+
+SLICE_S = 0.25
 
 
 class CollectiveTransport(Transport):
@@ -82,10 +86,21 @@ class CollectiveTransport(Transport):
             collective(out, given, group=self._group)
             return
         try:
-            work = collective(out, given, group=self._group, async_op=True)
-            work.wait(timedelta(seconds=self._deadline.seconds))
+            self._wait(collective(out, given, group=self._group, async_op=True))
         except RuntimeError as error:
             raise PeerLostError(
                 f"rank {self._group.rank()} lost a peer in {phase} of layer {step.layer} "
                 f"({self._deadline}): {error}"
             ) from error
+
+    def _wait(self, work: dist.Work) -> None:
+        """In slices, so that a pause of all ranks costs only one. The margin lets the heartbeat
+        report first: gloo cannot say which rank is missing."""
+        waited_s = 0.0
+        while not work.is_completed():
+            if waited_s > self._deadline.seconds + MARGIN_S:
+                raise RuntimeError("timed out")
+            with suppress(RuntimeError):  # the slice is over, or the work has failed
+                work.wait(timedelta(seconds=SLICE_S))
+            waited_s += SLICE_S
+        work.wait()
