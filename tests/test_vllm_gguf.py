@@ -11,7 +11,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import gguf_files
-from support.in_vllm import become_worker
+from support.in_vllm import balance, become_worker
 from support.processes import Processes, shared_process
 
 from ep_plugin.errors import LoadError
@@ -98,6 +98,18 @@ def experts_of(worker, layer, prefix, wanted, ep):
     return held
 
 
+def holds_redundant_experts(worker, path, dequantized):
+    model = load(worker, balance(configure(worker, path), redundant=7))
+    wanted = load_file(dequantized / WEIGHTS)
+    for runner in model.moe_layers:
+        layer = runner.routed_experts
+        experts = layer.quant_method._experts(layer)
+        for place, expert in enumerate([[0, 1, 2, 3, 4, 0], [1, 2, 3, 4, 0, 1]][worker.rank]):
+            for role in ("gate", "up", "down"):
+                weight = wanted[f"{layer.layer_name}.{expert}.{role}_proj.weight"]
+                torch.testing.assert_close(getattr(experts, role).dequantize(place).cpu(), weight)
+
+
 def pickled_configuration(worker, path):
     return pickle.dumps(configure(worker, path))
 
@@ -117,6 +129,7 @@ def test_each_rank_holds_its_share(tiny_gguf, in_worker, tmp_path):
             files = (folder / "model.gguf", folder / "dequantized")
             assert workers.run(holds_its_share, *files, True) == [[[0, 1, 2]] * 2, [[3, 4]] * 2]
             assert workers.run(holds_its_share, *files, False) == [[[0, 1, 2, 3, 4]] * 2] * 2
+        workers.run(holds_redundant_experts, small / "model.gguf", small / "dequantized")
 
 
 @pytest.fixture(scope="module")

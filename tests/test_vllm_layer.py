@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 from support import oracle
-from support.in_vllm import become_worker
+from support.in_vllm import become_worker, checkpoint_of, route_as_given
 from support.processes import Processes
 
 pytestmark = pytest.mark.vllm
@@ -22,11 +22,6 @@ class SharedExpert(torch.nn.Module):
 
     def forward(self, x):
         return torch.full_like(x, self.value)
-
-
-def route_as_given(hidden_states, gating_output, topk, renormalize):
-    weights, ids = gating_output[:, :topk].float(), gating_output[:, topk : 2 * topk].int()
-    return weights.contiguous(), ids.contiguous()
 
 
 def make_layer(worker, ep, matrices, shared):
@@ -51,14 +46,7 @@ def make_layer(worker, ep, matrices, shared):
         )  # fmt: skip
         experts = runner.routed_experts
         assert type(experts.quant_method).__module__.startswith("ep_plugin")
-        checkpoint = [
-            (f"{expert}.{name}_proj.{suffix}", tensor[expert])
-            for name, matrix in zip(("gate", "up", "down"), matrices, strict=True)
-            for suffix, tensor in (("weight", matrix.data), ("weight_scale_inv", matrix.scales))
-            for expert in range(EXPERTS)
-            if tensor is not None
-        ]
-        list(runner.load_weights(checkpoint))
+        list(runner.load_weights(checkpoint_of(matrices)))
         experts.quant_method.process_weights_after_loading(experts)
 
     def run(x, weights, ids, counts):

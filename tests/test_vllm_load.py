@@ -5,7 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support.in_vllm import become_worker
+from support.in_vllm import balance, become_worker
 from support.processes import Processes, shared_process
 
 from ep_plugin.errors import LoadError
@@ -62,7 +62,6 @@ def with_setting(worker, path, value):
     [
         ("parallel_config.data_parallel_size", 2, "Add --enable-expert-parallel"),
         ("lora_config", True, "LoRA is not supported"),
-        ("parallel_config.enable_eplb", True, "EPLB is not supported"),
         ("parallel_config.enable_dbo", True, "dual-batch overlap is not supported"),
         ("parallel_config.pipeline_parallel_size", 2, "pipeline parallelism is not supported"),
         ("parallel_config.all2all_backend", "deepep_low_latency", "--all2all-backend deepep_low"),
@@ -112,6 +111,40 @@ BLOCKS = {"weight_block_size": [128, 128]}
 )
 def test_layers_and_formats(in_worker, arguments, quantization, arch, outcome):
     assert outcome in in_worker(with_layer, arguments, quantization, arch)
+
+
+def eplb_with_offloading(worker):
+    for offloader, setting in (("uva", "cpu_offload_gb"), ("prefetch", "offload_group_size")):
+        config = balance(worker.config({}), redundant=0)
+        setattr(getattr(config.offload_config, offloader), setting, 1)
+        assert "EPLB with offloaded weights is not supported" in refusal(worker, config)
+
+
+def eplb_with_some_layers_in_fp8(worker):
+    from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+    from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+
+    def build(unquantized):
+        """Layers 1 and 2 are the target's, and layer 3 is a draft's."""
+        quant_config = Fp8Config(**BLOCKS, ignored_layers=[f"layers.{unquantized}.experts"])
+        with worker.building(balance(worker.config({}), redundant=0)):
+            layers = [
+                FusedMoEFactory(
+                    4, 2, 128, 128, prefix=f"layers.{index}.experts", quant_config=quant_config
+                )
+                for index in (1, 2, 3)
+            ]
+        return [layer.routed_experts.w2_weight.itemsize for layer in layers]
+
+    assert build(unquantized=3) == [1, 1, 2]
+    for unquantized in (1, 2):
+        with pytest.raises(LoadError, match=r"only one of layers.1.experts and layers.2.experts"):
+            build(unquantized)
+
+
+@pytest.mark.parametrize("case", [eplb_with_offloading, eplb_with_some_layers_in_fp8])
+def test_weights_that_eplb_would_damage_are_refused(in_worker, case):
+    in_worker(case)
 
 
 def untested_version(worker):

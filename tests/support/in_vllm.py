@@ -53,7 +53,32 @@ class Worker:
             return initialize_model(config)
 
 
-def become_worker(rank, model, store, dp=1, tp=1):
+def route_as_given(hidden_states, gating_output, topk, renormalize):
+    weights, ids = gating_output[:, :topk].float(), gating_output[:, topk : 2 * topk].int()
+    return weights.contiguous(), ids.contiguous()
+
+
+def checkpoint_of(matrices):
+    """Gate, up and down as a layer's load_weights() takes them."""
+    return [
+        (f"{expert}.{name}_proj.{suffix}", tensor[expert])
+        for name, matrix in zip(("gate", "up", "down"), matrices, strict=True)
+        for suffix, tensor in (("weight", matrix.data), ("weight_scale_inv", matrix.scales))
+        for expert in range(matrix.num_experts)
+        if tensor is not None
+    ]
+
+
+def balance(config, redundant):
+    """Turns blocking EPLB on, past vLLM's check of the platform."""
+    parallel = config.parallel_config
+    parallel.enable_expert_parallel = parallel.enable_eplb = True
+    parallel.eplb_config.num_redundant_experts = redundant
+    parallel.eplb_config.use_async, parallel.eplb_config.communicator = False, "torch_gloo"
+    return config
+
+
+def become_worker(rank, model, store, dp=1, tp=1, eplb=False):
     from vllm.config import set_current_vllm_config
     from vllm.distributed import init_distributed_environment, initialize_model_parallel
     from vllm.distributed.parallel_state import set_custom_all_reduce
@@ -68,6 +93,7 @@ def become_worker(rank, model, store, dp=1, tp=1):
     # The whole world at once, where vLLM would offset each engine's ranks and use TCP.
     config.parallel_config.distributed_executor_backend = "external_launcher"
     config.parallel_config.enable_expert_parallel = dp > 1
+    config.parallel_config.enable_eplb = eplb  # for its process group
     with set_current_vllm_config(config):
         init_distributed_environment(dp * tp, rank, f"file://{store}", 0, backend)
         initialize_model_parallel(tp)

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from vllm.distributed.eplb.eplb_state import EplbState
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 from vllm.model_executor.utils import set_weight_attrs
@@ -27,6 +28,20 @@ class PluginMethod(FusedMoEMethodBase):
         self._runtime = Runtime.of(config, options)
         self._format = weight_format
         self._dispatches: bool = moe.moe_parallel_config.use_all2all_kernels
+        # The logical expert that each physical one is loaded with.
+        self.initial_experts: list[int] = EplbState.build_initial_global_physical_to_logical_map(
+            moe.num_logical_experts, moe.num_experts - moe.num_logical_experts
+        )
+
+    @property
+    def supports_eplb(self) -> bool:
+        """EPLB swaps the contents of physical experts, in place and between steps, and the router
+        gives physical ids. So the transports' map stays true, and no copy of a weight is kept."""
+        return True
+
+    def pad_for_eplb(self, weights: list[Tensor]) -> list[Tensor]:
+        """What EPLB is to move, given the parameters, each as [local experts, elements]."""
+        return weights
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.moe_kernel is None:  # not again when weights are reloaded

@@ -1,12 +1,14 @@
 """The layer that vLLM builds in place of its own."""
 
+from collections.abc import Iterable
 from typing import Any
 
+from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import routed_experts as stock
 
 from ep_plugin.engines.vllm import support
-from ep_plugin.engines.vllm.method import TensorMethod
+from ep_plugin.engines.vllm.method import PluginMethod, TensorMethod
 from ep_plugin.engines.vllm.seam import GGUF_FORMAT
 from ep_plugin.options import read_options
 
@@ -20,7 +22,35 @@ class RoutedExperts(stock.RoutedExperts):
         if options is None:  # a later engine in the same process
             return super()._get_quant_method(prefix, quant_config, moe_config)
         support.check_layer(self, moe_config)
+        support.check_placement(config, self, moe_config)
         if quant_config is not None and quant_config.get_name() == GGUF_FORMAT:
             return quant_config.experts_method(config, options, moe_config, prefix)
         weight_format = support.weight_format(prefix, quant_config, moe_config)
+        support.check_one_format(config, prefix, quant_config, moe_config)
         return TensorMethod(config, options, moe_config, weight_format)
+
+    def weight_loader(
+        self,
+        param: Any,
+        loaded_weight: Tensor,
+        weight_name: str,
+        shard_id: str,
+        expert_id: int,
+        return_success: bool = False,
+    ) -> bool | None:
+        """Fills an expert's redundant copies with it. vLLM would leave some uninitialized: its
+        DeepSeek loader stops at a rank's first copy, and its MTP loader knows of none."""
+        targets = [expert_id]
+        if isinstance(self.quant_method, PluginMethod):
+            first = self.moe_config.num_logical_experts
+            copies = enumerate(self.quant_method.initial_experts[first:], first)
+            targets += [physical for physical, logical in copies if logical == expert_id]
+        load = super().weight_loader
+        loaded = [load(param, loaded_weight, weight_name, shard_id, e, True) for e in targets]
+        return any(loaded) if return_success else None
+
+    weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]
+
+    def get_expert_weights(self) -> Iterable[Tensor]:
+        weights, method = list(super().get_expert_weights()), self.quant_method
+        return method.pad_for_eplb(weights) if isinstance(method, PluginMethod) else weights

@@ -1,5 +1,6 @@
 """What the plugin cannot serve correctly, each refused by name before any weight is loaded."""
 
+import re
 from typing import Any
 
 import torch
@@ -28,6 +29,7 @@ def refuse_any(*cases: tuple[object, str, str]) -> None:
 
 def check_engine(config: Any) -> None:
     parallel, device = config.parallel_config, config.device_config.device_type
+    offload = config.offload_config
     refuse_any(
         (device not in ("cuda", "cpu"), f"device {device}", "Use a CUDA or ROCm GPU"),
         (
@@ -36,7 +38,13 @@ def check_engine(config: Any) -> None:
             "Add --enable-expert-parallel",
         ),
         (config.lora_config is not None, "LoRA", "Remove --enable-lora"),
-        (parallel.enable_eplb, "EPLB", "Remove --enable-eplb"),
+        (
+            # EPLB would write to a copy of the weights that the next step replaces.
+            parallel.enable_eplb
+            and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
+            "EPLB with offloaded weights",
+            "Remove --enable-eplb, or --cpu-offload-gb and --offload-group-size",
+        ),
         (parallel.use_ubatching, "dual-batch overlap", "Remove --enable-dbo and --ubatch-size"),
         (parallel.enable_elastic_ep, "elastic EP", "Remove --enable-elastic-ep"),
         (parallel.enable_fault_tolerance, "fault tolerance", "Remove --enable-fault-tolerance"),
@@ -104,6 +112,40 @@ def check_layer(layer: Any, moe: Any) -> None:
             f"spreading {moe.num_experts} experts over {moe.ep_size} rank(s)",
             f"Give each rank 1 to {MAX_LOCAL_EXPERTS}",
         ),
+    )
+
+
+def check_placement(config: Any, layer: Any, moe: Any) -> None:
+    """vLLM's weight filter skips experts by the placement asked for, also where the layer has
+    fallen back to another. Those that it skips wrongly stay uninitialized, with no error."""
+    parallel = config.parallel_config
+    filters = parallel.enable_ep_weight_filter and moe.ep_size > 1 and not parallel.enable_eplb
+    asked, used = parallel.expert_placement_strategy, layer.expert_placement_strategy
+    refuse_any(
+        (
+            filters and asked != used,
+            f"--enable-ep-weight-filter with {asked} placement, where vLLM falls back to {used},",
+            "Remove --expert-placement-strategy",
+        )
+    )
+
+
+def check_one_format(config: Any, prefix: str, quant_config: Any, moe: Any) -> None:
+    """EPLB moves all layers of a model through one buffer, shaped as the first. Draft layers
+    follow the target's in number, and are a model of their own."""
+    number = re.search(r"\d+", prefix)
+    if number is None or not moe.moe_parallel_config.enable_eplb:
+        return
+    model = config.model_config.hf_text_config
+    is_draft = int(number[0]) >= model.num_hidden_layers
+    index = model.num_hidden_layers if is_draft else getattr(model, "first_k_dense_replace", 0)
+    first = prefix.replace(number[0], str(index), 1)
+    refuse_any(
+        (
+            weight_format(first, quant_config, moe) != weight_format(prefix, quant_config, moe),
+            f"EPLB with only one of {first} and {prefix} in FP8",
+            "Remove --enable-eplb",
+        )
     )
 
 

@@ -1,9 +1,12 @@
 """A layer's routed experts, read from the GGUF into the layout of our kernels."""
 
+from math import prod
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ep_plugin.engines.gguf.weights import Weights
 from ep_plugin.engines.vllm.method import PluginMethod
@@ -13,6 +16,8 @@ from ep_plugin.ops.packed import LAYOUTS
 from ep_plugin.options import Options
 
 _LOADED_AT_ONCE = 64 << 20  # bytes, or one expert
+
+_fillers: WeakValueDictionary[tuple[int, torch.device], Tensor] = WeakValueDictionary()
 
 
 class GgufExpertsMethod(PluginMethod):
@@ -24,6 +29,7 @@ class GgufExpertsMethod(PluginMethod):
         formats = "+".join(sorted({tensor.format for tensor in weights.expert_tensors()}))
         super().__init__(config, options, moe, f"gguf {formats}, grouped_mmid={self._grouped_mmid}")
         self._stored = weights.experts[prefix]
+        self._layers = list(weights.experts.values())
         hidden, inner = moe.hidden_dim, moe.intermediate_size // moe.tp_size
         self._shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
 
@@ -33,12 +39,37 @@ class GgufExpertsMethod(PluginMethod):
             data = torch.empty((num_experts, *shape), dtype=torch.uint8)
             parameter = torch.nn.Parameter(data, requires_grad=False)
             layer.register_parameter(f"{role}_blocks", parameter)
+        if self.moe.moe_parallel_config.enable_eplb:
+            self._filler = _shared_filler(num_experts * self._widest_mixed(), data.device)
+
+    def pad_for_eplb(self, weights: list[Tensor]) -> list[Tensor]:
+        """EPLB moves all layers through one buffer, shaped as the first, but formats differ from
+        layer to layer. So each lists a tensor for every format that a matrix has in any, and for
+        those that are not its own a filler, which is moved along and never used."""
+        return [
+            weight if name == self._stored[role].tensor.format else self._fill(len(weight), size)
+            for role, weight in zip(self._shapes, weights, strict=True)
+            for name, size in self._expert_bytes(role).items()
+        ]
+
+    def _expert_bytes(self, role: str) -> dict[str, int]:
+        """For each format that this matrix has in some layer."""
+        formats = sorted({layer[role].tensor.format for layer in self._layers})
+        return {name: prod(LAYOUTS[name].shape(*self._shapes[role])) for name in formats}
+
+    def _widest_mixed(self) -> int:
+        sizes = [self._expert_bytes(role).values() for role in self._shapes]
+        return max((max(some) for some in sizes if len(some) > 1), default=0)
+
+    def _fill(self, num_experts: int, size: int) -> Tensor:
+        return self._filler[: num_experts * size].view(num_experts, size)
 
     def load(self, layer: Any) -> None:
         """Reads this rank's experts and no others, a few at a time."""
         every = range(self.moe.num_experts)
         places = every if layer.expert_map is None else layer.expert_map.tolist()
-        local = [e for _, e in sorted((place, e) for e, place in enumerate(places) if place >= 0)]
+        held = sorted(zip(places, self.initial_experts, strict=True))
+        local = [expert for place, expert in held if place >= 0]
         rank = self.moe.tp_rank
         for role, (rows, cols) in self._shapes.items():
             stored, packed = self._stored[role], getattr(layer, f"{role}_blocks").data
@@ -59,6 +90,13 @@ class GgufExpertsMethod(PluginMethod):
             for role, shape in self._shapes.items()
         )
         return Experts(gate, up, down, layer.expert_map, self.moe.swiglu_limit, self._grouped_mmid)
+
+
+def _shared_filler(size: int, device: torch.device) -> Tensor:
+    filler = _fillers.get((size, device))
+    if filler is None:
+        filler = _fillers[size, device] = torch.zeros(size, dtype=torch.uint8, device=device)
+    return filler
 
 
 def _check_tp(moe: Any, weights: Weights) -> None:
