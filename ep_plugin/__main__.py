@@ -1,0 +1,3 @@
+from ep_plugin.cli import main
+
+main()

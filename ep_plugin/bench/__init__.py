@@ -1,0 +1,1 @@
+"""Workloads, ranks and the checker, behind the commands. Serving never imports this package."""

@@ -1,0 +1,67 @@
+"""The shape of a model's routed layer, from a preset or from its config.json."""
+
+import codecs
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from ep_plugin.bench.errors import InputError
+from ep_plugin.options import Positive
+
+
+class Model(msgspec.Struct, frozen=True):
+    name: str
+    hidden: int
+    num_experts: int
+    topk: int
+    intermediate: int
+    fp8_experts: bool = False  # they quantize their input, so `wire: auto` may be FP8
+
+
+PRESETS = {
+    model.name: model
+    for model in (
+        Model("v2-lite", 2048, 64, 6, 1408),
+        Model("r1", 7168, 256, 8, 2048, fp8_experts=True),
+        Model("v4-flash", 4096, 256, 6, 2048),
+        Model("v4-pro", 7168, 384, 6, 3072),
+    )
+}
+
+
+class _Config(msgspec.Struct):
+    hidden_size: Positive
+    n_routed_experts: Positive
+    num_experts_per_tok: Positive
+    moe_intermediate_size: Positive
+    quantization_config: dict[str, Any] | None = None
+    expert_dtype: str | None = None  # V4 keeps FP4 experts in an FP8 checkpoint
+
+    def __post_init__(self) -> None:
+        if self.num_experts_per_tok > self.n_routed_experts:
+            raise ValueError("num_experts_per_tok is over n_routed_experts")
+
+
+def find_model(name: str) -> Model:
+    if name in PRESETS:
+        return PRESETS[name]
+    mend = f"Give a preset ({', '.join(PRESETS)}), or a DeepSeek model's folder with a config.json."
+    path = Path(name) if Path(name).name == "config.json" else Path(name, "config.json")
+    try:
+        config = msgspec.json.decode(path.read_bytes().removeprefix(codecs.BOM_UTF8), type=_Config)
+    except OSError as error:
+        raise InputError(
+            f"--model {name} is no preset, and {path} cannot be read ({error.strerror}). {mend}"
+        ) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} describes no MoE layer: {error}. {mend}") from None
+    method = (config.quantization_config or {}).get("quant_method")
+    return Model(
+        name,
+        config.hidden_size,
+        config.n_routed_experts,
+        config.num_experts_per_tok,
+        config.moe_intermediate_size,
+        fp8_experts=method == "fp8" and config.expert_dtype != "fp4",
+    )

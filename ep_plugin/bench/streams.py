@@ -1,0 +1,61 @@
+"""Ranks of the peer transport as streams of one GPU, which run side by side as processes cannot.
+
+Set CUDA_DEVICE_MAX_CONNECTIONS=32 before CUDA starts: two streams on one hardware queue would wait
+for each other until the deadline. So would a kernel that is loaded while another one spins.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from ep_plugin.ops.device import describe
+from ep_plugin.options import Options
+from ep_plugin.transports import Deadline, Shape
+from ep_plugin.transports.connect import make_plans
+from ep_plugin.transports.peer import PeerTransport
+from ep_plugin.transports.topology import Topology
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class StreamRanks:
+    transports: list[PeerTransport]
+    streams: list[torch.cuda.Stream]
+    owners: list[int]
+
+    def capture(self, work: Callable[[int], T]) -> tuple[list[T], Callable[[], None]]:
+        """Each rank's work(rank), and a function that replays it on all of them."""
+        graphs, results = [torch.cuda.CUDAGraph() for _ in self.streams], []
+        for rank, graph in enumerate(graphs):
+            with torch.cuda.graph(graph, stream=self.streams[rank]):
+                results.append(work(rank))
+
+        def replay() -> None:
+            for graph, stream in zip(graphs, self.streams, strict=True):
+                with torch.cuda.stream(stream):
+                    graph.replay()
+
+        return results, replay
+
+
+@contextmanager
+def stream_ranks(shape: Shape, size: int, options: Options) -> Iterator[StreamRanks]:
+    """With experts placed in equal runs, and the settings that a load would resolve."""
+    device = torch.device("cuda", torch.cuda.current_device())
+    owners = [expert * size // shape.num_experts for expert in range(shape.num_experts)]
+    topology = Topology(("here",) * size, ("one",) * size)
+    plans = make_plans(options, "peer", shape, describe(device), topology, owners)
+    deadline = Deadline(options.timeout_s, options.startup_timeout_s, lambda: True)
+    transports = [
+        PeerTransport(shape, rank, size, owners, plans, deadline, device, ranks_per_gpu=size)
+        for rank in range(size)
+    ]
+    for transport in transports:
+        transport.link([other.arena.address for other in transports])
+    yield StreamRanks(transports, [torch.cuda.Stream() for _ in transports], owners)
+    for transport in transports:
+        transport.close()

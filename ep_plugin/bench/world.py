@@ -1,0 +1,100 @@
+"""One rank's view of a command's ranks: its device, its groups, and its line to the supervisor."""
+
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ep_plugin.bench.supervisor import Patience, Progress
+from ep_plugin.bench.torchrun import Place
+from ep_plugin.errors import LoadError, PeerLostError
+from ep_plugin.options import Options
+from ep_plugin.transports import Deadline
+from ep_plugin.transports.ranks import Ranks
+from ep_plugin.transports.topology import Topology
+
+T = TypeVar("T")
+
+
+@dataclass
+class World:
+    ranks: Ranks
+    topology: Topology
+    device: torch.device
+    shares_gpus: bool
+    options: Options
+    tell: Callable[[Progress | Patience], None]
+    started: bool = False  # from then on the shorter deadline applies, as it does when serving
+
+    @property
+    def deadline(self) -> Deadline:
+        options = self.options
+        return Deadline(options.timeout_s, options.startup_timeout_s, lambda: self.started)
+
+    def show(self, progress: Progress) -> None:
+        if self.ranks.rank == 0:
+            self.tell(progress)
+
+    def sign_of_life(self) -> None:
+        option = "--timeout" if self.started else "--startup-timeout"
+        self.tell(Patience(self.deadline.seconds, option))
+
+    def share(self, value: T) -> list[T]:
+        """Every rank's value, under the deadline that applies now."""
+        self.sign_of_life()
+        if not self.started:
+            return self.ranks.share(value)
+        try:
+            return replace(self.ranks, startup_timeout_s=self.options.timeout_s).share(value)
+        except LoadError:
+            raise PeerLostError(
+                f"rank {self.ranks.rank} lost a peer between two steps (--timeout "
+                f"{self.options.timeout_s:g}). If the machine is only slow, raise that option."
+            ) from None
+
+
+def join(
+    place: Place,
+    device: torch.device,
+    options: Options,
+    tell: Callable[[Progress | Patience], None],
+) -> World:
+    timeout = timedelta(seconds=max(options.startup_timeout_s, options.timeout_s))
+    try:
+        dist.init_process_group(
+            "gloo", place.rendezvous, timeout, world_size=place.size, rank=place.rank
+        )
+    except RuntimeError as error:
+        raise LoadError(
+            f"rank {place.rank} did not meet its peers ({str(error).splitlines()[0]}). Between "
+            "hosts, set GLOO_SOCKET_IFNAME to an interface on which they reach each other."
+        ) from error
+    group = dist.group.WORLD
+    assert group is not None
+    ranks = Ranks(group, group, options.startup_timeout_s)
+    ranks.agree({"--device": device.type})
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    topology = Topology.of(ranks, device)
+    shares_gpus = False
+    if device.type == "cuda":
+        machines = ranks.share(socket.gethostname())  # two agents of torchrun may be on one
+        shares_gpus = len(set(zip(machines, topology.gpus, strict=True))) < ranks.size
+        if shares_gpus:
+            _let_nccl_share(ranks.rank, len(set(machines)))
+        # Without a device_id, NCCL sets nothing up before its first collective.
+        ranks = replace(ranks, device_group=dist.new_group(backend="nccl", timeout=timeout))
+    return World(ranks, topology, device, shares_gpus, options, tell)
+
+
+def _let_nccl_share(rank: int, num_machines: int) -> None:
+    """NCCL refuses two ranks on one GPU, unless they seem to be on different hosts."""
+    os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket")
+    os.environ.update(NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
+    if num_machines == 1:
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"

@@ -1,0 +1,85 @@
+"""The commands, and the one way in which they all end."""
+
+import signal
+import sys
+import time
+from importlib import metadata
+from typing import Annotated, Any, NoReturn
+
+import typer
+
+from ep_plugin.bench.errors import InputError, RunError
+from ep_plugin.bench.torchrun import is_first, under_torchrun
+from ep_plugin.cli.check import check
+from ep_plugin.cli.output import print_document, print_error
+
+LINGER_S = 3.0
+
+# Some versions of typer use click and others their own copy, and none exports this class.
+_UsageError: type[Exception] = typer.BadParameter.__mro__[1]
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(check)
+
+
+class _Signalled(BaseException):
+    """Not KeyboardInterrupt, which typer would swallow."""
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        try:
+            print(f"ep-plugin {metadata.version('ep-plugin')}")
+        except metadata.PackageNotFoundError:
+            print("ep-plugin (not installed)")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Tools for ep-plugin, the vLLM back end for DeepSeek's MoE layer."""
+
+
+def main() -> NoReturn:
+    _on_signals(_interrupt)
+    try:
+        status = app(sys.argv[1:] or ["--help"], prog_name="ep-plugin", standalone_mode=False) or 0
+    except _UsageError as error:
+        message = error.format_message().rstrip(".")  # type: ignore[attr-defined]
+        status = _fail(f"{message}. See --help.", 2)
+    except InputError as error:
+        status = _fail(str(error), 2)
+    except (RunError, OSError) as error:
+        status = _fail(str(error), 1, on_every_rank=True)
+    except _Signalled as error:
+        number = signal.Signals(error.args[0])
+        by_torchrun = number == signal.SIGTERM and under_torchrun()
+        why = ", which torchrun sends when another rank fails" if by_torchrun else ""
+        sys.exit(_fail(f"stopped by {number.name}{why}.", 128 + number))
+    _on_signals(signal.SIG_DFL)
+    if status and not is_first():
+        time.sleep(LINGER_S)  # torchrun ends all ranks when one fails, and rank 0 has yet to print
+    sys.exit(status)
+
+
+def _interrupt(number: int, _: object) -> NoReturn:
+    _on_signals(signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
+    raise _Signalled(number)
+
+
+def _on_signals(handler: Any) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+
+
+def _fail(message: str, status: int, on_every_rank: bool = False) -> int:
+    if "--json" in sys.argv:
+        print_document({"ok": False, "error": message})
+    if on_every_rank or is_first("LOCAL_RANK"):
+        print_error(message)
+    return status

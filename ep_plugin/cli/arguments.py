@@ -1,0 +1,58 @@
+"""Turns what was typed into what a command runs with, or says why it cannot."""
+
+from importlib.util import find_spec
+from typing import Any
+
+import msgspec
+
+from ep_plugin.bench.errors import InputError
+from ep_plugin.bench.torchrun import torchrun_place, under_torchrun
+from ep_plugin.errors import LoadError
+from ep_plugin.options import KEY, Options, read_options
+
+MAX_LOCAL_RANKS = 128
+
+
+def need_torch() -> None:
+    if find_spec("torch") is None:
+        raise InputError(
+            "this command needs torch 2.11 or later. Install the build that fits your GPU, or "
+            "vLLM, which brings one."
+        )
+
+
+def parse_options(geometry: str | None, **given: Any) -> Options:
+    """Through the flag's own reader, so that both take and refuse the same."""
+    try:
+        given["geometry"] = None if geometry is None else msgspec.json.decode(geometry)
+    except msgspec.DecodeError as error:
+        example = '\'{"dispatch": {"blocks": 32, "warps": 8}}\''
+        raise InputError(f"--geometry is not JSON ({error}). An example: {example}") from None
+    try:
+        options = read_options({KEY: given})
+    except LoadError as error:
+        raise InputError(error.args[0].replace(f"{KEY}.", "")) from None
+    assert options is not None
+    return options
+
+
+def parse_tokens(text: str) -> tuple[int, ...]:
+    words = [word.strip() for word in text.split(",")]
+    if not all(word.isdecimal() for word in words):
+        raise InputError(f"--tokens {text} is not a list of counts. An example: --tokens 1,64,513")
+    return tuple(dict.fromkeys(map(int, words)))
+
+
+def given_ranks(ranks: int | None) -> int | None:
+    """torchrun's count, else that of --ranks."""
+    if under_torchrun():
+        size = torchrun_place().size
+        if ranks not in (None, size):
+            raise InputError(f"--ranks {ranks}, but torchrun started {size}. Leave --ranks out.")
+        return size
+    if ranks is not None and not 1 <= ranks <= MAX_LOCAL_RANKS:
+        raise InputError(
+            f"--ranks {ranks} cannot be started. Give 1 to {MAX_LOCAL_RANKS}, or use torchrun "
+            "for several hosts."
+        )
+    return ranks

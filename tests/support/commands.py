@@ -1,0 +1,103 @@
+"""Runs the command as a user does, alone or under torchrun."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from integration.demo.server import ENVIRONMENT
+
+COMMAND, PLANTED = ("-m", "ep_plugin"), (str(Path(__file__).with_name("planted.py")),)
+TIMEOUT_S = 300
+
+# torchrun's store listens on all interfaces, unless its process already has one on that port.
+_FIRST_AGENT = """
+import sys, torch.distributed as dist, torch.distributed.run as run
+store = dist.TCPStore("127.0.0.1", int(sys.argv[1]), None, True, wait_for_workers=False,
+                      multi_tenant=True, master_listen_fd=int(sys.argv[2]))
+run.main(sys.argv[3:])
+"""
+
+
+@dataclass
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+
+    @property
+    def document(self):
+        return json.loads(self.stdout)
+
+    @property
+    def messages(self):
+        return [line for line in self.stderr.splitlines() if line.startswith("ep-plugin: ")]
+
+    def error(self, status):
+        """The message of a clean failure under --json, which both streams must give."""
+        assert self.status == status, self.stderr
+        assert "Traceback" not in self.stderr
+        assert self.document["ok"] is False
+        assert self.messages == [f"ep-plugin: {self.document['error']}"]
+        return self.document["error"]
+
+
+@contextmanager
+def started(*args, pass_fds=(), **variables):
+    environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    with subprocess.Popen(
+        [sys.executable, *map(str, args)],
+        env=environment | ENVIRONMENT | variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        pass_fds=pass_fds,
+        start_new_session=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()  # torchrun passes this on to its ranks
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(30)
+            process.kill()
+
+
+def finish(process):
+    """Its ranks hold the same pipes, so this also waits for them to be gone."""
+    stdout, stderr = process.communicate(timeout=TIMEOUT_S)
+    return Outcome(process.returncode, stdout, stderr)
+
+
+def run(*args, planted=None, **variables):
+    variables |= {"PLANTED": planted} if planted else {}
+    with started(*(PLANTED if planted else COMMAND), *args, **variables) as process:
+        return finish(process)
+
+
+def wait_for_line(process, text):
+    seen, deadline = "", time.monotonic() + TIMEOUT_S
+    while text not in seen:
+        more = os.read(process.stderr.fileno(), 4096).decode()
+        assert more and time.monotonic() < deadline, seen
+        seen += more
+
+
+def on_two_hosts(ranks_per_host, *args, planted=None):
+    """The outcomes of two torchrun agents on loopback."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
+        port, fd = listener.getsockname()[1], listener.fileno()
+        agents = []
+        for host, start in enumerate(
+            [("-c", _FIRST_AGENT, port, fd), ("-m", "torch.distributed.run")]
+        ):
+            place = ["--nnodes=2", f"--node-rank={host}", f"--nproc-per-node={ranks_per_host}"]
+            place += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
+            line = [*start, *place, *(PLANTED if planted else COMMAND), *args]
+            agents.append(stack.enter_context(started(*line, pass_fds=[fd], PLANTED=planted or "")))
+        return [finish(agent) for agent in agents]
