@@ -1,0 +1,130 @@
+"""Ranks that seem to be MI308Xs on several hosts, with the stand-in for MORI's native code."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ep_plugin import ExpertMatrix, reference
+from ep_plugin.experts import Experts
+from ep_plugin.layer import RoutedLayer
+from ep_plugin.ops.device import Device
+from ep_plugin.ops.timers import Timers
+from ep_plugin.options import read_options
+from ep_plugin.transports import Shape, connect
+from ep_plugin.transports.mori import support
+from support import cluster, mori_stand_in, oracle
+from support.mori_stand_in import machine
+
+HIDDEN, INNER, TOPK = 256, 32, 2
+
+
+@dataclass
+class Site:
+    arch: str = "gfx942"
+
+
+site = Site()
+
+
+def install(wheel, folder):
+    """Gives this process MORI, a GPU to choose settings for, and a NIC."""
+    if wheel is not None:
+        mori_stand_in.install(wheel)
+    for name in ("connect", "mori.connect", "mori.support"):
+        module = sys.modules[f"ep_plugin.transports.{name}"]
+        module.describe = lambda _: Device("stand-in", site.arch, machine.gpu[0])
+    support.RDMA_DEVICES = Path(folder)
+    (support.RDMA_DEVICES / "uverbs0").touch()
+
+
+def join(rank, size, folder, wheel, ranks_per_host):
+    os.environ["GROUP_RANK"] = str(rank // ranks_per_host)
+    install(wheel, folder)
+    joined = cluster.join(rank, size, folder / "store", "mori", "cpu", None)
+    machine.ranks_per_host = ranks_per_host
+    rewire()
+    return joined
+
+
+def rewire():
+    """A new network, so that calls which still wait on the old one cannot meet later ones."""
+    machine.group = dist.new_group(backend="gloo")
+    machine.faults.clear()
+
+
+class Layer:
+    """Two experts on each rank, loaded as an engine would with these options."""
+
+    def __init__(self, rank, capacity=16, dtype=torch.bfloat16, hidden=HIDDEN, **options):
+        self.rank, self.index = rank, rank.index
+        self.shape = Shape(hidden, TOPK, 2 * rank.ranks.size, capacity, dtype)
+        self.matrices = oracle.random_experts(self.shape.num_experts, hidden, INNER, dtype)
+        mine = [2 * rank.index, 2 * rank.index + 1]
+        places = torch.full((self.shape.num_experts,), -1, dtype=torch.int32)
+        places[mine] = torch.arange(2, dtype=torch.int32)
+        self.experts = Experts(*(ExpertMatrix(m.data[mine]) for m in self.matrices), places)
+        options = read_options({"ep_plugin": options})
+        self.connection = connect(
+            options, self.shape, rank.device, rank.ranks, mine, cluster.deadline()
+        )
+        self.transport = self.connection.transport
+        self.layer = RoutedLayer(7, self.transport, Timers(rank.device))
+        machine.launches.clear()
+
+    def batch(self, tokens, seed=0):
+        shape, seed = self.shape, seed * 16 + self.index
+        return oracle.random_batch(tokens, shape.hidden, shape.num_experts, TOPK, shape.dtype, seed)
+
+    def __call__(self, x, weights, ids, bound):
+        return self.layer(self.experts, x, weights, ids, bound)
+
+    def check(self, x, weights, ids, bound):
+        """Against the input as the wire rounds it, so that FP8 is held to BF16's tolerance."""
+        got, fp8 = self(x, weights, ids, bound), self.transport.shape.fp8
+        if fp8:
+            x = reference.round_to_fp8(x, fp8).to(x.dtype)
+        assert got.dtype == x.dtype
+        oracle.assert_rows_close(got, oracle.moe(x, *self.matrices, weights, ids), x.dtype)
+        return got
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, graph):
+        super().__init__()
+        self._graph = graph
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False  # saves importing it
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        waits = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}
+        assert not waits, f"{op} would wait for the device"
+        result = op(*args, **kwargs or {})
+
+        def again():
+            fresh = op(*args, **kwargs or {})
+            if isinstance(result, torch.Tensor) and fresh.data_ptr() != result.data_ptr():
+                result.copy_(fresh)
+
+        self._graph.append(again)
+        return result
+
+
+def capture(function):
+    """As a graph does: the result, and a way to repeat the kernels, with no Python between them."""
+    machine.graph = graph = []
+    with _Recorder(graph):
+        result = function()
+    machine.graph = None
+
+    def replay():
+        for kernel in graph:
+            kernel()
+
+    return result, replay
