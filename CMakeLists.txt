@@ -17,7 +17,7 @@ enable_language(${EP_LANGUAGE})
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-set(EP_KERNELS csrc/matvec.cu csrc/mma.cu csrc/pairs.cu csrc/peer.cu csrc/q8.cu
+set(EP_KERNELS csrc/fp8.cu csrc/matvec.cu csrc/mma.cu csrc/pairs.cu csrc/peer.cu csrc/q8.cu
                csrc/runtime.cu csrc/timer.cu)
 set_source_files_properties(${EP_KERNELS} PROPERTIES LANGUAGE ${EP_LANGUAGE})
 pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/bindings.cpp ${EP_KERNELS})

@@ -9,6 +9,7 @@
 namespace ep {
 
 enum class DType : int { kBFloat16, kFloat16, kFloat32 };
+enum class Encoding : int { kPlain, kOcp, kFnuz };  // of a token: as it is, or one of two FP8s
 
 // runtime.cu: memory and facts of the current device
 
@@ -54,7 +55,15 @@ struct Span {
   int series;
 };
 
+struct MarkArgs {
+  uint32_t* count;     // gains one. The span opens if it is then odd, and closes if it is even
+  uint64_t* position;  // pinned host memory: gets the count above the tag
+  uint32_t tag;
+  Span span;
+};
+
 void stamp(Span span, bool close, uintptr_t stream);
+void mark(MarkArgs args, uintptr_t stream);
 
 // pairs.cu: (token, slot) pairs around the grouped matmuls
 
@@ -143,19 +152,40 @@ void matvec_product(ProductArgs args, uintptr_t stream);
 void mma_swiglu(SwigluArgs args, uintptr_t stream);
 void mma_product(ProductArgs args, uintptr_t stream);
 
+// fp8.cu: the FP8 wire
+
+struct Fp8Rows {
+  void* values;   // [rows, cols]
+  void* codes;    // [rows, cols]
+  float* scales;  // [rows, cols / 128 rounded up]
+  int rows, cols;
+  Encoding encoding;
+};
+
+struct DequantizeArgs {
+  Fp8Rows rows;
+  const int32_t* ids;  // [rows, topk]: a row whose ids are all negative is left out
+  int topk;
+  Span span;  // opened
+};
+
+void quantize_wire(Fp8Rows rows, DType dtype, uintptr_t stream);
+void dequantize_wire(DequantizeArgs args, DType dtype, uintptr_t stream);
+
 // peer.cu: dispatch and combine over peer-mapped memory
 
 constexpr int kMaxRanks = 16;
 constexpr int kFlagStride = 128;  // bytes: a cache line for each writer
 constexpr int kFlagBytes = 2 * kMaxRanks * kFlagStride;
 
+enum class Family : int { kLowLatency, kHighThroughput };
 enum Stage : int { kSend = 1, kReceive = 2 };
 enum Phase : int { kDispatch = 0, kCombine = 1 };
 enum Fault : int { kNoFault = 0, kTimeout = 1, kDisagreement = 2 };
 
 // In this rank's device memory, so that a replayed graph sees the current round.
 struct PeerState {
-  uint32_t round, started_blocks, finished_blocks, faults;
+  uint32_t round, finished_blocks, faults;
 };
 
 // In pinned host memory, which the host can use while a kernel spins and after it traps.
@@ -170,10 +200,10 @@ struct Round {
   char* arenas[kMaxRanks];  // each starts with kFlagBytes of flags
   PeerState* state;
   Mailbox* mailbox;
-  uint8_t* routes;  // [num_tokens, num_ranks]: whether the token went to that rank
-  uint32_t tag;     // what all ranks must agree on: layer, family and bound
+  uint32_t* routes;  // [num_tokens]: a bit for each rank that the token went to
+  uint32_t tag;      // what all ranks must agree on: layer, family and bound
   int rank, num_ranks, num_tokens, bound, stages;
-  int row_bytes;  // a multiple of 16
+  int row_bytes;  // before any quantization; a multiple of 16
   Span span;
 };
 
@@ -184,7 +214,8 @@ struct DispatchArgs {
   const float* weights;   // [num_tokens, topk]
   const int32_t* owners;  // [num_experts]: the rank that holds each expert
   int topk, num_experts;
-  size_t x_offset, ids_offset, weights_offset;  // within an arena
+  Encoding encoding;
+  size_t x_offset, scales_offset, ids_offset, weights_offset;  // within an arena
 };
 
 struct CombineArgs {
@@ -194,11 +225,13 @@ struct CombineArgs {
 };
 
 struct Geometry {
+  Family family;
   int blocks, warps;
 };
 
 void preload_peer_kernels();
-void peer_dispatch(DispatchArgs args, Geometry geometry, uintptr_t stream);
+int resident_peer_blocks(Phase phase, Family family, DType dtype, bool quantized, int warps);
+void peer_dispatch(DispatchArgs args, DType dtype, Geometry geometry, uintptr_t stream);
 void peer_combine(CombineArgs args, DType dtype, Geometry geometry, uintptr_t stream);
 
 }  // namespace ep

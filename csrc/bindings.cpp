@@ -51,6 +51,12 @@ void bind_timers(py::module_& m) {
     return Span{at<Timers>(timers), series};
   }));
   m.def("stamp", &stamp, "span"_a, "close"_a, "stream"_a, WithoutGil());
+  m.def(
+      "mark",
+      [](Address count, Address position, uint32_t tag, Span span, Address stream) {
+        mark({at<uint32_t>(count), at<uint64_t>(position), tag, span}, stream);
+      },
+      "count"_a, "position"_a, "tag"_a, "span"_a, "stream"_a, WithoutGil());
 }
 
 void bind_pairs(py::module_& m) {
@@ -134,6 +140,28 @@ void bind_q8(py::module_& m) {
       WithoutGil());
 }
 
+void bind_fp8(py::module_& m) {
+  py::class_<Fp8Rows>(m, "Fp8Rows", py::module_local())
+      .def(py::init(
+               [](Address values, Address codes, Address scales, int rows, int cols, int encoding) {
+                 return Fp8Rows{at(values), at(codes), at<float>(scales),
+                                rows,       cols,      static_cast<Encoding>(encoding)};
+               }),
+           "values"_a, "codes"_a, "scales"_a, "rows"_a, "cols"_a, "encoding"_a);
+  m.def(
+      "quantize_wire",
+      [](Fp8Rows rows, int dtype, Address stream) {
+        quantize_wire(rows, static_cast<DType>(dtype), stream);
+      },
+      WithoutGil());
+  m.def(
+      "dequantize_wire",
+      [](Fp8Rows rows, Address ids, int topk, Span span, int dtype, Address stream) {
+        dequantize_wire({rows, at<int32_t>(ids), topk, span}, static_cast<DType>(dtype), stream);
+      },
+      "rows"_a, "ids"_a, "topk"_a, "span"_a, "dtype"_a, "stream"_a, WithoutGil());
+}
+
 Round make_round(const std::vector<Address>& arenas, Address state, Address mailbox, Address routes,
                  uint32_t tag, int rank, int num_tokens, int bound, int stages, int row_bytes,
                  Span span) {
@@ -142,7 +170,7 @@ Round make_round(const std::vector<Address>& arenas, Address state, Address mail
   Round round{{},
               at<PeerState>(state),
               at<Mailbox>(mailbox),
-              at<uint8_t>(routes),
+              at<uint32_t>(routes),
               tag,
               rank,
               num_ranks,
@@ -161,26 +189,35 @@ void bind_peer(py::module_& m) {
   py::class_<Round>(m, "Round", py::module_local())
       .def(py::init(&make_round), "arenas"_a, "state"_a, "mailbox"_a, "routes"_a, "tag"_a, "rank"_a,
            "num_tokens"_a, "bound"_a, "stages"_a, "row_bytes"_a, "span"_a);
+  py::class_<Geometry>(m, "Geometry", py::module_local())
+      .def(py::init([](int family, int blocks, int warps) {
+        if (blocks < 1 || warps < 1) throw std::invalid_argument("a launch needs blocks and warps");
+        return Geometry{static_cast<Family>(family), blocks, warps};
+      }));
+  m.def("resident_peer_blocks", [](int phase, int family, int dtype, bool quantized, int warps) {
+    return resident_peer_blocks(static_cast<Phase>(phase), static_cast<Family>(family),
+                                static_cast<DType>(dtype), quantized, warps);
+  });
   m.def(
       "peer_dispatch",
       [](Round round, Address x, Address ids, Address weights, Address owners, int topk,
-         int num_experts, size_t x_offset, size_t ids_offset, size_t weights_offset, int blocks,
-         int warps, Address stream) {
+         int num_experts, int encoding, size_t x_offset, size_t scales_offset, size_t ids_offset,
+         size_t weights_offset, int dtype, Geometry geometry, Address stream) {
         peer_dispatch({round, at(x), at<int32_t>(ids), at<float>(weights), at<int32_t>(owners),
-                       topk, num_experts, x_offset, ids_offset, weights_offset},
-                      {blocks, warps}, stream);
+                       topk, num_experts, static_cast<Encoding>(encoding), x_offset, scales_offset,
+                       ids_offset, weights_offset},
+                      static_cast<DType>(dtype), geometry, stream);
       },
-      "round"_a, "x"_a, "ids"_a, "weights"_a, "owners"_a, "topk"_a, "num_experts"_a, "x_offset"_a,
-      "ids_offset"_a, "weights_offset"_a, "blocks"_a, "warps"_a, "stream"_a, WithoutGil());
+      "round"_a, "x"_a, "ids"_a, "weights"_a, "owners"_a, "topk"_a, "num_experts"_a, "encoding"_a,
+      "x_offset"_a, "scales_offset"_a, "ids_offset"_a, "weights_offset"_a, "dtype"_a, "geometry"_a,
+      "stream"_a, WithoutGil());
   m.def(
       "peer_combine",
-      [](Round round, Address out, size_t results_offset, int dtype, int blocks, int warps,
+      [](Round round, Address out, size_t results_offset, int dtype, Geometry geometry,
          Address stream) {
-        peer_combine({round, at(out), results_offset}, static_cast<DType>(dtype), {blocks, warps},
-                     stream);
+        peer_combine({round, at(out), results_offset}, static_cast<DType>(dtype), geometry, stream);
       },
-      "round"_a, "out"_a, "results_offset"_a, "dtype"_a, "blocks"_a, "warps"_a, "stream"_a,
-      WithoutGil());
+      "round"_a, "out"_a, "results_offset"_a, "dtype"_a, "geometry"_a, "stream"_a, WithoutGil());
 }
 
 }  // namespace
@@ -190,6 +227,7 @@ void bind(py::module_& module) {
   bind_timers(module);
   bind_pairs(module);
   bind_q8(module);
+  bind_fp8(module);
   bind_peer(module);
 }
 

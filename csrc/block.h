@@ -11,15 +11,21 @@ EP_DEVICE int team_index() { return team_uniform(threadIdx.x / kTeam); }
 EP_DEVICE int grid_wave_index() { return (blockIdx.x * blockDim.x + threadIdx.x) / kWave; }
 EP_DEVICE int grid_wave_count() { return gridDim.x * blockDim.x / kWave; }
 
+// For one thread of each block: true in the last to get here. `counter` starts and is left at zero.
+EP_DEVICE bool count_block(uint32_t* counter) {
+  const bool last = atomic_add(counter, 1u) == gridDim.x - 1;
+  if (last) *counter = 0;
+  return last;
+}
+
 // True, in all its threads, for the last block of the grid to get here. That block sees what the
-// others wrote and fenced before. `counter` starts at zero and is left at zero.
+// others wrote and fenced before.
 EP_DEVICE bool is_last_block(uint32_t* counter) {
   EP_SHARED(bool, last, 1);
   block_barrier();
   if (threadIdx.x == 0) {
     fence_device();
-    last[0] = atomic_add(counter, 1u) == gridDim.x - 1;
-    if (last[0]) *counter = 0;
+    last[0] = count_block(counter);
     fence_device();
   }
   block_barrier();
@@ -32,5 +38,6 @@ EP_ANYWHERE constexpr T ceil_div(T a, T b) {
 }
 
 EP_DEVICE int min_of(int a, int b) { return a < b ? a : b; }
+EP_DEVICE int max_of(int a, int b) { return a > b ? a : b; }
 
 }  // namespace ep

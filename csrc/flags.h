@@ -18,13 +18,13 @@ EP_DEVICE uint64_t* flag_address(char* arena, Phase phase, int writer) {
   return reinterpret_cast<uint64_t*>(arena + (phase * kMaxRanks + writer) * kFlagStride);
 }
 
-// Tells every rank that this one has done its part. Whatever is to be seen with the flag must have
-// been fenced by its writers. Never waits.
+// One thread tells every rank that this one has done its part. Whatever is to be seen with the flag
+// must have been fenced by its blocks. Never waits.
 EP_DEVICE void signal_peers(const Round& round, Phase phase, uint64_t flag) {
-  const int peer = threadIdx.x;
-  if (peer >= round.num_ranks) return;
   fence_system();
-  store_relaxed(flag_address(round.arenas[peer], phase, round.rank), flag);
+  for (int peer = 0; peer < round.num_ranks; ++peer) {
+    store_relaxed(flag_address(round.arenas[peer], phase, round.rank), flag);
+  }
 }
 
 // Ends the step before anything can be sampled from it. A trap may take the whole process with it
@@ -51,6 +51,7 @@ EP_DEVICE void wait_for_peers(const Round& round, Phase phase, uint64_t flag) {
   // The deadline is across the host bus, so only a wait that is long already looks at it.
   constexpr uint32_t kPollsPerDeadlineCheck = 1024;
   const int peer = threadIdx.x;
+  block_barrier();  // or waiting lanes could keep the one that signals from running
   if (peer < round.num_ranks) {
     const uint64_t* word = flag_address(round.arenas[round.rank], phase, peer);
     const uint64_t start = clock_ticks();
@@ -67,7 +68,7 @@ EP_DEVICE void wait_for_peers(const Round& round, Phase phase, uint64_t flag) {
     if (seen != flag) {
       fail(round, seen >> 32 == flag >> 32 ? kDisagreement : kTimeout, phase, peer, flag, seen);
     }
-    fence_system();
+    load_acquire(word);
   }
   block_barrier();
 }

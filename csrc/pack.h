@@ -30,10 +30,10 @@ struct Float32 {
 
 // Calls `body` with the traits type of `dtype`.
 template <class Body>
-void with_dtype(DType dtype, Body body) {
+auto with_dtype(DType dtype, Body body) {
   if (dtype == DType::kBFloat16) return body(BFloat16{});
   if (dtype == DType::kFloat16) return body(Float16{});
-  body(Float32{});
+  return body(Float32{});
 }
 
 EP_DEVICE void store_as(DType dtype, void* array, int64_t index, float value) {

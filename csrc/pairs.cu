@@ -19,7 +19,7 @@ template <class Type, int N>
 EP_KERNEL void sum_kernel(SumArgs args) {
   using Items = Pack<Type, N>;
   const int width = args.hidden / N;
-  const int parts = (width + blockDim.x - 1) / blockDim.x;
+  const int parts = ceil_div<int>(width, blockDim.x);
   const auto* pair_rows = static_cast<const Items*>(args.pair_rows);
   wait_for_last_kernel();
   for (int job = blockIdx.x; job < args.num_tokens * parts; job += gridDim.x) {

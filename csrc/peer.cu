@@ -1,75 +1,137 @@
 // Dispatch and combine over peer-mapped memory.
 //
 // Token t of rank s has row s * bound + t in every rank's arena, so each word has one writer and
-// nothing is counted. Dispatch pushes the token to the ranks that hold its experts. Combine pulls
-// their results from the same row, and sums them in rank order.
+// nothing is counted. Dispatch reads the token once, and pushes it to the ranks that hold its
+// experts. Combine pulls their results from the same row, and sums them in rank order.
 //
-// No block waits for another block of its own grid, so any geometry is free of deadlock.
+// A job is one wave's part of a row. In `ll` it is as small as can be, and a phase is one launch.
+// In `ht` it is larger, and only a single wave ever waits for peers, so the GPU stays free.
+//
+// No block waits for another block of its own grid.
 #include <algorithm>
 
 #include "block.h"
 #include "flags.h"
+#include "fp8.h"
 #include "pack.h"
 #include "timer.h"
 
 namespace ep {
 namespace {
 
-// One wave, with several loads in flight for each lane.
-EP_DEVICE void copy_row(void* to, const void* from, int bytes) {
-  constexpr int kInFlight = 4;
-  const int width = bytes / kPackBytes;
-  for (int first = lane_index(); first < width; first += kInFlight * kWave) {
-    Bytes16 packs[kInFlight] = {};
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kWave < width)
-        packs[i] = static_cast<const Bytes16*>(from)[first + i * kWave];
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * kWave < width) static_cast<Bytes16*>(to)[first + i * kWave] = packs[i];
-    }
+// Packs that each lane takes in one job.
+constexpr int kLowLatencyPacks = 1, kHighThroughputPacks = 4;
+
+// A wire loads a unit of a token, converts it, and stores it to any number of arenas.
+struct PlainWire {
+  using Loaded = Bytes16;
+  static constexpr int kPacks = 1;
+
+  static EP_DEVICE Loaded load(const Loaded* unit) { return load_once(unit); }
+  static EP_DEVICE Loaded convert(Loaded unit, Encoding) { return unit; }
+  static EP_DEVICE void store(Loaded unit, char* arena, const DispatchArgs& args, int64_t row,
+                              int width, int index) {
+    reinterpret_cast<Loaded*>(arena + args.x_offset)[row * width + index] = unit;
   }
+};
+
+template <class Type>
+struct Fp8Wire {
+  using Loaded = Unit<Type>;
+  static constexpr int kPacks = Loaded::kPacks;
+
+  static EP_DEVICE Loaded load(const Loaded* unit) { return *unit; }
+  static EP_DEVICE Quantized convert(Loaded unit, Encoding encoding) {
+    return quantize_unit(unit, encoding);
+  }
+  static EP_DEVICE void store(const Quantized& unit, char* arena, const DispatchArgs& args,
+                              int64_t row, int width, int index) {
+    auto* scales = reinterpret_cast<float*>(arena + args.scales_offset);
+    store_unit(unit, arena + args.x_offset, scales, row, width, index);
+  }
+};
+
+EP_DEVICE int owner_of(const DispatchArgs& args, int id) {
+  return id >= 0 && id < args.num_experts ? args.owners[id] : -1;
 }
 
-// One wave, one lane for each slot. Slots that are not the peer's are sent as -1, and so are all
-// slots of the rows past this rank's tokens: the peer never acts on a stale row.
-EP_DEVICE void send_token(const DispatchArgs& args, int token, int peer) {
+// One lane for each slot. Slots that are not the peer's are sent as -1, and so are all slots of
+// the rows past this rank's tokens: the peer never acts on a stale row.
+EP_DEVICE void send_slots(const DispatchArgs& args, int slot) {
   const Round& round = args.round;
-  char* arena = round.arenas[peer];
-  const int64_t row = int64_t{round.rank} * round.bound + token;
-  const int slot = lane_index();
-  const bool real = token < round.num_tokens;
-
-  bool wanted = false;
-  if (slot < args.topk) {
-    const int64_t from = int64_t{token} * args.topk + slot, to = row * args.topk + slot;
-    const int id = real ? args.ids[from] : -1;
-    wanted = id >= 0 && id < args.num_experts && args.owners[id] == peer;
-    reinterpret_cast<int32_t*>(arena + args.ids_offset)[to] = wanted ? id : -1;
-    reinterpret_cast<float*>(arena + args.weights_offset)[to] = wanted ? args.weights[from] : 0.f;
-  }
-  const bool routed = wave_ballot(wanted) != 0;
-  if (real && slot == 0) round.routes[token * round.num_ranks + peer] = routed;
-  if (routed) {
-    copy_row(arena + args.x_offset + row * round.row_bytes,
-             static_cast<const char*>(args.x) + int64_t{token} * round.row_bytes, round.row_bytes);
+  if (slot >= round.bound * args.topk) return;
+  const bool real = slot < round.num_tokens * args.topk;
+  const int id = real ? args.ids[slot] : -1;
+  const float weight = real ? args.weights[slot] : 0.f;
+  const int owner = owner_of(args, id);
+  const int64_t to = int64_t{round.rank} * round.bound * args.topk + slot;
+  for (int peer = 0; peer < round.num_ranks; ++peer) {
+    char* arena = round.arenas[peer];
+    reinterpret_cast<int32_t*>(arena + args.ids_offset)[to] = owner == peer ? id : -1;
+    reinterpret_cast<float*>(arena + args.weights_offset)[to] = owner == peer ? weight : 0.f;
   }
 }
 
+template <class Wire, int kUnits>
+EP_DEVICE void send_part(const DispatchArgs& args, int token, int part, int width) {
+  using Loaded = typename Wire::Loaded;
+  const Round& round = args.round;
+  const int lane = lane_index(), first = part * kUnits * kWave + lane;
+  const int id = lane < args.topk ? args.ids[token * args.topk + lane] : -1;
+  Loaded loaded[kUnits] = {};
+#pragma unroll
+  for (int i = 0; i < kUnits; ++i) {
+    const auto* row = static_cast<const Loaded*>(args.x) + int64_t{token} * width;
+    if (first + i * kWave < width) loaded[i] = Wire::load(row + first + i * kWave);
+  }
+  const int owner = owner_of(args, id);
+  decltype(Wire::convert(loaded[0], args.encoding)) units[kUnits];
+#pragma unroll
+  for (int i = 0; i < kUnits; ++i) units[i] = Wire::convert(loaded[i], args.encoding);
+
+  const int64_t row = int64_t{round.rank} * round.bound + token;
+  uint32_t route = 0;
+  // Each rank starts at another peer, so that they do not all load one link.
+  for (int n = 0, peer = round.rank; n < round.num_ranks; ++n) {
+    peer = peer + 1 == round.num_ranks ? 0 : peer + 1;
+    if (!wave_ballot(owner == peer)) continue;
+    route |= 1u << peer;
+#pragma unroll
+    for (int i = 0; i < kUnits; ++i) {
+      const int index = first + i * kWave;
+      if (index < width) Wire::store(units[i], round.arenas[peer], args, row, width, index);
+    }
+  }
+  if (first == 0) round.routes[token] = route;
+}
+
+template <class Wire, int kUnits>
 EP_KERNEL void dispatch_kernel(DispatchArgs args) {
   const Round& round = args.round;
   const uint64_t flag = flag_value(round);
   if (round.stages & kSend) {
     if (blockIdx.x == 0 && threadIdx.x == 0) open_span(round.span);
-    const int jobs = round.bound * round.num_ranks;
+    const int width = round.row_bytes / (Wire::kPacks * kPackBytes);
+    const int parts = ceil_div(width, kUnits * kWave);
+    const int slot_jobs = ceil_div(round.bound * args.topk, kWave);
+    const int jobs = slot_jobs + round.num_tokens * parts;
     for (int job = grid_wave_index(); job < jobs; job += grid_wave_count()) {
-      send_token(args, job / round.num_ranks, (job + round.rank) % round.num_ranks);
+      if (job < slot_jobs) {
+        send_slots(args, job * kWave + lane_index());
+      } else {
+        send_part<Wire, kUnits>(args, (job - slot_jobs) / parts, (job - slot_jobs) % parts, width);
+      }
     }
-    fence_system();
-    if (!is_last_block(&round.state->finished_blocks)) return;
-    signal_peers(round, kDispatch, flag);
+
+    EP_SHARED(bool, last, 1);
+    barrier_after_writes();
+    if (threadIdx.x == 0) {
+      fence_system();
+      last[0] = count_block(&round.state->finished_blocks);
+      if (last[0]) signal_peers(round, kDispatch, flag);
+    }
+    block_barrier();
+    if (!last[0]) return;
   }
   if (round.stages & kReceive) {
     wait_for_peers(round, kDispatch, flag);
@@ -77,85 +139,150 @@ EP_KERNEL void dispatch_kernel(DispatchArgs args) {
   }
 }
 
-// One wave, one pack for each lane.
-template <class Type>
-EP_DEVICE void gather_part(const CombineArgs& args, int token, int part) {
-  using Items = Pack<Type>;
-  const Round& round = args.round;
-  const int lane = lane_index(), width = round.row_bytes / kPackBytes;
-  uint64_t peers =
-      wave_ballot(lane < round.num_ranks && round.routes[token * round.num_ranks + lane]);
-  const int column = part * kWave + lane;
-  if (column >= width) return;
-  const int64_t index = (int64_t{round.rank} * round.bound + token) * width + column;
-  static_cast<Items*>(args.out)[int64_t{token} * width + column] =
-      sum_packs<Type, Items::kSize>(count_bits(peers), [&](int) {
-        const int lowest = count_bits(~peers & (peers - 1));
-        peers &= peers - 1;
-        return reinterpret_cast<const Items*>(round.arenas[lowest] + args.results_offset) + index;
-      });
+// The experts' kernels have ended, so any block can say that the results are there. All do, and
+// then it does not matter which of them are resident.
+EP_DEVICE void meet_for_combine(const Round& round) {
+  const uint64_t flag = flag_value(round);
+  if (round.stages & kSend && threadIdx.x == 0) {
+    if (blockIdx.x == 0) open_span(round.span);
+    signal_peers(round, kCombine, flag);
+  }
+  if (round.stages & kReceive) wait_for_peers(round, kCombine, flag);
 }
 
+EP_KERNEL void meet_kernel(Round round) { meet_for_combine(round); }
+
+// The sum, in rank order, of the packs at `offset` in the arenas that `route` has a bit for.
 template <class Type>
+EP_DEVICE Pack<Type> gather_pack(const Round& round, uint32_t route, size_t offset) {
+  constexpr int kInFlight = 8, kSize = Pack<Type>::kSize;
+  float sum[kSize] = {};
+  Pack<Type> pack;
+  for (int first = 0; first < round.num_ranks; first += kInFlight) {
+    Bytes16 loaded[kInFlight] = {};  // as a Pack, each item would take a register
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (route >> (first + i) & 1) {
+        loaded[i] = *reinterpret_cast<const Bytes16*>(round.arenas[first + i] + offset);
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      __builtin_memcpy(&pack, &loaded[i], kPackBytes);
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) sum[j] += Type::widen(pack.items[j]);
+    }
+  }
+#pragma unroll
+  for (int j = 0; j < kSize; ++j) pack.items[j] = Type::narrow(sum[j]);
+  return pack;
+}
+
+template <class Type, int kPacks>
 EP_KERNEL void combine_kernel(CombineArgs args) {
   const Round& round = args.round;
-  const uint64_t flag = flag_value(round);
-  if (round.stages & kSend) {
-    // The experts' kernels have ended, so whichever block starts first can say so.
-    EP_SHARED(bool, first, 1);
-    if (threadIdx.x == 0) {
-      first[0] = atomic_add(&round.state->started_blocks, 1u) == 0;
-      if (first[0]) open_span(round.span);
+  meet_for_combine(round);
+  const int width = round.row_bytes / kPackBytes, parts = ceil_div(width, kPacks * kWave);
+  for (int job = grid_wave_index(); job < round.num_tokens * parts; job += grid_wave_count()) {
+    const int token = job / parts, first = job % parts * kPacks * kWave;
+    const uint32_t route = round.routes[token];
+    const int64_t row = int64_t{round.rank} * round.bound + token;
+    const int end = min_of(width, first + kPacks * kWave);
+#pragma unroll 1
+    for (int column = first + lane_index(); column < end; column += kWave) {
+      const size_t offset = args.results_offset + (row * width + column) * kPackBytes;
+      static_cast<Pack<Type>*>(args.out)[int64_t{token} * width + column] =
+          gather_pack<Type>(round, route, offset);
     }
-    block_barrier();
-    if (first[0]) signal_peers(round, kCombine, flag);
   }
-  if (round.stages & kReceive) {
-    wait_for_peers(round, kCombine, flag);
-    const int parts = (round.row_bytes / kPackBytes + kWave - 1) / kWave;
-    for (int job = grid_wave_index(); job < round.num_tokens * parts; job += grid_wave_count()) {
-      gather_part<Type>(args, job / parts, job % parts);
-    }
-    if (is_last_block(&round.state->finished_blocks) && threadIdx.x == 0) {
-      round.state->started_blocks = 0;
-      round.state->round += 1;
-      close_span(round.span);
-    }
+  block_barrier();
+  if (threadIdx.x == 0 && count_block(&round.state->finished_blocks)) {
+    round.state->round += 1;
+    close_span(round.span);
   }
 }
 
-// Launches no more blocks than there are waves' worth of jobs for.
 template <class Args>
-void launch_waves(void (*kernel)(Args), int64_t jobs, Geometry geometry, int wave_size,
-                  uintptr_t stream, const Args& args) {
-  const int64_t blocks =
-      std::clamp<int64_t>(ceil_div<int64_t>(jobs, geometry.warps), 1, geometry.blocks);
-  launch(kernel, static_cast<int>(blocks), geometry.warps * wave_size, stream, args);
+struct Kernel {
+  void (*function)(Args);
+  int packs;  // of each lane, in one job
+};
+
+template <class Wire, int kPacks>
+Kernel<DispatchArgs> dispatch_with() {
+  constexpr int kUnits = ceil_div(kPacks, Wire::kPacks);
+  return {dispatch_kernel<Wire, kUnits>, kUnits * Wire::kPacks};
+}
+
+template <class Wire>
+Kernel<DispatchArgs> dispatch_of(Family family) {
+  return family == Family::kLowLatency ? dispatch_with<Wire, kLowLatencyPacks>()
+                                       : dispatch_with<Wire, kHighThroughputPacks>();
+}
+
+Kernel<DispatchArgs> dispatch_for(Family family, DType dtype, bool quantized) {
+  if (!quantized) return dispatch_of<PlainWire>(family);
+  return with_dtype(dtype, [&](auto type) { return dispatch_of<Fp8Wire<decltype(type)>>(family); });
+}
+
+Kernel<CombineArgs> combine_for(Family family, DType dtype) {
+  return with_dtype(dtype, [&](auto type) -> Kernel<CombineArgs> {
+    using Type = decltype(type);
+    if (family == Family::kLowLatency) {
+      return {combine_kernel<Type, kLowLatencyPacks>, kLowLatencyPacks};
+    }
+    return {combine_kernel<Type, kHighThroughputPacks>, kHighThroughputPacks};
+  });
+}
+
+// Launches no more blocks than the rows and slots give jobs for.
+template <class Args>
+void launch_jobs(Kernel<Args> kernel, int rows, int slots, Geometry geometry, uintptr_t stream,
+                 const Args& args) {
+  const int wave = wave_size();
+  const int parts = ceil_div(args.round.row_bytes / kPackBytes, kernel.packs * wave);
+  const int jobs = rows * parts + ceil_div(slots, wave);
+  const int blocks = std::clamp(ceil_div(jobs, geometry.warps), 1, geometry.blocks);
+  launch(kernel.function, blocks, geometry.warps * wave, stream, args);
 }
 
 }  // namespace
 
 void preload_peer_kernels() {
-  preload(dispatch_kernel);
-  for (DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
-    with_dtype(dtype, [](auto type) { preload(combine_kernel<decltype(type)>); });
+  preload(meet_kernel);
+  for (Family family : {Family::kLowLatency, Family::kHighThroughput}) {
+    for (DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+      for (bool quantized : {false, true}) preload(dispatch_for(family, dtype, quantized).function);
+      preload(combine_for(family, dtype).function);
+    }
   }
 }
 
-void peer_dispatch(DispatchArgs args, Geometry geometry, uintptr_t stream) {
+int resident_peer_blocks(Phase phase, Family family, DType dtype, bool quantized, int warps) {
+  const int threads = warps * wave_size();
+  return phase == kDispatch
+             ? resident_blocks(dispatch_for(family, dtype, quantized).function, threads)
+             : resident_blocks(combine_for(family, dtype).function, threads);
+}
+
+void peer_dispatch(DispatchArgs args, DType dtype, Geometry geometry, uintptr_t stream) {
   const Round& round = args.round;
-  const int64_t jobs = round.stages & kSend ? int64_t{round.bound} * round.num_ranks : 0;
-  launch_waves(dispatch_kernel, jobs, geometry, wave_size(), stream, args);
+  const bool sends = round.stages & kSend;
+  launch_jobs(dispatch_for(geometry.family, dtype, args.encoding != Encoding::kPlain),
+              sends ? round.num_tokens : 0, sends ? round.bound * args.topk : 0, geometry, stream,
+              args);
 }
 
 void peer_combine(CombineArgs args, DType dtype, Geometry geometry, uintptr_t stream) {
-  const Round& round = args.round;
-  const int wave = wave_size();
-  const int parts = ceil_div(round.row_bytes / kPackBytes, wave);
-  const int64_t jobs = round.stages & kReceive ? int64_t{round.num_tokens} * parts : 0;
-  with_dtype(dtype, [&](auto type) {
-    launch_waves(combine_kernel<decltype(type)>, jobs, geometry, wave, stream, args);
-  });
+  Round& round = args.round;
+  const bool receives = round.stages & kReceive;
+  if (geometry.family == Family::kHighThroughput || !receives) {
+    launch(meet_kernel, 1, wave_size(), stream, round);
+    round.stages = 0;
+  }
+  if (receives) {
+    launch_jobs(combine_for(geometry.family, dtype), round.num_tokens, 0, geometry, stream, args);
+  }
 }
 
 }  // namespace ep

@@ -7,6 +7,8 @@
 #include <stdexcept>
 #include <string>
 
+#include "api.h"
+
 #ifdef EP_PLATFORM_OVERRIDE
 #include EP_PLATFORM_OVERRIDE
 #else
@@ -93,6 +95,32 @@ EP_DEVICE uint64_t load_relaxed(const uint64_t* word) {
 EP_DEVICE void store_relaxed(uint64_t* word, uint64_t value) {
   __hip_atomic_store(word, value, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_SYSTEM);
 }
+EP_DEVICE uint64_t load_acquire(const uint64_t* word) {
+  return __hip_atomic_load(word, __ATOMIC_ACQUIRE, __HIP_MEMORY_SCOPE_SYSTEM);
+}
+EP_DEVICE void fence_system() { __threadfence_system(); }
+
+// After this, one thread's fence covers the global writes of its whole block. On AMD a barrier
+// alone does not wait for them.
+EP_DEVICE void barrier_after_writes() {
+  fence_system();
+  __syncthreads();
+}
+
+#if defined(__gfx942__) || defined(__gfx950__) || defined(__GFX12__)
+#ifdef __gfx942__
+constexpr Encoding kNativeFp8 = Encoding::kFnuz;
+#else
+constexpr Encoding kNativeFp8 = Encoding::kOcp;
+#endif
+EP_DEVICE uint32_t native_fp8x4(float a, float b, float c, float d) {
+  return __builtin_amdgcn_cvt_pk_fp8_f32(c, d, __builtin_amdgcn_cvt_pk_fp8_f32(a, b, 0, false),
+                                         true);
+}
+#else
+constexpr Encoding kNativeFp8 = Encoding::kPlain;
+EP_DEVICE uint32_t native_fp8x4(float, float, float, float) { __builtin_unreachable(); }
+#endif
 
 EP_DEVICE float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
 EP_DEVICE uint16_t float_to_half(float value) {
@@ -155,6 +183,26 @@ EP_DEVICE uint64_t load_relaxed(const uint64_t* word) {
 EP_DEVICE void store_relaxed(uint64_t* word, uint64_t value) {
   asm volatile("st.relaxed.sys.u64 [%0], %1;" : : "l"(word), "l"(value) : "memory");
 }
+EP_DEVICE uint64_t load_acquire(const uint64_t* word) {
+  uint64_t value;
+  asm volatile("ld.acquire.sys.u64 %0, [%1];" : "=l"(value) : "l"(word) : "memory");
+  return value;
+}
+EP_DEVICE void fence_system() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+EP_DEVICE void barrier_after_writes() { __syncthreads(); }
+
+#if __CUDA_ARCH__ >= 890
+constexpr Encoding kNativeFp8 = Encoding::kOcp;
+EP_DEVICE uint32_t native_fp8x4(float a, float b, float c, float d) {
+  uint16_t low, high;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(low) : "f"(b), "f"(a));
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(d), "f"(c));
+  return uint32_t{high} << 16 | low;
+}
+#else
+constexpr Encoding kNativeFp8 = Encoding::kPlain;
+EP_DEVICE uint32_t native_fp8x4(float, float, float, float) { __builtin_unreachable(); }
+#endif
 
 EP_DEVICE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }
 EP_DEVICE uint16_t float_to_half(float value) { return __half_as_ushort(__float2half_rn(value)); }
@@ -178,10 +226,8 @@ EP_DEVICE int team_sum(int value) {
 }
 #endif
 
-// On AMD a barrier does not wait for earlier global stores: fence in every writer first.
 EP_DEVICE void block_barrier() { __syncthreads(); }
 EP_DEVICE void fence_device() { __threadfence(); }
-EP_DEVICE void fence_system() { __threadfence_system(); }
 
 // Only for this device's own, cached memory: some remote atomics do nothing on AMD.
 EP_DEVICE uint32_t atomic_add(uint32_t* word, uint32_t value) { return atomicAdd(word, value); }
@@ -248,6 +294,7 @@ void preload(void (*kernel)(Args)) {
 
 #ifdef __HIP__
 
+constexpr auto kComputeUnitsAttribute = hipDeviceAttributeMultiprocessorCount;
 constexpr const char* kBackend = "hip";
 constexpr int kRuntimeMajor = HIP_VERSION_MAJOR;
 
@@ -273,6 +320,7 @@ constexpr auto kWaveSizeAttribute = hipDeviceAttributeWarpSize;
 
 #else
 
+constexpr auto kComputeUnitsAttribute = cudaDevAttrMultiProcessorCount;
 constexpr const char* kBackend = "cuda";
 constexpr int kRuntimeMajor = CUDART_VERSION / 1000;
 
@@ -287,6 +335,19 @@ inline int clock_rate_khz(int) { return 1000000; }
 constexpr auto kWaveSizeAttribute = cudaDevAttrWarpSize;
 
 #endif
+
+// How many blocks of the kernel the current GPU holds at once.
+template <class Args>
+int resident_blocks(void (*kernel)(Args), int threads) {
+  constexpr const char* kWhat = "asking how many blocks fit";
+  int device = 0, units = 0, each = 0;
+  check(EP_GPU(GetDevice)(&device), kWhat);
+  check(EP_GPU(DeviceGetAttribute)(&units, kComputeUnitsAttribute, device), kWhat);
+  check(EP_GPU(OccupancyMaxActiveBlocksPerMultiprocessor)(
+            &each, reinterpret_cast<const void*>(kernel), threads, 0),
+        kWhat);
+  return units * each;
+}
 
 }  // namespace ep
 

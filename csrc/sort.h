@@ -66,15 +66,14 @@ EP_DEVICE void sort_pairs(const GroupArgs& args) {
 
   // Give each expert its rows, and cut them into tiles.
   const int rows = cursors[me];
-  const int tiles = (rows + args.tile_rows - 1) / args.tile_rows;
+  const int tiles = ceil_div(rows, args.tile_rows);
   const int first_row = exclusive_sum(rows, row_scratch);
   const int first_tile = exclusive_sum(tiles, tile_scratch);
   cursors[me] = first_row;
   for (int i = 0; i < tiles; ++i) {
     const int done = i * args.tile_rows;
     const int left = rows - done;
-    args.tiles[first_tile + i] = {me, first_row + done,
-                                  left < args.tile_rows ? left : args.tile_rows, 0};
+    args.tiles[first_tile + i] = {me, first_row + done, min_of(left, args.tile_rows), 0};
   }
   if (threadIdx.x == blockDim.x - 1) {
     *args.num_live = first_row + rows;

@@ -106,6 +106,28 @@ def kernel_device(request, monkeypatch):
     return torch.device("cpu")
 
 
+@pytest.fixture(scope="module")
+def cluster(request, tmp_path_factory):
+    """cluster(kind, size) gives running ranks, which tests share while they stay in step."""
+    from support.cluster import join
+    from support.processes import Processes
+
+    running = {}
+
+    def get(kind, size=2):
+        if (kind, size) not in running or not running[kind, size].alive:
+            transport, where = kind.split("-")
+            simt = request.getfixturevalue("simt")(int(where[4:])) if "wave" in where else None
+            store = tmp_path_factory.mktemp("ranks") / "store"
+            device = "cuda:0" if where == "gpu" else "cpu"
+            running[kind, size] = Processes(size, join, size, store, transport, device, simt)
+        return running[kind, size]
+
+    yield get
+    for processes in running.values():
+        processes.close()
+
+
 @pytest.fixture(scope="session")
 def tiny(made_once):
     """tiny(name) is the folder of a tiny model: v3, v2-lite, mtp, fp8 or fp8-dequantized."""

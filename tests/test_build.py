@@ -11,6 +11,7 @@ from support.toolchains import NOWHERE, ROOT, build_wheel, need_hip, need_nvcc, 
 pytestmark = pytest.mark.build
 AMD = ["gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"]
 KERNELS = {"dispatch", "combine", "group", "sum", "open", "close", "prepare"}
+KERNELS |= {"meet", "mark", "quantize", "dequantize"}
 KERNELS |= {f"{unit}_{job}" for unit in ("matvec", "mma") for job in ("swiglu", "product")}
 
 
@@ -42,6 +43,7 @@ def test_hip_compiles_and_links_for_every_architecture_with_no_spills(tmp_path):
         assert set(re.findall(r"\.wavefront_size: +(\d+)", notes)) == {wave}
         code = run(llvm / "llvm-objdump", "-d", *library.parent.glob(f"*-{arch}"), cwd=tmp_path)
         assert "v_dot4" in code, arch
+        assert ("v_cvt_pk_fp8_f32" in code) == (not arch.startswith("gfx11")), arch
 
 
 def test_nvcc_is_detected_and_spills_next_to_nothing(tmp_path):

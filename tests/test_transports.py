@@ -3,42 +3,38 @@
 import logging
 import time
 from contextlib import suppress
-from datetime import timedelta
 
 import pytest
 import torch
-import torch.distributed as dist
-from support.cluster import HIDDEN, Model, dawdle, deadline, join
-from support.processes import Processes
+from support import oracle
+from support.cluster import HIDDEN, Model, dawdle, deadline, with_options
 
-from ep_plugin.errors import LoadError, PeerLostError
+from ep_plugin.errors import PeerLostError
 from ep_plugin.metrics import histogram
 from ep_plugin.ops.pairs import sum_pairs
 from ep_plugin.ops.peer import SEND
 from ep_plugin.transports import Deadline, Step, watchdog
-from ep_plugin.transports.ranks import Ranks
 
 PEER = ["peer-wave32", "peer-wave64", pytest.param("peer-gpu", marks=pytest.mark.gpu)]
 EVERY = [*PEER, "collective-cpu", pytest.param("collective-gpu", marks=pytest.mark.gpu)]
 
+# Under "auto" a step of more than 4 tokens is `ht`, so both families meet in one test.
+VARIANTS = {
+    "ll": {"family": "ll"},
+    "ht": {"family": "ht"},
+    "fp8": {"wire": "fp8", "ll_max_tokens": 4},
+}
 
-@pytest.fixture(scope="module")
-def cluster(request, tmp_path_factory):
-    """cluster(kind, size) gives running ranks, which tests share while they stay in step."""
-    running = {}
 
-    def get(kind, size=2):
-        if (kind, size) not in running or not running[kind, size].alive:
-            transport, where = kind.split("-")
-            simt = request.getfixturevalue("simt")(int(where[4:])) if "wave" in where else None
-            store = tmp_path_factory.mktemp("ranks") / "store"
-            device = "cuda:0" if where == "gpu" else "cpu"
-            running[kind, size] = Processes(size, join, size, store, transport, device, simt)
-        return running[kind, size]
-
-    yield get
-    for processes in running.values():
-        processes.close()
+def variants(*kinds):
+    """`collective` has no families."""
+    cases = []
+    for kind in kinds:
+        name, marks = (kind, ()) if isinstance(kind, str) else (kind.values[0], kind.marks)
+        for variant, options in VARIANTS.items():
+            if name.startswith("peer") or variant != "ht":
+                cases.append(pytest.param(name, options, id=f"{name}-{variant}", marks=marks))
+    return pytest.mark.parametrize(("kind", "options"), cases)
 
 
 def idle_rank(rank):
@@ -110,13 +106,30 @@ def every_phase_is_counted(rank):
     assert (rows[:, :3, -1] > 0).all()
 
 
-@pytest.mark.parametrize("kind", EVERY)
+def batch_independence(rank):
+    """Rank 1 has the same token as rank 0: alone, and then among others in the other family."""
+    model = Model(rank)
+    token = oracle.random_batch(1, HIDDEN, 4, 2, torch.bfloat16, device=rank.device)
+    token[2].copy_(torch.tensor([[3, 0]]))
+    alone = model.check(*token, bound=1)
+    among = [torch.cat(parts) for parts in zip(model.batch(7 + rank.index), token, strict=True)]
+    results = [alone, model.check(*among, bound=9)[-1:]]
+    if rank.device.type == "cpu":  # torch's matmul there adds in an order that follows the shape
+        results.pop()
+    results = rank.ranks.share([result.cpu() for result in results])
+    assert all(torch.equal(*pair) for pair in zip(*results, strict=True))
+
+
+@variants(*EVERY)
 @pytest.mark.parametrize(
     "case",
-    [idle_rank, masked_ids, repeated_ids, padding, capacity, other_dtypes, every_phase_is_counted],
-)
-def test_two_ranks(cluster, kind, case):
-    cluster(kind).run(case)
+    [
+        idle_rank, masked_ids, repeated_ids, padding, capacity, other_dtypes, batch_independence,
+        every_phase_is_counted,
+    ],
+)  # fmt: skip
+def test_two_ranks(cluster, kind, options, case):
+    cluster(kind).run(with_options, options, case)
 
 
 def uneven_placement(rank):
@@ -130,7 +143,8 @@ def uneven_placement(rank):
 @pytest.mark.parametrize("kind", EVERY)
 def test_uneven_placement_on_three_ranks(cluster, kind):
     with cluster(kind, 3) as ranks:
-        ranks.run(uneven_placement)
+        for options in VARIANTS.values():
+            ranks.run(with_options, options, uneven_placement)
 
 
 def echo(model, x, weights, ids, bound, all_live):
@@ -141,7 +155,7 @@ def echo(model, x, weights, ids, bound, all_live):
 
 
 def replays_and_eager_rounds(rank, first_round, rounds):
-    model = Model(rank, capacity=64)
+    model = Model(rank.given(ll_max_tokens=4), capacity=64)
     model.transport._state[0] = torch.tensor(first_round).int()
     all_live = torch.zeros((128, 1), dtype=torch.int32, device=rank.device)
     graphs = {}
@@ -168,7 +182,7 @@ def replays_and_eager_rounds(rank, first_round, rounds):
 @pytest.mark.parametrize("kind", PEER)
 @pytest.mark.parametrize("first_round", [1, 2**31 - 20, 2**32 - 20])
 def test_a_graph_does_not_freeze_the_round_and_rounds_may_wrap(cluster, kind, first_round):
-    cluster(kind).run(replays_and_eager_rounds, first_round, 300 if first_round == 1 else 40)
+    cluster(kind).run(replays_and_eager_rounds, first_round, 1000 if first_round == 1 else 40)
 
 
 def replayed_layer(rank):
@@ -189,9 +203,9 @@ def replayed_layer(rank):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["peer-gpu", "collective-gpu"])
-def test_a_replayed_layer_equals_eager_and_is_counted(cluster, kind):
-    cluster(kind).run(replayed_layer)
+@variants("peer-gpu", "collective-gpu")
+def test_a_replayed_layer_equals_eager_and_is_counted(cluster, kind, options):
+    cluster(kind).run(with_options, options, replayed_layer)
 
 
 class Lines(logging.Handler):
@@ -231,10 +245,13 @@ def lose_rank_1(rank, phase, in_graph):
 
 
 @pytest.mark.parametrize("kind", PEER)
-@pytest.mark.parametrize(("phase", "in_graph"), [("dispatch", False), ("combine", True)])
-def test_a_lost_peer_is_named_and_the_step_has_no_result(cluster, kind, phase, in_graph):
+@pytest.mark.parametrize(
+    ("phase", "in_graph", "family"),
+    [("dispatch", False, "ll"), ("combine", True, "ll"), ("combine", True, "ht")],
+)
+def test_a_lost_peer_is_named_and_the_step_has_no_result(cluster, kind, phase, in_graph, family):
     with cluster(kind) as ranks:
-        line, _ = ranks.run(lose_rank_1, phase, in_graph)
+        line, _ = ranks.run(with_options, {"family": family}, lose_rank_1, phase, in_graph)
     assert f"rank 0 gave up waiting for rank 1 in {phase} of layer 7 (timeout_s = 1 s)" in line
 
 
@@ -291,43 +308,3 @@ def lose_collective_peer(rank):
 def test_collective_has_a_deadline_on_the_cpu(cluster):
     with cluster("collective-cpu") as ranks:
         ranks.run(lose_collective_peer)
-
-
-def unequal_loads(rank):
-    with pytest.raises(LoadError, match="differ in capacity: 16 on rank 0, 17 on rank 1"):
-        Model(rank, capacity=16 + rank.index)
-    with pytest.raises(LoadError, match="each of the 4 experts must be on one rank"):
-        Model(rank, owners=[(0, 0, 0, 1), (0, 0, 1, 1)][rank.index])
-
-
-def test_ranks_that_loaded_differently_are_refused(cluster):
-    cluster("collective-cpu").run(unequal_loads)
-
-
-def late_to_load(rank):
-    impatient = dist.new_group(backend="gloo", timeout=timedelta(seconds=2))
-    time.sleep(3 * rank.index)
-    assert Ranks(impatient, impatient, 120).share(rank.index) == [0, 1]
-    if rank.index == 0:
-        with pytest.raises(LoadError, match=r"startup_timeout_s = 0.2 s"):
-            Ranks(dist.group.WORLD, impatient, 0.2).wait_for_all()
-
-
-def test_the_wait_at_load_follows_the_option_and_not_the_process_group(cluster):
-    with cluster("collective-cpu") as ranks:
-        ranks.run(late_to_load)
-
-
-def cannot_map(rank):
-    from ep_plugin.transports.arena import Arena
-
-    if rank.index == 0:
-        Arena.export = lambda self: b"not a handle"
-    with pytest.raises(LoadError, match=r"on rank 1: .*HSA_ENABLE_IPC_MODE_LEGACY.*collective"):
-        Model(rank)
-
-
-@pytest.mark.parametrize("kind", PEER)
-def test_a_failed_mapping_stops_every_rank_with_the_mend(cluster, kind):
-    with cluster(kind) as ranks:
-        ranks.run(cannot_map)

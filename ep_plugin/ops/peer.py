@@ -128,7 +128,6 @@ def peer_dispatch(
         owners=address("owners", owners, torch.int32, len(owners)),
         topk=topk,
         num_experts=len(owners),
-        hidden=x.shape[1],
         encoding=encoding,
         x_offset=layout.x,
         scales_offset=layout.scales,

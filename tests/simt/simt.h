@@ -11,6 +11,8 @@
 #include <functional>
 #include <numeric>
 
+#include "api.h"
+
 #define EP_KERNEL
 #define EP_BOUNDED_KERNEL(threads, resident_blocks)
 #define EP_ANYWHERE
@@ -117,11 +119,16 @@ Bytes load_once(const Bytes* source) {
 inline void let_next_kernel_start() {}
 inline void wait_for_last_kernel() {}
 inline void backoff() { simt::spin(); }
+inline void barrier_after_writes() { block_barrier(); }
 inline void fence_device() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 inline uint64_t load_relaxed(const uint64_t* word) {
   return __atomic_load_n(word, __ATOMIC_RELAXED);
+}
+
+inline uint64_t load_acquire(const uint64_t* word) {
+  return __atomic_load_n(word, __ATOMIC_ACQUIRE);
 }
 
 inline void store_relaxed(uint64_t* word, uint64_t value) {
@@ -134,6 +141,9 @@ T atomic_add(T* word, T value) {
   simt::yield();
   return __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
 }
+
+constexpr Encoding kNativeFp8 = Encoding::kPlain;
+inline uint32_t native_fp8x4(float, float, float, float) { __builtin_unreachable(); }
 
 inline float half_to_float(uint16_t bits) { return simt::bit_cast<_Float16>(bits); }
 inline uint16_t float_to_half(float value) {
@@ -155,6 +165,12 @@ void launch_early(void (*kernel)(Args), int blocks, int threads, uintptr_t strea
 
 template <class Args>
 void preload(void (*)(Args)) {}
+
+// As on 80 compute units of 2,048 threads.
+template <class Args>
+int resident_blocks(void (*)(Args), int threads) {
+  return 80 * (2048 / threads);
+}
 
 }  // namespace ep
 

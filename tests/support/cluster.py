@@ -2,7 +2,7 @@
 
 import random
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 import torch.distributed as dist
@@ -12,16 +12,14 @@ from ep_plugin.experts import Experts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops import extension
 from ep_plugin.ops.timers import Timers, clock_hz
-from ep_plugin.options import Options
-from ep_plugin.transports import Deadline, Shape, connect
-from ep_plugin.transports.connect import connect_peers
+from ep_plugin.options import Geometry, Options, PhaseGeometry
+from ep_plugin.transports import Deadline, Shape, connect, topology
 from ep_plugin.transports.ranks import Ranks
-from ep_plugin.tuning import Bucket, Launch, Resolved, Settings
 from support import harness, oracle
 from support.processes import share_the_gpu
 
-HIDDEN, INNER, TOPK = 264, 32, 2  # 33 packs a row: more than one wave of 32, and a ragged end
-SMALL_GRID = Settings((Bucket(Launch(blocks=3, warps=2), Launch(blocks=3, warps=2)),))
+HIDDEN, INNER, TOPK = 272, 32, 2  # 34 packs a row: more than one wave of 32, and a ragged end
+SMALL_GRID = Geometry(None, *[PhaseGeometry(blocks=3, warps=2)] * 2)  # few fibers
 
 
 def deadline(seconds=60):
@@ -33,18 +31,22 @@ class Rank:
     ranks: Ranks
     transport_name: str
     device: torch.device
+    options: dict = field(default_factory=dict)
 
     @property
     def index(self):
         return self.ranks.rank
 
     def connect(self, shape, owners, deadline):
-        if self.transport_name == "peer" and self.device.type == "cpu":  # the SIMT harness
-            resolved = Resolved(SMALL_GRID, "override", "few fibers")
-            return connect_peers(shape, self.ranks, owners, resolved, deadline, self.device)
         mine = [expert for expert, owner in enumerate(owners) if owner == self.index]
-        options = Options(transport=self.transport_name)
+        options = {"transport": self.transport_name}
+        if self.transport_name == "peer" and self.device.type == "cpu":
+            options["geometry"] = SMALL_GRID
+        options = Options(**options | self.options)
         return connect(options, shape, self.device, self.ranks, mine, deadline).transport
+
+    def given(self, **options):
+        return replace(self, options=self.options | options)
 
     def capture(self, function):
         """The function's result, and a way to run its kernels again."""
@@ -63,6 +65,7 @@ def join(rank, size, store, transport, device, simt_path):
     if simt_path:
         extension._module = harness.load(simt_path)
         extension._module.seed(rank + 1)
+        topology._gpu = lambda device: f"simulated GPU {rank}"
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     group = dist.group.WORLD
     if device.type == "cuda" and transport == "collective":
@@ -104,8 +107,14 @@ class Model:
     def check(self, x, weights, ids, bound):
         got = self(x, weights, ids, bound)
         assert got.dtype == x.dtype
+        if self.transport.shape.fp8:
+            x = oracle.through_fp8(x, self.transport.shape.fp8)
         oracle.assert_rows_close(got, oracle.moe(x, *self.matrices, weights, ids), self.dtype)
         return got
+
+
+def with_options(rank, options, case, *arguments):
+    return case(rank.given(**options), *arguments)
 
 
 def dawdle(rank, seed):

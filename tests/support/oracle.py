@@ -45,6 +45,20 @@ def random_batch(tokens, hidden, experts, topk, dtype, seed=0, device="cpu"):
     return x.to(device), weights.to(device), ids.to(device)
 
 
+def fp8_parts(x, encoding):
+    """The codes and scales of x, group by group, with torch's own conversion."""
+    groups = x.cpu().float().split(128, dim=1)
+    most = torch.tensor(torch.finfo(encoding).max)
+    scales = [g.abs().amax(1, keepdim=True).clamp(min=1e-10) * (1 / most) for g in groups]
+    codes = torch.cat([group / scale for group, scale in zip(groups, scales, strict=True)], dim=1)
+    return codes.to(encoding), torch.cat(scales, dim=1)
+
+
+def through_fp8(x, encoding):
+    codes, scales = fp8_parts(x, encoding)
+    return (codes.float() * scales[:, torch.arange(x.shape[1]) // 128]).to(x.device, x.dtype)
+
+
 def dense(matrix):
     if matrix.format in blocks.NAMES:
         return blocks.dequantize(matrix.file_bytes, matrix.format).double()

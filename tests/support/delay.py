@@ -1,0 +1,15 @@
+"""A pause on the GPU whose length is in device memory, so that each replay can have its own."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit(do_not_specialize_on_alignment=["loads"])
+def _delay_kernel(loads):
+    left = tl.load(loads)
+    while left > 0:
+        left -= tl.minimum(tl.load(loads, volatile=True), 1)
+
+
+def delay(loads):
+    _delay_kernel[(1,)](loads, num_warps=1)
