@@ -112,7 +112,7 @@ class Heartbeat:
 def _log(level: int, message: str) -> threading.Thread:
     """From a thread of its own, as logging can block."""
     thread = threading.Thread(
-        target=logger.log, args=(level, "ep-plugin: %s", message), daemon=True
+        target=lambda: logger.log(level, "ep-plugin: %s", message), daemon=True
     )
     thread.start()
     return thread

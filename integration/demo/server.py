@@ -11,6 +11,7 @@ import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -61,17 +62,32 @@ class Server:
     def complete(
         self, prompt: Sequence[int] | str, max_tokens: int, **extra: object
     ) -> dict[str, Any]:
-        body = dict(prompt=prompt, max_tokens=max_tokens, ignore_eos=True, return_token_ids=True)
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{self.port}/v1/completions",
-            json.dumps(body | extra).encode(),
-            {"Content-Type": "application/json"},
-        )
         try:
-            with _opener.open(request, timeout=300) as reply:
+            with self._post(prompt, max_tokens, extra, {}) as reply:
                 return dict(json.load(reply)["choices"][0])
         except OSError as error:
             raise self._error(f"A request failed ({error})") from None
+
+    def stream(
+        self, prompt: Sequence[int] | str, max_tokens: int, engine: int, **extra: object
+    ) -> Iterator[int]:
+        """Tokens from one DP engine as they come. An answer that is cut short raises."""
+        headers = {"X-data-parallel-rank": str(engine)}
+        try:
+            with self._post(prompt, max_tokens, extra | {"stream": True}, headers) as reply:
+                for line in reply:
+                    if not line.startswith(b"data: {"):
+                        continue
+                    event = json.loads(line.removeprefix(b"data: "))
+                    if "error" in event:
+                        raise self._error(f"A request failed ({event['error']})")
+                    (choice,) = event["choices"]
+                    yield from choice["token_ids"] or ()
+                    if choice["finish_reason"] == "length":
+                        return
+        except (OSError, HTTPException) as error:
+            raise self._error(f"A request failed ({error!r})") from None
+        raise self._error("An answer ended early")
 
     def wait_until_ready(self) -> None:
         give_up = time.monotonic() + START_LIMIT_S
@@ -81,6 +97,21 @@ class Server:
                 return
             time.sleep(0.5)
         raise self._error("vLLM did not start")
+
+    def _post(
+        self,
+        prompt: Sequence[int] | str,
+        max_tokens: int,
+        extra: dict[str, object],
+        headers: dict[str, str],
+    ) -> Any:
+        body = dict(prompt=prompt, max_tokens=max_tokens, ignore_eos=True, return_token_ids=True)
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.port}/v1/completions",
+            json.dumps(body | extra).encode(),
+            {"Content-Type": "application/json"} | headers,
+        )
+        return _opener.open(request, timeout=300)
 
     def _error(self, what: str) -> ServerError:
         lines = self.log.read_text(errors="replace").splitlines()

@@ -1,7 +1,8 @@
-"""What the layers of one worker share: transports, timers and the exporter."""
+"""What the layers of one worker share: transports, the heartbeat, timers and the exporter."""
 
 import logging
 import re
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -9,6 +10,7 @@ import vllm
 from vllm.config import CUDAGraphMode
 from vllm.distributed import get_ep_group
 
+from ep_plugin.engines.vllm.activity import Activity
 from ep_plugin.engines.vllm.lifecycle import Lifecycle
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.seam import same_engine
@@ -20,6 +22,7 @@ from ep_plugin.ops.timers import Timers
 from ep_plugin.options import Options
 from ep_plugin.self_check import self_check
 from ep_plugin.transports import Connection, Deadline, Shape, connect
+from ep_plugin.transports.heartbeat import Heartbeat
 from ep_plugin.transports.ranks import Ranks
 
 logger = logging.getLogger(__name__)
@@ -32,6 +35,8 @@ class Runtime:
     def of(cls, config: Any, options: Options) -> "Runtime":
         """One for each engine in the process. A draft model shares its target's."""
         if cls._latest is None or not same_engine(config, cls._latest._config):
+            if cls._latest is not None:
+                cls._latest._say_goodbye()
             cls._latest = cls(config, options)
         return cls._latest
 
@@ -53,6 +58,8 @@ class Runtime:
         )
         self._checked: set[object] = set()
         self._timers: Timers | None = None
+        self._activity = Activity(config, on_shutdown=self._say_goodbye)
+        self._heartbeat: Heartbeat | None = None
 
     def add_layer(
         self, name: str, moe: Any, experts: Experts, dispatches: bool, weight_format: str
@@ -68,6 +75,9 @@ class Runtime:
         held = tuple(expert for expert, place in enumerate(places) if place >= 0)
         fp8_experts = self._options.wire == "auto" and experts.input_encoding is not None
         key, ranks = (shape, held, fp8_experts), self._ranks() if dispatches else None
+        if ranks is not None and self._heartbeat is None:
+            deadline = replace(self._deadline, is_serving=self._activity.is_serving)
+            self._heartbeat = Heartbeat(ranks, deadline, self._activity.sample)
         if key not in self._connections:
             if ranks is not None:
                 ranks.agree({"vLLM's version": vllm.__version__, "weights": weight_format})
@@ -75,6 +85,8 @@ class Runtime:
                 self._options, shape, device, ranks, list(held), self._deadline, fp8_experts
             )
             self._connections[key] = connection
+            if self._heartbeat is not None:
+                self._heartbeat.watch(connection.transport.progress)
             self._announce(connection, moe, experts, weight_format)
         transport = self._connections[key].transport
 
@@ -93,8 +105,13 @@ class Runtime:
                 # Under TP alone vLLM's ep_rank is 0 on every worker, and their series would merge.
                 rank = moe.ep_rank if moe.use_ep else moe.tp_rank
                 labels = self._labels | {"ep_rank": str(rank)}
-                start_exporter(self._timers.read, labels, transport.timed_phases)
+                read, note = self._timers.read, self._activity.note_counters
+                start_exporter(lambda: note(read()), labels, transport.timed_phases)
         return RoutedLayer(index, transport, self._timers)
+
+    def _say_goodbye(self) -> None:
+        if self._heartbeat is not None:
+            self._heartbeat.close()
 
     def _ranks(self) -> Ranks:
         group = get_ep_group()

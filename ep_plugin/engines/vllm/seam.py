@@ -22,10 +22,32 @@ _OURS = "ep_plugin.engines.vllm.routed_experts:RoutedExperts"
 _METHOD = f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase"
 _RUNNER = f"{_MOE}.runner.moe_runner:MoERunner"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_CORE = "vllm.v1.engine.core"
 
-# The worker's methods that run the model.
-STARTING_CALLS = {"determine_available_memory", "compile_or_warm_up_model"}
+# The worker's methods that set the model up, and those that run it. Subclasses override them.
+STARTING_CALLS = {
+    "determine_available_memory",
+    "initialize_from_config",
+    "compile_or_warm_up_model",
+    "extend_kv_cache",
+}
 SERVING_CALLS = {"execute_model", "execute_dummy_batch"}
+
+# What the heartbeat looks for on the stacks, as module:qualified name. The engine core's are there
+# only if the worker runs in its process.
+STEP_FRAMES = {
+    *(f"{_WORKER}.{name}" for name in (*SERVING_CALLS, "sample_tokens", "take_draft_token_ids")),
+    "vllm.v1.worker.gpu.async_utils:AsyncOutput.get_output",
+    f"{_CORE}:EngineCoreProc._process_engine_step",
+    f"{_CORE}:DPEngineCoreProc._has_global_unfinished_reqs",
+}
+SLOW_FRAMES = {
+    *(f"{_WORKER}.{name}" for name in ("profile", "save_sharded_state", "reload_weights")),
+    *(f"{_WORKER}.{name}" for name in ("update_weights", "finish_weight_update")),
+    *(f"vllm.profiler.wrapper:WorkerProfiler.{name}" for name in ("_call_start", "_call_stop")),
+}
+SHUTDOWN_FRAMES = {f"{_WORKER}.shutdown", f"{_CORE}:EngineCore.shutdown"}
+OWN_PROCESS_FRAME = "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop"
 
 # What we override or rely on, much of it private, with the parameters where they matter. A change
 # here could give wrong tokens and no error, so `allow_untested` does not waive this check.
@@ -45,7 +67,8 @@ _SEAM: dict[str, str | None] = {
     f"{_MOE}.modular_kernel:FusedMoEKernel.output_is_reduced": "self",
     "vllm.forward_context:DPMetadata.get_chunk_sizes_across_dp_rank": "self",
     "vllm.model_executor.custom_op:PluggableLayer.register_oot": None,
-    **{f"{_WORKER}.{name}": None for name in sorted(STARTING_CALLS | SERVING_CALLS)},
+    **{f"{_WORKER}.{name}": None for name in sorted(STARTING_CALLS)},
+    **dict.fromkeys(sorted({*STEP_FRAMES, *SLOW_FRAMES, *SHUTDOWN_FRAMES, OWN_PROCESS_FRAME})),
 }
 
 _GGUF_KERNELS = "vllm_gguf_plugin.quantization"
