@@ -6,6 +6,7 @@ import re
 import sys
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -18,11 +19,16 @@ from support.processes import Processes, shared_process
 from support.toolchains import ROOT, run
 
 from ep_plugin import reference
+from ep_plugin.bench.check import check
+from ep_plugin.bench.models import Model
+from ep_plugin.bench.report import Request
+from ep_plugin.bench.world import World
 from ep_plugin.errors import LoadError
+from ep_plugin.options import Options
 from ep_plugin.self_check import self_check
 from ep_plugin.transports import Shape, Step
 from ep_plugin.transports.heartbeat import Heartbeat
-from ep_plugin.transports.mori import connect_mori, geometry, library, support, why_no_mori
+from ep_plugin.transports.mori import connect_mori, geometry, guard, library, support, why_no_mori
 from ep_plugin.transports.mori import transport as mori_transport
 from ep_plugin.transports.topology import Topology
 from ep_plugin.tuning import Bucket, Launch, Plan, Resolved, Settings
@@ -75,25 +81,26 @@ def test_importing_the_plugin_does_not_import_mori(wheel):
 # What arrives, and what returns
 
 
-def in_family(rank, family, case):
-    module = sys.modules["ep_plugin.transports.connect"]
+def kernels_of(rank, case, family, wire):
     machine.launches.clear()
-    with patch.object(module, "family_capacities", lambda _, capacity: {family: capacity}):
-        case(rank)
-    return {kernel for kernel, _ in machine.launches}
+    case(rank.given(family=family, wire=wire))
+    return {(kernel, request["dtype"]) for kernel, request in machine.launches}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "wire"), [("ll", "bf16"), ("ht", "fp8")])
 @pytest.mark.parametrize(
     "case",
     [
         *(common.idle_rank, common.masked_ids, common.repeated_ids, common.padding),
-        *(common.capacity, common.every_phase_is_counted),
+        *(common.capacity, common.every_phase_is_counted, common.batch_independence),
     ],
 )
-def test_the_cases_of_every_transport(hosts, family, case):
-    suffix = "_ll" if family == "ll" else ""
-    assert hosts().run(in_family, family, case) == [{f"dispatch{suffix}", f"combine{suffix}"}] * 2
+def test_the_cases_of_every_transport(hosts, case, family, wire):
+    wanted = {
+        "ll": {("dispatch_ll", "bf16"), ("combine_ll", "bf16")},
+        "ht": {("dispatch", "fp8_fnuz"), ("combine", "bf16")},
+    }
+    assert hosts().run(kernels_of, case, family, wire) == [wanted[family]] * 2
 
 
 def hard_steps(rank, family, wire):
@@ -118,6 +125,20 @@ def hard_steps(rank, family, wire):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_hosts_of_two_ranks_match_float64(hosts, family, wire):
     hosts(2).run(hard_steps, family, wire)
+
+
+def strict_check(rank, wire):
+    options = Options(transport="mori", wire=wire, ll_max_tokens=4, timeout_s=120)
+    world = World(rank.ranks, Topology.of(rank.ranks, CPU), CPU, False, options, lambda _: None)
+    return check(Request(Model("small", HIDDEN, 96, 6, 32), (3, 70), 70), world)
+
+
+@pytest.mark.parametrize("wire", WIRES)
+def test_the_strict_check_passes_with_24_experts_on_a_rank(hosts, wire):
+    for report in hosts(2).run(strict_check, wire):
+        assert report.ok, report.error
+        assert (report.transport, report.wire, report.hosts) == ("mori", wire, 2)
+        assert [row.family for row in report.rows if row.delivered] == FAMILIES
 
 
 def as_bits(*parts):
@@ -517,31 +538,33 @@ def test_one_ranks_obstacle_stops_all_before_mori_is_called(hosts):
 # Set-up, closing and lost peers
 
 
-def fail():
-    raise RuntimeError("out of memory")
+def broken_set_up(rank, call, hangs):
+    clock = SimpleNamespace(monotonic=lambda: 0)
 
+    def fault():
+        if not hangs:
+            raise RuntimeError("out of memory")
+        clock.monotonic = lambda: rank.ranks.startup_timeout_s + 1
+        hang()
 
-def broken_set_up(rank, call, fault, timeout_s):
     if rank.index == 1:
         machine.faults[call] = fault
-    rank = replace(rank, ranks=replace(rank.ranks, startup_timeout_s=timeout_s))
-    rank.ranks.host_group.barrier().wait()
-    with pytest.raises(LoadError) as caught:
+    with patch.object(guard, "time", clock), pytest.raises(LoadError) as caught:
         Layer(rank)
     mori_cluster.rewire()
     return str(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("call", "fault", "timeout_s", "message"),
+    ("call", "hangs", "message"),
     [
-        ("mem_alloc", fail, 600, r"on rank 1: MORI could not build its ll op \(.*out of memory"),
-        ("comm_create", hang, 2, r"not join the other ranks on rank\(s\) 0, 1 .*SOCKET_IFNAME"),
-        ("combine_ll", hang, 2, r"not finish an empty ll step .* startup_timeout_s = 2 s"),
+        ("mem_alloc", False, r"on rank 1: MORI could not build its ll op \(.*out of memory"),
+        ("comm_create", True, r"not join the other ranks on rank\(s\) 0, 1 .*MORI_SOCKET_IFNAME"),
+        ("combine_ll", True, r"not finish an empty ll step .* within startup_timeout_s"),
     ],
 )
-def test_set_up_that_fails_or_hangs_on_one_rank_stops_all(hosts, call, fault, timeout_s, message):
-    first, second = hosts().run(broken_set_up, call, fault, timeout_s, timeout=60)
+def test_set_up_that_fails_or_hangs_on_one_rank_stops_all(hosts, call, hangs, message):
+    first, second = hosts().run(broken_set_up, call, hangs)
     assert first == second and re.search(message, first)
 
 
