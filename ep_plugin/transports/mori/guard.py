@@ -41,8 +41,8 @@ def together(
 ) -> T:
     """Like Ranks.together, for an action in which ranks wait for each other. If it fails on one,
     it never returns on the rest, so they keep talking while it runs."""
-    future = start(lambda: (action(), os.sched_getaffinity(0)), device)
     give_up_at = time.monotonic() + ranks.startup_timeout_s
+    future = start(lambda: (action(), os.sched_getaffinity(0)), device)
     while True:
         done = bool(wait([future], POLL_S).done)
         error = future.exception() if done else None
