@@ -145,6 +145,22 @@ def test_24_experts_per_rank_and_uneven_counts(four_ranks, wire, experts, placem
     assert [(row.steps, row.delivered > 0) for row in report.rows] == [(8, False), (8, True)]
 
 
+def check_peer(rank, wire):
+    request = Request(SMALL.model, (1, 4, 9), 9)
+    world = world_of(rank, wire=wire, ll_max_tokens=4, geometry=cluster.SMALL_GRID)
+    return check(request, world)
+
+
+@pytest.mark.parametrize("wave", [32, 64])
+def test_peer_passes_in_the_simt_harness(simt, tmp_path, wave):
+    with Processes(3, cluster.join, 3, tmp_path / "store", "peer", "cpu", simt(wave)) as ranks:
+        for wire in WIRES:
+            report = ranks.run(check_peer, wire)[0]
+            assert report.ok, report.error
+            assert (report.transport, report.wire) == ("peer", wire)
+            assert [row.family for row in report.rows] == ["ll", "ll", "ht"]
+
+
 def differ_in_seed(rank):
     with pytest.raises(RuntimeError, match="differ in --seed: 0 on rank 0, 1 on rank 1"):
         check(Request(SMALL.model, (1,), 1, seed=rank.index), world_of(rank))

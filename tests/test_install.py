@@ -54,6 +54,7 @@ def install_and_use(folder, target, **variables):
 
     without_torch = run(python, "-c", "from ep_plugin import fused_moe", cwd="/", check=False)
     assert "ep-plugin needs torch 2.11 or later" in without_torch
+    assert run(folder / "venv/bin/ep-plugin", "--version", cwd="/").startswith("ep-plugin 0.")
     (site / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
     path, value, backend = json.loads(run(python, "-c", USE, cwd="/").splitlines()[-1])
     assert Path(path).is_relative_to(site)

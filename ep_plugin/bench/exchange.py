@@ -216,6 +216,6 @@ def _show(at: tuple[int, ...], got: Tensor, expected: Tensor) -> tuple[str, str]
         if not tensor.is_floating_point():
             return str(int(bits))
         value = float(bits.view(tensor.dtype).float())
-        return f"{value:g} (0x{int(bits) % 256**width:0{2 * width}x})"
+        return f"{value:.9g} (0x{int(bits) % 256**width:0{2 * width}x})"
 
     return show(got), show(expected)

@@ -50,12 +50,14 @@ def main() -> NoReturn:
     try:
         status = app(sys.argv[1:] or ["--help"], prog_name="ep-plugin", standalone_mode=False) or 0
     except _UsageError as error:
-        message = error.format_message().rstrip(".")  # type: ignore[attr-defined]
-        status = _fail(f"{message}. See --help.", 2)
+        message = error.format_message()  # type: ignore[attr-defined]
+        status = _fail(f"{message} (see --help)", 2)
     except InputError as error:
         status = _fail(str(error), 2)
-    except (RunError, OSError) as error:
+    except RunError as error:
         status = _fail(str(error), 1, on_every_rank=True)
+    except Exception as error:  # such as a torch that does not import
+        status = _fail(f"{type(error).__name__}: {error}", 1, on_every_rank=True)
     except _Signalled as error:
         number = signal.Signals(error.args[0])
         by_torchrun = number == signal.SIGTERM and under_torchrun()

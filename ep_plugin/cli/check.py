@@ -99,7 +99,8 @@ def check(
     from ep_plugin.bench import launcher, payload
 
     num_gpus = launcher.count_gpus(device, options)
-    num_ranks = num_ranks or (1 if transport == "local" else max(2, num_gpus))
+    if num_ranks is None:
+        num_ranks = 1 if transport == "local" else min(max(2, num_gpus), shape.num_experts)
     counts = counts or default_tokens(options, capacity, num_gpus > 0)
     request = Request(shape, counts, capacity or max(1, *counts), rounds, seed, placement)
     payload.check_fit(shape.hidden, request.capacity)

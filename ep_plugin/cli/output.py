@@ -11,9 +11,14 @@ from rich.console import Console
 from ep_plugin.bench.supervisor import Progress
 from ep_plugin.bench.torchrun import is_first
 
+_answered = False
+
 
 def print_document(document: object) -> None:
-    if is_first():
+    """Only the first counts: a signal may yet fail a command that has answered."""
+    global _answered
+    if is_first() and not _answered:
+        _answered = True
         print(msgspec.json.format(msgspec.json.encode(document)).decode(), flush=True)
 
 
