@@ -155,6 +155,21 @@ def test_a_rank_that_outlives_a_killed_peer_does_not_exit_as_if_all_were_well(jo
     assert "rank 0 lost rank 1 in combine of layer 7: its process died." in line
 
 
+def close_while_a_peer_is_dying(rank):
+    pids = rank.ranks.share(os.getpid())
+    rank.start()
+    if rank.index == 1:
+        rank.signal_self(signal.SIGSTOP)
+    while psutil.Process(pids[1]).status() != psutil.STATUS_STOPPED:
+        time.sleep(0.01)
+    threading.Timer(0.5, os.kill, [pids[1], signal.SIGKILL]).start()
+    rank.heartbeat.close()
+
+
+def test_nor_does_one_that_learns_of_the_death_as_it_leaves(job):
+    assert "its process died." in job(2, close_while_a_peer_is_dying).verdict(0)
+
+
 def rank_1_misses(rank, phase, how):
     transport = rank.transport()
     rank.start(transport.progress)

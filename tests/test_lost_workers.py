@@ -22,7 +22,7 @@ PROMPT, NUM_TOKENS = [5, 17, 101, 33, 250, 8], 2 * mishap.STEPS
 DEADLINE = rf"\(timeout_s = {TIMEOUT_S} s\)"
 # On a GPU, work that rank 1 had queued may be what is left undone.
 PHASE = r"(dispatch|combine) of layer [12]" if ON_GPU else "dispatch of layer 1"
-SHOWN = re.compile(r"ep-plugin: |\[shutdown\]|Error: ")
+SHOWN = re.compile(r"ep-plugin: |\[shutdown\]|Error: (?!Too many)")
 
 
 def is_running(process):
@@ -115,7 +115,7 @@ def test_a_worker_stops_within_a_step(replica, transport):
         assert 0 < server.tokens_before_the_error() <= mishap.STEPS + 1
     assert server.logged(f"CRITICAL.*rank 0 gave up waiting for rank 1 in {PHASE} {DEADLINE}")
     if ON_GPU and transport == "auto" and server.exit_status(0) is None:  # the kernel's trap
-        assert server.logged("EngineCore encountered a fatal error")
+        assert server.logged("EngineCore encountered a fatal error|died unexpectedly")
     else:
         assert server.exit_status(0) == 1
 

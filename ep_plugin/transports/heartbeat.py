@@ -54,7 +54,7 @@ class Heartbeat:
 
     def close(self) -> None:
         """Tells the peers not to miss this rank, as the end of the main thread also does. If a peer
-        has died before, the process still exits with an error."""
+        has just died, the process still exits with an error."""
         self._closing = True
         if threading.current_thread() is not self._thread:
             self._thread.join()
@@ -66,7 +66,6 @@ class Heartbeat:
             verdict = f"the heartbeat of rank {self._rank} failed: {error!r}."
         if verdict is not None:
             self._exit(verdict)
-        self._mesh.send(msgspec.json.encode(Beat(serving=True, goodbye=True)))
         self._mesh.close()
 
     def _beat_until_closed(self) -> str | None:
@@ -75,14 +74,14 @@ class Heartbeat:
             call = self._current_call()
             positions = [progress.read() for progress in self._watched]
             beat = liveness.note_self(self._deadline.is_serving(), positions, call)
-            closing = self._closing or not threading.main_thread().is_alive()
+            beat.goodbye = self._closing or not threading.main_thread().is_alive()
             while self._listen(0):
                 pass
             if verdict := liveness.verdict():
                 return verdict
-            if closing and not liveness.has_dead_peer:
-                return None
             self._mesh.send(msgspec.json.encode(beat))
+            if beat.goodbye and liveness.may_leave():
+                return None
             start = time.monotonic()
             while (left_s := start + self._interval_s - time.monotonic()) > 0:
                 self._listen(left_s)

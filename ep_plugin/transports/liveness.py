@@ -42,10 +42,7 @@ class Liveness:
         self._positions: Sequence[Position] = ()
         self._call: Hashable | None = None
         self._now = self._deadline_set_at = self._moved_at = self._called_at = 0.0
-
-    @property
-    def has_dead_peer(self) -> bool:
-        return any(peer.died for peer in self._peers.values())
+        self._leaving_at: float | None = None
 
     def advance(self, seconds: float) -> None:
         self._now += seconds
@@ -71,6 +68,17 @@ class Liveness:
         peer.died = not peer.beat.goodbye and peer.beat.verdict is None
         peer.heard_at = self._now
         return peer.died
+
+    def may_leave(self) -> bool:
+        """Once each peer has shown that it lives, or has had time to. This rank may be leaving
+        because one is dying, whose sockets do not all close at once."""
+        if self._leaving_at is None:
+            self._leaving_at = self._now
+        peers = self._peers.values()
+        return not any(peer.died for peer in peers) and (
+            all(peer.beat.goodbye or peer.heard_at > self._leaving_at for peer in peers)
+            or self._now - self._leaving_at > MARGIN_S
+        )
 
     def verdict(self) -> str | None:
         """Why this rank must exit, if it must."""
