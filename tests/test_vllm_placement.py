@@ -46,7 +46,7 @@ def mode(request):
 
 
 @pytest.fixture(scope="module")
-def started(mode, tiny, tmp_path_factory):
+def started(mode):
     """The latest processes of this mode."""
     latest = []
     yield latest
