@@ -26,10 +26,11 @@ from ep_plugin.ops.peer import RECEIVE, SEND
 from ep_plugin.ops.timers import Timers
 from ep_plugin.options import Options
 from ep_plugin.transports import Shape, Step
+from ep_plugin.tuning import plan_for
 
 RANKS = 8
 R1 = Shape(hidden=7168, topk=8, num_experts=256, capacity=8192, dtype=torch.bfloat16)
-TOKENS = (1, 4, 16, 64, 256, 512, 1024, 4096)
+TOKENS = (1, 4, 16, 64, 512, 1024, 4096)
 
 
 class Point(NamedTuple):
@@ -122,24 +123,28 @@ def main() -> None:
     torch.set_default_device("cuda")
     copy = copy_bytes_per_us()
     print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}; copy {copy / 1e6:.2f} TB/s")
-    print("| wire | capacity | tokens | both | dispatch | of copy | combine | of copy |")
-    print("|---|" + "--:|" * 7)
+    print("| wire | family | capacity | tokens | both | dispatch | of copy | combine | of copy |")
+    print("|---|---|" + "--:|" * 7)
     notes = []
-    for fp8, capacity, counts in (
-        (None, 64, (4,)),
-        (None, R1.capacity, TOKENS),
-        (torch.float8_e4m3fn, R1.capacity, TOKENS),
+    for fp8, options, capacity, counts in (
+        (None, Options(), 64, (4,)),
+        (None, Options(), R1.capacity, TOKENS),
+        (torch.float8_e4m3fn, Options(), R1.capacity, TOKENS),
+        (None, Options(family="ht"), R1.capacity, (4, 512)),
+        (None, Options(family="ll"), R1.capacity, (4096,)),
+        (torch.float8_e4m3fn, Options(family="ll"), R1.capacity, (4096,)),
     ):
         shape = replace(R1, fp8=fp8, capacity=capacity)
-        with stream_ranks(shape, RANKS, Options()) as ranks:
+        with stream_ranks(shape, RANKS, options) as ranks:
+            first = ranks.transports[0]
             for tokens in counts:
                 p = measure(ranks, tokens)
                 print(
-                    f"| {shape.wire} | {capacity} | {tokens} | {p.pair_us:.1f} "
+                    f"| {shape.wire} | {plan_for(first.plans, tokens).family} | {capacity} "
+                    f"| {tokens} | {p.pair_us:.1f} "
                     f"| {p.dispatch_us:.1f} | {p.dispatch_bytes / p.dispatch_us / copy:.0%} "
                     f"| {p.combine_us:.1f} | {p.combine_bytes / p.combine_us / copy:.0%} |"
                 )
-            first = ranks.transports[0]
             size = first.buffer_bytes / (RANKS * capacity * R1.hidden * 2)
             notes.append(
                 f"{shape.wire} at {capacity}: buffers are {size:.3f} x ranks x capacity x hidden "

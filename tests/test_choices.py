@@ -12,48 +12,100 @@ from ep_plugin.ops import extension
 from ep_plugin.ops.device import Device
 from ep_plugin.options import Geometry, Options, PhaseGeometry
 from ep_plugin.transports import Shape, connect
-from ep_plugin.transports.connect import choose_transport
+from ep_plugin.transports.choice import check_geometry_is_used, choose_transport, choose_wire
+from ep_plugin.transports.topology import Topology
 
 R1 = Shape(7168, 8, 256, 8192, torch.bfloat16)
+NO_MORI = "amd-mori is not installed"
+OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
+
+
+def on(hosts, gpus=True):
+    return Topology(tuple(hosts), tuple(f"gpu{i}" if gpus else None for i in range(len(hosts))))
 
 
 @pytest.mark.parametrize(
-    ("wanted", "shape", "hosts", "on_gpu", "name", "reason"),
+    ("wanted", "shape", "topology", "no_mori", "name", "reason"),
     [
-        ("auto", R1, None, True, "local", "nothing is dispatched"),
-        ("auto", R1, "aaaaaaaa", True, "peer", "8 ranks on one GPU host"),
-        ("auto", R1, "aabb", True, "collective", "on 2 hosts"),
-        ("auto", R1, "aa", False, "collective", "on CPUs"),
-        ("auto", R1, "a" * 32, True, "collective", "at most 16 ranks"),
-        ("auto", replace(R1, hidden=2052), "aa", True, "collective", "a multiple of 8"),
-        ("collective", R1, "aa", True, "collective", "requested"),
+        ("auto", R1, None, None, "local", "nothing is dispatched"),
+        ("auto", R1, on("aaaaaaaa"), None, "peer", "8 ranks on one GPU host"),
+        ("auto", R1, on("aabb"), None, "mori", "on 2 hosts"),
+        ("auto", R1, on("aabb"), NO_MORI, "collective", f"on 2 hosts, and {NO_MORI}"),
+        ("auto", R1, on("aa", gpus=False), None, "collective", "on CPUs"),
+        ("auto", R1, on("a" * 32), None, "collective", "at most 16 ranks"),
+        ("auto", replace(R1, hidden=2052), on("aa"), None, "collective", "a multiple of 8"),
+        ("collective", R1, on("aa"), None, "collective", "requested"),
     ],
 )
-def test_transport(wanted, shape, hosts, on_gpu, name, reason):
-    chosen, why = choose_transport(wanted, shape, hosts and list(hosts), on_gpu)
+def test_transport(wanted, shape, topology, no_mori, name, reason):
+    chosen, why = choose_transport(wanted, shape, topology, no_mori)
     assert chosen == name
     assert reason in why
 
 
 @pytest.mark.parametrize(
-    ("wanted", "hosts", "on_gpu", "message"),
+    ("wanted", "topology", "message"),
     [
-        ("peer", None, True, "nothing to carry"),
-        ("collective", None, True, "nothing to carry"),
-        ("local", ["a", "a"], True, "cannot reach the experts"),
-        ("peer", ["a", "b"], True, "on 2 hosts"),
-        ("peer", ["a", "a"], False, "on CPUs"),
+        ("peer", None, "nothing to carry"),
+        ("collective", None, "nothing to carry"),
+        ("local", on("aa"), "cannot reach the experts"),
+        ("peer", on("ab"), "on 2 hosts"),
+        ("peer", on("aa", gpus=False), "on CPUs"),
+        ("mori", on("ab"), NO_MORI),
     ],
 )
-def test_a_requested_transport_is_never_swapped_for_another(wanted, hosts, on_gpu, message):
+def test_a_requested_transport_is_never_swapped_for_another(wanted, topology, message):
     with pytest.raises(LoadError, match=message):
-        choose_transport(wanted, R1, hosts, on_gpu)
+        choose_transport(wanted, R1, topology, NO_MORI)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "gpus", "counts"),
+    [
+        ("aabb", "0101", (2, 2, 1)),
+        ("aaaa", "0000", (1, 1, 4)),
+        ("aaab", "0010", (2, 2, 2)),
+        ("aab", [None] * 3, (2, 2, 1)),
+    ],
+)
+def test_topology(hosts, gpus, counts):
+    topology = Topology(tuple(hosts), tuple(gpus))
+    assert (topology.num_hosts, topology.gpus_per_node, topology.ranks_per_gpu) == counts
+
+
+@pytest.mark.parametrize(
+    ("wanted", "arch", "fp8_experts", "encoding"),
+    [
+        ("auto", "sm_90", True, OCP),
+        ("auto", "sm_90", False, None),
+        ("bf16", "gfx950", True, None),
+        ("fp8", "gfx950", False, OCP),
+        ("fp8", "gfx942", False, FNUZ),
+    ],
+)
+def test_wire(wanted, arch, fp8_experts, encoding):
+    assert choose_wire(wanted, R1, Device("", arch), fp8_experts) == replace(R1, fp8=encoding)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "shape", "message"),
+    [
+        ("bf16", replace(R1, dtype=torch.float16), "would round this model's torch.float16"),
+        ("fp8", replace(R1, hidden=2056), "a multiple of 16, not 2056"),
+    ],
+)
+def test_a_wire_that_does_not_fit_is_refused(wanted, shape, message):
+    with pytest.raises(LoadError, match=message):
+        choose_wire(wanted, shape, Device("", "sm_90"), False)
 
 
 def test_geometry_that_nothing_would_use_is_refused():
     options = Options(geometry=Geometry(dispatch=PhaseGeometry(blocks=8)))
-    with pytest.raises(LoadError, match="is for the peer transport, and this load uses local"):
+    with pytest.raises(LoadError, match="peer and mori transports, and this load uses local"):
         connect(options, R1, torch.device("cpu"), None, [], None)
+    for rdma in (Geometry(num_qp=2), Geometry(combine=PhaseGeometry(rdma_blocks=8))):
+        with pytest.raises(LoadError, match="for the mori transport, and this load uses peer"):
+            check_geometry_is_used(rdma, "peer", "requested")
 
 
 def test_fp8_by_architecture():

@@ -68,9 +68,7 @@ def test_a_bad_option_is_named(given, message):
 @pytest.mark.parametrize(
     ("path", "value"),
     [
-        ("transport", "mori"), ("wire", "fp8"), ("family", "ht"), ("ll_max_tokens", 64),
-        ("experts", "engine"), ("profile", "mine.json"),
-        ("require_profile", True), ("geometry.num_qp", 2), ("geometry.dispatch.rdma_blocks", 8),
+        ("experts", "engine"), ("profile", "mine.json"), ("require_profile", True),
         ("metrics.port", 9400), ("metrics.per_layer", True), ("metrics.per_expert", True),
     ],
 )  # fmt: skip

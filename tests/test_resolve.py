@@ -1,8 +1,20 @@
 import pytest
 from msgspec.structs import replace
 
-from ep_plugin.options import Geometry, PhaseGeometry
-from ep_plugin.tuning import Bucket, Key, Launch, Profile, Settings, global_table, resolve
+from ep_plugin.options import Geometry, Options, PhaseGeometry
+from ep_plugin.tuning import (
+    FAMILIES,
+    Bucket,
+    Key,
+    Launch,
+    Plan,
+    Profile,
+    Settings,
+    family_capacities,
+    global_table,
+    plan_for,
+    resolve,
+)
 from ep_plugin.tuning.resolver import DEFAULT
 from ep_plugin.tuning.settings import TableEntry
 
@@ -65,7 +77,40 @@ def test_buckets_must_cover_every_bound_once(limits):
         Settings(tuple(Bucket(Launch(1, 1), Launch(1, 1), limit) for limit in limits))
 
 
-def test_the_shipped_settings_fit_80_compute_units_at_wave_64():
-    for settings in [DEFAULT, *(entry.settings for entry in global_table())]:
-        launches = [launch for b in settings.buckets for launch in (b.dispatch, b.combine)]
-        assert all(launch.blocks <= 80 and launch.warps <= 16 for launch in launches)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("compute_units", "blocks"), [(4, 4), (16, 16), (38, 32), (80, 80), (132, 128), (304, 256)]
+)
+def test_shipped_settings_are_a_block_for_each_compute_unit_at_most(family, compute_units, blocks):
+    """One block of 1,024 threads is always resident, and that is 16 warps at wave 64."""
+    resolved = resolve(replace(KEY, family=family), global_table(), compute_units=compute_units)
+    assert resolved.source == ("table" if compute_units >= 16 else "default")
+    launches = [launch for b in resolved.settings.buckets for launch in (b.dispatch, b.combine)]
+    assert all(launch.blocks == blocks and launch.warps <= 16 for launch in launches)
+
+
+def test_mori_is_given_only_what_was_asked_for():
+    key, overrides = replace(KEY, transport="mori"), Geometry(combine=PhaseGeometry(warps=2))
+    untouched = resolve(key, global_table(), compute_units=304)
+    assert untouched.settings == Settings((Bucket(Launch(), Launch()),))
+    changed = resolve(key, global_table(), overrides=overrides, compute_units=304)
+    assert changed.settings == Settings((Bucket(Launch(), Launch(warps=2)),))
+
+
+@pytest.mark.parametrize(
+    ("options", "capacity", "capacities"),
+    [
+        (Options(), 8192, {"ll": 512, "ht": 8192}),
+        (Options(), 512, {"ll": 512}),
+        (Options(ll_max_tokens=8), 9, {"ll": 8, "ht": 9}),
+        (Options(family="ll"), 8192, {"ll": 8192}),
+        (Options(family="ht"), 4, {"ht": 4}),
+    ],
+)
+def test_each_family_has_its_own_capacity(options, capacity, capacities):
+    assert family_capacities(options, capacity) == capacities
+
+
+def test_the_family_switches_after_ll_max_tokens():
+    plans = [Plan(*pair, resolve(KEY, [])) for pair in family_capacities(Options(), 600).items()]
+    assert [plan_for(plans, n).family for n in (0, 512, 513, 600)] == ["ll", "ll", "ht", "ht"]

@@ -63,9 +63,12 @@ def mode(name, model, ranks, transport, arguments, /, *marks, **options):
         mode("dp2-ep", "v3", 2, DISPATCHING, parallel(dp=2)),  # with two API servers
         mode("tp2-ep", "v3", 2, "local", parallel(tp=2)),
         mode("fp8-one-rank", "fp8", 1, "local", [], gpu),
-        mode("fp8-dp2-ep", "fp8", 2, "peer", parallel(dp=2) + ONE_API_SERVER, gpu),
+        mode("fp8-dp2-ep", "fp8", 2, "peer", parallel(dp=2) + ONE_API_SERVER, gpu, ll_max_tokens=4),
         mode("fp8-tp2", "fp8", 2, "local", parallel(tp=2, ep=False), gpu),
-        mode("dp2-tp2-ep", "v3", 4, "peer", parallel(dp=2, tp=2) + ONE_API_SERVER, gpu),
+        mode(
+            "dp2-tp2-ep", "v3", 4, "peer", parallel(dp=2, tp=2) + ONE_API_SERVER, gpu,
+            ll_max_tokens=16,
+        ),
         mode("mtp-one-rank", "mtp", 1, "local", MTP, gpu),
         mode("mtp-dp2-ep", "mtp", 2, "peer", parallel(dp=2) + ONE_API_SERVER + MTP, gpu),
         mode("v2-lite-dp2-ep", "v2-lite", 2, "peer", parallel(dp=2) + ONE_API_SERVER, gpu),
@@ -86,6 +89,8 @@ def test_serving_agrees_with_transformers(
     (line,) = [line for line in run.log.splitlines() if "ep-plugin: transport=" in line]
     assert f"transport={transport} " in line
     assert ("fp8_block" if model == "fp8" else "dense") in line
+    assert ("wire=fp8" in line) == (model == "fp8" and transport != "local")
+    assert ("family=ht" in line) == ("ll_max_tokens" in options)
     assert ("Graph capturing finished" in run.log) == ON_GPU
 
     # One request keeps one engine busy, yet every rank takes part in each of its steps.

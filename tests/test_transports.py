@@ -6,6 +6,8 @@ from contextlib import suppress
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import oracle
 from support.cluster import HIDDEN, Model, dawdle, deadline, with_options
 
@@ -142,9 +144,39 @@ def uneven_placement(rank):
 
 @pytest.mark.parametrize("kind", EVERY)
 def test_uneven_placement_on_three_ranks(cluster, kind):
-    with cluster(kind, 3) as ranks:
-        for options in VARIANTS.values():
-            ranks.run(with_options, options, uneven_placement)
+    for options in VARIANTS.values():
+        cluster(kind, 3).run(with_options, options, uneven_placement)
+
+
+def random_steps(rank, owners, topk, hidden, steps):
+    model = Model(rank, owners, capacity=8, hidden=hidden, topk=topk)
+    outcomes = []
+    for seed, (counts, slack, late, lowest_id) in enumerate(steps):
+        x, weights, ids = model.batch(counts[rank.index], seed)
+        ids = torch.where(ids < lowest_id, -1, ids)
+        time.sleep(0.01 * (rank.index == late))
+        outcomes.append((x, weights, ids, model(x, weights, ids, min(8, max(counts) + slack))))
+    for outcome in outcomes:  # only now, so that nothing but the transport keeps the ranks in step
+        model.verify(*outcome)
+    model.transport.close()
+
+
+small = st.integers(0, 2)
+
+
+@pytest.mark.parametrize("kind", EVERY)
+@settings(max_examples=12)
+@given(
+    options=st.sampled_from([{"ll_max_tokens": 4}, *VARIANTS.values()]),
+    owners=st.lists(small, max_size=6).flatmap(lambda more: st.permutations([0, 1, 2, *more])),
+    topk=st.integers(1, 6),
+    hidden=st.integers(1, 40).map(lambda units: 16 * units),
+    steps=st.lists(
+        st.tuples(st.tuples(*[st.integers(0, 8)] * 3), small, small, small), min_size=2, max_size=5
+    ),
+)
+def test_random_shapes_routings_and_delays(cluster, kind, options, owners, topk, hidden, steps):
+    cluster(kind, 3).run(with_options, options, random_steps, owners, topk, hidden, steps)
 
 
 def echo(model, x, weights, ids, bound, all_live):

@@ -5,7 +5,7 @@ import socket
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import torch
 
@@ -60,5 +60,5 @@ def _gpu(device: torch.device) -> str | None:
     """Indices mean nothing between processes, and some AMD GPUs report no UUID."""
     if device.type != "cuda":
         return None
-    gpu = torch.cuda.get_device_properties(device)
+    gpu: Any = torch.cuda.get_device_properties(device)
     return f"{gpu.uuid} {gpu.pci_domain_id}:{gpu.pci_bus_id}:{gpu.pci_device_id}"

@@ -77,18 +77,22 @@ def join(rank, size, store, transport, device, simt_path):
 class Model:
     """A layer whose experts are spread over the ranks as `owners` says."""
 
-    def __init__(self, rank, owners=(0, 0, 1, 1), capacity=16, dtype=torch.bfloat16, wait=None):
+    def __init__(
+        self, rank, owners=(0, 0, 1, 1), capacity=16, dtype=torch.bfloat16, wait=None,
+        hidden=None, topk=TOPK,
+    ):  # fmt: skip
+        self.hidden, self.topk = hidden or HIDDEN, topk
         self.rank, self.dtype, self.num_experts = rank, dtype, len(owners)
-        self.matrices = oracle.random_experts(len(owners), HIDDEN, INNER, dtype)
+        self.matrices = oracle.random_experts(len(owners), self.hidden, INNER, dtype)
         mine = [expert for expert, owner in enumerate(owners) if owner == rank.index]
         places = [mine.index(e) if e in mine else -1 for e in range(len(owners))]
         self.experts = Experts(
             *(ExpertMatrix(matrix.data[mine].to(rank.device)) for matrix in self.matrices),
             torch.tensor(places, dtype=torch.int32, device=rank.device),
         )
-        shape = Shape(HIDDEN, TOPK, len(owners), capacity, dtype)
+        shape = Shape(self.hidden, topk, len(owners), capacity, dtype)
         self.transport = rank.connect(shape, list(owners), wait or deadline())
-        self.experts.compile(dtype, TOPK, capacity * rank.ranks.size, self.transport.buffers())
+        self.experts.compile(dtype, topk, capacity * rank.ranks.size, self.transport.buffers())
         rank.ranks.wait_for_all()
         self.timers = Timers(rank.device)
         if rank.transport_name == "peer":
@@ -98,14 +102,16 @@ class Model:
     def batch(self, tokens, seed=0):
         seed = seed * 16 + self.rank.index
         return oracle.random_batch(
-            tokens, HIDDEN, self.num_experts, TOPK, self.dtype, seed, self.rank.device
+            tokens, self.hidden, self.num_experts, self.topk, self.dtype, seed, self.rank.device
         )
 
     def __call__(self, x, weights, ids, bound):
         return self.layer(self.experts, x, weights, ids, bound)
 
     def check(self, x, weights, ids, bound):
-        got = self(x, weights, ids, bound)
+        return self.verify(x, weights, ids, self(x, weights, ids, bound))
+
+    def verify(self, x, weights, ids, got):
         assert got.dtype == x.dtype
         if self.transport.shape.fp8:
             x = oracle.through_fp8(x, self.transport.shape.fp8)
