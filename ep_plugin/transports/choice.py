@@ -8,7 +8,6 @@ from ep_plugin.errors import LoadError
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.fp8 import UNIT
 from ep_plugin.options import Geometry
-from ep_plugin.reference import FP8_BLOCK
 from ep_plugin.transports.base import Shape
 from ep_plugin.transports.peer import why_no_peer
 from ep_plugin.transports.topology import Topology
@@ -26,8 +25,7 @@ def choose_wire(wanted: str, shape: Shape, device: Device, fp8_experts: bool) ->
             f'"wire": "fp8" needs a hidden size that is a multiple of {UNIT}, not {shape.hidden}. '
             'Use "auto".'
         )
-    # MORI takes only whole groups, and `auto` should rule out no transport.
-    lossless = wanted == "auto" and fp8_experts and shape.hidden % FP8_BLOCK == 0
+    lossless = wanted == "auto" and fp8_experts and shape.hidden % UNIT == 0
     return replace(shape, fp8=device.fp8 if wanted == "fp8" or lossless else None)
 
 
