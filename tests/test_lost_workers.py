@@ -137,7 +137,7 @@ def test_a_worker_is_killed(replica):
         server.plan("SIGKILL")
         assert 0 < server.tokens_before_the_error() <= mishap.STEPS + 1
     assert server.logged("ep-plugin: rank 0 saw rank 1 disappear")
-    if not ON_GPU or server.exit_status(0) is not None:  # there, vLLM's SIGTERM may come first
+    if not ON_GPU or server.exit_status(0) is not None:  # there, vLLM may kill it first
         assert server.logged(r"CRITICAL.*rank 0 lost rank 1.*: its process died")
         assert server.exit_status(0) == 1
 
