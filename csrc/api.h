@@ -193,6 +193,7 @@ struct PeerState {
 struct Mailbox {
   uint64_t timeout_ticks, grace_ticks, reported;     // written by the host
   uint64_t fault, phase, peer, own_flag, peer_flag;  // written by a kernel, `fault` last
+  uint64_t long_wait;  // while a kernel is in one: its phase plus one, above the round's tag
 };
 
 // One rank's view of one round.

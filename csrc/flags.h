@@ -49,25 +49,31 @@ EP_DEVICE void fail(const Round& round, Fault fault, Phase phase, int peer, uint
 // Returns, in all threads of the block, once every rank has signalled this phase of this round.
 EP_DEVICE void wait_for_peers(const Round& round, Phase phase, uint64_t flag) {
   // The deadline is across the host bus, so only a wait that is long already looks at it.
-  constexpr uint32_t kPollsPerDeadlineCheck = 1024;
+  constexpr uint32_t kPollsPerDeadlineCheck = 1024, kPollsOfLongWait = 16 * 1024;
   const int peer = threadIdx.x;
   block_barrier();  // or waiting lanes could keep the one that signals from running
   if (peer < round.num_ranks) {
     const uint64_t* word = flag_address(round.arenas[round.rank], phase, peer);
     const uint64_t start = clock_ticks();
     uint64_t seen = load_relaxed(word);
-    bool expired = false;
+    bool expired = false, announced = false;
     for (uint32_t polls = 1; seen >> 32 != flag >> 32 && !expired; ++polls) {
       backoff();
       if (polls % kPollsPerDeadlineCheck == 0) {
         const auto waited = static_cast<int64_t>(clock_ticks() - start);
         expired = waited > static_cast<int64_t>(load_relaxed(&round.mailbox->timeout_ticks));
+        if (polls % kPollsOfLongWait == 0) {
+          store_relaxed(&round.mailbox->long_wait,
+                        static_cast<uint64_t>(phase + 1) << 32 | round.tag);
+          announced = true;
+        }
       }
       seen = load_relaxed(word);
     }
     if (seen != flag) {
       fail(round, seen >> 32 == flag >> 32 ? kDisagreement : kTimeout, phase, peer, flag, seen);
     }
+    if (announced) store_relaxed(&round.mailbox->long_wait, 0);
     load_acquire(word);
   }
   block_barrier();

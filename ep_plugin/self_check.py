@@ -1,11 +1,14 @@
-"""At load, sends a few tokens through the real transport and kernels, and checks what returns.
+"""At load, sends tokens through the real transport and kernels, and checks what returns.
 
 The expected values take another way: every rank knows all the tokens, applies its own experts in
-plain torch, and the hosts add those up.
+plain torch, and the hosts add those up. Experts round too much for single values to be judged, so
+the transport also carries the tokens there and back alone.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
+from math import ceil
 from typing import NamedTuple
 
 import torch
@@ -17,11 +20,14 @@ from ep_plugin.experts import Experts
 from ep_plugin.experts.swiglu import token_counts_for_every_kernel
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops.timers import Timers
-from ep_plugin.transports import Shape, Transport
+from ep_plugin.transports import Step, Transport
 from ep_plugin.transports.ranks import Ranks
 
-# Of a row's L2 norm. Q8_1 or FP8 activations cost about 0.02, a lost rank or a wrong scale more.
-TOLERANCE = 0.08
+# Of a row's L2 norm. BF16 costs about 0.005, and Q8_1 or FP8 activations about 0.02.
+DENSE_TOLERANCE, QUANTIZED_TOLERANCE = 0.03, 0.08
+ECHO_TOLERANCE = 0.008  # of each value: two roundings to BF16
+MASKED_EVERY = 7  # rows
+CHUNK_ROWS = 1024  # in FP32 at once
 
 _MEND = (
     "The plugin would return wrong tokens here. `ep-plugin check` tests the transport alone: if it "
@@ -29,73 +35,154 @@ _MEND = (
 )
 
 
-class Tokens(NamedTuple):
+class Rows(NamedTuple):
     x: Tensor
     weights: Tensor
     ids: Tensor
+    result: Tensor  # that the layer must return
+    echo: Tensor  # that the transport must return, if each rank returns what it got
 
-
-class Outcome(NamedTuple):
-    how: str
-    got: Tensor
-    wanted: Tensor
+    def repeated(self, count: int, first: int = 0) -> "Rows":
+        """So that the experts' tiles fill. Some rows are masked instead, and hold NaN."""
+        rows = torch.arange(count, device=self.x.device)
+        source, masked = (rows + first) % len(self.x), (rows[:, None] + 1) % MASKED_EVERY == 0
+        fillers = (torch.nan, torch.nan, -1, 0, 0)
+        return Rows(
+            *(t[source].masked_fill_(masked, f) for t, f in zip(self, fillers, strict=True))
+        )
 
 
 def self_check(
     index: int, experts: Experts, transport: Transport, ranks: Ranks | None, replay: bool = False
 ) -> None:
-    """All ranks call this, and all raise LoadError if one is wrong. With `replay`, each family also
-    runs from a graph."""
-    shape, device = transport.shape, experts.gate.data.device
-    rank, size = (0, 1) if ranks is None else (ranks.rank, ranks.size)
-    # The ranks meet here, so no wait in a kernel is for a compiler.
-    everyone = _make_tokens(shape, experts, ranks)
-    count = len(everyone.x) // size
-    own = slice(rank * count, (rank + 1) * count)
-    wanted = _expected(shape, experts, everyone, ranks)[own]
-    tokens = Tokens(*(tensor[own] for tensor in everyone))
-    layer = partial(RoutedLayer(index, transport, Timers(device, enabled=False)), experts)
+    """All ranks call this, and all raise LoadError if one is wrong. With `replay`, each family of a
+    transport that dispatches also runs from a graph."""
+    device, size = experts.gate.data.device, 1 if ranks is None else ranks.size
+    rows = _make_rows(experts, transport, ranks)  # the ranks meet here, after their compilers
+    trial = Trial(RoutedLayer(index, transport, Timers(device, enabled=False)), experts)
 
-    outcomes = []
-    for bound in _bounds(transport, size, device):
-        live = min(bound, count)
-        got = layer(*_padded(tokens, bound), bound)[-live:]
-        outcomes.append(Outcome(f"a step of {bound} token(s)", got.float().cpu(), wanted[:live]))
+    # Every step runs whatever the last one gave, so that the ranks stay in step.
+    faults = [trial.step(rows.repeated(bound)) for bound in _bounds(transport, size, device)]
     if replay and ranks is not None:
         for bound in _first_bounds(transport):
-            outcomes += _replays(layer, tokens, wanted, bound)
+            faults += trial.replays(rows, bound)
 
-    judge = partial(_judge, outcomes, shape, f"layer {index} over {transport.name}")
+    def judge() -> None:
+        failed = f"the self-check of layer {index} over {transport.name} failed"
+        if not rows.result.isfinite().all():
+            raise LoadError(
+                f"{failed}: in plain torch its experts turn ordinary tokens into NaN or infinity. "
+                "Check the weights, or use --dtype bfloat16."
+            )
+        if fault := next(filter(None, faults), None):
+            raise LoadError(f"{failed}: {fault}. {_MEND}")
+
     if ranks is None:
         judge()
     else:
         ranks.together(judge, _MEND)
 
 
-def _make_tokens(shape: Shape, experts: Experts, ranks: Ranks | None) -> Tokens:
-    """Those of all ranks, the same on each. A rank's reach the first or last expert of every rank,
-    and leave one slot masked."""
+@dataclass(frozen=True)
+class Trial:
+    """Its methods say what was wrong, or give None."""
+
+    layer: RoutedLayer
+    experts: Experts
+
+    def step(self, rows: Rows) -> str | None:
+        faults = [self._judge_echo(self._echo(rows), rows), self._judge(self._run(rows), rows)]
+        fault = faults[0] or faults[1]
+        return fault and f"in a step of {len(rows.x)} token(s), {fault}"
+
+    def replays(self, rows: Rows, bound: int) -> Iterator[str | None]:
+        """Each has other tokens and routes than the capture, and than the replay before."""
+        inputs = rows.repeated(bound)
+        got, replay = capture(partial(self._run, inputs))
+        for first in (1, 2):
+            for tensor, new in zip(inputs, rows.repeated(bound, first), strict=True):
+                tensor.copy_(new)
+            replay()
+            fault = self._judge(got, inputs)
+            yield fault and f"in a graph replay of {bound} token(s), {fault} (try --enforce-eager)"
+
+    def _run(self, rows: Rows) -> Tensor:
+        return self.layer(self.experts, rows.x, rows.weights, rows.ids, len(rows.x))
+
+    def _echo(self, rows: Rows) -> Tensor:
+        transport = self.layer.transport
+        step = Step(self.layer.index, len(rows.x))
+        got = transport.dispatch(rows.x, rows.weights, rows.ids, step)
+        if got.scales is None:
+            got.results.copy_(got.x)
+        else:
+            parts = (tensor.split(CHUNK_ROWS) for tensor in (got.results, got.x, got.scales))
+            for results, codes, scales in zip(*parts, strict=True):
+                results.copy_(reference.dequantize_fp8(codes, scales))
+        got.results.masked_fill_(~_holds_any(self.experts, got.topk_ids), 0)
+        return transport.combine(got)
+
+    def _judge(self, got: Tensor, rows: Rows) -> str | None:
+        matrices = (self.experts.gate, self.experts.up, self.experts.down)
+        dense = all(matrix.format == "dense" for matrix in matrices)
+        tolerance = DENSE_TOLERANCE if dense else QUANTIZED_TOLERANCE
+        underflow = torch.finfo(got.dtype).tiny * got.shape[1] ** 0.5
+        error, size = (got - rows.result).norm(dim=1), rows.result.norm(dim=1)
+        for row in (~(error <= tolerance * size + underflow)).nonzero()[:1, 0].tolist():
+            return f"the experts' result for row {row} is off by {error[row] / size[row]:.0%}"
+        return None
+
+    def _judge_echo(self, got: Tensor, rows: Rows) -> str | None:
+        allowed = ECHO_TOLERANCE * rows.echo.abs() + torch.finfo(got.dtype).tiny
+        for row, column in (~((got - rows.echo).abs() <= allowed)).nonzero()[:1].tolist():
+            return (
+                f"what the transport returned in row {row}, column {column}, is "
+                f"{got[row, column]:.4g} and not {rows.echo[row, column]:.4g}"
+            )
+        return None
+
+
+def capture(function: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        result = function()
+    return result, graph.replay
+
+
+def _holds_any(experts: Experts, ids: Tensor) -> Tensor:
+    """[rows, 1]: whether one of the row's experts is on this rank."""
+    held = (ids >= 0) & (ids < experts.num_global)
+    if experts.expert_map is not None:
+        held &= experts.expert_map[ids.clamp(0, experts.num_global - 1)] >= 0
+    return held.any(1, keepdim=True)
+
+
+def _make_rows(experts: Experts, transport: Transport, ranks: Ranks | None) -> Rows:
+    """A few for this rank. They reach the first or last expert of every rank, and leave one slot
+    masked. Their groups differ in size, so that FP8 scales cannot stand in for each other."""
+    shape, device = transport.shape, experts.gate.data.device
     places = range(shape.num_experts) if experts.expert_map is None else experts.expert_map.tolist()
     held = [expert for expert, place in enumerate(places) if place >= 0]
     ends = [[held[0], held[-1]]] if ranks is None else ranks.share([held[0], held[-1]])
     size, random = len(ends), torch.Generator().manual_seed(0)
-    count = 3 + -(-size // shape.topk)
+    count = 3 + ceil(size / shape.topk)
     with torch.device("cpu"):
         x = torch.randn((size * count, shape.hidden), generator=random, dtype=torch.float32)
+        x /= 1 + torch.arange(shape.hidden) // reference.FP8_BLOCK % 3
         weights = 0.5 + torch.rand((len(x), shape.topk), generator=random, dtype=torch.float32)
         slots = torch.arange(weights.numel()).view_as(weights)
         ids = torch.tensor(ends)[slots % size, torch.randint(2, slots.shape, generator=random)]
     ids[count - 1 :: count, 0] = -1
-    device = experts.gate.data.device
-    return Tokens(
-        x.to(device, shape.dtype), (weights / shape.topk).to(device), ids.to(device, torch.int32)
-    )
+    x, weights = x.to(device, shape.dtype), (weights / shape.topk).to(device)
+    ids = ids.to(device, torch.int32)
 
-
-def _expected(shape: Shape, experts: Experts, tokens: Tokens, ranks: Ranks | None) -> Tensor:
-    x = reference.round_to_fp8(tokens.x, shape.fp8).to(shape.dtype) if shape.fp8 else tokens.x
-    part = experts.in_plain_torch(x, tokens.weights, tokens.ids).float().cpu()
-    return part if ranks is None else ranks.sum(part)
+    sent = reference.round_to_fp8(x, shape.fp8).to(shape.dtype) if shape.fp8 else x
+    result = experts.in_plain_torch(sent, weights, ids).float()
+    echo = sent.float() * _holds_any(experts, ids)
+    if ranks is None:
+        return Rows(x, weights, ids, result, echo)
+    result, echo = ranks.sum(torch.stack([result, echo]).cpu()).to(device)
+    return Rows(*(tensor.split(count)[ranks.rank] for tensor in (x, weights, ids, result, echo)))
 
 
 def _first_bounds(transport: Transport) -> list[int]:
@@ -110,56 +197,5 @@ def _bounds(transport: Transport, size: int, device: torch.device) -> list[int]:
         bounds |= {b.max_tokens + 1 for b in plan.resolved.settings.buckets if b.max_tokens}
     if device.type == "cuda":
         rows = token_counts_for_every_kernel(shape.topk, shape.num_experts, shape.capacity * size)
-        bounds |= {-(-count // size) for count in rows}
+        bounds |= {ceil(count / size) for count in rows}
     return sorted(bound for bound in bounds if bound <= shape.capacity)
-
-
-def _padded(tokens: Tokens, bound: int) -> Tokens:
-    """The first tokens, as the last of `bound` rows. The others are masked, and NaN."""
-    live = min(bound, len(tokens.x))
-    parts = []
-    for tensor, filler in zip(tokens, (torch.nan, torch.nan, -1), strict=True):
-        parts.append(tensor.new_full((bound, tensor.shape[1]), filler))
-        parts[-1][-live:] = tensor[:live]
-    return Tokens(*parts)
-
-
-def capture(function: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        result = function()
-    return result, graph.replay
-
-
-def _replays(
-    layer: Callable[..., Tensor], tokens: Tokens, wanted: Tensor, bound: int
-) -> Iterator[Outcome]:
-    """Each replay has other tokens and routes than the capture, and than the replay before."""
-    inputs, live = _padded(tokens, bound), min(bound, len(tokens.x))
-    got, replay = capture(lambda: layer(*inputs, bound))
-    for shift in (-1, -2):
-        shifted = _padded(Tokens(*(tensor.roll(shift, 0) for tensor in tokens)), bound)
-        for tensor, new in zip(inputs, shifted, strict=True):
-            tensor.copy_(new)
-        replay()
-        how = f"a graph replay of {bound} token(s) (--enforce-eager avoids graphs)"
-        yield Outcome(
-            how, got[-live:].to("cpu", torch.float32, copy=True), wanted.roll(shift, 0)[:live]
-        )
-
-
-def _judge(outcomes: list[Outcome], shape: Shape, subject: str) -> None:
-    underflow = torch.finfo(shape.dtype).tiny * shape.hidden**0.5
-    for how, got, wanted in outcomes:
-        if not wanted.isfinite().all():
-            raise LoadError(
-                f"the self-check of {subject} failed: in plain torch its experts turn ordinary "
-                "tokens into NaN or infinity. Check the weights, or use --dtype bfloat16."
-            )
-        error, size = (got.double() - wanted).norm(dim=1), wanted.double().norm(dim=1)
-        wrong = ~(error <= TOLERANCE * size + underflow)
-        if wrong.any():
-            raise LoadError(
-                f"the self-check of {subject} failed: in {how}, a token is off by "
-                f"{float((error / size)[wrong][0]):.0%} of its size. {_MEND}"
-            )

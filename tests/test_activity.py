@@ -71,16 +71,23 @@ def test_a_call_is_the_same_until_the_step_ends_or_the_gpu_gets_on(worker):
         assert worker.sample() != second
 
 
-@pytest.mark.parametrize(
-    "outer", ["vllm.v1.worker.cpu_worker:CPUWorker.compile_or_warm_up_model", f"{WORKER}.profile"]
-)
-def test_warming_up_and_profiling_count_as_starting(worker, outer):
-    with inside(outer, f"{WORKER}.execute_model"):
+def test_a_warm_up_step_has_no_deadline(worker):
+    warm_up = "vllm.v1.worker.cpu_worker:CPUWorker.compile_or_warm_up_model"
+    with inside(warm_up, f"{WORKER}.execute_model"):
         assert (worker.sample(), worker.is_serving()) == (None, False)
     assert (worker.sample(), worker.is_serving()) == (None, True)
 
 
-def test_so_do_loading_and_a_running_profiler(worker, cache):
+@pytest.mark.parametrize(
+    "slow", [f"{WORKER}.profile", "vllm.distributed.eplb.eplb_state:EplbState.rearrange"]
+)
+def test_a_step_that_profiles_or_moves_experts_has_the_deadline_of_start_up(worker, slow):
+    with inside(f"{WORKER}.execute_model", slow):
+        assert "execute_model" in str(worker.sample())
+        assert not worker.is_serving()
+
+
+def test_loading_and_a_running_profiler_count_as_starting(worker, cache):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
         assert (worker.sample(), worker.is_serving()) == (None, False)
     assert (worker.sample(), worker.is_serving()) == (None, True)

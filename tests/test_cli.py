@@ -74,6 +74,7 @@ def test_default_tokens_reach_both_families_and_fill_a_given_capacity():
         (["--ranks=1", "--transport=peer"], {}, "peer needs two ranks or more, not 1"),
         (["--wire=fp4"], {}, "'fp8'"),
         (["--tokens=4,-1"], {}, "An example: --tokens 1,64,513"),
+        (["--tokens=0"], {}, "would send nothing"),
         (["--tokens=9", "--capacity=8"], {}, "--tokens 9 is over --capacity 8"),
         (["--timeout=0"], {}, "timeout_s"),
         (["--geometry=32"], {}, "geometry"),

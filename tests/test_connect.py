@@ -68,11 +68,16 @@ def test_the_wait_at_load_follows_the_option_and_not_the_process_group(cluster):
         ranks.run(late_to_load)
 
 
-def cannot_map(rank):
+def cannot_map(rank, fault):
+    """Rank 0 gives a bad handle, or gets a mapping that leads elsewhere."""
     log = Lines()
-    export = (lambda self: b"not a handle") if rank.index == 0 else Arena.export
+    broken = {
+        "export": lambda self: b"not a handle",
+        "map_peer": lambda self, handle: Arena(len(self.bytes), rank.device).address,
+    }
+    method = broken[fault] if rank.index == 0 else getattr(Arena, fault)
     closing = mock.patch.object(Arena, "close", autospec=True, side_effect=Arena.close)
-    with mock.patch.object(Arena, "export", export), closing as close:
+    with mock.patch.object(Arena, fault, method), closing as close:
         with pytest.raises(LoadError, match=r"on rank 1: .*HSA_ENABLE_IPC_MODE_LEGACY.*collective"):
             Model(rank)
         assert not log.lines
@@ -88,12 +93,13 @@ def cannot_map(rank):
 @pytest.mark.parametrize(
     "kind", ["peer-wave64", pytest.param("collective-gpu", marks=PEER[2].marks)]
 )
-def test_a_failed_mapping_stops_peer_and_makes_auto_fall_back_on_all_ranks(cluster, kind):
-    cluster(kind).run(as_peer, cannot_map)
+@pytest.mark.parametrize("fault", ["export", "map_peer"])
+def test_a_failed_mapping_stops_peer_and_makes_auto_fall_back_on_all_ranks(cluster, kind, fault):
+    cluster(kind).run(as_peer, cannot_map, fault)
 
 
-def as_peer(rank, case):
-    case(replace(rank, transport_name="peer"))
+def as_peer(rank, case, *arguments):
+    case(replace(rank, transport_name="peer"), *arguments)
 
 
 def check(model, **arguments):
@@ -117,21 +123,29 @@ def spoil(model, fault):
     transport, run = model.transport, Experts.run
     dispatch, combine = transport.dispatch, transport.combine
 
-    def halved(self, x, weights, ids, out, *rest):
-        run(self, x, weights, ids, out, *rest)
-        out.mul_(0.5)
+    def experts_times(factor):
+        def spoiled(self, x, weights, ids, out, *rest):
+            run(self, x, weights, ids, out, *rest)
+            out.mul_(factor(out))
 
-    def wrong_scale(*arguments):
+        return mock.patch.object(Experts, "run", spoiled)
+
+    def neighbours_scale(*arguments):
         delivery = dispatch(*arguments)
-        delivery.scales.mul_(2)
+        delivery.scales[:, -1] = delivery.scales[:, -2]
         return delivery
 
-    def wrong_in_ht(delivery, span):
-        return combine(delivery, span).roll(int(delivery.step.bound == 5), 0)
+    def dropped_value(*arguments):
+        return combine(*arguments).index_fill_(1, torch.tensor([5]), 0)
+
+    def wrong_in_ht(delivery, *rest):
+        return combine(delivery, *rest).roll(int(delivery.step.bound == 5), 0)
 
     return {
-        "experts": mock.patch.object(Experts, "run", halved),
-        "scale": mock.patch.object(transport, "dispatch", wrong_scale),
+        "experts": experts_times(lambda out: 1.15),
+        "middle row": experts_times(lambda out: torch.arange(len(out))[:, None] != 7),
+        "scale": mock.patch.object(transport, "dispatch", neighbours_scale),
+        "value": mock.patch.object(transport, "combine", dropped_value),
         "ht": mock.patch.object(transport, "combine", wrong_in_ht),
     }[fault]
 
@@ -147,7 +161,13 @@ def catches(rank, fault, message):
 
 @pytest.mark.parametrize(
     ("fault", "message"),
-    [("experts", "in a step of 1 token"), ("scale", "in a step of 1 "), ("ht", "in a step of 5 ")],
+    [
+        ("experts", "in a step of 1 token.*, the experts' result"),
+        ("middle row", "in a step of 5 token.*, the experts' result"),
+        ("scale", "in a step of 1 token.*, what the transport returned"),
+        ("value", "in a step of 1 token.*, what the transport returned"),
+        ("ht", "in a step of 5 token.*, what the transport returned"),
+    ],
 )
 def test_a_fault_on_one_rank_fails_the_self_check_on_all(cluster, fault, message):
     cluster("peer-wave32").run(catches, fault, message)

@@ -8,6 +8,7 @@ from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id, reference
 from ep_plugin.experts import Experts, tilings
 from ep_plugin.experts.swiglu import token_counts_for_every_kernel
 from ep_plugin.ops.device import Device
+from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.packed import LAYOUTS
 from ep_plugin.ops.timers import UNTIMED
 
@@ -81,20 +82,24 @@ def test_torch_compile_needs_no_graph_break(kind, tokens):
 
 
 @pytest.mark.parametrize("kind", [BF16, "fp8", "q8_0"], ids=["bf16", "fp8", "gguf"])
-def test_nothing_is_compiled_after_the_warm_up(kind, monkeypatch):
+@pytest.mark.parametrize("wire", ["bf16", "fp8"])
+def test_nothing_is_compiled_after_the_warm_up(kind, wire, monkeypatch):
     import triton
 
     if kind == "q8_0":  # as on a GPU where GGUF prefill is Triton's
         monkeypatch.setattr(Device, "has_int8_mma", False)
     experts = Experts(*oracle.random_experts(16, 384, 128, kind, "cuda"))
-    experts.compile(BF16, topk=2, max_rows=700)
+    x, weights, _ = batch(700, hidden=384)
+    x, scales = quantize(x, torch.float8_e4m3fn) if wire == "fp8" else (x, None)
+    experts.compile(BF16, topk=2, max_rows=700, buffers=(x, weights, scales))
     compiled = []
     monkeypatch.setattr(
         triton.knobs.runtime, "jit_post_compile_hook", lambda **info: compiled.append(info["repr"])
     )
     for tokens in [*range(1, 100), 128, 320, 321, 700]:
-        x, weights, ids = batch(tokens, hidden=384)
-        experts.run(x, weights, ids, torch.empty_like(x), UNTIMED)
+        out, _, ids = batch(tokens, hidden=384)
+        some_scales = None if scales is None else scales[:tokens]
+        experts.run(x[:tokens], weights[:tokens], ids, out, UNTIMED, some_scales)
     assert not compiled
     x, weights, ids = batch(700, hidden=384, topk=3)  # the hook does see a new variant
     experts.run(x, weights, ids, torch.empty_like(x), UNTIMED)

@@ -132,11 +132,22 @@ def test_a_worker_stops_between_steps_after_a_long_rest(replica):
     assert server.exit_status(0) == 1
 
 
+def test_a_worker_stops_while_the_other_engine_waits_in_the_all_reduce_of_the_cores(replica):
+    """The cores meet after the first step of a wave, and see no worker die while they do."""
+    with replica(api_servers=1) as server:
+        time.sleep(5)  # for the last wave to end
+        (server.folder / "stop_after").touch()
+        assert server.tokens_before_the_error() <= 1
+    assert server.logged(f"CRITICAL.*rank 0 gave up waiting for rank 1 .*{DEADLINE}: no heartbeat")
+    assert server.logged("CRITICAL.*engine 0 has lost its workers")
+    assert server.exit_status(0) == 1
+
+
 def test_a_worker_is_killed(replica):
     with replica(api_servers=1) as server:
         server.plan("SIGKILL")
         assert 0 < server.tokens_before_the_error() <= mishap.STEPS + 1
-    assert server.logged("ep-plugin: rank 0 saw rank 1 disappear")
+    assert server.logged(f"ep-plugin: rank 0 (saw|lost) rank 1 (disappear )?in {PHASE}")
     if not ON_GPU or server.exit_status(0) is not None:  # there, vLLM may kill it first
         assert server.logged(r"CRITICAL.*rank 0 lost rank 1.*: its process died")
         assert server.exit_status(0) == 1

@@ -1,6 +1,7 @@
 """The whole routed layer across processes, over each transport, against float64."""
 
 import logging
+import threading
 import time
 from contextlib import suppress
 
@@ -328,6 +329,29 @@ def slow_start(rank):
 @pytest.mark.parametrize("kind", EVERY)
 def test_the_serving_deadline_does_not_apply_during_start_up(cluster, kind):
     cluster(kind).run(slow_start)
+
+
+def wait_long(rank):
+    model, seen = Model(rank), set()
+    if rank.index == 0:
+        step = threading.Thread(target=model.check, args=(*model.batch(1), 1))
+        step.start()
+        while step.is_alive() and len(seen) < 2:
+            seen.add(model.transport.long_wait())
+            time.sleep(0.01)
+        rank.ranks.wait_for_all()
+        step.join()
+        assert seen == {None, "dispatch of layer 7"}
+    else:
+        rank.ranks.wait_for_all()
+        model.check(*model.batch(1), 1)
+    time.sleep(5 * watchdog.POLL_S)
+    assert model.transport.long_wait() is None
+
+
+@pytest.mark.parametrize("kind", PEER)
+def test_a_long_wait_says_where_it_is_for_as_long_as_it_lasts(cluster, kind):
+    cluster(kind).run(wait_long)
 
 
 def lose_collective_peer(rank):

@@ -45,7 +45,7 @@ def check(request: Request, world: World) -> Report:
         model.fp8_experts,
     )
     transport = connection.transport
-    heartbeat.watch(transport.progress)
+    heartbeat.watch(transport.progress, transport.long_wait)
     world.show(Progress(str(connection)))
     if world.options.family != "auto" and not transport.plans:
         world.show(Progress(f"{transport.name} has no families, so --family has no effect"))

@@ -40,6 +40,8 @@ def parse_tokens(text: str) -> tuple[int, ...]:
     words = [word.strip() for word in text.split(",")]
     if not all(word.isdecimal() for word in words):
         raise InputError(f"--tokens {text} is not a list of counts. An example: --tokens 1,64,513")
+    if not any(map(int, words)):
+        raise InputError(f"--tokens {text} would send nothing. Give a count above zero too.")
     return tuple(dict.fromkeys(map(int, words)))
 
 

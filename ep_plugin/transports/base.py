@@ -108,6 +108,11 @@ class Transport(ABC):
         """What a delivery's x, weights and scales are the first rows of, if they are views."""
         return None
 
+    def long_wait(self) -> str | None:
+        """The phase and layer of a wait that has lasted long, where there is no `progress` to say
+        so. For any thread."""
+        return None
+
     def close(self) -> None:  # noqa: B027
         """Frees the buffers. All ranks call it, with no step under way."""
 

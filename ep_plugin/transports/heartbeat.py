@@ -1,7 +1,6 @@
 """Ends this process when a peer is lost or a step stalls, wherever its main thread is."""
 
 import logging
-import os
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -9,6 +8,7 @@ from typing import NoReturn
 
 import msgspec
 
+from ep_plugin.last_words import exit_with, log_aside
 from ep_plugin.transports.base import Deadline
 from ep_plugin.transports.liveness import Beat, Liveness
 from ep_plugin.transports.mesh import Mesh
@@ -16,9 +16,6 @@ from ep_plugin.transports.progress import Progress
 from ep_plugin.transports.ranks import Ranks
 
 LONGEST_INTERVAL_S = 0.5
-LOGGING_S = 2.0  # the last line has this long to be written
-
-logger = logging.getLogger(__name__)
 
 
 class Heartbeat:
@@ -40,15 +37,22 @@ class Heartbeat:
         self._current_call = current_call
         self._interval_s = min(deadline.timeout_s / 10, LONGEST_INTERVAL_S)
         self._watched: tuple[Progress, ...] = ()
+        self._long_waits: tuple[Callable[[], str | None], ...] = ()
         self._closing = False
         self._mesh = Mesh(ranks)
-        self._liveness = Liveness(ranks.rank, ranks.share(deadline.is_serving()), deadline)
+        self._liveness = Liveness(
+            ranks.rank, ranks.share(deadline.is_serving()), deadline, self._long_wait
+        )
         # No daemon: it outlives the main thread to say goodbye, as workers run no exit handlers.
         self._thread = threading.Thread(target=self._run, name="ep-plugin-heartbeat", daemon=False)
         self._thread.start()
 
-    def watch(self, progress: Progress | None) -> None:
-        """Puts a transport's phases under the deadline. All ranks watch the same transports."""
+    def watch(
+        self, progress: Progress | None, long_wait: Callable[[], str | None] = lambda: None
+    ) -> None:
+        """Takes those two of a transport, and puts its phases under the deadline. All ranks watch
+        the same transports."""
+        self._long_waits += (long_wait,)
         if progress is not None:
             self._watched += (progress,)
 
@@ -58,6 +62,9 @@ class Heartbeat:
         self._closing = True
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _long_wait(self) -> str | None:
+        return next(filter(None, (long_wait() for long_wait in self._long_waits)), None)
 
     def _run(self) -> None:
         try:
@@ -96,22 +103,10 @@ class Heartbeat:
             elif self._liveness.note_end(peer):
                 # Now, since the engine may end this process before the verdict is due.
                 where = self._liveness.where()
-                _log(logging.WARNING, f"rank {self._rank} saw rank {peer} disappear{where}.")
+                log_aside(logging.WARNING, f"rank {self._rank} saw rank {peer} disappear{where}.")
         return bool(arrived)
 
     def _exit(self, verdict: str) -> NoReturn:
-        try:
-            # The peers then give the same cause, and do not blame this rank.
-            self._mesh.send(msgspec.json.encode(Beat(serving=True, verdict=verdict)))
-            _log(logging.CRITICAL, f"{verdict} Rank {self._rank} exits.").join(LOGGING_S)
-        finally:
-            os._exit(1)
-
-
-def _log(level: int, message: str) -> threading.Thread:
-    """From a thread of its own, as logging can block."""
-    thread = threading.Thread(
-        target=lambda: logger.log(level, "ep-plugin: %s", message), daemon=True
-    )
-    thread.start()
-    return thread
+        # The peers then give the same cause, and do not blame this rank.
+        last_beat = msgspec.json.encode(Beat(serving=True, verdict=verdict))
+        exit_with(f"{verdict} Rank {self._rank} exits.", lambda: self._mesh.send(last_beat))

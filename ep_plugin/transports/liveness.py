@@ -1,7 +1,7 @@
 """What one rank knows of all ranks, and whether that means that one is lost. It does no I/O."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -31,8 +31,15 @@ class _Peer:
 class Liveness:
     """Times are seconds for which this rank has run."""
 
-    def __init__(self, rank: int, serving: Sequence[bool], deadline: Deadline) -> None:
+    def __init__(
+        self,
+        rank: int,
+        serving: Sequence[bool],
+        deadline: Deadline,
+        long_wait: Callable[[], str | None] = lambda: None,
+    ) -> None:
         self._rank = rank
+        self._long_wait = long_wait
         self._own = Beat(serving[rank])
         self._peers = {i: _Peer(Beat(flag)) for i, flag in enumerate(serving) if i != rank}
         self._all_serving = all(serving)
@@ -108,7 +115,8 @@ class Liveness:
         for position in self._positions:
             if position.waiting:
                 return f" in {position.phase} of layer {position.layer}"
-        return "" if self._own.call is None else f" in {self._own.call}"
+        place = self._long_wait() or self._own.call
+        return "" if place is None else f" in {place}"
 
     def _describe_stall(self) -> str:
         """Names the ranks with the strongest sign against them, as others only wait for those."""

@@ -49,9 +49,16 @@ def connect_peers(
             for rank, handle in enumerate(handles)
         ]
 
+    def hear_all() -> None:
+        """A driver can grant a mapping that carries nothing."""
+        if silent := transport.receive_probes():
+            raise RuntimeError(f"what rank {silent[0]} wrote to this GPU's memory did not arrive")
+
     try:
         handles = ranks.share(ranks.together(arena.export, _TO_MAP, MappingError))
         transport.link(ranks.together(map_all, _TO_MAP, MappingError))
+        ranks.together(transport.send_probe, _TO_MAP)
+        ranks.together(hear_all, _TO_MAP, MappingError)
     except MappingError:
         transport.close()
         raise

@@ -126,9 +126,30 @@ class PeerTransport(Transport):
     def buffers(self) -> tuple[Tensor, Tensor, Tensor | None]:
         return self._x, self._weights, self._scales
 
-    def close(self) -> None:
+    def long_wait(self) -> str | None:
+        return self._watchdog.long_wait
+
+    def send_probe(self) -> None:
+        """Raises this rank's flag in every arena, without ending a round."""
+        shape, empty = self.shape, self._results.new_empty
+        weights, ids = (empty((0, shape.topk), dtype=t) for t in (torch.float32, torch.int32))
+        self.dispatch(empty((0, shape.hidden)), weights, ids, Step(0, 0), stages=SEND)
+        self._synchronize()
+
+    def receive_probes(self) -> list[int]:
+        """Once all have sent theirs: the ranks whose flag did not arrive."""
+        flags = self.arena.bytes[: extension.load().FLAG_BYTES]
+        raised = flags.view(len(peer.PHASES), peer.MAX_RANKS, -1).cpu()[0].any(1)
+        flags.zero_()
+        self._synchronize()
+        return [rank for rank in range(self._num_ranks) if not raised[rank]]
+
+    def _synchronize(self) -> None:
         if self._state.is_cuda:
             torch.cuda.synchronize(self._state.device)
+
+    def close(self) -> None:
+        self._synchronize()
         self._watchdog.close()
         self.arena.unmap_peers()
         self._wait_for_all()

@@ -39,6 +39,10 @@ def _step_of(flag: int) -> Step:
     return Step(layer=flag % 2**32 >> _LAYER_SHIFT, bound=flag & MAX_CAPACITY)
 
 
+def _place(phase: int, flag: int) -> str:
+    return f"{PHASES[phase]} of layer {_step_of(flag).layer}"
+
+
 class _Mailbox(ctypes.Structure):
     """ep::Mailbox."""
 
@@ -47,6 +51,7 @@ class _Mailbox(ctypes.Structure):
         for name in (
             *("timeout_ticks", "grace_ticks", "reported"),
             *("fault", "phase", "peer", "own_flag", "peer_flag"),
+            "long_wait",
         )
     )
 
@@ -55,6 +60,7 @@ class Watchdog:
     """Its thread touches only host memory, so it works during a capture, a hang or after a trap."""
 
     def __init__(self, rank: int, device: torch.device, deadline: Deadline) -> None:
+        self.long_wait: str | None = None  # its phase and layer
         self._rank = rank
         self._deadline = deadline
         self._clock_hz = clock_hz(device)
@@ -88,6 +94,8 @@ class Watchdog:
                 self._mailbox.reported = 1
                 return
             self._set_deadline()
+            phase, tag = divmod(self._mailbox.long_wait, 2**32)
+            self.long_wait = _place(phase - 1, tag) if phase else None
 
     def _set_deadline(self) -> None:
         self._mailbox.timeout_ticks = int(self._deadline.seconds * self._clock_hz)
@@ -95,7 +103,7 @@ class Watchdog:
     def _describe_fault(self) -> str:
         box = self._mailbox
         own, theirs = _step_of(box.own_flag), _step_of(box.peer_flag)
-        where = f"in {PHASES[box.phase]} of layer {own.layer}"
+        where = f"in {_place(box.phase, box.own_flag)}"
         if box.fault == _TIMEOUT:
             return (
                 f"rank {self._rank} gave up waiting for rank {box.peer} {where} "

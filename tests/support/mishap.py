@@ -3,12 +3,14 @@
 In the folder that FOLDER names, each worker writes `pid<rank>`, and `status<rank>` if it leaves by
 os._exit(). Once the test writes `plan`, rank 1 takes STEPS more steps, touches `struck` and does as
 planned. A signal from outside would be too late on a GPU, and at no known point of a step.
+Once it writes `stop_after`, rank 1 stops at the end of its next dummy step.
 """
 
 import itertools
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 
 FOLDER = "EP_PLUGIN_TEST_MISHAP_FOLDER"
@@ -30,6 +32,19 @@ class Mishap:
             on_gpu.sync_cudagraph_and_dp_padding = _with_mishap(
                 on_gpu.sync_cudagraph_and_dp_padding, folder
             )
+            self.execute_dummy_batch = _then_stop(self.execute_dummy_batch, folder)
+
+
+def _then_stop(step, folder):
+    def wrapped():
+        result = step()
+        if (folder / "stop_after").exists():
+            time.sleep(1)  # for the GPU to finish the step
+            (folder / "struck").touch()
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return result
+
+    return wrapped
 
 
 def _record_exit(path):

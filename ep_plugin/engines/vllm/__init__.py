@@ -14,10 +14,12 @@ def register() -> None:
         return
     _registered = True
 
+    from ep_plugin.engines.vllm.core_watch import watch_engine_cores
     from ep_plugin.engines.vllm.front_end import watch_for_gguf
     from ep_plugin.engines.vllm.switch import Switch
     from ep_plugin.metrics.directory import collect_from_workers
 
     Switch().install()
     watch_for_gguf()
+    watch_engine_cores()
     collect_from_workers()

@@ -1,11 +1,7 @@
 """Tells the heartbeat what a worker is doing. vLLM has no hook for that, and under graph replay our
 Python never runs, so this samples the threads' stacks."""
 
-import gc
 import os
-import sys
-import threading
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,6 +11,7 @@ from typing import Any
 from torch.autograd import profiler
 
 from ep_plugin.engines.vllm import seam
+from ep_plugin.engines.vllm.stacks import name_of, other_threads
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class Activity:
         self._device_work = 0
 
     def is_serving(self) -> bool:
-        """As of the last sample. A worker that profiles or replaces its weights may keep its peers
+        """As of the last sample. A worker that profiles or moves its weights may keep its peers
         waiting for minutes, so it counts as starting."""
         return self._serving
 
@@ -47,23 +44,25 @@ class Activity:
         return counters
 
     def sample(self) -> Call | None:
-        stacks = _stacks()
-        names = {_name(frame) for stack in stacks for frame in stack}
+        stacks = other_threads()
+        names = {name_of(frame) for stack in stacks for frame in stack}
         if names & seam.SHUTDOWN_FRAMES:  # vLLM may kill the process before that has ended
             self._on_shutdown()
             return None
+        started = self._cache_config.num_gpu_blocks is not None and not any(
+            name.rpartition(".")[2] in seam.STARTING_CALLS for name in names
+        )
         self._serving = (
-            self._cache_config.num_gpu_blocks is not None
-            and not any(name.rpartition(".")[2] in seam.STARTING_CALLS for name in names)
+            started
             and not names & seam.SLOW_FRAMES
             and not profiler._is_profiler_enabled  # as it stops, it holds the GIL and silences us
         )
-        if not self._serving:
+        if not started:  # a warm-up step may compile for any time, on all ranks at once
             return None
 
         steps = {}
         for stack in stacks:
-            if calls := [frame for frame in stack if _name(frame) in seam.STEP_FRAMES]:
+            if calls := [frame for frame in stack if name_of(frame) in seam.STEP_FRAMES]:
                 steps[calls[0]] = f"vLLM's {calls[0].f_code.co_name} at {_line(stack[0])}"
         if steps:
             return Call(frozenset(steps), self._device_work, " and ".join(steps.values()))
@@ -73,24 +72,6 @@ class Activity:
                 frozenset(), 0, f"the wait for its stopped engine core (pid {os.getppid()})"
             )
         return None
-
-
-def _stacks() -> list[list[FrameType]]:
-    """Of each thread, innermost frame first."""
-    # Before Python 3.11.9, a collection inside _current_frames() can deadlock the interpreter.
-    unsafe = sys.version_info < (3, 11, 9) and gc.isenabled()
-    if unsafe:
-        gc.disable()
-    innermost = sys._current_frames()
-    if unsafe:
-        gc.enable()
-    # Left among them, this frame would hold them all in a cycle, and with them the steps' tensors.
-    del innermost[threading.get_ident()]
-    return [[frame for frame, _ in traceback.walk_stack(top)] for top in innermost.values()]
-
-
-def _name(frame: FrameType) -> str:
-    return f"{frame.f_globals.get('__name__')}:{frame.f_code.co_qualname}"
 
 
 def _line(frame: FrameType) -> str:

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 import vllm
+from vllm import envs
 from vllm.config import CUDAGraphMode
 from vllm.distributed import get_ep_group
 
@@ -78,6 +79,11 @@ class Runtime:
         if ranks is not None and self._heartbeat is None:
             deadline = replace(self._deadline, is_serving=self._activity.is_serving)
             self._heartbeat = Heartbeat(ranks, deadline, self._activity.sample)
+            if envs.VLLM_KEEP_ALIVE_ON_ENGINE_DEATH and ranks.rank == 0:
+                logger.warning(
+                    "ep-plugin: with VLLM_KEEP_ALIVE_ON_ENGINE_DEATH, a lost rank will not end the "
+                    "server. Unset it in production."
+                )
         if key not in self._connections:
             if ranks is not None:
                 ranks.agree({"vLLM's version": vllm.__version__, "weights": weight_format})
@@ -86,7 +92,7 @@ class Runtime:
             )
             self._connections[key] = connection
             if self._heartbeat is not None:
-                self._heartbeat.watch(connection.transport.progress)
+                self._heartbeat.watch(connection.transport.progress, connection.transport.long_wait)
             self._announce(connection, moe, experts, weight_format)
         transport = self._connections[key].transport
 

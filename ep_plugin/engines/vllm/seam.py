@@ -23,6 +23,7 @@ _METHOD = f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase"
 _RUNNER = f"{_MOE}.runner.moe_runner:MoERunner"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _CORE = "vllm.v1.engine.core"
+_EPLB = "vllm.distributed.eplb.eplb_state:EplbState"
 
 # The worker's methods that set the model up, and those that run it. Subclasses override them.
 STARTING_CALLS = {
@@ -33,18 +34,24 @@ STARTING_CALLS = {
 }
 SERVING_CALLS = {"execute_model", "execute_dummy_batch"}
 
+# Where an engine core loads plugins, where it is forked, and where it waits for the other cores.
+CORE_START_FRAME = f"{_CORE}:EngineCore.__init__"
+CORE_FORK_FRAME = "vllm.v1.engine.utils:CoreEngineProcManager.__init__"
+CORE_SYNC_FRAME = f"{_CORE}:DPEngineCoreProc._has_global_unfinished_reqs"
+
 # What the heartbeat looks for on the stacks, as module:qualified name. The engine core's are there
 # only if the worker runs in its process.
 STEP_FRAMES = {
     *(f"{_WORKER}.{name}" for name in (*SERVING_CALLS, "sample_tokens", "take_draft_token_ids")),
     "vllm.v1.worker.gpu.async_utils:AsyncOutput.get_output",
     f"{_CORE}:EngineCoreProc._process_engine_step",
-    f"{_CORE}:DPEngineCoreProc._has_global_unfinished_reqs",
+    CORE_SYNC_FRAME,
 }
 SLOW_FRAMES = {
     *(f"{_WORKER}.{name}" for name in ("profile", "save_sharded_state", "reload_weights")),
     *(f"{_WORKER}.{name}" for name in ("update_weights", "finish_weight_update")),
     *(f"vllm.profiler.wrapper:WorkerProfiler.{name}" for name in ("_call_start", "_call_stop")),
+    f"{_EPLB}.rearrange",
 }
 SHUTDOWN_FRAMES = {f"{_WORKER}.shutdown", f"{_CORE}:EngineCore.shutdown"}
 OWN_PROCESS_FRAME = "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop"
@@ -54,6 +61,14 @@ OWN_PROCESS_FRAME = "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_
 _SEAM: dict[str, str | None] = {
     f"{_ROUTED_EXPERTS}._get_quant_method": "self prefix quant_config moe_config",
     f"{_ROUTED_EXPERTS}.expert_map": None,
+    f"{_ROUTED_EXPERTS}.weight_loader": (
+        "self param loaded_weight weight_name shard_id expert_id return_success"
+    ),
+    f"{_ROUTED_EXPERTS}.get_expert_weights": "self",
+    f"{_EPLB}.build_initial_global_physical_to_logical_map": (
+        "num_routed_experts num_redundant_experts"
+    ),
+    f"{_METHOD}.supports_eplb": None,
     f"{_METHOD}.apply": "self layer x topk_weights topk_ids shared_experts shared_experts_input",
     f"{_METHOD}.create_weights": (
         "self layer num_experts hidden_size intermediate_size_per_partition params_dtype "
@@ -67,6 +82,8 @@ _SEAM: dict[str, str | None] = {
     f"{_MOE}.modular_kernel:FusedMoEKernel.output_is_reduced": "self",
     "vllm.forward_context:DPMetadata.get_chunk_sizes_across_dp_rank": "self",
     "vllm.model_executor.custom_op:PluggableLayer.register_oot": None,
+    f"{_CORE}:EngineCoreProc._send_engine_dead": "self",
+    CORE_FORK_FRAME: None,
     **{f"{_WORKER}.{name}": None for name in sorted(STARTING_CALLS)},
     **dict.fromkeys(sorted({*STEP_FRAMES, *SLOW_FRAMES, *SHUTDOWN_FRAMES, OWN_PROCESS_FRAME})),
 }
