@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from support import oracle
 from support.cluster import Model
 from test_transports import EVERY, PEER, VARIANTS, Lines, variants
 
@@ -15,7 +16,9 @@ from ep_plugin import self_check as checks
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import Experts
 from ep_plugin.self_check import self_check
+from ep_plugin.transports import Shape
 from ep_plugin.transports.arena import Arena
+from ep_plugin.transports.local import LocalTransport
 from ep_plugin.transports.ranks import Ranks
 
 
@@ -117,6 +120,27 @@ def passes(rank, options):
 @variants(*EVERY)
 def test_the_self_check_passes_a_sound_layer(cluster, kind, options):
     cluster(kind).run(passes, options)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("kind", "dtype"),
+    [
+        (torch.bfloat16, torch.bfloat16), (torch.float16, torch.float16), ("fp8", torch.bfloat16),
+        ("q4_k", torch.bfloat16), ("q8_0", torch.float16),
+    ],
+    ids=str,
+)  # fmt: skip
+def test_the_self_check_passes_experts_of_r1s_size(kind, dtype):
+    places = torch.tensor([0, 1] + [-1] * 254, dtype=torch.int32, device="cuda")
+    experts = Experts(*oracle.random_experts(2, 7168, 2048, kind, "cuda"), places)
+    transport = LocalTransport(Shape(7168, 8, 256, 8192, dtype))
+    self_check(3, experts, transport, None)
+    with (
+        mock.patch.object(Experts, "in_plain_torch", lambda self, x, *routing: x),
+        pytest.raises(LoadError, match="the experts' result for row 0 is off"),
+    ):
+        self_check(3, experts, transport, None)
 
 
 def spoil(model, fault):

@@ -345,7 +345,7 @@ def wait_long(rank):
     else:
         rank.ranks.wait_for_all()
         model.check(*model.batch(1), 1)
-    time.sleep(5 * watchdog.POLL_S)
+    time.sleep(10 * watchdog.POLL_S)
     assert model.transport.long_wait() is None
 
 

@@ -16,6 +16,7 @@ from ep_plugin.transports.progress import Progress
 from ep_plugin.transports.ranks import Ranks
 
 LONGEST_INTERVAL_S = 0.5
+SETTLE_S = 0.2  # for this rank to reach the wait that a dead peer leaves it in
 
 
 class Heartbeat:
@@ -78,9 +79,7 @@ class Heartbeat:
     def _beat_until_closed(self) -> str | None:
         liveness = self._liveness
         while True:
-            call = self._current_call()
-            positions = [progress.read() for progress in self._watched]
-            beat = liveness.note_self(self._deadline.is_serving(), positions, call)
+            beat = self._sample()
             beat.goodbye = self._closing or not threading.main_thread().is_alive()
             while self._listen(0):
                 pass
@@ -95,6 +94,11 @@ class Heartbeat:
             # The time for which this process was paused is not held against anyone.
             liveness.advance(min(time.monotonic() - start, 2 * self._interval_s))
 
+    def _sample(self) -> Beat:
+        call = self._current_call()
+        positions = [progress.read() for progress in self._watched]
+        return self._liveness.note_self(self._deadline.is_serving(), positions, call)
+
     def _listen(self, timeout_s: float) -> bool:
         arrived = self._mesh.receive(timeout_s)
         for peer, line in arrived:
@@ -102,6 +106,8 @@ class Heartbeat:
                 self._liveness.note_beat(peer, msgspec.json.decode(line, type=Beat))
             elif self._liveness.note_end(peer):
                 # Now, since the engine may end this process before the verdict is due.
+                time.sleep(SETTLE_S)
+                self._sample()
                 where = self._liveness.where()
                 log_aside(logging.WARNING, f"rank {self._rank} saw rank {peer} disappear{where}.")
         return bool(arrived)

@@ -14,7 +14,7 @@ from ep_plugin.ops.timers import clock_hz
 from ep_plugin.transports.base import Deadline, Step
 from ep_plugin.tuning import FAMILIES, Family
 
-POLL_S = 0.1
+POLL_S = 0.05
 GRACE_S = 2.0  # a faulted kernel waits this long for its report before it traps regardless
 EXIT_AFTER_S = 10.0  # after a fault, the process has this long to report its error
 
