@@ -161,8 +161,7 @@ def _make_rows(experts: Experts, transport: Transport, ranks: Ranks | None) -> R
     """A few for this rank. They reach the first or last expert of every rank, and leave one slot
     masked. Their groups differ in size, so that FP8 scales cannot stand in for each other."""
     shape, device = transport.shape, experts.gate.data.device
-    places = range(shape.num_experts) if experts.expert_map is None else experts.expert_map.tolist()
-    held = [expert for expert, place in enumerate(places) if place >= 0]
+    held = experts.held()
     ends = [[held[0], held[-1]]] if ranks is None else ranks.share([held[0], held[-1]])
     size, random = len(ends), torch.Generator().manual_seed(0)
     count = 3 + ceil(size / shape.topk)

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import torch
 
+from ep_plugin.bench.routings import place_experts
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.transports import Deadline, Shape
@@ -44,9 +45,9 @@ class StreamRanks:
 
 @contextmanager
 def stream_ranks(shape: Shape, size: int, options: Options) -> Iterator[StreamRanks]:
-    """With experts placed in equal runs, and the settings that a load would resolve."""
+    """With linear placement, and the settings that a load would resolve."""
     device = torch.device("cuda", torch.cuda.current_device())
-    owners = [expert * size // shape.num_experts for expert in range(shape.num_experts)]
+    owners = place_experts(shape.num_experts, size, "linear")
     topology = Topology(("here",) * size, ("one",) * size)
     plans = make_plans(options, "peer", shape, describe(device), topology, owners)
     deadline = Deadline(options.timeout_s, options.startup_timeout_s, lambda: True)

@@ -3,7 +3,6 @@
 import signal
 import sys
 import time
-from importlib import metadata
 from typing import Annotated, Any, NoReturn
 
 import typer
@@ -12,6 +11,7 @@ from ep_plugin.bench.errors import InputError, RunError
 from ep_plugin.bench.torchrun import is_first, under_torchrun
 from ep_plugin.cli.check import check
 from ep_plugin.cli.output import print_document, print_error
+from ep_plugin.version import installed_version
 
 LINGER_S = 3.0
 
@@ -28,10 +28,7 @@ class _Signalled(BaseException):
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        try:
-            print(f"ep-plugin {metadata.version('ep-plugin')}")
-        except metadata.PackageNotFoundError:
-            print("ep-plugin (not installed)")
+        print(f"ep-plugin {installed_version()}")
         raise typer.Exit
 
 

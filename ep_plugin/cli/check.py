@@ -102,7 +102,7 @@ def check(
     if num_ranks is None:
         num_ranks = 1 if transport == "local" else min(max(2, num_gpus), shape.num_experts)
     counts = counts or default_tokens(options, capacity, num_gpus > 0)
-    request = Request(shape, counts, capacity or max(1, *counts), rounds, seed, placement)
+    request = Request(shape, counts, capacity or max(counts), rounds, seed, placement)
     payload.check_fit(shape.hidden, request.capacity)
     with showing_progress() as show:
         job = partial(checker.check, request)

@@ -51,6 +51,11 @@ class Experts:
     def num_global(self) -> int:
         return self.gate.num_experts if self.expert_map is None else len(self.expert_map)
 
+    def held(self) -> list[int]:
+        """The global ids of these experts. It waits for the device."""
+        places = range(self.num_global) if self.expert_map is None else self.expert_map.tolist()
+        return [expert for expert, place in enumerate(places) if place >= 0]
+
     @property
     def input_encoding(self) -> torch.dtype | None:
         """The FP8 that these experts quantize their input to, if they do."""

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from importlib.metadata import PackageNotFoundError, version
 
 import msgspec
 import torch
@@ -20,6 +19,7 @@ from ep_plugin.transports.mori import connect_mori, why_no_mori
 from ep_plugin.transports.ranks import Ranks
 from ep_plugin.transports.topology import Topology
 from ep_plugin.tuning import Key, Plan, family_capacities, global_table, resolve
+from ep_plugin.version import installed_version
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def connect(
         return Connection(LocalTransport(shape), reason)
 
     gpu = describe(device)
-    ranks.agree({"ep-plugin's version": _own_version(), "torch's version": torch.__version__})
+    ranks.agree({"ep-plugin's version": installed_version(), "torch's version": torch.__version__})
     ranks.agree(asdict(shape) | {"FP8 experts": fp8_experts} | _shared_options(options))
     shape = choose_wire(options.wire, shape, gpu, fp8_experts)
     ranks.agree({"FP8 encoding": shape.fp8})
@@ -114,13 +114,6 @@ def make_plans(
         resolved = resolve(key, global_table(), overrides=options.geometry, compute_units=share)
         plans.append(Plan(family, capacity, resolved))
     return tuple(plans)
-
-
-def _own_version() -> str:
-    try:
-        return version("ep-plugin")
-    except PackageNotFoundError:
-        return "not installed"
 
 
 def _shared_options(options: Options) -> dict[str, object]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ep_plugin.errors import LoadError
 from ep_plugin.ops import extension, fp8, peer
-from ep_plugin.ops.library import on_device
+from ep_plugin.ops.library import on_device, synchronize
 from ep_plugin.ops.peer import RECEIVE, SEND
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.arena import Arena
@@ -134,22 +134,18 @@ class PeerTransport(Transport):
         shape, empty = self.shape, self._results.new_empty
         weights, ids = (empty((0, shape.topk), dtype=t) for t in (torch.float32, torch.int32))
         self.dispatch(empty((0, shape.hidden)), weights, ids, Step(0, 0), stages=SEND)
-        self._synchronize()
+        synchronize(self._state.device)
 
     def receive_probes(self) -> list[int]:
         """Once all have sent theirs: the ranks whose flag did not arrive."""
         flags = self.arena.bytes[: extension.load().FLAG_BYTES]
         raised = flags.view(len(peer.PHASES), peer.MAX_RANKS, -1).cpu()[0].any(1)
         flags.zero_()
-        self._synchronize()
+        synchronize(self._state.device)
         return [rank for rank in range(self._num_ranks) if not raised[rank]]
 
-    def _synchronize(self) -> None:
-        if self._state.is_cuda:
-            torch.cuda.synchronize(self._state.device)
-
     def close(self) -> None:
-        self._synchronize()
+        synchronize(self._state.device)
         self._watchdog.close()
         self.arena.unmap_peers()
         self._wait_for_all()

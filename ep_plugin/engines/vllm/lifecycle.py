@@ -15,7 +15,7 @@ class Lifecycle:
     def __init__(self, config: Any) -> None:
         on_gpu = config.device_config.device_type == "cuda"
         self._warms_up = on_gpu and config.kernel_config.enable_jit_warmup
-        self._captures = on_gpu and config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
+        self.captures = on_gpu and config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
         self._has_served = False
 
     def note_step(self) -> None:
@@ -30,7 +30,7 @@ class Lifecycle:
         thing that the worker does in each way of starting."""
         if self._warms_up:
             return bool(jit_monitor.is_active())
-        if self._captures and not self._has_served:  # vLLM may still turn graphs off
+        if self.captures and not self._has_served:  # vLLM may still turn graphs off
             ready = workspace.is_workspace_manager_initialized()
             return bool(ready and workspace.current_workspace_manager().is_locked())
         return self._has_served

@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 import torch
 import vllm
 from vllm import envs
-from vllm.config import CUDAGraphMode
 from vllm.distributed import get_ep_group
 
 from ep_plugin.engines.vllm.activity import Activity
@@ -54,9 +53,6 @@ class Runtime:
             "engine": str(config.parallel_config.data_parallel_index),
         }
         self._connections: dict[tuple[Shape, tuple[int, ...], bool], Connection] = {}
-        self._captures = config.device_config.device_type == "cuda" and (
-            config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
-        )
         self._checked: set[object] = set()
         self._timers: Timers | None = None
         self._activity = Activity(config, on_shutdown=self._say_goodbye)
@@ -71,9 +67,7 @@ class Runtime:
         shape = Shape(
             moe.hidden_dim, moe.experts_per_token, moe.num_experts, capacity, moe.in_dtype
         )
-        local = range(shape.num_experts)
-        places = local if experts.expert_map is None else experts.expert_map.tolist()
-        held = tuple(expert for expert, place in enumerate(places) if place >= 0)
+        held = tuple(experts.held())
         fp8_experts = self._options.wire == "auto" and experts.input_encoding is not None
         key, ranks = (shape, held, fp8_experts), self._ranks() if dispatches else None
         if ranks is not None and self._heartbeat is None:
@@ -102,7 +96,7 @@ class Runtime:
         variant = (key, *matrices, experts.swiglu_limit is None)
         if variant not in self._checked:
             experts.compile(shape.dtype, shape.topk, capacity * moe.ep_size, transport.buffers())
-            self_check(index, experts, transport, ranks, replay=self._captures)
+            self_check(index, experts, transport, ranks, replay=self.lifecycle.captures)
             self._checked.add(variant)
 
         if self._timers is None:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from ep_plugin.ops.device import describe
+from ep_plugin.ops.library import synchronize
 from ep_plugin.transports.base import Shape, Transport
 from ep_plugin.transports.mori import geometry, guard, library
-from ep_plugin.transports.mori.transport import Lane, MoriTransport, wait_for
+from ep_plugin.transports.mori.transport import Lane, MoriTransport
 from ep_plugin.transports.ranks import Ranks
 from ep_plugin.transports.topology import Topology
 from ep_plugin.tuning import Plan
@@ -77,4 +78,4 @@ def _idle(op: Any, shape: Shape, device: torch.device) -> None:
         return_routing=True,
     )
     op.combine(op.combine_in_view(), routing=routing)
-    wait_for(device)
+    synchronize(device)

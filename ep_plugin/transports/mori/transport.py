@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ep_plugin.ops.fp8 import quantize
+from ep_plugin.ops.library import synchronize
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.base import Delivery, Shape, Step, Transport
 from ep_plugin.transports.mori import guard
@@ -99,7 +100,7 @@ class MoriTransport(Transport):
         lanes, self._lanes = self._lanes, []
 
         def release() -> None:
-            wait_for(self._device)
+            synchronize(self._device)
             self._communicator.barrier()  # until here, peers read this rank's results
             for lane in reversed(lanes):
                 lane.op.close()
@@ -135,8 +136,3 @@ def _packed(tensor: Tensor) -> Tensor:
 def _as_floats(scales: Tensor | None) -> Tensor | None:
     """MORI returns their bits as int32."""
     return None if scales is None else scales.view(torch.float32)
-
-
-def wait_for(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
