@@ -17,13 +17,15 @@ class Model(msgspec.Struct, frozen=True):
     topk: int
     intermediate: int
     fp8_experts: bool = False  # they quantize their input, so `wire: auto` may be FP8
+    groups: int = 1  # a token's experts lie in its best `topk_groups` of these
+    topk_groups: int = 1
 
 
 PRESETS = {
     model.name: model
     for model in (
         Model("v2-lite", 2048, 64, 6, 1408),
-        Model("r1", 7168, 256, 8, 2048, fp8_experts=True),
+        Model("r1", 7168, 256, 8, 2048, fp8_experts=True, groups=8, topk_groups=4),
         Model("v4-flash", 4096, 256, 6, 2048),
         Model("v4-pro", 7168, 384, 6, 3072),
     )

@@ -15,7 +15,7 @@ from ep_plugin.bench.routings import place_experts
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.transports import Deadline, Shape
-from ep_plugin.transports.connect import make_plans
+from ep_plugin.transports.connect import make_keys, make_plans
 from ep_plugin.transports.peer import PeerTransport
 from ep_plugin.transports.topology import Topology
 
@@ -49,7 +49,8 @@ def stream_ranks(shape: Shape, size: int, options: Options) -> Iterator[StreamRa
     device = torch.device("cuda", torch.cuda.current_device())
     owners = place_experts(shape.num_experts, size, "linear")
     topology = Topology(("here",) * size, ("one",) * size)
-    plans = make_plans(options, "peer", shape, describe(device), topology, owners)
+    gpu = describe(device)
+    plans = make_plans(options, make_keys(options, "peer", shape, gpu, topology, owners), gpu)
     deadline = Deadline(options.timeout_s, options.startup_timeout_s, lambda: True)
     transports = [
         PeerTransport(shape, rank, size, owners, plans, deadline, device, ranks_per_gpu=size)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ep_plugin import reference
 from ep_plugin.experts import q8, routes, tiled
 from ep_plugin.experts.matrix import ExpertMatrix
-from ep_plugin.experts.tilings import LIMITS
+from ep_plugin.experts.tilings import LIMITS, Tiling, Tuned, choose_tilings
 from ep_plugin.metrics.routes import ROUTES
 from ep_plugin.ops.fp8 import dequantize_wire
 from ep_plugin.ops.pairs import sum_pairs
@@ -27,6 +27,7 @@ class Experts:
     expert_map: Tensor | None = None  # int32 [global experts]: the local place, or -1
     swiglu_limit: float | None = None
     grouped_mmid: routes.Setting = "auto"
+    tuned: tuple[Tuned, ...] = ()
 
     def __post_init__(self) -> None:
         experts, inner, hidden = self.gate.shape
@@ -55,6 +56,18 @@ class Experts:
         """The global ids of these experts. It waits for the device."""
         places = range(self.num_global) if self.expert_map is None else self.expert_map.tolist()
         return [expert for expert, place in enumerate(places) if place >= 0]
+
+    @property
+    def format(self) -> str:
+        """As a profile names it: such as "dense" or, where they differ, "q4_k+q8_0"."""
+        return "+".join(dict.fromkeys(m.format for m in (self.gate, self.up, self.down)))
+
+    def tilings(self, batch: routes.Batch, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
+        """Of gate with up and of down, where the Triton kernels run."""
+        for tuned in self.tuned:
+            if tuned.min_rows <= batch.tokens <= tuned.max_rows:
+                return tuned.gate_up, tuned.down
+        return choose_tilings((self.gate, self.up, self.down), dtype, batch.pairs_per_expert)
 
     @property
     def input_encoding(self) -> torch.dtype | None:
@@ -137,7 +150,9 @@ class Experts:
         device = self.gate.data.device
         if device.type != "cuda":
             return
-        for rows in token_counts_for_every_kernel(topk, self.num_global, max_rows):
+        counts = set(token_counts_for_every_kernel(topk, self.num_global, max_rows))
+        counts |= {rows for tuned in self.tuned for rows in (tuned.min_rows, tuned.max_rows + 1)}
+        for rows in sorted(rows for rows in counts if rows <= max_rows):
             if buffers is None:
                 x = torch.zeros((rows, self.gate.cols), dtype=dtype, device=device)
                 weights = torch.zeros((rows, topk), dtype=torch.float32, device=device)

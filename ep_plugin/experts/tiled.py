@@ -41,7 +41,7 @@ def weighted_pairs(
     """
     gate, up, down = experts.gate, experts.up, experts.down
     num_pairs, topk = ids.numel(), ids.shape[1]
-    first, second = choose_tilings((gate, up, down), dtype, batch.pairs_per_expert)
+    first, second = experts.tilings(batch, dtype)
     groups = _group(ids, experts.expert_map, gate.num_experts, first, span)
 
     inner = x.new_empty((num_pairs, gate.rows), dtype=dtype)

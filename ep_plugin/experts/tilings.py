@@ -19,6 +19,15 @@ class Tiling(NamedTuple):
     transposed: int = 0  # 1 puts the weights on the long side of the matrix instruction
 
 
+class Tuned(NamedTuple):
+    """A profile's tilings, for the calls with that many rows."""
+
+    min_rows: int
+    max_rows: int
+    gate_up: Tiling
+    down: Tiling
+
+
 # Upper limits on the mean number of pairs for each expert. A table has a row for each: the tilings
 # of gate with up, and of down. The two share one sort, so their `pairs` are equal.
 LIMITS = (0.25, 10, 40, inf)

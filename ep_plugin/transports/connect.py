@@ -1,7 +1,7 @@
 """Sets up a transport at load, on all ranks together."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
 import msgspec
@@ -23,11 +23,14 @@ from ep_plugin.version import installed_version
 
 logger = logging.getLogger(__name__)
 
+Replan = Callable[[tuple[Plan, ...]], tuple[Plan, ...]]
+
 
 @dataclass(frozen=True)
 class Connection:
     transport: Transport
     reason: str
+    keys: tuple[Key, ...]  # what a profile must match, for each family
 
     def __str__(self) -> str:
         transport = self.transport
@@ -45,15 +48,19 @@ def connect(
     local_experts: list[int],
     deadline: Deadline,
     fp8_experts: bool = False,
+    replan: Replan = tuple,
 ) -> Connection:
     """`ranks` is None where nothing is dispatched. `local_experts` are this rank's global ids, and
-    `fp8_experts` says that they quantize their input to FP8."""
+    `fp8_experts` says that they quantize their input to FP8. The tuner's `replan` may change the
+    plans that the load resolved."""
+    gpu = describe(device)
     if ranks is None:
         name, reason = choose_transport(options.transport, shape, None, None)
         check_geometry_is_used(options.geometry, name, reason)
-        return Connection(LocalTransport(shape), reason)
+        alone = Topology(("here",), (None,))
+        keys = make_keys(options, name, shape, gpu, alone, [0] * len(local_experts))
+        return Connection(LocalTransport(shape), reason, keys)
 
-    gpu = describe(device)
     ranks.agree({"ep-plugin's version": installed_version(), "torch's version": torch.__version__})
     ranks.agree(asdict(shape) | {"FP8 experts": fp8_experts} | _shared_options(options))
     shape = choose_wire(options.wire, shape, gpu, fp8_experts)
@@ -69,36 +76,39 @@ def connect(
     check_geometry_is_used(options.geometry, name, reason)
 
     if name != "collective":
-        plans = make_plans(options, name, shape, gpu, topology, owners)
+        keys = make_keys(options, name, shape, gpu, topology, owners)
+        plans = replan(make_plans(options, keys, gpu))
         _agree_on_plans(ranks, plans)
         if name == "mori":
             transport = connect_mori(shape, ranks, topology, owners, plans, device)
             _agree_on_plans(ranks, transport.plans)  # MORI has a lookup and variables of its own
-            return Connection(transport, reason)
+            return Connection(transport, reason, keys)
         try:
             sharing = topology.ranks_per_gpu
             transport = connect_peers(shape, ranks, owners, plans, deadline, device, sharing)
-            return Connection(transport, reason)
+            return Connection(transport, reason, keys)
         except MappingError as error:
             if options.transport == "peer":
                 raise LoadError(f'{error.args[0]} Or set "transport": "collective".') from None
             logger.warning("%s All ranks fall back to collective, which is slower.", error)
             reason = "the ranks could not map each other's memory"
-    return Connection(CollectiveTransport(shape, ranks.device_group, deadline, device), reason)
+    keys = make_keys(options, "collective", shape, gpu, topology, owners)
+    return Connection(
+        CollectiveTransport(shape, ranks.device_group, deadline, device), reason, keys
+    )
 
 
-def make_plans(
+def make_keys(
     options: Options,
     transport: str,
     shape: Shape,
     gpu: Device,
     topology: Topology,
     owners: Sequence[int],
-) -> tuple[Plan, ...]:
-    """Each family is resolved by its own capacity."""
-    plans = []
-    for family, capacity in family_capacities(options, shape.capacity).items():
-        key = Key(
+) -> tuple[Key, ...]:
+    """Each family has its own capacity."""
+    return tuple(
+        Key(
             gpu=gpu.name,
             transport=transport,
             ranks=topology.size,
@@ -109,10 +119,18 @@ def make_plans(
             wire=shape.wire,
             family=family,
             capacity=capacity,
+            ranks_per_gpu=topology.ranks_per_gpu,
         )
-        share = gpu.compute_units // topology.ranks_per_gpu
+        for family, capacity in family_capacities(options, shape.capacity).items()
+    )
+
+
+def make_plans(options: Options, keys: Sequence[Key], gpu: Device) -> tuple[Plan, ...]:
+    plans = []
+    for key in keys:
+        share = gpu.compute_units // key.ranks_per_gpu
         resolved = resolve(key, global_table(), overrides=options.geometry, compute_units=share)
-        plans.append(Plan(family, capacity, resolved))
+        plans.append(Plan(key.family, key.capacity, resolved))
     return tuple(plans)
 
 

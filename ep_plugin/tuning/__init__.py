@@ -1,8 +1,8 @@
 """Launch settings of the transports, and where they come from."""
 
-from ep_plugin.tuning.plans import FAMILIES, Family, Plan, family_capacities, plan_for
+from ep_plugin.tuning.plans import FAMILIES, Plan, family_capacities, plan_for
 from ep_plugin.tuning.resolver import Resolved, resolve
-from ep_plugin.tuning.settings import Bucket, Key, Launch, Profile, Settings
+from ep_plugin.tuning.settings import Bucket, Family, Key, Launch, Profile, Settings
 from ep_plugin.tuning.table import global_table
 
 __all__ = [

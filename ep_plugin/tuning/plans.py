@@ -1,15 +1,13 @@
 """Which family of kernels takes which steps, and with what settings."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 import msgspec
 
 from ep_plugin.options import Options
 from ep_plugin.tuning.resolver import Resolved
-from ep_plugin.tuning.settings import Launch
+from ep_plugin.tuning.settings import Bucket, Family, Launch
 
-Family = Literal["ll", "ht"]
 FAMILIES: tuple[Family, ...] = ("ll", "ht")  # in the order of ep::Family
 
 
@@ -21,11 +19,9 @@ class Plan(msgspec.Struct, frozen=True):
     resolved: Resolved
 
     def __str__(self) -> str:
-        settings = self.resolved.settings
-        geometry = ",".join(f"{_show(b.dispatch)}/{_show(b.combine)}" for b in settings.buckets)
-        qp = f" num_qp={settings.num_qp}" if settings.num_qp else ""
+        geometry = ",".join(map(show_bucket, self.resolved.settings.buckets))
         return (
-            f"family={self.family} (up to {self.capacity} tokens) geometry={geometry}{qp} "
+            f"family={self.family} (up to {self.capacity} tokens) geometry={geometry} "
             f"settings={self.resolved.source} ({self.resolved.reason})"
         )
 
@@ -40,6 +36,11 @@ def family_capacities(options: Options, capacity: int) -> dict[Family, int]:
 
 def plan_for(plans: Sequence[Plan], bound: int) -> Plan:
     return next(plan for plan in plans if bound <= plan.capacity)
+
+
+def show_bucket(bucket: Bucket) -> str:
+    qp = f" num_qp={bucket.num_qp}" if bucket.num_qp else ""
+    return f"{_show(bucket.dispatch)}/{_show(bucket.combine)}{qp}"
 
 
 def _show(launch: Launch) -> str:

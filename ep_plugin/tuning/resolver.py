@@ -41,11 +41,12 @@ def resolve(
             bucket,
             dispatch=_override(bucket.dispatch, overrides.dispatch),
             combine=_override(bucket.combine, overrides.combine),
+            num_qp=overrides.num_qp or bucket.num_qp,
         )
         for bucket in resolved.settings.buckets
     )
     return Resolved(
-        Settings(buckets, overrides.num_qp or resolved.settings.num_qp),
+        Settings(buckets),
         "override",
         f"the geometry option, over the {resolved.source}: {resolved.reason}",
         resolved.differing,

@@ -1,6 +1,10 @@
 """What is tuned, and what it is tuned for."""
 
+from typing import Literal
+
 import msgspec
+
+Family = Literal["ll", "ht"]
 
 
 class Key(msgspec.Struct, frozen=True):
@@ -14,8 +18,9 @@ class Key(msgspec.Struct, frozen=True):
     topk: int
     experts_per_rank: int
     wire: str
-    family: str
+    family: Family
     capacity: int
+    ranks_per_gpu: int = 1
 
 
 class Launch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -32,11 +37,11 @@ class Bucket(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     dispatch: Launch
     combine: Launch
     max_tokens: int | None = None
+    num_qp: int | None = None
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     buckets: tuple[Bucket, ...]
-    num_qp: int | None = None
 
     def __post_init__(self) -> None:
         *limits, last = [bucket.max_tokens for bucket in self.buckets] or [0]
@@ -45,6 +50,24 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def bucket(self, bound: int) -> Bucket:
         return next(b for b in self.buckets if b.max_tokens is None or bound <= b.max_tokens)
+
+
+class Tile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Of one grouped matmul: the fields of experts.tilings.Tiling."""
+
+    pairs: int
+    features: int
+    depth: int
+    warps: int
+    stages: int
+    transposed: int = 0
+
+
+class Tiles(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The two share one sort, so their `pairs` are equal."""
+
+    gate_up: Tile
+    down: Tile
 
 
 class Profile(msgspec.Struct, frozen=True):

@@ -40,27 +40,26 @@ def lay_out(library: Library, shape: Shape, site: Site, plan: Plan) -> tuple[Pla
     pinned values. Allocates nothing, and talks to no other rank."""
     variables = _read_variables()
     settings = plan.resolved.settings
-    if settings.num_qp is not None and settings.num_qp < 1:
-        raise LoadError(f"num_qp is {settings.num_qp}. Give 1 or more, or leave it out.")
-
     blueprints, buckets, pins, covered = [], [], [], 0
     for limit, given in _clip(
         [(bucket.max_tokens, bucket) for bucket in settings.buckets], 0, plan.capacity
     ):
+        if given.num_qp is not None and given.num_qp < 1:
+            raise LoadError(f"num_qp is {given.num_qp}. Give 1 or more, or leave it out.")
         pinned = _pinned(given)
-        config = _config(library, shape, site, plan.family, limit, settings.num_qp, pinned)
+        config = _config(library, shape, site, plan.family, limit, given.num_qp, pinned)
         schedule = [(most, launches) for most, *launches in library.schedule(config)]
         for most, (dispatch, combine) in _clip(schedule, covered, limit):
             for phase, triple in (("dispatch", dispatch), ("combine", combine)):
                 if problem := _why_not(triple, site.num_cus):
                     raise LoadError(_refusal(plan, phase, triple, problem, variables))
-            buckets.append(Bucket(_launch(dispatch), _launch(combine), most))
+            buckets.append(Bucket(_launch(dispatch), _launch(combine), most, config.num_qp_per_pe))
         blueprints.append(Blueprint(plan.family, limit, config))
         pins.append(pinned)
         covered = limit
 
     buckets[-1] = replace(buckets[-1], max_tokens=None)
-    running = Settings(tuple(buckets), config.num_qp_per_pe)
+    running = Settings(tuple(buckets))
     resolved = _credit(plan.resolved, pins, variables, library.has_table_entry(config))
     return Plan(plan.family, plan.capacity, replace(resolved, settings=running)), blueprints
 
@@ -192,6 +191,6 @@ def _credit(
 
     if variables:
         asked = replace(asked, source="override")
-    elif not given and asked.settings.num_qp is None:
+    elif not given and all(bucket.num_qp is None for bucket in asked.settings.buckets):
         asked = replace(asked, source="table" if in_table else "default")
     return replace(asked, reason="; ".join(details))

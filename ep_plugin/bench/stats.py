@@ -1,0 +1,51 @@
+"""Statistics of timed rounds. Each is taken per rank and then averaged, as ranks time apart."""
+
+from collections.abc import Callable, Sequence
+from statistics import fmean
+from typing import Self
+
+import msgspec
+
+Samples = list[list[float]]  # microseconds, a list for each rank
+
+NOISY = 1.5  # a mean this many times the min is flagged
+
+
+def quantile(values: Sequence[float], q: float) -> float:
+    """Linear between the two nearest values."""
+    ordered = sorted(values)
+    below, share = divmod(q * (len(ordered) - 1), 1)
+    low, high = ordered[int(below)], ordered[min(int(below) + 1, len(ordered) - 1)]
+    return low + share * (high - low)
+
+
+class Stats(msgspec.Struct, frozen=True):
+    mean_us: float
+    min_us: float
+    p50_us: float
+    p95_us: float
+    p99_us: float
+    rank_max_p95_us: float  # of the slowest rank
+    gb_per_s: float  # one rank's bytes over the mean
+    samples_us: Samples
+
+    @classmethod
+    def of(cls, samples: Samples, bytes_per_rank: float = 0) -> Self:
+        def average(statistic: Callable[[list[float]], float]) -> float:
+            return fmean(map(statistic, samples))
+
+        mean = average(fmean)
+        return cls(
+            mean_us=mean,
+            min_us=average(min),
+            p50_us=average(lambda own: quantile(own, 0.5)),
+            p95_us=average(lambda own: quantile(own, 0.95)),
+            p99_us=average(lambda own: quantile(own, 0.99)),
+            rank_max_p95_us=max(quantile(own, 0.95) for own in samples),
+            gb_per_s=bytes_per_rank / mean / 1e3 if mean else 0.0,
+            samples_us=samples,
+        )
+
+    @property
+    def noisy(self) -> bool:
+        return self.mean_us > NOISY * self.min_us

@@ -1,0 +1,1 @@
+"""The search for better settings, and the evidence that a candidate is better."""

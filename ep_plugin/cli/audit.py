@@ -1,0 +1,6 @@
+"""`ep-plugin profiles audit`: judges saved trials again."""
+
+
+def audit() -> None:
+    """Judge a CSV of trials by the four gates."""
+    raise NotImplementedError

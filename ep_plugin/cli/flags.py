@@ -1,0 +1,46 @@
+"""The options that several commands share."""
+
+from typing import Annotated, Literal
+
+from typer import Option
+
+from ep_plugin.bench.models import PRESETS
+from ep_plugin.options import Options
+
+DEFAULTS = Options()
+
+Model = Annotated[str, Option(help=f"A preset ({', '.join(PRESETS)}), or a model's folder.")]
+Ranks = Annotated[
+    int | None,
+    Option(help="Ranks to start here.", show_default="torchrun's, or one per GPU and 2 at least"),
+]
+Transport = Annotated[
+    Literal["auto", "local", "peer", "collective", "mori"], Option(help="As when serving.")
+]
+Wire = Annotated[Literal["auto", "bf16", "fp8"], Option(help="Dispatch payload.")]
+Family = Annotated[Literal["auto", "ll", "ht"], Option(help="Kernel family.")]
+Device = Annotated[
+    Literal["auto", "cuda", "cpu"], Option(help="cuda is also ROCm. auto takes GPUs if it can.")
+]
+Capacity = Annotated[
+    int | None,
+    Option(min=1, help="Tokens per rank that the buffers hold.", show_default="the most tokens"),
+]
+Seed = Annotated[int, Option(help="Of all data and routes.")]
+Routing = Annotated[
+    str, Option(help="uniform, group-limited, correlated, skewed, or the path of a saved trace.")
+]
+Mode = Annotated[
+    Literal["auto", "eager", "graph"], Option(help="auto replays a graph on GPUs, as serving does.")
+]
+Warmup = Annotated[int, Option(min=1, max=10_000, help="Untimed rounds before each run.")]
+Rounds = Annotated[int, Option(min=1, max=10_000, help="Timed rounds of each run.")]
+LlMaxTokens = Annotated[int, Option(min=1, help="Where --family auto switches.")]
+Geometry = Annotated[str | None, Option(help='As when serving: {"dispatch": {"blocks": 32}}.')]
+Profile = Annotated[str | None, Option(help="The name of a shipped profile, or a path.")]
+Timeout = Annotated[float, Option(help="Longest wait for a rank, in seconds.")]
+StartupTimeout = Annotated[float, Option(help="The same while the ranks connect.")]
+AllowUntested = Annotated[
+    bool, Option("--allow-untested", help="Run on a MORI version that was not checked.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
