@@ -1,6 +1,60 @@
 """`ep-plugin profiles audit`: judges saved trials again."""
 
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import median
+from typing import Annotated
 
-def audit() -> None:
+from msgspec.structs import asdict
+from rich.console import Console
+from rich.table import Table
+from typer import Argument
+
+from ep_plugin.bench.torchrun import is_first
+from ep_plugin.bench.tuner.gates import Verdict, judge
+from ep_plugin.bench.tuner.trials import Point, read_trials
+from ep_plugin.cli import flags
+from ep_plugin.cli.output import print_document
+
+
+def audit(
+    file: Annotated[Path, Argument(help="A CSV with the columns of the tuner's trials.csv.")],
+    as_json: flags.Json = False,
+) -> None:
     """Judge a CSV of trials by the four gates."""
-    raise NotImplementedError
+    verdicts = {point: judge(trials) for point, trials in sorted(read_trials(file).items())}
+    gains = [verdict.gain_percent for verdict in verdicts.values() if verdict.accepted]
+    if as_json:
+        print_document(
+            {
+                "proposed": len(verdicts),
+                "accepted": len(gains),
+                "min_gain_percent": min(gains, default=None),
+                "median_gain_percent": median(gains) if gains else None,
+                "max_gain_percent": max(gains, default=None),
+                "points": [point._asdict() | asdict(v) for point, v in verdicts.items()],
+            }
+        )
+    elif is_first():
+        _print_points(verdicts)
+        summary = f"accepted {len(gains)} of {len(verdicts)}"
+        if gains:
+            summary += f", gains {min(gains):.1f}-{max(gains):.1f}%, median {median(gains):.1f}%"
+        print(summary, flush=True)
+
+
+def _print_points(verdicts: Mapping[Point, Verdict]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for title in (*Point._fields, "reference us", "candidate us", "gain"):
+        table.add_column(title, justify="right")
+    table.add_column("verdict")
+    for point, verdict in verdicts.items():
+        table.add_row(
+            *map(str, point),
+            f"{verdict.reference_us:.1f}",
+            f"{verdict.candidate_us:.1f}",
+            f"{verdict.gain_percent:.1f}%",
+            "accepted" if verdict.accepted else f"failed {', '.join(verdict.failed_gates)}",
+        )
+    # Wide, so that no cell is cut short or wrapped.
+    Console(highlight=False, markup=False, emoji=False, width=1000).print(table)

@@ -50,9 +50,15 @@ def judge(trials: Sequence[Trial]) -> Verdict:
 def _gates_held(trial: Trial, reference_us: float) -> dict[str, bool]:
     paired_us = trial.paired_reference_median_us
     worse_by = trial.paired_candidate_worst_us - trial.paired_reference_worst_us
+    p95_limit = 1.1 * trial.reference_rank_max_p95_us
     return {
-        "paired": trial.paired_median_delta_us < -margin(paired_us),
-        "worst": worse_by <= 0.1 * paired_us,
-        "mean": trial.candidate_total_us < reference_us - margin(reference_us),
-        "tail": trial.candidate_rank_max_p95_us <= 1.1 * trial.reference_rank_max_p95_us,
+        "paired": _excess(trial.paired_median_delta_us, -margin(paired_us)) < 0,
+        "worst": _excess(worse_by, 0.1 * paired_us) <= 0,
+        "mean": _excess(trial.candidate_total_us, reference_us - margin(reference_us)) < 0,
+        "tail": _excess(trial.candidate_rank_max_p95_us, p95_limit) <= 0,
     }
+
+
+def _excess(us: float, limit_us: float) -> float:
+    """Rounded, so that a time which is on its limit in decimal is on it here too."""
+    return round(us - limit_us, 9)
