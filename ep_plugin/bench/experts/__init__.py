@@ -1,0 +1,1 @@
+"""Times one rank's experts, on random weights."""

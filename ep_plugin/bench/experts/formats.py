@@ -1,0 +1,26 @@
+"""The weight formats, as --format names them. This module does not need torch."""
+
+from ep_plugin.bench.errors import InputError
+from ep_plugin.bench.models import Model
+
+GGUF = ("q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k")
+FORMATS = ("bf16", "fp8", *GGUF)
+
+
+def default_format(model: Model) -> str:
+    return "fp8" if model.fp8_experts else "bf16"
+
+
+def check_format(format: str, model: Model) -> None:
+    if format not in FORMATS:
+        raise InputError(f"--format {format!r} is unknown. Use one of {', '.join(FORMATS)}.")
+    blocks = (256 if format.endswith("_k") else 32, 32) if format in GGUF else (1, 1)
+    for name, size, block in (
+        ("a hidden", model.hidden, blocks[0]),
+        ("an intermediate", model.intermediate, 128 if format == "fp8" else blocks[1]),
+    ):
+        if size % block:
+            raise InputError(
+                f"--format {format} needs {name} size that is a multiple of {block}, and "
+                f"{model.name} has {size}. Use --format bf16."
+            )
