@@ -62,8 +62,6 @@ class Options(msgspec.Struct, frozen=True):
 # Options with values that are valid but not built, and the values that work.
 _AVAILABLE: dict[str, tuple[object, ...]] = {
     "experts": ("auto", "plugin"),
-    "profile": (None,),
-    "require_profile": (False,),
     "metrics.port": (None,),
     "metrics.per_layer": (False,),
     "metrics.per_expert": (False,),
@@ -103,6 +101,10 @@ def read_options(config: object) -> Options | None:
             works = [_show(choice) for choice in _AVAILABLE[path]]
             mend = f"Use {' or '.join(works)}" if len(works) > 1 else "Leave it out"
             raise LoadError(f"{KEY}.{path} = {_show(value)} is not supported yet. {mend}.")
+    if options.require_profile and options.profile is None:
+        raise LoadError(
+            f"{KEY}.require_profile is set without a profile. Select one, or leave it out."
+        )
     return options
 
 

@@ -17,8 +17,14 @@ from ep_plugin.transports.local import LocalTransport
 from ep_plugin.transports.mapping import MappingError, connect_peers
 from ep_plugin.transports.mori import connect_mori, why_no_mori
 from ep_plugin.transports.ranks import Ranks
+from ep_plugin.transports.selection import (
+    naming_profile,
+    select_profile,
+    warn_of_other_environment,
+)
 from ep_plugin.transports.topology import Topology
-from ep_plugin.tuning import Key, Plan, family_capacities, global_table, resolve
+from ep_plugin.tuning import Key, Plan, Profile, family_capacities, resolve_plans
+from ep_plugin.tuning.matching import require_matches
 from ep_plugin.version import installed_version
 
 logger = logging.getLogger(__name__)
@@ -31,6 +37,7 @@ class Connection:
     transport: Transport
     reason: str
     keys: tuple[Key, ...]  # what a profile must match, for each family
+    profile: Profile | None = None  # the selected one, matched or not
 
     def __str__(self) -> str:
         transport = self.transport
@@ -59,10 +66,15 @@ def connect(
         check_geometry_is_used(options.geometry, name, reason)
         alone = Topology(("here",), (None,))
         keys = make_keys(options, name, shape, gpu, alone, [0] * len(local_experts))
-        return Connection(LocalTransport(shape), reason, keys)
+        profile = select_profile(options, None)
+        require_matches(options, keys, profile)
+        warn_of_other_environment(profile, None)
+        return Connection(LocalTransport(shape), reason, keys, profile)
 
     ranks.agree({"ep-plugin's version": installed_version(), "torch's version": torch.__version__})
     ranks.agree(asdict(shape) | {"FP8 experts": fp8_experts} | _shared_options(options))
+    profile = select_profile(options, ranks)
+    warn_of_other_environment(profile, ranks)
     shape = choose_wire(options.wire, shape, gpu, fp8_experts)
     ranks.agree({"FP8 encoding": shape.fp8})
     topology = Topology.of(ranks, device)
@@ -77,24 +89,28 @@ def connect(
 
     if name != "collective":
         keys = make_keys(options, name, shape, gpu, topology, owners)
-        plans = replan(make_plans(options, keys, gpu))
+        require_matches(options, keys, profile)
+        plans = replan(resolve_plans(options, keys, profile, gpu.compute_units))
         _agree_on_plans(ranks, plans)
         if name == "mori":
-            transport = connect_mori(shape, ranks, topology, owners, plans, device)
+            with naming_profile(options, plans):
+                transport = connect_mori(shape, ranks, topology, owners, plans, device)
             _agree_on_plans(ranks, transport.plans)  # MORI has a lookup and variables of its own
-            return Connection(transport, reason, keys)
+            return Connection(transport, reason, keys, profile)
         try:
             sharing = topology.ranks_per_gpu
-            transport = connect_peers(shape, ranks, owners, plans, deadline, device, sharing)
-            return Connection(transport, reason, keys)
+            with naming_profile(options, plans):
+                transport = connect_peers(shape, ranks, owners, plans, deadline, device, sharing)
+            return Connection(transport, reason, keys, profile)
         except MappingError as error:
             if options.transport == "peer":
                 raise LoadError(f'{error.args[0]} Or set "transport": "collective".') from None
             logger.warning("%s All ranks fall back to collective, which is slower.", error)
             reason = "the ranks could not map each other's memory"
     keys = make_keys(options, "collective", shape, gpu, topology, owners)
+    require_matches(options, keys, profile)
     return Connection(
-        CollectiveTransport(shape, ranks.device_group, deadline, device), reason, keys
+        CollectiveTransport(shape, ranks.device_group, deadline, device), reason, keys, profile
     )
 
 
@@ -126,17 +142,16 @@ def make_keys(
 
 
 def make_plans(options: Options, keys: Sequence[Key], gpu: Device) -> tuple[Plan, ...]:
-    plans = []
-    for key in keys:
-        share = gpu.compute_units // key.ranks_per_gpu
-        resolved = resolve(key, global_table(), overrides=options.geometry, compute_units=share)
-        plans.append(Plan(key.family, key.capacity, resolved))
-    return tuple(plans)
+    """What connect() resolves, for ranks that are in one process."""
+    profile = select_profile(options, None)
+    require_matches(options, keys, profile)
+    return resolve_plans(options, keys, profile, gpu.compute_units)
 
 
 def _shared_options(options: Options) -> dict[str, object]:
     fields = msgspec.structs.asdict(options)
-    return {f'option "{name}"': value for name, value in fields.items() if name != "metrics"}
+    del fields["metrics"], fields["profile"]  # hosts may keep one profile in different places
+    return {f'option "{name}"': value for name, value in fields.items()}
 
 
 def _agree_on_plans(ranks: Ranks, plans: Sequence[Plan]) -> None:

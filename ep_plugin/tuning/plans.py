@@ -5,8 +5,10 @@ from collections.abc import Sequence
 import msgspec
 
 from ep_plugin.options import Options
-from ep_plugin.tuning.resolver import Resolved
-from ep_plugin.tuning.settings import Bucket, Family, Launch
+from ep_plugin.tuning.profile import Profile
+from ep_plugin.tuning.resolver import Resolved, resolve
+from ep_plugin.tuning.settings import Bucket, Family, Key, Launch
+from ep_plugin.tuning.table import global_table
 
 FAMILIES: tuple[Family, ...] = ("ll", "ht")  # in the order of ep::Family
 
@@ -32,6 +34,23 @@ def family_capacities(options: Options, capacity: int) -> dict[Family, int]:
     if capacity <= options.ll_max_tokens:
         return {"ll": capacity}
     return {"ll": options.ll_max_tokens, "ht": capacity}
+
+
+def first_bounds(keys: Sequence[Key]) -> list[int]:
+    """The smallest bound that each family takes."""
+    return [1, *(key.capacity + 1 for key in keys[:-1])]
+
+
+def resolve_plans(
+    options: Options, keys: Sequence[Key], profile: Profile | None, compute_units: int
+) -> tuple[Plan, ...]:
+    """For a GPU with that many `compute_units`, which its ranks share."""
+    plans = []
+    for key, first in zip(keys, first_bounds(keys), strict=True):
+        share = compute_units // key.ranks_per_gpu
+        resolved = resolve(key, global_table(), profile, options.geometry, share, first)
+        plans.append(Plan(key.family, key.capacity, resolved))
+    return tuple(plans)
 
 
 def plan_for(plans: Sequence[Plan], bound: int) -> Plan:

@@ -1,10 +1,14 @@
 """The format of a profile, shipped or tuned."""
 
+from typing import Annotated
+
 import msgspec
 
-from ep_plugin.tuning.settings import Key, Launch, Tiles
+from ep_plugin.tuning.settings import Count, Key, Launch, Tiles
 
 FORMAT_VERSION = 1
+
+Microseconds = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
 
 
 class _Record(
@@ -37,30 +41,38 @@ class Provenance(_Record, frozen=True, kw_only=True):
 class Range(_Record, frozen=True, kw_only=True):
     """The steps whose bound is from `min_tokens` to `max_tokens`, and the verdict for them."""
 
-    min_tokens: int
-    max_tokens: int
+    min_tokens: Count
+    max_tokens: Count
     accepted: bool
-    measured_tokens: int | None = None
-    reference_us: float | None = None
-    candidate_us: float | None = None
+    measured_tokens: Count | None = None
+    reference_us: Microseconds | None = None
+    candidate_us: Microseconds | None = None
 
 
 class LaunchRange(Range, frozen=True, kw_only=True):
     """Without settings it falls through to the lookup. A rejected range has settings only where
     the reference was an override, and they are the reference's."""
 
-    num_qp: int | None = None
+    num_qp: Count | None = None
     dispatch: Launch | None = None
     combine: Launch | None = None
+
+    @property
+    def has_settings(self) -> bool:
+        return self.num_qp is not None or not {self.dispatch, self.combine} <= {None, Launch()}
 
 
 class TileRange(Range, frozen=True, kw_only=True):
     tiles: Tiles | None = None
 
+    @property
+    def has_settings(self) -> bool:
+        return self.tiles is not None
+
 
 class ExpertEntry(_Record, frozen=True, kw_only=True):
-    num_experts: int  # on all ranks
-    intermediate: int
+    num_experts: Count  # on all ranks
+    intermediate: Count
     format: str
     ranges: tuple[TileRange, ...]
 
@@ -76,5 +88,6 @@ class Profile(_Record, frozen=True, kw_only=True):
     format_version: int
     name: str
     description: str = ""
+    license: str | None = None  # of the figures, where they are someone else's
     provenance: Provenance
     entries: tuple[Entry, ...]

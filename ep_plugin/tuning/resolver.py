@@ -1,13 +1,15 @@
 """Chooses launch settings. A pure function, called once at load."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import msgspec
 from msgspec.structs import asdict, replace
 
 from ep_plugin.options import Geometry, PhaseGeometry
-from ep_plugin.tuning.settings import Bucket, Key, Launch, Profile, Settings, TableEntry
+from ep_plugin.tuning.matching import match, reaching, show_ranges
+from ep_plugin.tuning.profile import LaunchRange, Profile
+from ep_plugin.tuning.settings import Bucket, Key, Launch, Settings, TableEntry
 
 Source = Literal["override", "profile", "table", "default"]
 
@@ -20,7 +22,7 @@ class Resolved(msgspec.Struct, frozen=True):
     settings: Settings
     source: Source
     reason: str
-    differing: tuple[str, ...] = ()  # where the selected profile's nearest entry missed
+    field: str | None = None  # of the profile, if some of the settings are from there
 
 
 def resolve(
@@ -29,54 +31,80 @@ def resolve(
     profile: Profile | None = None,
     overrides: Geometry | None = None,
     compute_units: int = 0,
+    first: int = 1,
 ) -> Resolved:
     """Overrides, field by field; then the profile, on an exact match of the whole key; then the
-    table's most specific entry for a rank with that many `compute_units`; then the default."""
-    usable = [entry for entry in table if entry.min_compute_units <= compute_units]
-    resolved = _look_up(key, usable, profile)
+    table's most specific entry for a rank with that many `compute_units`; then the default.
+
+    The family takes the bounds from `first` to its capacity.
+    """
+    resolved = _apply_profile(_look_up(key, table, compute_units), key, profile, first)
     if overrides is None or overrides == Geometry():
         return resolved
-    buckets = tuple(
-        replace(
-            bucket,
-            dispatch=_override(bucket.dispatch, overrides.dispatch),
-            combine=_override(bucket.combine, overrides.combine),
-            num_qp=overrides.num_qp or bucket.num_qp,
-        )
-        for bucket in resolved.settings.buckets
-    )
-    return Resolved(
-        Settings(buckets),
-        "override",
-        f"the geometry option, over the {resolved.source}: {resolved.reason}",
-        resolved.differing,
+    return replace(
+        resolved,
+        settings=_merge(_overlay(bucket, overrides) for bucket in resolved.settings.buckets),
+        source="override",
+        reason=f"the geometry option, over the {resolved.source}: {resolved.reason}",
     )
 
 
-def _look_up(key: Key, table: Sequence[TableEntry], profile: Profile | None) -> Resolved:
-    differing: tuple[str, ...] = ()
-    if profile is None:
-        miss = "no profile is selected"
-    elif key in profile.entries:
-        return Resolved(profile.entries[key], "profile", f"profile {profile.name} matches")
-    elif not profile.entries:
-        miss = f"profile {profile.name} is empty"
-    else:
-        nearest = min(profile.entries, key=lambda entry: len(_differences(key, entry)))
-        differing = _differences(key, nearest)
-        details = (f"{f} {getattr(nearest, f)}, not {getattr(key, f)}" for f in differing)
-        miss = f"the nearest entry of profile {profile.name} has {' and '.join(details)}"
-
-    if hits := [entry for entry in table if entry.match.items() <= asdict(key).items()]:
+def _look_up(key: Key, table: Sequence[TableEntry], compute_units: int) -> Resolved:
+    fields = asdict(key).items()
+    hits = [e for e in table if e.min_compute_units <= compute_units and e.match.items() <= fields]
+    if hits:
         best = max(hits, key=lambda entry: (len(entry.match), entry.min_compute_units))
-        return Resolved(best.settings, "table", f"{miss}; the global table matches", differing)
+        return Resolved(best.settings, "table", "the global table matches")
     default = LEFT_TO_MORI if key.transport == "mori" else DEFAULT
-    return Resolved(default, "default", f"{miss}; the global table has no entry", differing)
+    return Resolved(default, "default", "the global table has no entry")
 
 
-def _differences(a: Key, b: Key) -> tuple[str, ...]:
-    return tuple(name for name in Key.__struct_fields__ if getattr(a, name) != getattr(b, name))
+def _apply_profile(lookup: Resolved, key: Key, profile: Profile | None, first: int) -> Resolved:
+    found = match(key, profile)
+    if found.entry is None:
+        return replace(lookup, reason=f"{found.reason}; {lookup.reason}")
+    measured = reaching(found.entry.launches, first)
+    ranges = [r for r in measured if r.has_settings]
+    if not ranges:
+        why = "has no launch settings for these steps"
+        if measured:
+            why = f"measured {show_ranges(measured)} tokens, but its candidate was rejected"
+        return replace(lookup, reason=f"{found.reason}, and {why}; {lookup.reason}")
+
+    limits = {bucket.max_tokens or key.capacity for bucket in lookup.settings.buckets}
+    limits |= {limit for r in ranges for limit in (r.min_tokens - 1, r.max_tokens)}
+    buckets = []
+    for limit in sorted(
+        limit for limit in {*limits, key.capacity} if first <= limit <= key.capacity
+    ):
+        bucket = replace(lookup.settings.bucket(limit), max_tokens=limit)
+        covering = next((r for r in ranges if r.min_tokens <= limit <= r.max_tokens), None)
+        buckets.append(bucket if covering is None else _overlay(bucket, covering))
+    reason = f"{found.reason}, with launch settings for {show_ranges(ranges)} tokens"
+    if sum(r.max_tokens - r.min_tokens + 1 for r in ranges) <= key.capacity - first:
+        reason += f"; for other steps {lookup.reason}"
+    return Resolved(_merge(buckets), "profile", reason, f"{found.field}.launches")
 
 
-def _override(launch: Launch, given: PhaseGeometry) -> Launch:
-    return replace(launch, **{name: n for name, n in asdict(given).items() if n is not None})
+def _overlay(bucket: Bucket, given: Geometry | LaunchRange) -> Bucket:
+    return replace(
+        bucket,
+        dispatch=_overlay_launch(bucket.dispatch, given.dispatch),
+        combine=_overlay_launch(bucket.combine, given.combine),
+        num_qp=given.num_qp or bucket.num_qp,
+    )
+
+
+def _overlay_launch(launch: Launch, given: PhaseGeometry | Launch | None) -> Launch:
+    fields = {} if given is None else asdict(given)
+    return replace(launch, **{name: n for name, n in fields.items() if n is not None})
+
+
+def _merge(buckets: Iterable[Bucket]) -> Settings:
+    """Equal neighbours become one, as MORI builds an op for each bucket."""
+    merged: list[Bucket] = []
+    for bucket in buckets:
+        if merged and replace(merged[-1], max_tokens=bucket.max_tokens) == bucket:
+            merged.pop()
+        merged.append(bucket)
+    return Settings((*merged[:-1], replace(merged[-1], max_tokens=None)))

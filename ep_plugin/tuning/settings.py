@@ -1,34 +1,35 @@
 """What is tuned, and what it is tuned for."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 import msgspec
 
 Family = Literal["ll", "ht"]
+Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 
-class Key(msgspec.Struct, frozen=True):
+class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """One family of one transport, as it is built at load."""
 
     gpu: str
     transport: str
-    ranks: int
-    gpus_per_node: int
-    hidden: int
-    topk: int
-    experts_per_rank: int
+    ranks: Count
+    gpus_per_node: Count
+    hidden: Count
+    topk: Count
+    experts_per_rank: Count
     wire: str
     family: Family
-    capacity: int
-    ranks_per_gpu: int = 1
+    capacity: Count
+    ranks_per_gpu: Count = 1
 
 
 class Launch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """None leaves a field to MORI's own lookup."""
 
-    blocks: int | None = None
-    warps: int | None = None
-    rdma_blocks: int | None = None
+    blocks: Count | None = None
+    warps: Count | None = None
+    rdma_blocks: Count | None = None
 
 
 class Bucket(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -68,11 +69,6 @@ class Tiles(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     gate_up: Tile
     down: Tile
-
-
-class Profile(msgspec.Struct, frozen=True):
-    name: str
-    entries: dict[Key, Settings]
 
 
 class TableEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -8,9 +8,13 @@ import msgspec
 from ep_plugin.tuning.settings import TableEntry
 
 
-@cache
-def global_table() -> tuple[TableEntry, ...]:
+def table_path() -> Path:
+    """The shipped profiles lie beside it."""
     package = Path(__file__).parents[1]
     installed, checkout = package / "profiles", package.parent / "profiles"
-    path = (installed if installed.is_dir() else checkout) / "global_table.json"
-    return msgspec.json.decode(path.read_bytes(), type=tuple[TableEntry, ...])
+    return (installed if installed.is_dir() else checkout) / "global_table.json"
+
+
+@cache
+def global_table() -> tuple[TableEntry, ...]:
+    return msgspec.json.decode(table_path().read_bytes(), type=tuple[TableEntry, ...])
