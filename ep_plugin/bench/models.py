@@ -19,6 +19,7 @@ class Model(msgspec.Struct, frozen=True):
     fp8_experts: bool = False  # they quantize their input, so `wire: auto` may be FP8
     groups: int = 1  # a token's experts lie in its best `topk_groups` of these
     topk_groups: int = 1
+    group_scored_by: int = 2  # the sum of so many best experts ranks a group: V2's is 1
 
 
 PRESETS = {
@@ -39,10 +40,30 @@ class _Config(msgspec.Struct):
     moe_intermediate_size: Positive
     quantization_config: dict[str, Any] | None = None
     expert_dtype: str | None = None  # V4 keeps FP4 experts in an FP8 checkpoint
+    model_type: str | None = None
+    topk_method: str | None = None
+    n_group: Positive | None = None
+    topk_group: Positive | None = None
 
     def __post_init__(self) -> None:
         if self.num_experts_per_tok > self.n_routed_experts:
             raise ValueError("num_experts_per_tok is over n_routed_experts")
+        groups, kept = self.groups()
+        if self.n_routed_experts % groups:
+            raise ValueError(f"n_group {groups} does not divide n_routed_experts")
+        if kept > groups:
+            raise ValueError(f"topk_group {kept} is over n_group {groups}")
+        if kept * self.n_routed_experts // groups < self.num_experts_per_tok:
+            raise ValueError(f"topk_group {kept} leaves fewer experts than num_experts_per_tok")
+
+    def groups(self) -> tuple[int, int]:
+        """How many there are, and how many are kept. V4 and a greedy V2 ignore both fields."""
+        method = self.topk_method or ("greedy" if self.model_type == "deepseek_v2" else None)
+        if method == "greedy" or self.model_type == "deepseek_v4":
+            return 1, 1
+        if self.topk_group is None and self.n_group not in (None, 1):
+            raise ValueError(f"n_group is {self.n_group}, but topk_group is missing")
+        return self.n_group or 1, self.topk_group or 1
 
 
 def find_model(name: str) -> Model:
@@ -59,6 +80,7 @@ def find_model(name: str) -> Model:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{path} describes no MoE layer: {error}. {mend}") from None
     method = (config.quantization_config or {}).get("quant_method")
+    groups, topk_groups = config.groups()
     return Model(
         name,
         config.hidden_size,
@@ -66,4 +88,7 @@ def find_model(name: str) -> Model:
         config.num_experts_per_tok,
         config.moe_intermediate_size,
         fp8_experts=method == "fp8" and config.expert_dtype != "fp4",
+        groups=groups,
+        topk_groups=topk_groups,
+        group_scored_by=1 if config.topk_method == "group_limited_greedy" else 2,
     )

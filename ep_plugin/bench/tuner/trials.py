@@ -52,7 +52,8 @@ def read_trials(path: Path) -> dict[Point, list[Trial]]:
     decimal_comma = _has_decimal_comma([row.cells[column] for row in rows for column in _TIMES])
     points: dict[Point, dict[int, tuple[_Row, Trial]]] = {}
     for row in rows:
-        point = Point(row.text("model"), row.text("wire"), row.text("family"), row.whole("tokens"))
+        model, wire, family = map(row.text, ("model", "wire", "family"))
+        point = Point(model, wire.lower(), family.lower(), row.whole("tokens"))
         number, seen = row.whole("trial"), points.setdefault(point, {})
         if number in seen:
             raise row.error(
@@ -80,9 +81,11 @@ class _Row(NamedTuple):
         return InputError(f"{self.path}, line {self.line}, column {column}: {message}")
 
     def text(self, column: str) -> str:
-        if not self.cells[column]:
-            raise self.error(column, "it is empty. Fill it in, or remove the point.")
-        return self.cells[column]
+        if not (text := self.cells[column]):
+            raise self.error(column, "it is empty. Fill it in, or remove the row.")
+        if min(text) < " ":
+            raise self.error(column, f"{text!r} holds a control character. Type it again.")
+        return text
 
     def whole(self, column: str) -> int:
         if not (match := _COUNT.fullmatch(text := self.text(column))):
