@@ -1,6 +1,158 @@
 """`ep-plugin bench experts`: its options, their defaults, and its report."""
 
+from contextlib import ExitStack
+from functools import partial
+from importlib.util import find_spec
+from itertools import count
+from typing import TYPE_CHECKING, Annotated
 
-def experts() -> None:
-    """Time one rank's experts."""
-    raise NotImplementedError
+from typer import Option
+
+from ep_plugin.bench.errors import InputError
+from ep_plugin.bench.experts.formats import FORMATS, GGUF, check_format, default_format
+from ep_plugin.bench.experts.report import Report, Request, Row
+from ep_plugin.bench.models import find_model
+from ep_plugin.bench.stats import NOISY, Stats
+from ep_plugin.bench.supervisor import Link, Patience, Progress, supervise
+from ep_plugin.bench.torchrun import under_torchrun
+from ep_plugin.cli import flags
+from ep_plugin.cli.arguments import need_torch, parse_options, parse_tokens
+from ep_plugin.cli.output import print_document, showing_progress
+
+if TYPE_CHECKING:
+    from ep_plugin.bench.workload import Workload
+
+
+def experts(
+    model: flags.Model = "v2-lite",
+    tokens: Annotated[
+        str | None,
+        Option(help="Tokens of all ranks, a point each.", show_default="4,64,512; on a CPU 4"),
+    ] = None,
+    format: Annotated[
+        str | None,
+        Option(help=f"A list out of {', '.join(FORMATS)}.", show_default="the model's own"),
+    ] = None,
+    ranks: Annotated[
+        int, Option(min=1, help="Hold the first of this many ranks' experts. Starts no process.")
+    ] = 1,
+    peers: Annotated[
+        bool, Option("--peers", help="Also time vLLM's kernels, and the floor.")
+    ] = False,
+    routes: Annotated[
+        bool, Option("--routes", help="For GGUF, also time the grouped and per_pair routes.")
+    ] = False,
+    device: flags.Device = "auto",
+    routing: flags.Routing = "uniform",
+    seed: flags.Seed = 0,
+    mode: flags.Mode = "auto",
+    warmup: Annotated[
+        int | None, Option(min=1, max=200, help="Untimed rounds.", show_default="2; on a CPU 1")
+    ] = None,
+    rounds: Annotated[
+        int | None, Option(min=1, max=10_000, help="Timed rounds.", show_default="9; on a CPU 3")
+    ] = None,
+    timeout: Annotated[
+        float, Option(help="Longest wait for a compile or a round, in seconds.")
+    ] = flags.DEFAULTS.startup_timeout_s,
+    as_json: flags.Json = False,
+) -> None:
+    """Check and then time one rank's experts, on random weights."""
+    shape, options = find_model(model), parse_options(None, timeout_s=timeout)
+    counts = None if tokens is None else parse_tokens(tokens)
+    words = [default_format(shape)] if format is None else format.lower().split(",")
+    formats = tuple(dict.fromkeys(word.strip() for word in words))
+    for name in formats:
+        check_format(name, shape)
+    if counts and 0 in counts:
+        raise InputError("--tokens 0 has nothing to time. Give counts above zero.")
+    if routes and not set(formats) <= set(GGUF):
+        raise InputError("--routes compares the routes of GGUF weights. Give --format q4_k, say.")
+    if under_torchrun():
+        raise InputError("bench experts times one device. Start it without torchrun.")
+
+    need_torch()
+    from ep_plugin.bench.launcher import count_gpus
+    from ep_plugin.bench.workload import Workload
+
+    workload, on_gpu = Workload(shape, routing, seed), count_gpus(device, options) > 0
+    gpu_only = {"--peers": peers, "--routes": routes, "--mode graph": mode == "graph"}
+    for option, given in gpu_only.items():
+        if given and not on_gpu:
+            raise InputError(f"{option} needs a GPU. On the CPU, leave it out.")
+    if peers and find_spec("vllm") is None:
+        raise InputError("--peers times vLLM's kernels. Install vLLM 0.35, or leave it out.")
+    request = Request(
+        formats=formats,
+        tokens=counts or ((4, 64, 512) if on_gpu else (4,)),
+        ranks=ranks,
+        graph=on_gpu and mode != "eager",
+        warmup=warmup or (2 if on_gpu else 1),
+        rounds=rounds or (9 if on_gpu else 3),
+        routes=routes,
+    )
+    patience = Patience(timeout, "--timeout")
+    job = partial(_in_child, request, workload, on_gpu, peers, patience)
+    with showing_progress() as show:
+        if note := workload.note():
+            show(Progress(note))
+        (report,) = supervise({"the benchmark": job}, patience, show)
+    if as_json:
+        print_document(report)
+    else:
+        _print_report(report)
+
+
+def _in_child(
+    request: Request,
+    workload: "Workload",
+    on_gpu: bool,
+    peers: bool,
+    patience: Patience,
+    link: Link,
+) -> Report:
+    import torch
+
+    from ep_plugin.bench.experts.points import time_experts
+
+    device = torch.device("cuda:0" if on_gpu else "cpu")
+    done, total = count(), len(request.formats) * len(request.tokens)
+    with ExitStack() as stack, torch.no_grad():
+        find_peers = None
+        if peers:
+            from ep_plugin.engines.vllm.peers import open_peers
+
+            opened = open_peers(device, workload.model.topk, max(request.tokens))
+            find_peers = stack.enter_context(opened)
+        return time_experts(
+            request,
+            workload,
+            device,
+            find_peers,
+            starting=lambda text: link.send(Progress(text, next(done), total)),
+            alive=lambda: link.send(patience),
+        )
+
+
+def _print_report(report: Report) -> None:
+    print(
+        f"{report.model.name}, {report.local_experts} of {report.model.num_experts} experts "
+        f"({report.device}), {report.mode}, {report.routing} routing; the mean of "
+        f"{len(report.rows[0].experts.samples_us[0])} rounds"
+    )
+    for row in report.rows:
+        print(_line(row))
+    for name, why in {k: v for row in report.rows for k, v in row.absent_peers.items()}.items():
+        print(f"{name} is absent: {why}.")
+
+
+def _line(row: Row) -> str:
+    parts = [_show(row.experts), row.route, f"error {row.error:.4f}", f"received {row.received:g}"]
+    parts += [f"{name} {_show(stats)}" for name, stats in (row.routes | row.peers).items()]
+    parts += [f"floor {row.floor.us:.1f} us"] if row.floor else []
+    parts += [f"NOISY: a mean is over {NOISY:g} x its min"] * row.noisy
+    return f"{row.tokens:>6} tokens, {row.format}: {', '.join(parts)}"
+
+
+def _show(stats: Stats) -> str:
+    return f"{stats.mean_us:.1f} us (min {stats.min_us:.1f})"
