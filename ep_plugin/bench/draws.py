@@ -87,7 +87,7 @@ def _choose(model: Model, tokens: int, bits: Bits, score: Callable[[Tensor], Ten
 
 def _spread(draws: Tensor, quantiles: Tensor) -> Tensor:
     """The high half of a draw picks a quantile, and the low half settles ties fairly."""
-    return quantiles[draws >> 16] << 16 | draws & (_ONE - 1)
+    return quantiles[draws >> 16] * _ONE + (draws & (_ONE - 1))
 
 
 @cache

@@ -26,7 +26,7 @@ class Trace(NamedTuple):
         """As in a real step, all ranks are in one layer. They take adjacent runs of its tokens."""
         layer = self.layers[(seed_of("layer", seed) + batch) % len(self.layers)]
         start = (seed_of("window", seed, tokens, batch) + rank * tokens) % len(layer)
-        return layer[(start + np.arange(tokens)) % len(layer)].astype(np.int32, order="C")
+        return np.ascontiguousarray(layer[(start + np.arange(tokens)) % len(layer)], dtype=np.int32)
 
 
 def read_trace(path: Path, model: Model) -> Trace:

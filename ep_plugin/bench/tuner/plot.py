@@ -105,7 +105,7 @@ def _draw_panel(axes: "Axes", dots: list[_Dot], styles: dict[str, dict[str, Any]
         if not own:
             continue
         tokens, gains = [dot.tokens for dot in own], [dot.gain for dot in own]
-        axes.plot(tokens, gains, label=line, **style | {"marker": ""})
+        axes.plot(tokens, gains, label=line, markersize=0, **style)
         faces = [style["color"] if dot.accepted else "white" for dot in own]
         axes.scatter(
             tokens,
