@@ -70,7 +70,7 @@ ROUTINGS = {
 
 def keep_best_groups(scores: Tensor, model: Model) -> Tensor:
     """`scores` [tokens, experts] are not negative. Those outside a token's groups become -1."""
-    grouped = scores.unflatten(1, (model.groups, -1))
+    grouped: Tensor = scores.unflatten(1, (model.groups, -1))
     merit = grouped.topk(min(model.group_scored_by, grouped.shape[2])).values.sum(2)
     places = merit.argsort(dim=1, descending=True, stable=True).argsort(1)
     return grouped.masked_fill(places[..., None] >= model.topk_groups, -1).flatten(1)
