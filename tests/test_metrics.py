@@ -7,13 +7,13 @@ import sys
 import pytest
 import torch
 from prometheus_client import CollectorRegistry, generate_latest
-from prometheus_client.multiprocess import MultiProcessCollector
+from prometheus_client.multiprocess import MultiProcessCollector, mark_process_dead
 from prometheus_client.parser import text_string_to_metric_families
 from support import harness
 
 from ep_plugin.metrics import histogram
 from ep_plugin.metrics.directory import DirectoryCollector
-from ep_plugin.metrics.exporter import open_files
+from ep_plugin.metrics.exporter import export_constant, open_files
 from ep_plugin.metrics.routes import ROUTES
 from ep_plugin.ops import extension
 from ep_plugin.ops.timers import Timers, clock_hz, stamp
@@ -106,6 +106,23 @@ def test_each_rank_is_scraped_once(tmp_path, several_api_servers):
     assert by_rank("_bucket", le="1.6e-05") == [0, 0]
     assert by_rank("_bucket", le="3.2e-05") == [3, 3]
     assert by_rank("_bucket", le="0.065536") == [3, 4]
+
+
+@pytest.mark.parametrize("several_api_servers", [False, True])
+def test_a_constant_gauge_is_one_series_for_its_labels(tmp_path, monkeypatch, several_api_servers):
+    monkeypatch.setenv("PROMETHEUS_MULTIPROC_DIR", str(tmp_path))
+    for outcome in ("hit", "miss", "miss"):
+        export_constant("status", "help", {"outcome": outcome})
+    mark_process_dead(os.getpid(), str(tmp_path))  # as vLLM does when an API server ends
+    if several_api_servers:
+        (family,) = MultiProcessCollector(None, str(tmp_path)).collect()
+    else:
+        (family,) = DirectoryCollector(tmp_path).collect()
+    assert family.type == "gauge"
+    assert sorted((*s.labels.items(), s.value) for s in family.samples) == [
+        (("outcome", "hit"), 1),
+        (("outcome", "miss"), 1),
+    ]
 
 
 def test_the_private_directory_is_made_only_for_metrics_and_is_removed(tmp_path):

@@ -56,6 +56,8 @@ def test_metrics(metrics, enabled):
         ({"timeout_s": 0}, "ep_plugin.timeout_s"),
         ({"timeout_s": float("nan")}, "ep_plugin.timeout_s"),
         ({"enabled": "false"}, "ep_plugin.enabled"),
+        ({"profile": 1}, "got `int` - at `ep_plugin.profile`"),
+        ({"require_profile": True}, "require_profile is set without a profile"),
         ({"metrics": "off"}, "Expected `true | false | object`, got `str`"),
     ],
 )
@@ -68,8 +70,8 @@ def test_a_bad_option_is_named(given, message):
 @pytest.mark.parametrize(
     ("path", "value"),
     [
-        ("experts", "engine"), ("profile", "mine.json"), ("require_profile", True),
-        ("metrics.port", 9400), ("metrics.per_layer", True), ("metrics.per_expert", True),
+        ("experts", "engine"), ("metrics.port", 9400),
+        ("metrics.per_layer", True), ("metrics.per_expert", True),
     ],
 )  # fmt: skip
 def test_an_option_that_is_not_built_is_refused_and_not_ignored(path, value):

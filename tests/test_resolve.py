@@ -1,6 +1,8 @@
 import pytest
 from msgspec.structs import replace
+from support.profiles import KEY, TILES, entry, launches, profile, tiled
 
+from ep_plugin.errors import LoadError
 from ep_plugin.options import Geometry, Options, PhaseGeometry
 from ep_plugin.tuning import (
     FAMILIES,
@@ -8,32 +10,53 @@ from ep_plugin.tuning import (
     Key,
     Launch,
     Plan,
-    Profile,
     Settings,
     family_capacities,
     global_table,
     plan_for,
     resolve,
+    resolve_plans,
 )
+from ep_plugin.tuning.choice import ExpertKey, choose
+from ep_plugin.tuning.gpus import canonical_gpu
 from ep_plugin.tuning.resolver import DEFAULT
 from ep_plugin.tuning.settings import TableEntry
 
-KEY = Key("MI300X", "peer", 8, 8, 7168, 8, 32, "bf16", "ll", 512)
+R1 = ExpertKey(256, 2048, "dense")
+MORI = replace(KEY, transport="mori", ranks=16)
+COLLECTIVE = replace(KEY, transport="collective")
 
 
 def uniform(blocks):
     return Settings((Bucket(Launch(blocks, 4), Launch(blocks, 4)),))
 
 
+def limits_and_blocks(resolved):
+    return [(bucket.max_tokens, bucket.dispatch.blocks) for bucket in resolved.settings.buckets]
+
+
+def choice_for(key, selected, experts=R1, **options):
+    options = Options(profile="mine.json", **options)
+    plans = () if key.transport == "collective" else resolve_plans(options, [key], selected, 304)
+    (choice,) = choose(options, [key], plans, selected, experts)
+    return choice
+
+
 TUNED = Settings(
-    (Bucket(Launch(8, 4), Launch(16, 4), max_tokens=32), Bucket(Launch(32, 8), Launch(80, 8))),
-    num_qp=4,
+    (Bucket(Launch(8, 4), Launch(16, 4), max_tokens=32), Bucket(Launch(32, 8), Launch(80, 8)))
 )
-PROFILE = Profile("mine", {replace(KEY, gpu="H100", hidden=1, capacity=1): uniform(1), KEY: TUNED})
+PROFILE = profile(
+    entry(replace(KEY, gpu="H100", hidden=1, capacity=1), launches(1, 1, 1)),
+    entry(
+        KEY,
+        launches(33, 512, 32, 8, combine=Launch(80, 8)),
+        launches(1, 32, 8, combine=Launch(16, 4)),
+    ),
+)
 TABLE = [
     TableEntry({"transport": "peer"}, uniform(2)),
-    TableEntry({"transport": "peer", "gpu": "MI300X"}, uniform(3)),
-    TableEntry({"transport": "peer", "gpu": "MI300X", "hidden": 2048}, uniform(4)),
+    TableEntry({"transport": "peer", "gpu": KEY.gpu}, uniform(3)),
+    TableEntry({"transport": "peer", "gpu": KEY.gpu, "hidden": 2048}, uniform(4)),
 ]
 
 
@@ -52,8 +75,92 @@ def test_a_profile_needs_every_field_to_match_and_a_miss_names_it(field):
     key = replace(KEY, **{field: was * 2})
     resolved = resolve(key, TABLE, PROFILE)
     assert resolved.settings == resolve(key, TABLE).settings
-    assert resolved.differing == (field,)
+    missed = choice_for(key, PROFILE)
+    assert (missed.outcome, missed.differing, missed.capacities) == ("miss", (field,), (512,))
     assert f"{field} {was}, not {was * 2}" in resolved.reason
+    with pytest.raises(LoadError, match=f"require_profile is set, and mine.json .*{field} {was}"):
+        choice_for(key, PROFILE, require_profile=True)
+
+
+def test_a_gpu_matches_however_it_is_spelt_and_no_other_card_does():
+    for name in ("MI300X", "mi300x", "AMD Instinct MI300X OAM"):
+        assert resolve(replace(KEY, gpu=name), TABLE, PROFILE).source == "profile"
+    cards = ["MI300X", "MI300X VF", "MI308X", "H100", "H100 PCIe", "H100 80GB HBM3", "H200"]
+    assert len(set(map(canonical_gpu, cards))) == len(cards)
+
+
+def test_a_miss_prefers_another_capacity_to_another_family_and_never_interpolates():
+    sizes = [("ht", 512), ("ll", 1024), ("ll", 511), ("ll", 4)]
+    others = profile(
+        *(entry(replace(KEY, family=f, capacity=n), launches(1, n, 9)) for f, n in sizes)
+    )
+    resolved = resolve(KEY, TABLE, others)
+    assert resolved.settings == uniform(3)
+    assert "has capacity 511, not 512; capacities on offer: 4, 511, 1024;" in resolved.reason
+
+
+def test_gaps_and_rejected_ranges_keep_the_lookups_buckets():
+    ranges = launches(1, 4, 9), launches(5, 100), launches(200, 300, 9), launches(301, 400, 9)
+    resolved = resolve(KEY, global_table(), profile(entry(KEY, *ranges)), compute_units=304)
+    assert limits_and_blocks(resolved) == [(4, 9), (64, 256), (199, 256), (400, 9), (None, 256)]
+    plain = resolve(KEY, global_table(), compute_units=304).settings
+    for bound in (5, 64, 65, 199, 401, 512):
+        got, wanted = resolved.settings.bucket(bound), plain.bucket(bound)
+        assert replace(got, max_tokens=wanted.max_tokens) == wanted
+    assert resolved.reason.endswith(
+        "1-4, 200-300, 301-400 tokens; for other steps the global table matches"
+    )
+
+
+def test_a_range_sets_only_the_fields_that_it_has():
+    only_qps = profile(entry(MORI, launches(1, 8, accepted=True, num_qp=4), launches(9, 512)))
+    assert resolve(MORI, TABLE, only_qps).settings.buckets == (
+        Bucket(Launch(), Launch(), 8, num_qp=4),
+        Bucket(Launch(), Launch()),
+    )
+    only_warps = profile(entry(KEY, launches(1, 512, accepted=True, combine=Launch(warps=2))))
+    assert resolve(KEY, TABLE, only_warps).settings.buckets == (Bucket(Launch(3, 4), Launch(3, 2)),)
+
+
+def test_an_entry_that_was_rejected_is_measured_and_no_miss():
+    rejected = profile(entry(KEY, launches(1, 512), tiled(*R1, (1, 512, None))))
+    assert resolve(KEY, TABLE, rejected).settings == resolve(KEY, TABLE).settings
+    choice = choice_for(KEY, rejected, require_profile=True)
+    assert (choice.outcome, choice.source, choice.differing) == ("measured", "table", ())
+    assert "measured 1-512 tokens, but its candidate was rejected" in choice.reason
+
+
+def test_a_prefill_entry_never_reaches_decode():
+    keys = [MORI, replace(MORI, family="ht", capacity=4096)]
+    ranges = launches(1, 512, 7), launches(513, 1024, 8), launches(1025, 4096, 9)
+    tiles = tiled(*R1, (1, 8, TILES), (9, 600, TILES))
+    selected = profile(
+        entry(keys[1], *ranges, tiles), entry(replace(MORI, capacity=4096), ranges[0])
+    )
+    plans = resolve_plans(Options(), keys, selected, 80)
+    assert [limits_and_blocks(p.resolved) for p in plans] == [
+        [(None, None)],
+        [(1024, 8), (None, 9)],
+    ]
+    decode, prefill = choose(Options(), keys, plans, selected, R1)
+    assert (decode.outcome, decode.tiles) == ("miss", ())
+    assert [(s.min_tokens, s.max_tokens, s.field) for s in prefill.tiles] == [
+        (513, 600, "entries[0].experts[0].ranges[1].tiles")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("num_experts", 250), ("intermediate", 64), ("format", "q8_0")]
+)
+def test_tiles_need_their_own_layer(field, value):
+    tiles, other = tiled(*R1, (1, 8, TILES)), R1._replace(**{field: value})
+    selected = profile(entry(KEY, launches(1, 8, 9), tiles), entry(COLLECTIVE, tiles))
+    hit = choice_for(COLLECTIVE, selected)
+    assert (hit.outcome, hit.source, hit.tiles[0].tiles) == ("hit", "profile", TILES)
+    for key, outcome in ((KEY, "hit"), (COLLECTIVE, "miss")):
+        choice = choice_for(key, selected, other)
+        assert (choice.outcome, choice.differing, choice.tiles) == (outcome, (field,), ())
+        assert f"they are for {field} {getattr(R1, field)}, not {value}" in choice.reason
 
 
 def test_overrides_change_only_their_fields_in_every_bucket():
@@ -61,9 +168,11 @@ def test_overrides_change_only_their_fields_in_every_bucket():
     resolved = resolve(KEY, TABLE, PROFILE, overrides)
     assert resolved.source == "override"
     assert resolved.settings == Settings(
-        (Bucket(Launch(8, 4), Launch(16, 2), 32), Bucket(Launch(32, 8), Launch(80, 2))), num_qp=4
+        (Bucket(Launch(8, 4), Launch(16, 2), 32), Bucket(Launch(32, 8), Launch(80, 2)))
     )
-    assert resolve(KEY, TABLE, PROFILE, Geometry(num_qp=1)).settings.num_qp == 1
+    qps = profile(entry(MORI, launches(1, 8, accepted=True, num_qp=4)))
+    merged = resolve(MORI, TABLE, qps, Geometry(num_qp=1)).settings
+    assert merged.buckets == (Bucket(Launch(), Launch(), num_qp=1),)
     assert resolve(KEY, TABLE, PROFILE, Geometry()).source == "profile"
 
 

@@ -5,9 +5,11 @@ import pickle
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
-from support import serving
+from support import profiles, serving
 from support.serving import disagreements, parallel
 
+from ep_plugin.ops.device import describe
+from ep_plugin.tuning import Key
 from integration.demo.agreement import ANSWER_TOKENS
 from integration.demo.server import ServerError, plugin_flag
 from integration.demo.tiny_model import NUM_MOE_LAYERS
@@ -52,6 +54,37 @@ def test_without_the_flag_the_plugin_is_inert(stock, model):
     assert "ep-plugin:" not in run.log
 
 
+def write_profile(path):
+    """For dp2-ep: its ll matches, and its ht is for other capacities."""
+    gpus = min(2, torch.cuda.device_count() or 2)
+    name, wire = (describe(torch.device("cuda")).name, "bf16") if ON_GPU else ("cpu", "fp32")
+    parts = [profiles.tiled(16, 256, "dense", (1, 8, profiles.TILES))]
+    parts += [profiles.launches(1, 8, 6)] * ON_GPU
+    keys = [
+        Key(name, DISPATCHING, 2, gpus, 1024, 4, 8, wire, family, capacity, 2 // gpus)
+        for family, capacity in (("ll", 64), ("ht", 256), ("ht", 4096))
+    ]
+    return profiles.write(path, *(profiles.entry(key, *parts) for key in keys))
+
+
+def assert_a_hit_and_a_miss(log, statuses):
+    (hit,), (miss,) = (
+        [line for line in log.splitlines() if f"ep-plugin: profile={outcome} " in line]
+        for outcome in ("hit", "miss")
+    )
+    assert "family=ll capacity=64 settings=profile" in hit and "tiles for 1-8 tokens" in hit
+    assert "WARNING" in miss and "capacity 256, not 512; capacities on offer: 256, 4096" in miss
+    names = ("ep_rank", "family", "profile", "outcome", "source", "differing", "capacities")
+    assert sorted(tuple(map(labels.get, names)) for labels in statuses) == [
+        (rank, *rest)
+        for rank in "01"
+        for rest in (
+            ("ht", "mine", "miss", "table" if ON_GPU else "default", "capacity", "256,4096"),
+            ("ll", "mine", "hit", "profile", "", "64"),
+        )
+    ]
+
+
 def mode(name, model, ranks, transport, arguments, /, *marks, **options):
     return pytest.param(model, ranks, transport, arguments, options, id=name, marks=marks)
 
@@ -60,7 +93,8 @@ def mode(name, model, ranks, transport, arguments, /, *marks, **options):
     ("model", "ranks", "transport", "arguments", "options"),
     [
         mode("one-rank", "v3", 1, "local", []),
-        mode("dp2-ep", "v3", 2, DISPATCHING, parallel(dp=2)),  # with two API servers
+        # With two API servers.
+        mode("dp2-ep", "v3", 2, DISPATCHING, parallel(dp=2), ll_max_tokens=64, profile=True),
         mode("tp2-ep", "v3", 2, "local", parallel(tp=2)),
         mode("fp8-one-rank", "fp8", 1, "local", [], gpu),
         mode("fp8-dp2-ep", "fp8", 2, "peer", parallel(dp=2) + ONE_API_SERVER, gpu, ll_max_tokens=4),
@@ -79,8 +113,10 @@ def mode(name, model, ranks, transport, arguments, /, *marks, **options):
     ],
 )  # fmt: skip
 def test_serving_agrees_with_transformers(
-    served, stock, model, ranks, transport, arguments, options
+    served, stock, tmp_path, model, ranks, transport, arguments, options
 ):
+    if "profile" in options:
+        options = options | {"profile": write_profile(tmp_path / "mine.json")}
     run = served(model, arguments + plugin_flag(**options))
     baseline = stock("v3" if model == "mtp" else model).gaps
     assert not disagreements(run.gaps, baseline, fp8=model == "fp8")
@@ -90,7 +126,7 @@ def test_serving_agrees_with_transformers(
     assert f"transport={transport} " in line
     assert ("fp8_block" if model == "fp8" else "dense") in line
     assert ("wire=fp8" in line) == (model == "fp8" and transport != "local")
-    assert ("family=ht" in line) == ("ll_max_tokens" in options)
+    assert ("family=ht" in line) == ("ll_max_tokens" in options and transport == "peer")
     assert ("Graph capturing finished" in run.log) == ON_GPU
 
     # One request keeps one engine busy, yet every rank takes part in each of its steps.
@@ -108,6 +144,12 @@ def test_serving_agrees_with_transformers(
     assert {(row["model_name"], row["engine"]) for row in ours} == {
         (row["model_name"], row["engine"]) for row in engines
     }
+    statuses = [s.labels for s in samples if s.name == "ep_plugin_profile_status" and s.value == 1]
+    if "profile" in options:
+        assert_a_hit_and_a_miss(run.log, statuses)
+    else:
+        found = {(int(labels["ep_rank"]), labels["outcome"]) for labels in statuses}
+        assert found == {(rank, "none") for rank in range(ranks)}
     if model == "mtp":
         assert sum(s.value for s in samples if s.name == "vllm:spec_decode_num_drafts_total") > 0
 

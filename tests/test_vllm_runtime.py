@@ -6,16 +6,25 @@ import pytest
 import torch
 from support.in_vllm import become_worker
 from support.processes import Processes
+from support.profiles import TILES, entry, tiled, write
 
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import Experts
+from ep_plugin.experts.routes import Batch
+from ep_plugin.experts.tilings import Tiling
+from ep_plugin.ops.device import describe
+from ep_plugin.tuning import Key
 
 pytestmark = pytest.mark.vllm
 
 
 def load(worker, moe_layers):
     """The routed layers, as they are before vLLM sizes its KV cache."""
-    config = worker.config({}, hf_overrides={"num_hidden_layers": 1 + moe_layers})
+    return [layer.quant_method._routed for layer in load_modules(worker, moe_layers, {})]
+
+
+def load_modules(worker, moe_layers, flag):
+    config = worker.config(flag, hf_overrides={"num_hidden_layers": 1 + moe_layers})
     config.parallel_config.enable_expert_parallel = True
     layers = [
         m for m in worker.build_model(config).modules() if type(m).__name__ == "RoutedExperts"
@@ -25,7 +34,7 @@ def load(worker, moe_layers):
             for weights in (layer.w13_weight, layer.w2_weight):
                 weights.data.normal_(std=0.05)
             layer.quant_method.process_weights_after_loading(layer)
-    return [layer.quant_method._routed for layer in layers]
+    return layers
 
 
 def one_set_of_buffers(worker):
@@ -59,7 +68,35 @@ def other_vllm(worker):
         load(worker, 1)
 
 
+def profiled(worker, folder):
+    path, on_gpu = folder / f"{worker.rank}.json", torch.cuda.is_available()
+    flag = {"profile": str(path), "require_profile": True, "transport": "collective"}
+    gpu = describe(worker.device).name
+    key = Key(gpu, "collective", 2, 2 - on_gpu, 1024, 4, 8, "bf16", "ll", 256, 1 + on_gpu)
+    if worker.rank == 0:
+        write(path, entry(key))
+    config = worker.config(flag)
+    config.parallel_config.enable_expert_parallel = True
+    with pytest.raises(LoadError, match=r"on rank 1: .*1.json\" cannot be read"):
+        worker.build_model(config)  # which reads no weight
+
+    write(path, entry(key, tiled(16, 512, "dense", (3, 8, TILES))))
+    with pytest.raises(LoadError, match=r"require_profile .* for intermediate 512, not 256"):
+        load_modules(worker, 1, flag)
+
+    write(path, entry(key, tiled(16, 256, "dense", (3, 8, TILES))))
+    with mock.patch.object(Experts, "compile", autospec=True, side_effect=Experts.compile) as built:
+        layers = load_modules(worker, 3, flag)
+    theirs = Tiling(32, 32, 128, 4, 2), Tiling(32, 64, 128, 4, 2, 1)
+    assert [t[2:] for call in built.mock_calls for t in call.args[0].tuned] == [theirs]
+    for layer in layers:
+        experts = layer.quant_method._experts(layer)
+        used = [experts.tilings(Batch(2 * n, 4, 16), torch.bfloat16) for n in (2, 3, 8, 9)]
+        assert [tilings == theirs for tilings in used] == [False, True, True, False]
+
+
 def test_layers_share_one_transport_and_a_bad_rank_stops_the_load(tiny, tmp_path):
     with Processes(2, become_worker, tiny("v3"), tmp_path / "store", 2) as workers:
         for case in (one_set_of_buffers, wrong_on_one_rank, other_vllm):
             workers.run(case)
+        workers.run(profiled, tmp_path)

@@ -23,13 +23,13 @@ logger = logging.getLogger(__name__)
 class MetricFile:
     """Samples of one type, present from the start so that a first increase is seen as one."""
 
-    def __init__(self, directory: Path, type: str, samples: Samples) -> None:
+    def __init__(self, directory: Path, type: str, samples: Samples, initial: int = 0) -> None:
         # A scrape fails on a half-made file, so it gets its real name only when it is whole.
         draft = directory / f"{type}_ep-plugin-{secrets.token_hex(8)}.draft"
         self._file = MmapedDict(str(draft))
         self._samples = samples
         self._written = dict.fromkeys(samples, -1)
-        self.write([0] * (max(samples) + 1))
+        self.write([initial] * (max(samples) + 1))
         draft.rename(draft.with_suffix(".db"))
 
     def write(self, counters: list[int]) -> None:
@@ -37,6 +37,9 @@ class MetricFile:
             if counters[index] != self._written[index]:
                 self._file.write_value(key, counters[index] / divisor, 0.0)
                 self._written[index] = counters[index]
+
+    def close(self) -> None:
+        self._file.close()
 
 
 def open_files(
@@ -72,6 +75,15 @@ def _route_samples(labels: dict[str, str]) -> Samples:
         for name, reason in routes.ROUTES
     ]
     return dict(enumerate(keys, histogram.NUM_COUNTERS))
+
+
+def export_constant(name: str, help: str, labels: dict[str, str]) -> None:
+    """A gauge that is always 1. Equal labels make one series, however often they are exported."""
+    samples = {0: (_key(name, "", help, labels), 1.0)}
+    try:
+        MetricFile(worker_directory(), "gauge_max", samples, initial=1).close()
+    except OSError as error:
+        logger.error("ep-plugin: this rank cannot export %s: %s", name, error)
 
 
 def start_exporter(

@@ -49,6 +49,12 @@ class Choice(msgspec.Struct, frozen=True):
     capacities: tuple[int, ...]
     tiles: tuple[TileSpan, ...]
 
+    def __str__(self) -> str:
+        return (
+            f"profile={self.outcome} family={self.key.family} capacity={self.key.capacity} "
+            f"settings={self.source} ({self.reason})"
+        )
+
 
 class _Tiling(NamedTuple):
     reason: str | None = None

@@ -33,8 +33,6 @@ def canonical(key: Key) -> Key:
 def match(key: Key, profile: Profile | None) -> Match:
     if profile is None:
         return Match("no profile is selected")
-    if not profile.entries:
-        return Match(f"profile {profile.name} is empty")
     wanted, keys = canonical(key), [canonical(entry.key) for entry in profile.entries]
     index = min(range(len(keys)), key=lambda i: _distance(wanted, keys[i]))
     entry, differing = profile.entries[index], _differences(wanted, keys[index])

@@ -59,9 +59,9 @@ def plan_for(plans: Sequence[Plan], bound: int) -> Plan:
 
 def show_bucket(bucket: Bucket) -> str:
     qp = f" num_qp={bucket.num_qp}" if bucket.num_qp else ""
-    return f"{_show(bucket.dispatch)}/{_show(bucket.combine)}{qp}"
+    return f"{show_launch(bucket.dispatch)}/{show_launch(bucket.combine)}{qp}"
 
 
-def _show(launch: Launch) -> str:
+def show_launch(launch: Launch) -> str:
     rdma = f"({launch.rdma_blocks} RDMA)" if launch.rdma_blocks else ""
     return f"{launch.blocks or '?'}{rdma}x{launch.warps or '?'}"

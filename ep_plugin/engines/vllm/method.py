@@ -13,21 +13,24 @@ from vllm.model_executor.utils import set_weight_attrs
 from ep_plugin.engines.vllm.declaration import declare_kernel
 from ep_plugin.engines.vllm.runtime import Runtime
 from ep_plugin.experts import ExpertMatrix, Experts
+from ep_plugin.experts.tilings import Tuned
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.options import Options
 
 
 class PluginMethod(FusedMoEMethodBase):
-    # Both are set once the weights are loaded.
+    # These are set once the weights are loaded.
     moe_kernel: Any
     _routed: RoutedLayer
+    _tuned: tuple[Tuned, ...] = ()
 
     def __init__(self, config: Any, options: Options, moe: Any, weight_format: str) -> None:
         super().__init__(moe)
         self._runtime = Runtime.of(config, options)
         self._format = weight_format
         self._dispatches: bool = moe.moe_parallel_config.use_all2all_kernels
+        self._runtime.check_profile(self._dispatches)
         # The logical expert that each physical one is loaded with.
         self.initial_experts: list[int] = EplbState.build_initial_global_physical_to_logical_map(
             moe.num_logical_experts, moe.num_experts - moe.num_logical_experts
@@ -45,7 +48,7 @@ class PluginMethod(FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.moe_kernel is None:  # not again when weights are reloaded
-            self._routed = self._runtime.add_layer(
+            self._routed, self._tuned = self._runtime.add_layer(
                 layer.layer_name, self.moe, self._experts(layer), self._dispatches, self._format
             )
             self.moe_kernel = declare_kernel(self.moe, output_is_reduced=self._dispatches)
@@ -118,4 +121,5 @@ class TensorMethod(PluginMethod):
             ExpertMatrix(layer.w2_weight, self._format, layer.w2_weight_scale_inv if fp8 else None),
             layer.expert_map,
             self.moe.swiglu_limit,
+            tuned=self._tuned,
         )

@@ -15,8 +15,10 @@ from ep_plugin.engines.vllm.lifecycle import Lifecycle
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.seam import same_engine
 from ep_plugin.experts import Experts
+from ep_plugin.experts.tilings import Tuned
 from ep_plugin.layer import RoutedLayer
-from ep_plugin.metrics.exporter import start_exporter
+from ep_plugin.metrics import profile as profile_metric
+from ep_plugin.metrics.exporter import export_constant, start_exporter
 from ep_plugin.ops import extension
 from ep_plugin.ops.timers import Timers
 from ep_plugin.options import Options
@@ -24,6 +26,10 @@ from ep_plugin.self_check import self_check
 from ep_plugin.transports import Connection, Deadline, Shape, connect
 from ep_plugin.transports.heartbeat import Heartbeat
 from ep_plugin.transports.ranks import Ranks
+from ep_plugin.transports.selection import select_profile
+from ep_plugin.tuned_tiles import as_tuned, expert_key, prove_tiles
+from ep_plugin.tuning.choice import Choice, choose
+from ep_plugin.tuning.files import profile_path
 
 logger = logging.getLogger(__name__)
 
@@ -53,15 +59,24 @@ class Runtime:
             "engine": str(config.parallel_config.data_parallel_index),
         }
         self._connections: dict[tuple[Shape, tuple[int, ...], bool], Connection] = {}
-        self._checked: set[object] = set()
+        self._checked: dict[object, tuple[Tuned, ...]] = {}
+        self._profile_checked = False
+        self._reported: set[Choice] = set()
         self._timers: Timers | None = None
         self._activity = Activity(config, on_shutdown=self._say_goodbye)
         self._heartbeat: Heartbeat | None = None
 
+    def check_profile(self, dispatches: bool) -> None:
+        """Called on all ranks as they build a layer, so that a bad file costs no weight loading."""
+        if not self._profile_checked:
+            select_profile(self._options, self._ranks() if dispatches else None)
+            self._profile_checked = True
+
     def add_layer(
         self, name: str, moe: Any, experts: Experts, dispatches: bool, weight_format: str
-    ) -> RoutedLayer:
-        """Called on all ranks in the same order, before vLLM sizes its KV cache."""
+    ) -> tuple[RoutedLayer, tuple[Tuned, ...]]:
+        """Called on all ranks in the same order, before vLLM sizes its KV cache. Also gives the
+        profile's tilings for these experts."""
         device = experts.gate.data.device
         capacity = -(-moe.max_num_tokens // moe.sp_size)  # TP ranks share their engine's batch
         shape = Shape(
@@ -88,26 +103,51 @@ class Runtime:
             if self._heartbeat is not None:
                 self._heartbeat.watch(connection.transport.progress, connection.transport.long_wait)
             self._announce(connection, moe, experts, weight_format)
-        transport = self._connections[key].transport
+        connection = self._connections[key]
+        transport = connection.transport
 
         number = re.search(r"\d+", name)
         index = int(number[0]) if number else 0
         matrices = [(m.format, m.rows, m.cols) for m in (experts.gate, experts.up, experts.down)]
         variant = (key, *matrices, experts.swiglu_limit is None)
         if variant not in self._checked:
+            choices = self._choose(connection, moe, experts)
             experts.compile(shape.dtype, shape.topk, capacity * moe.ep_size, transport.buffers())
             self_check(index, experts, transport, ranks, replay=self.lifecycle.captures)
-            self._checked.add(variant)
+            spans = [span for choice in choices for span in choice.tiles]
+            if self._options.profile is not None:
+                file = profile_path(self._options.profile)
+                prove_tiles(index, experts, spans, transport, ranks, file)
+            self._checked[variant] = tuple(as_tuned(s, connection.keys[0].ranks) for s in spans)
 
         if self._timers is None:
             self._timers = Timers(device, self._options.metrics_enabled)
             if self._options.metrics_enabled:
-                # Under TP alone vLLM's ep_rank is 0 on every worker, and their series would merge.
-                rank = moe.ep_rank if moe.use_ep else moe.tp_rank
-                labels = self._labels | {"ep_rank": str(rank)}
+                labels = self._rank_labels(moe)
                 read, note = self._timers.read, self._activity.note_counters
                 start_exporter(lambda: note(read()), labels, transport.timed_phases)
-        return RoutedLayer(index, transport, self._timers)
+        return RoutedLayer(index, transport, self._timers), self._checked[variant]
+
+    def _choose(self, connection: Connection, moe: Any, experts: Experts) -> tuple[Choice, ...]:
+        """Also says in the log and the metrics what became of the profile."""
+        profile, plans = connection.profile, connection.transport.plans
+        choices = choose(self._options, connection.keys, plans, profile, expert_key(experts))
+        for choice in choices:
+            if choice in self._reported:
+                continue
+            self._reported.add(choice)
+            if self._options.metrics_enabled:
+                status = profile_metric.status_labels(profile.name if profile else "", choice)
+                labels = self._rank_labels(moe) | status
+                export_constant(profile_metric.NAME, profile_metric.HELP, labels)
+            if profile is not None and not (moe.ep_rank or moe.tp_rank):
+                level = logging.WARNING if choice.differing else logging.INFO
+                logger.log(level, "ep-plugin: %s", choice)
+        return choices
+
+    def _rank_labels(self, moe: Any) -> dict[str, str]:
+        # Under TP alone vLLM's ep_rank is 0 on every worker, and their series would merge.
+        return self._labels | {"ep_rank": str(moe.ep_rank if moe.use_ep else moe.tp_rank)}
 
     def _say_goodbye(self) -> None:
         if self._heartbeat is not None:

@@ -89,7 +89,9 @@ class GgufExpertsMethod(PluginMethod):
             )
             for role, shape in self._shapes.items()
         )
-        return Experts(gate, up, down, layer.expert_map, self.moe.swiglu_limit, self._grouped_mmid)
+        return Experts(
+            gate, up, down, layer.expert_map, self.moe.swiglu_limit, self._grouped_mmid, self._tuned
+        )
 
 
 def _shared_filler(size: int, device: torch.device) -> Tensor:

@@ -1,0 +1,150 @@
+"""`ep-plugin profiles list` and `show`: what profiles hold."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+from msgspec.structs import asdict, astuple
+from typer import Argument, Option
+
+from ep_plugin.cli import flags
+from ep_plugin.cli.output import print_document
+from ep_plugin.cli.profiles_input import Named, as_input_error, one_profile
+from ep_plugin.tuning import Bucket, Key, Launch, Profile
+from ep_plugin.tuning.files import load_profile, profile_path, shipped_profiles
+from ep_plugin.tuning.plans import show_bucket
+from ep_plugin.tuning.profile import Entry, LaunchRange, Range, TileRange
+from ep_plugin.tuning.settings import Tiles
+
+_TITLES = ("wire", "family", "capacity", "tokens", "verdict", "reference us", "candidate us")
+
+
+class Summary(msgspec.Struct):
+    name: str
+    path: str
+    measured_by: str | None
+    hardware: list[str]
+    shared_gpu: bool
+    models: list[str]
+    entries: int
+    accepted: int  # ranges
+    rejected: int
+
+    def __str__(self) -> str:
+        credit = f", measured by {self.measured_by}" if self.measured_by else ""
+        return (
+            f"{self.name}: {', '.join(self.models)} on {'; '.join(self.hardware)}\n"
+            f"  {self.entries} entries, with {self.accepted} accepted and {self.rejected} rejected "
+            f"ranges{credit}\n  {self.path}"
+        )
+
+
+def list_profiles(
+    files: Annotated[
+        list[str] | None, Argument(help="Profiles of your own.", show_default="the shipped ones")
+    ] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """List the shipped profiles, or the given ones."""
+    with as_input_error():
+        found = [_summarize(load_profile(name), name) for name in files or shipped_profiles()]
+    if as_json:
+        print_document({"profiles": found})
+    else:
+        print(*found, sep="\n")
+
+
+def show(
+    name: Named = None,
+    profile: flags.Profile = None,
+    plot: Annotated[Path | None, Option(help="Also draw its times into this image.")] = None,
+    as_json: flags.Json = False,
+) -> None:
+    """Check a profile, and print its provenance, verdicts and settings."""
+    name = one_profile(name, profile)
+    with as_input_error():
+        loaded = load_profile(name)
+    if plot is not None:
+        from ep_plugin.bench.tuner.plot import plot_profile
+
+        plot_profile(loaded, plot)
+    if as_json:
+        print_document(loaded)
+        return
+
+    print(_summarize(loaded, name))
+    if loaded.description:
+        print(f"\n{loaded.description}")
+    print()
+    for field, value in asdict(loaded.provenance).items():
+        if value:
+            print(f"{field}: {', '.join(map(str, value)) if isinstance(value, tuple) else value}")
+    groups: dict[str, list[Sequence[object]]] = {}
+    for entry in loaded.entries:
+        key = entry.key
+        layer = f"hidden {key.hidden}, top-{key.topk}, {key.experts_per_rank} experts on each rank"
+        groups.setdefault(f"{entry.model} ({layer}) on {show_hardware(key)}", []).extend(
+            _rows(entry)
+        )
+    for title, rows in groups.items():
+        print(f"\n{title}")
+        _print_columns([(*_TITLES, "settings"), *rows])
+
+
+def show_hardware(key: Key) -> str:
+    if key.ranks_per_gpu > 1:
+        place = f"{key.ranks_per_gpu} sharing one GPU, so never for a GPU to each rank"
+    else:
+        place = f"{key.gpus_per_node} on each node"
+    return f"{key.gpu}, {key.transport}, {key.ranks} rank(s), {place}"
+
+
+def show_tiles(tiles: Tiles) -> str:
+    gate_up, down = (",".join(map(str, astuple(tile))) for tile in (tiles.gate_up, tiles.down))
+    return f"gate_up={gate_up} down={down}"
+
+
+def _summarize(profile: Profile, name: str) -> Summary:
+    entries = profile.entries
+    ranges: list[Range] = [r for entry in entries for r in entry.launches]
+    ranges += [r for entry in entries for experts in entry.experts for r in experts.ranges]
+    accepted = sum(r.accepted for r in ranges)
+    return Summary(
+        profile.name,
+        str(profile_path(name)),
+        profile.provenance.measured_by,
+        list(dict.fromkeys(show_hardware(entry.key) for entry in entries)),
+        any(entry.key.ranks_per_gpu > 1 for entry in entries),
+        list(dict.fromkeys(entry.model for entry in entries)),
+        len(entries),
+        accepted,
+        len(ranges) - accepted,
+    )
+
+
+def _rows(entry: Entry) -> Iterator[Sequence[object]]:
+    ranges: list[tuple[LaunchRange | TileRange, str]] = []
+    for span in entry.launches:
+        bucket = Bucket(span.dispatch or Launch(), span.combine or Launch(), num_qp=span.num_qp)
+        ranges.append((span, show_bucket(bucket) if span.has_settings else "the lookup's"))
+    for experts in entry.experts:
+        layer = f"for {experts.num_experts} {experts.format} experts of {experts.intermediate}"
+        ranges += [
+            (r, f"{show_tiles(r.tiles) if r.tiles else 'built-in tiles'} {layer}")
+            for r in experts.ranges
+        ]
+    start = entry.key.wire, entry.key.family, entry.key.capacity
+    if not ranges:
+        yield *start, "-", "-", "-", "-", "none"
+    for r, settings in ranges:
+        times = ("-" if us is None else f"{us:.1f}" for us in (r.reference_us, r.candidate_us))
+        verdict = "accepted" if r.accepted else "rejected"
+        yield *start, f"{r.min_tokens}-{r.max_tokens}", verdict, *times, settings
+
+
+def _print_columns(rows: list[Sequence[object]]) -> None:
+    """Never wrapped, so that a row can be found with grep."""
+    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
+    for *cells, last in rows:
+        print(*(str(cell).rjust(n) for cell, n in zip(cells, widths, strict=False)), last, sep="  ")

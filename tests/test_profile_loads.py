@@ -1,0 +1,127 @@
+"""A profile at load: the ranks agree on it, and its launches and tiles run."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from msgspec import structs
+from support import oracle
+from support.cluster import HIDDEN, TOPK, Model
+from support.profiles import TILES, entry, launches, write
+from test_transports import Lines
+
+from ep_plugin.errors import LoadError
+from ep_plugin.experts import Experts, tiled
+from ep_plugin.ops import peer
+from ep_plugin.ops.timers import UNTIMED
+from ep_plugin.transports import Shape
+from ep_plugin.transports.local import LocalTransport
+from ep_plugin.tuned_tiles import as_tuned, prove_tiles
+from ep_plugin.tuning import Key
+from ep_plugin.tuning.choice import TileSpan
+from ep_plugin.tuning.settings import Tile, Tiles
+
+PEER = Key("cpu", "peer", 2, 2, HIDDEN, TOPK, 2, "bf16", "ll", 16)
+COLLECTIVE = structs.replace(PEER, transport="collective")
+FIELD = "entries[0].experts[0].ranges[1].tiles"
+
+
+def unequal_files(rank, folder):
+    path = folder / f"on-host-{rank.index}.json"
+    given = rank.given(profile=str(path), require_profile=True)
+    if rank.index == 0:
+        write(path, entry(COLLECTIVE))
+    with pytest.raises(LoadError, match=r"on rank 1: .*on-host-1.json\" cannot be read"):
+        Model(given)
+    write(path, entry(COLLECTIVE), seeds=(rank.index,))
+    with pytest.raises(LoadError, match=r"differ in the profile's content: mine \(digest \w+\) on"):
+        Model(given)
+    with pytest.raises(LoadError, match=r"on rank 0, none on rank 1"):
+        Model(rank.given(profile=None if rank.index else str(path)))
+
+    log = Lines()
+    write(path, entry(COLLECTIVE), nic="Thor2")
+    with mock.patch("ep_plugin.tuning.environment.nic", lambda: ["Thor2", "Pollara"][rank.index]):
+        Model(given)
+    with pytest.raises(LoadError, match=r"require_profile is set, .* has capacity 16, not 17"):
+        Model(given, capacity=17)
+    return log.lines
+
+
+def test_ranks_agree_on_the_content_and_not_the_path(cluster, tmp_path):
+    first, second = cluster("collective-cpu").run(unequal_files, tmp_path)
+    assert "on rank 1, profile mine was measured with another NIC Thor2 (here: Pollara)" in first[0]
+    assert not second
+
+
+def tuned_launches(rank, folder):
+    path = folder / f"{rank.index}.json"
+    given = rank.given(profile=write(path, entry(PEER, launches(3, 8, 2, 1))), geometry=None)
+    model = Model(given)
+    with mock.patch.object(peer, "peer_dispatch", wraps=peer.peer_dispatch) as dispatch:
+        for bound in (2, 3, 8, 9):
+            model.check(*model.batch(2), bound=bound)
+    assert [call.args[12][1:] for call in dispatch.mock_calls] == [[4, 16], [2, 1], [2, 1], [4, 16]]
+
+    write(path, entry(PEER, launches(3, 8, 100_000)))
+    with pytest.raises(LoadError, match=r"This GPU holds \d+ of those") as error:
+        Model(given)
+    assert f"{path}: `entries[0].launches`" in str(error.value)
+
+
+def test_a_range_reaches_the_kernels_and_a_device_limit_names_the_file(cluster, tmp_path):
+    cluster("peer-wave32").run(tuned_launches, tmp_path)
+
+
+def alone(kind, device):
+    matrices = oracle.random_experts(8, 256, 128, kind, device)
+    return Experts(*matrices), LocalTransport(Shape(256, 2, 8, 64, torch.bfloat16))
+
+
+def test_tiles_that_do_not_compile_or_compute_stop_the_load_with_file_and_field(tmp_path):
+    experts, transport = alone(torch.bfloat16, "cpu")
+    arguments = 3, experts, [TileSpan(5, 9, TILES, FIELD)], transport, None, tmp_path
+    prove_tiles(*arguments)
+    run = Experts.run
+
+    def wrong_if_tuned(self, x, weights, ids, out, *rest):
+        run(self, x, weights, ids, out, *rest)
+        out.mul_(2 if self.tuned else 1)
+
+    for name, fault, message in [
+        ("compile", mock.Mock(side_effect=Exception("out of resource")), "out of resource"),
+        ("run", wrong_if_tuned, "the self-check of layer 3 over local failed"),
+    ]:
+        with mock.patch.object(Experts, name, fault), pytest.raises(LoadError) as error:
+            prove_tiles(*arguments)
+        assert f"profile {tmp_path}: `{FIELD}`" in str(error.value) and message in str(error.value)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [torch.bfloat16, "fp8"])
+def test_a_profiles_tiles_run_in_their_range_and_nowhere_else(kind, tmp_path):
+    experts, transport = alone(kind, "cuda")
+    span = TileSpan(5, 9, TILES, FIELD)
+    prove_tiles(3, experts, [span], transport, None, tmp_path)
+    experts = replace(experts, tuned=(as_tuned(span, 1),))
+    theirs = [list(structs.astuple(tile)) for tile in (TILES.gate_up, TILES.down)]
+    for tokens in (4, 5, 9, 10):
+        x, weights, ids = oracle.random_batch(tokens, 256, 8, 2, torch.bfloat16, device="cuda")
+        out = torch.empty_like(x)
+        with mock.patch.object(tiled, "grouped_matmul", wraps=tiled.grouped_matmul) as matmul:
+            experts.run(x, weights, ids, out, UNTIMED)
+        assert ([call.args[-2] for call in matmul.mock_calls] == theirs) == (5 <= tokens <= 9)
+        wanted = oracle.moe(x, experts.gate, experts.up, experts.down, weights, ids)
+        oracle.assert_rows_close(out, wanted, kind)
+
+
+@pytest.mark.gpu
+def test_tiles_that_outgrow_shared_memory_stop_the_load(tmp_path):
+    huge = Tile(16, 256, 128, 8, 8)  # two matrices of 64 KiB, several times over
+    experts = Experts(*oracle.random_experts(8, 2048, 256, torch.bfloat16, "cuda"))
+    transport = LocalTransport(Shape(2048, 2, 8, 64, torch.bfloat16))
+    with pytest.raises(LoadError, match=r"ranges\[1\].tiles` cannot be used here.*do not compile"):
+        prove_tiles(
+            3, experts, [TileSpan(1, 9, Tiles(huge, huge), FIELD)], transport, None, tmp_path
+        )

@@ -1,0 +1,188 @@
+"""`ep-plugin profiles list`, `show`, `resolve` and `export`."""
+
+import json
+import shlex
+import sys
+
+import pytest
+import torch
+import typer
+from msgspec.structs import replace
+from support import commands
+from support.profiles import KEY, SHIPPED, TILES, entry, launches, tiled, write
+from support.toolchains import ROOT, run
+
+from ep_plugin.bench.errors import InputError
+from ep_plugin.cli import output
+from ep_plugin.cli.profiles import profiles
+from ep_plugin.ops.device import Device
+from ep_plugin.options import read_options
+from ep_plugin.transports import Shape
+from ep_plugin.transports.choice import choose_wire
+from ep_plugin.transports.connect import make_keys, make_plans
+from ep_plugin.transports.topology import Topology
+
+STUDY = f"--profile {SHIPPED} --gpu MI308X --transport mori --ranks 16 --gpus-per-node 8 --model r1"
+SHARED = replace(KEY, gpu="NVIDIA H200", ranks=2, gpus_per_node=1, experts_per_rank=128)
+SHARED = replace(SHARED, ranks_per_gpu=2, wire="fp8", capacity=64)
+LEFT = {"blocks": None, "rdma_blocks": None, "warps": None}
+
+
+@pytest.fixture
+def say(capsys, monkeypatch):
+    """say(line) is what the command printed, parsed under --json."""
+
+    def call(line):
+        monkeypatch.setattr(output, "_answered", False)
+        typer.main.get_command(profiles)(shlex.split(line), standalone_mode=False)
+        text = capsys.readouterr().out
+        return json.loads(text) if "--json" in line else text
+
+    return call
+
+
+@pytest.fixture
+def tuned(tmp_path, monkeypatch):
+    """As the tuner leaves one, for two ranks on one GPU. Its path is relative."""
+    monkeypatch.chdir(tmp_path)
+    tiles = tiled(256, 2048, "fp8_block", (1, 8, TILES))
+    prefill = entry(replace(SHARED, family="ht", capacity=1024), launches(65, 1024, 48))
+    write(tmp_path / "it's mine.json", entry(SHARED, launches(1, 8, 24), tiles), prefill)
+    return shlex.quote("it's mine.json")
+
+
+def test_the_commands_need_no_torch():
+    code = f"""
+import sys
+from ep_plugin.cli.app import app
+for line in ("list", "show {SHIPPED}", "resolve {STUDY} --capacity 4",
+             "export {STUDY} --wire fp8 --family ll --capacity 4"):
+    app(["profiles", *line.split()], standalone_mode=False)
+print("torch" in sys.modules)
+"""
+    assert run(sys.executable, "-c", code, cwd=ROOT).split().count("False") == 1
+
+
+def test_a_bad_file_gets_one_message(tmp_path):
+    (tmp_path / "cut.json").write_text('{"format_version": 1, "na')
+    message = commands.run("profiles", "show", tmp_path / "cut.json", "--json").error(2)
+    assert message.startswith(f"profile {tmp_path}/cut.json is truncated")
+
+
+def test_list_and_show(say, tuned):
+    (shipped,) = say("list --json")["profiles"]
+    assert (shipped["name"], shipped["accepted"], shipped["rejected"]) == (SHIPPED, 62, 34)
+    assert not shipped["shared_gpu"] and "sharing" not in say("list")
+    assert "2 sharing one GPU" in say(f"list {tuned}")
+    shown = say(f"show {tuned}")
+    assert "2 sharing one GPU" in shown and "24x4/24x4" in shown and "down=32,64,128,4,2,1" in shown
+    study = say(f"show {SHIPPED}")
+    assert "We have not repeated" in study and study.count("the lookup's") == 34
+    assert len(say(f"show --profile {SHIPPED} --json")["entries"]) == 96
+
+
+def test_resolve_a_hit_a_rejected_point_and_a_miss(say):
+    hit, measured, miss = (
+        say(f"resolve {STUDY} --wire bf16 --family ll --capacity {n} --json") for n in (4, 64, 60)
+    )
+    assert (hit["source"], hit["outcome"], hit["num_qp"]) == ("profile", "hit", 1)
+    assert hit["dispatch"] == {"blocks": 80, "rdma_blocks": 53, "warps": 4}
+    assert hit["combine"] == {"blocks": 64, "rdma_blocks": 42, "warps": 4}
+    for left in (measured, miss):
+        assert (left["source"], left["num_qp"]) == ("default", None)
+        assert left["dispatch"] == left["combine"] == LEFT
+    assert measured["outcome"] == "measured" and "rejected" in measured["reason"]
+    assert (miss["outcome"], miss["differing"]) == ("miss", ["capacity"])
+    assert "capacities on offer: 4, 16, 64, 256, 1024, 4096, 8192, 16384" in miss["reason"]
+
+
+def test_resolve_follows_the_step_and_the_overrides(say):
+    line = f"resolve {STUDY} --capacity 4096 --json"
+    prefill, decode = say(line), say(f"{line} --tokens 4")
+    assert (prefill["family"], prefill["source"], prefill["num_qp"]) == ("ht", "profile", 8)
+    assert (decode["family"], decode["outcome"], decode["dispatch"]) == ("ll", "miss", LEFT)
+    assert [family["key"]["wire"] for family in decode["families"]] == ["fp8", "fp8"]
+    assert say(f"{line} --tokens 4 --ll-max-tokens 256 --require-profile")["num_qp"] == 1
+    changed = say(f"""{line} --geometry '{{"num_qp": 2}}'""")
+    assert (changed["source"], changed["num_qp"]) == ("override", 2)
+    assert changed["dispatch"] == prefill["dispatch"]
+
+
+def test_a_shared_gpu_matches_only_a_shared_gpu(say, tuned):
+    line = f"resolve --profile {tuned} --gpu h200 --ranks 2 --model r1 --capacity 64"
+    hit = say(f"{line} --transport peer --gpus-per-node 1 --tokens 8 --json")
+    assert (hit["dispatch"]["blocks"], hit["tiles"]["down"]["features"]) == (24, 64)
+    text = say(f"{line} --ranks-per-gpu 2")
+    assert "1-8 tokens: geometry=24x4/24x4\n  9-64 tokens: geometry=32x16/32x16" in text
+    real = say(f"{line} --transport peer --gpus-per-node 8 --json")
+    assert (real["source"], real["differing"]) == ("table", ["gpus_per_node", "ranks_per_gpu"])
+
+
+def test_resolve_without_a_profile_says_what_it_assumed(say):
+    line = "resolve --transport peer --ranks 8 --model v2-lite --capacity 64 --json"
+    known, unknown = say(f"{line} --gpu MI300X"), say(f"{line} --gpu Z9")
+    assert (known["dispatch"]["blocks"], known["outcome"]) == (256, "none")
+    assert "assumed" not in known["reason"] and "assumed 80 compute units" in unknown["reason"]
+    assert say(f"{line} --gpu Z9 --compute-units 20")["dispatch"]["blocks"] == 16
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (f"resolve {STUDY} --capacity 512 --require-profile", "has capacity 256, not 512"),
+        (f"resolve {STUDY} --capacity 4 --tokens 5", "over --capacity 4"),
+        (f"resolve {STUDY} --capacity 4 --format int3", "--format int3 is unknown"),
+        (f"resolve {STUDY} --capacity 4 --gpu ' '", "names no GPU"),
+        (f"resolve {STUDY} --capacity 4 --transport peer --ranks-per-gpu 1", "for one host"),
+        (f"""resolve {STUDY} --capacity 4 --transport peer --geometry '{{"num_qp": 2}}'""", "mori"),
+        ("show", "name one profile"),
+        (f"export {SHIPPED}", r"Choose one with --model \(r1, v4-flash, v4-pro\), --wire"),
+        (f"export {SHIPPED} --model v2-lite", "Use r1, v4-flash, v4-pro"),
+        (f"export {SHIPPED} --wire fp8 --capacity 512", "512 with --wire fp8. Use 4, 16, 64"),
+        (f"export {STUDY} --wire fp8 --capacity 256", r"--ll-max-tokens \(4, 16, 64\)"),
+    ],
+)
+def test_bad_input_is_named(say, line, message):
+    with pytest.raises(InputError, match=message):
+        say(line)
+
+
+def test_entries_that_were_tuned_together_are_exported_together(say, tuned, tmp_path):
+    config = say(f"export {tuned} --json")["config"]
+    assert config["max-num-batched-tokens"] == 1024
+    assert config["additional-config"]["ep_plugin"] == {
+        "profile": str(tmp_path / "it's mine.json"),
+        "transport": "peer",
+        "wire": "fp8",
+        "ll_max_tokens": 64,
+    }
+    assert say(f"export {tuned} --family ll --json")["config"]["max-num-batched-tokens"] == 64
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize("style", ["flags", "yaml"])
+@pytest.mark.parametrize("shipped", [True, False])
+def test_what_is_exported_passes_vllms_parser_and_hits(say, tuned, tmp_path, style, shipped):
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    chosen = f"{STUDY} --wire fp8 --capacity 4096 --ll-max-tokens 256" if shipped else tuned
+    text = say(f"export {chosen} --require-profile --format {style}")
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    if style == "yaml":
+        (tmp_path / "serve.yaml").write_text(text)
+        words = parser.load_config_file(str(tmp_path / "serve.yaml"))
+    else:
+        words = shlex.split(text)
+    given = parser.parse_args(words)
+    assert given.enable_expert_parallel
+
+    options, size = read_options(given.additional_config), given.data_parallel_size
+    gpu = Device("AMD Instinct MI308X", "gfx942", 80) if shipped else Device("H200", "sm_90", 132)
+    hosts = tuple(str(rank // (given.data_parallel_size_local or size)) for rank in range(size))
+    topology = Topology(hosts, tuple(str(rank * shipped) for rank in range(size)))
+    shape = Shape(7168, 8, 256, given.max_num_batched_tokens, torch.bfloat16)
+    shape = choose_wire(options.wire, shape, gpu, fp8_experts=False)
+    owners = [expert * size // 256 for expert in range(256)]
+    keys = make_keys(options, options.transport, shape, gpu, topology, owners)
+    assert [plan.resolved.source for plan in make_plans(options, keys, gpu)] == ["profile"] * 2
