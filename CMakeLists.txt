@@ -1,6 +1,7 @@
 cmake_minimum_required(VERSION 3.24)
 project(ep_plugin LANGUAGES NONE)
 
+include(cmake/commit.cmake)
 include(cmake/backend.cmake)
 message(STATUS "ep-plugin: back end: ${EP_BACKEND} (${EP_BACKEND_REASON})")
 if(EP_BACKEND STREQUAL "none")

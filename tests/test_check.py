@@ -207,7 +207,7 @@ R1 |= {"moe_intermediate_size": 2048, "quantization_config": {"quant_method": "f
 def test_a_folder_gives_the_same_shape_as_its_preset(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(R1), "utf-8-sig")
     assert find_model(str(tmp_path)) == Model(str(tmp_path), 7168, 256, 8, 2048, True)
-    assert PRESETS["r1"] == Model("r1", 7168, 256, 8, 2048, True)
+    assert PRESETS["r1"] == Model("r1", 7168, 256, 8, 2048, True, groups=8, topk_groups=4)
 
 
 @pytest.mark.parametrize(

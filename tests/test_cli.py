@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from support.commands import COMMAND, finish, on_two_hosts, run, started, wait_for_line
+from support.commands import COMMAND, finish, on_hosts, run, started, wait_for_line
 
 from ep_plugin.cli.check import default_tokens
 from ep_plugin.options import Options
@@ -125,7 +125,7 @@ def test_a_signal_leaves_no_rank_behind(number):
 
 
 def test_two_hosts_under_torchrun():
-    first, second = on_two_hosts(2, *QUICK, "--model", "r1", "--ranks", "4")
+    first, second = on_hosts(2, 2, *QUICK, "--model", "r1", "--ranks", "4")
     report = passed(first)
     assert (second.status, second.stdout) == (0, "")
     assert (report["ranks"], report["hosts"], report["wire"]) == (4, 2, "fp8")
@@ -135,7 +135,7 @@ def test_two_hosts_under_torchrun():
 
 
 def test_a_fault_on_the_second_host_fails_both():
-    first, second = on_two_hosts(1, *QUICK, planted="swapped_return")
+    first, second = on_hosts(2, 1, *QUICK, planted="swapped_return")
     assert first.status and second.status and second.stdout == ""
     assert first.document["ok"] is False and first.document["mismatch"]["phase"] == "combine"
     assert first.messages == second.messages == [f"ep-plugin: {first.document['error']}"]
@@ -145,7 +145,7 @@ def test_serving_imports_no_command():
     package = Path(__file__).parents[1] / "ep_plugin"
     commands = {package / "bench", package / "cli"}
     for path in package.rglob("*.py"):
-        if path.parent not in commands and path.name != "__main__.py":
+        if not commands & set(path.parents) and path.name != "__main__.py":
             text = path.read_text()
             assert "ep_plugin.bench" not in text and "ep_plugin.cli" not in text, path
 

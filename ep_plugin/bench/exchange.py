@@ -53,8 +53,11 @@ class Exchange:
         self._tokens = torch.arange(self.sent, device=device)
         self._inputs = self._own_rows(slice(None)), weights.to(device), ids.to(device)
 
-    def run(self, layer: int) -> None:
-        delivery = self._transport.dispatch(*self._inputs, Step(layer, self.case.tokens))
+    def dispatch(self, layer: int) -> None:
+        self._delivery = self._transport.dispatch(*self._inputs, Step(layer, self.case.tokens))
+
+    def work(self) -> None:
+        delivery = self._delivery
         self._layout = self._check_layout(delivery)
         if self._layout is None:
             # Copied at once, as the experts would read them: what arrives later is too late.
@@ -64,7 +67,15 @@ class Exchange:
             self._got_scales = None if delivery.scales is None else delivery.scales.clone()
             self._live = (self._owner_of(self._got_ids) == self.rank).any(1)
             self._run_experts(delivery.results)
-        self._out = self._transport.combine(delivery).clone()
+
+    def combine(self) -> None:
+        self._out: Tensor = self._transport.combine(self._delivery)
+
+    def run(self, layer: int) -> None:
+        self.dispatch(layer)
+        self.work()
+        self.combine()
+        self._out = self._out.clone()  # the next layer may overwrite it
 
     def verify(self) -> Mismatch | None:
         return self._layout or self._verify_dispatch() or self._verify_combine()

@@ -1,5 +1,6 @@
 """Starts ranks on this host, or takes the place that torchrun gave this process."""
 
+import itertools
 import os
 from collections.abc import Callable
 from functools import partial
@@ -16,6 +17,8 @@ from ep_plugin.bench.world import World, join
 from ep_plugin.options import Options
 
 T = TypeVar("T")
+
+_launches = itertools.count()
 
 
 def count_gpus(device: str, options: Options) -> int:
@@ -41,6 +44,7 @@ def launch(
     show: Callable[[Progress], None],
 ) -> T:
     """Runs `job` in a fresh process for each rank. Returns the result of this host's first."""
+    number = next(_launches)
 
     def run(place: Place, link: Link) -> T:
         device = torch.device(f"cuda:{place.local_rank % num_gpus}" if num_gpus else "cpu")
@@ -48,7 +52,7 @@ def launch(
             os.environ.update({f"{name}_SOCKET_IFNAME": "lo" for name in ("GLOO", "NCCL", "MORI")})
             if "OMP_NUM_THREADS" not in os.environ:
                 torch.set_num_threads(max(1, torch.get_num_threads() // num_ranks))
-        return job(join(place, device, options, link.send))
+        return job(join(place, device, options, link.send, number))
 
     with TemporaryDirectory(prefix="ep-plugin-") as folder:
         store = f"file://{Path(folder, 'store')}"

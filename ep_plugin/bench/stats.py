@@ -26,23 +26,26 @@ class Stats(msgspec.Struct, frozen=True):
     p95_us: float
     p99_us: float
     rank_max_p95_us: float  # of the slowest rank
-    gb_per_s: float  # one rank's bytes over the mean
+    gb_per_s: float  # a rank's bytes over its mean
     samples_us: Samples
 
     @classmethod
-    def of(cls, samples: Samples, bytes_per_rank: float = 0) -> Self:
+    def of(cls, samples: Samples, bytes_per_rank: float | Sequence[float] = 0) -> Self:
         def average(statistic: Callable[[list[float]], float]) -> float:
             return fmean(map(statistic, samples))
 
-        mean = average(fmean)
+        if not isinstance(bytes_per_rank, Sequence):
+            bytes_per_rank = [bytes_per_rank] * len(samples)
+        means = map(fmean, samples)
+        rates = [n / us / 1e3 if us else 0.0 for n, us in zip(bytes_per_rank, means, strict=True)]
         return cls(
-            mean_us=mean,
+            mean_us=average(fmean),
             min_us=average(min),
             p50_us=average(lambda own: quantile(own, 0.5)),
             p95_us=average(lambda own: quantile(own, 0.95)),
             p99_us=average(lambda own: quantile(own, 0.99)),
             rank_max_p95_us=max(quantile(own, 0.95) for own in samples),
-            gb_per_s=bytes_per_rank / mean / 1e3 if mean else 0.0,
+            gb_per_s=fmean(rates),
             samples_us=samples,
         )
 

@@ -1,12 +1,13 @@
 """Ranks of the peer transport as streams of one GPU, which run side by side as processes cannot.
 
-Set CUDA_DEVICE_MAX_CONNECTIONS=32 before CUDA starts: two streams on one hardware queue would wait
+Put QUEUES in the environment before the driver starts: two streams on one hardware queue would wait
 for each other until the deadline. So would a kernel that is loaded while another one spins.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import TypeVar
 
 import torch
@@ -15,11 +16,14 @@ from ep_plugin.bench.routings import place_experts
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.transports import Deadline, Shape
-from ep_plugin.transports.connect import make_keys, make_plans
+from ep_plugin.transports.connect import Replan, make_keys, make_plans
 from ep_plugin.transports.peer import PeerTransport
 from ep_plugin.transports.topology import Topology
+from ep_plugin.tuning import Key
 
 T = TypeVar("T")
+
+QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "GPU_MAX_HW_QUEUES": "20"}
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,7 @@ class StreamRanks:
     transports: list[PeerTransport]
     streams: list[torch.cuda.Stream]
     owners: list[int]
+    keys: tuple[Key, ...]
 
     def capture(self, work: Callable[[int], T]) -> tuple[list[T], Callable[[], None]]:
         """Each rank's work(rank), and a function that replays it on all of them."""
@@ -44,13 +49,15 @@ class StreamRanks:
 
 
 @contextmanager
-def stream_ranks(shape: Shape, size: int, options: Options) -> Iterator[StreamRanks]:
+def stream_ranks(
+    shape: Shape, size: int, options: Options, replan: Replan = tuple
+) -> Iterator[StreamRanks]:
     """With linear placement, and the settings that a load would resolve."""
     device = torch.device("cuda", torch.cuda.current_device())
     owners = place_experts(shape.num_experts, size, "linear")
-    topology = Topology(("here",) * size, ("one",) * size)
-    gpu = describe(device)
-    plans = make_plans(options, make_keys(options, "peer", shape, gpu, topology, owners), gpu)
+    gpu, topology = describe(device), Topology(("here",) * size, ("one",) * size)
+    keys = make_keys(options, "peer", shape, gpu, topology, owners)
+    plans = replan(make_plans(options, keys, gpu))
     deadline = Deadline(options.timeout_s, options.startup_timeout_s, lambda: True)
     transports = [
         PeerTransport(shape, rank, size, owners, plans, deadline, device, ranks_per_gpu=size)
@@ -58,6 +65,13 @@ def stream_ranks(shape: Shape, size: int, options: Options) -> Iterator[StreamRa
     ]
     for transport in transports:
         transport.link([other.arena.address for other in transports])
-    yield StreamRanks(transports, [torch.cuda.Stream() for _ in transports], owners)
+    torch.cuda.synchronize()  # the other streams do not wait for the one that filled the buffers
+    yield StreamRanks(transports, streams_for(size), owners, keys)
     for transport in transports:
         transport.close()
+
+
+@cache
+def streams_for(size: int) -> list[torch.cuda.Stream]:
+    """Made once, as later ones would come round to the same hardware queues."""
+    return [torch.cuda.Stream() for _ in range(size)]

@@ -200,7 +200,7 @@ def _be_child(name: str, job: Callable[[Link], object], pipe: Connection, parent
 
 
 def _explain(name: str, error: Exception) -> Exception:
-    if isinstance(error, InputError):
+    if isinstance(error, InputError | RunError):
         return error
     if isinstance(error, LoadError | PeerLostError):
         return RunError(error.args[0])

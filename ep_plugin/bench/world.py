@@ -5,11 +5,13 @@ import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import timedelta
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
+from ep_plugin.bench.errors import InputError
 from ep_plugin.bench.supervisor import Patience, Progress
 from ep_plugin.bench.torchrun import Place
 from ep_plugin.errors import LoadError, PeerLostError
@@ -57,17 +59,35 @@ class World:
                 f"{self.options.timeout_s:g}). If the machine is only slow, raise that option."
             ) from None
 
+    def from_rank_0(self, action: Callable[[], T]) -> T:
+        """Rank 0 alone runs `action`. All get its result, or its complaint about the input."""
+        outcome: T | InputError | None = None
+        if self.ranks.rank == 0:
+            try:
+                outcome = action()
+            except InputError as error:
+                outcome = error
+        outcome = self.share(outcome)[0]
+        if isinstance(outcome, InputError):
+            raise outcome
+        return cast(T, outcome)
+
 
 def join(
     place: Place,
     device: torch.device,
     options: Options,
     tell: Callable[[Progress | Patience], None],
+    launch: int = 0,
 ) -> World:
     timeout = timedelta(seconds=max(options.startup_timeout_s, options.timeout_s))
     try:
+        store, *_ = next(rendezvous(place.rendezvous, place.rank, place.size, timeout=timeout))
+        store.set_timeout(timeout)
+        # torchrun's store outlives a launch, and still has the addresses of its ranks.
+        store = dist.PrefixStore(f"launch-{launch}", store)  # type: ignore[attr-defined]
         dist.init_process_group(
-            "gloo", place.rendezvous, timeout, world_size=place.size, rank=place.rank
+            "gloo", timeout=timeout, world_size=place.size, rank=place.rank, store=store
         )
     except RuntimeError as error:
         raise LoadError(

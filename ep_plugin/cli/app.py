@@ -9,10 +9,13 @@ import typer
 
 from ep_plugin.bench.errors import InputError, RunError
 from ep_plugin.bench.torchrun import is_first, under_torchrun
+from ep_plugin.cli.bench_dispatch import dispatch
 from ep_plugin.cli.bench_experts import experts
 from ep_plugin.cli.check import check
+from ep_plugin.cli.compare import compare
 from ep_plugin.cli.output import print_document, print_error
 from ep_plugin.cli.profiles import profiles
+from ep_plugin.cli.tune import tune
 from ep_plugin.version import installed_version
 
 LINGER_S = 3.0
@@ -22,7 +25,10 @@ _UsageError: type[Exception] = typer.BadParameter.__mro__[1]
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(check)
+app.command()(tune)
+app.command()(compare)
 bench = typer.Typer(help="Time dispatch and combine, or the experts.")
+bench.command()(dispatch)
 bench.command()(experts)
 app.add_typer(bench, name="bench")
 app.add_typer(profiles, name="profiles")

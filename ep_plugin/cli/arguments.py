@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 
 from ep_plugin.bench.errors import InputError
+from ep_plugin.bench.models import Model
 from ep_plugin.bench.torchrun import torchrun_place, under_torchrun
 from ep_plugin.errors import LoadError
 from ep_plugin.options import KEY, Options, read_options
@@ -58,3 +59,24 @@ def given_ranks(ranks: int | None) -> int | None:
             "for several hosts."
         )
     return ranks
+
+
+def check_ranks(num_ranks: int | None, model: Model, transport: str) -> None:
+    if num_ranks and num_ranks > model.num_experts:
+        raise InputError(
+            f"{num_ranks} ranks are more than the model's {model.num_experts} experts. Use fewer."
+        )
+    if num_ranks and transport != "auto" and (transport == "local") != (num_ranks == 1):
+        needs = "one rank" if transport == "local" else "two ranks or more"
+        raise InputError(
+            f"--transport {transport} needs {needs}, not {num_ranks}. Change --ranks, or use auto."
+        )
+
+
+def default_ranks(model: Model, transport: str, num_gpus: int) -> int:
+    return 1 if transport == "local" else min(max(2, num_gpus), model.num_experts)
+
+
+def check_counts(counts: tuple[int, ...] | None, capacity: int | None) -> None:
+    if counts and capacity and max(counts) > capacity:
+        raise InputError(f"--tokens {max(counts)} is over --capacity {capacity}. Raise that.")

@@ -8,66 +8,48 @@ from rich.console import Console
 from rich.table import Table
 from typer import Option
 
-from ep_plugin.bench.errors import InputError
-from ep_plugin.bench.models import PRESETS, find_model
+from ep_plugin.bench.models import find_model
 from ep_plugin.bench.report import Report, Request
 from ep_plugin.bench.torchrun import is_first
-from ep_plugin.cli.arguments import given_ranks, need_torch, parse_options, parse_tokens
+from ep_plugin.cli import flags
+from ep_plugin.cli.arguments import (
+    check_counts,
+    check_ranks,
+    default_ranks,
+    given_ranks,
+    need_torch,
+    parse_options,
+    parse_tokens,
+)
+from ep_plugin.cli.flags import DEFAULTS
 from ep_plugin.cli.output import print_document, print_error, showing_progress
 from ep_plugin.options import Options
 
-_DEFAULTS = Options()
-
 
 def check(
-    model: Annotated[
-        str, Option(help=f"A preset ({', '.join(PRESETS)}), or a model's folder.")
-    ] = "v2-lite",
-    ranks: Annotated[
-        int | None,
-        Option(
-            help="Ranks to start here.", show_default="torchrun's, or one per GPU and 2 at least"
-        ),
-    ] = None,
-    transport: Annotated[
-        Literal["auto", "local", "peer", "collective", "mori"], Option(help="As when serving.")
-    ] = "auto",
-    wire: Annotated[Literal["auto", "bf16", "fp8"], Option(help="Dispatch payload.")] = "auto",
-    family: Annotated[Literal["auto", "ll", "ht"], Option(help="Kernel family.")] = "auto",
-    device: Annotated[
-        Literal["auto", "cuda", "cpu"], Option(help="cuda is also ROCm. auto takes GPUs if it can.")
-    ] = "auto",
+    model: flags.Model = "v2-lite",
+    ranks: flags.Ranks = None,
+    transport: flags.Transport = "auto",
+    wire: flags.Wire = "auto",
+    family: flags.Family = "auto",
+    device: flags.Device = "auto",
     tokens: Annotated[
         str | None,
         Option(help="Tokens per rank, such as 1,64,513.", show_default="small, and both families"),
     ] = None,
-    capacity: Annotated[
-        int | None,
-        Option(
-            min=1, help="Tokens per rank that the buffers hold.", show_default="the most tokens"
-        ),
-    ] = None,
+    capacity: flags.Capacity = None,
     rounds: Annotated[int, Option(min=1, help="Repeats, each with new data and routes.")] = 1,
-    seed: Annotated[int, Option(help="Of all data and routes.")] = 0,
+    seed: flags.Seed = 0,
     placement: Annotated[
         Literal["linear", "round-robin"], Option(help="Of the experts on the ranks.")
     ] = "linear",
-    ll_max_tokens: Annotated[
-        int, Option(min=1, help="Where --family auto switches.")
-    ] = _DEFAULTS.ll_max_tokens,
-    geometry: Annotated[
-        str | None, Option(help='As when serving: {"dispatch": {"blocks": 32}}.')
-    ] = None,
-    timeout: Annotated[
-        float, Option(help="Longest wait for a rank, in seconds.")
-    ] = _DEFAULTS.timeout_s,
-    startup_timeout: Annotated[
-        float, Option(help="The same while the ranks connect.")
-    ] = _DEFAULTS.startup_timeout_s,
-    allow_untested: Annotated[
-        bool, Option("--allow-untested", help="Run on a MORI version that was not checked.")
-    ] = False,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON document.")] = False,
+    ll_max_tokens: flags.LlMaxTokens = DEFAULTS.ll_max_tokens,
+    profile: flags.Profile = None,
+    geometry: flags.Geometry = None,
+    timeout: flags.Timeout = DEFAULTS.timeout_s,
+    startup_timeout: flags.StartupTimeout = DEFAULTS.startup_timeout_s,
+    allow_untested: flags.AllowUntested = False,
+    as_json: flags.Json = False,
 ) -> None:
     """Check that a transport delivers every token bit for bit, and returns it to its sender."""
     shape, num_ranks = find_model(model), given_ranks(ranks)
@@ -78,29 +60,20 @@ def check(
         wire=wire,
         family=family,
         ll_max_tokens=ll_max_tokens,
+        profile=profile,
         timeout_s=timeout,
         startup_timeout_s=startup_timeout,
         allow_untested=allow_untested,
     )
-    if counts and capacity and max(counts) > capacity:
-        raise InputError(f"--tokens {max(counts)} is over --capacity {capacity}. Raise that.")
-    if num_ranks and num_ranks > shape.num_experts:
-        raise InputError(
-            f"{num_ranks} ranks are more than the model's {shape.num_experts} experts. Use fewer."
-        )
-    if num_ranks and transport != "auto" and (transport == "local") != (num_ranks == 1):
-        needs = "one rank" if transport == "local" else "two ranks or more"
-        raise InputError(
-            f"--transport {transport} needs {needs}, not {num_ranks}. Change --ranks, or use auto."
-        )
+    check_counts(counts, capacity)
+    check_ranks(num_ranks, shape, transport)
 
     need_torch()
     from ep_plugin.bench import check as checker
     from ep_plugin.bench import launcher, payload
 
     num_gpus = launcher.count_gpus(device, options)
-    if num_ranks is None:
-        num_ranks = 1 if transport == "local" else min(max(2, num_gpus), shape.num_experts)
+    num_ranks = num_ranks or default_ranks(shape, transport, num_gpus)
     counts = counts or default_tokens(options, capacity, num_gpus > 0)
     request = Request(shape, counts, capacity or max(counts), rounds, seed, placement)
     payload.check_fit(shape.hidden, request.capacity)

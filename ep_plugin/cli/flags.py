@@ -33,10 +33,13 @@ Routing = Annotated[
 Mode = Annotated[
     Literal["auto", "eager", "graph"], Option(help="auto replays a graph on GPUs, as serving does.")
 ]
-Warmup = Annotated[int, Option(min=1, max=10_000, help="Untimed rounds before each run.")]
+Warmup = Annotated[int, Option(min=1, max=200, help="Untimed rounds before each run.")]
 Rounds = Annotated[int, Option(min=1, max=10_000, help="Timed rounds of each run.")]
 LlMaxTokens = Annotated[int, Option(min=1, help="Where --family auto switches.")]
 Geometry = Annotated[str | None, Option(help='As when serving: {"dispatch": {"blocks": 32}}.')]
+ReferenceGeometry = Annotated[
+    str | None, Option(help="The geometry option that you serve with, which is then the reference.")
+]
 Profile = Annotated[str | None, Option(help="The name of a shipped profile, or a path.")]
 Timeout = Annotated[float, Option(help="Longest wait for a rank, in seconds.")]
 StartupTimeout = Annotated[float, Option(help="The same while the ranks connect.")]

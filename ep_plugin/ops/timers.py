@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -136,3 +137,33 @@ class Timers:
                     stream=self._stream.cuda_stream,
                 )
         return self._host.tolist()[_HEADER_WORDS:]
+
+
+class Marks:
+    """Moments of one stream, each read by the kernel that opens its span. That adds no launch, and
+    works in a HIP graph. On the CPU they are the host's."""
+
+    def __init__(self, device: torch.device, count: int) -> None:
+        self._host_ns = [0] * count
+        self._spans: list[Span] = []
+        if device.type == "cuda":
+            self._hz = clock_hz(device)
+            self._counters = torch.zeros((count, _WORDS), dtype=torch.int64, device=device)
+            self._spans = [Span(row) for row in self._counters]
+
+    def at_next_kernel(self, index: int) -> Span:
+        if self._spans:
+            return self._spans[index]
+        self._host_ns[index] = time.perf_counter_ns()
+        return UNTIMED
+
+    def now(self, index: int) -> None:
+        if (counters := self.at_next_kernel(index).counters) is not None:
+            stamp(counters, 0, False)
+
+    def intervals_us(self) -> list[float]:
+        """From each mark to the next. It waits for the device."""
+        ticks, hz = self._host_ns, 1e9
+        if self._spans:
+            ticks, hz = self._counters[:, _OPENED].tolist(), self._hz
+        return [round((later - earlier) / hz * 1e6, 3) for earlier, later in pairwise(ticks)]

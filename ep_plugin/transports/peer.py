@@ -13,7 +13,7 @@ from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.arena import Arena
 from ep_plugin.transports.base import Deadline, Delivery, Shape, Step, Transport
 from ep_plugin.transports.watchdog import MAX_CAPACITY, Watchdog, tag_of
-from ep_plugin.tuning import FAMILIES, Launch, Plan, plan_for
+from ep_plugin.tuning import FAMILIES, Family, Launch, Plan, plan_for
 
 _MAX_THREADS = 1024
 
@@ -163,8 +163,15 @@ class PeerTransport(Transport):
         )  # fmt: skip
 
 
-def _check_launch(launch: Launch, phase: str, plan: Plan, shape: Shape, ranks_per_gpu: int) -> None:
+def most_blocks(phase: str, family: Family, shape: Shape, warps: int, ranks_per_gpu: int) -> int:
     """Waiting blocks must leave room for those that they wait for, on a GPU that ranks share."""
+    if warps > _MAX_THREADS // extension.load().wave_size():
+        return 0
+    kernel = (phase, FAMILIES.index(family), shape.dtype, bool(shape.fp8))
+    return peer.resident_blocks(*kernel, warps) // ranks_per_gpu
+
+
+def _check_launch(launch: Launch, phase: str, plan: Plan, shape: Shape, ranks_per_gpu: int) -> None:
     given = (
         f"geometry.{phase} has {launch.blocks} blocks of {launch.warps} warps for family "
         f"{plan.family} (source: {plan.resolved.source})."
@@ -172,8 +179,7 @@ def _check_launch(launch: Launch, phase: str, plan: Plan, shape: Shape, ranks_pe
     most = _MAX_THREADS // extension.load().wave_size()
     if not launch.warps or not 1 <= launch.warps <= most:
         raise LoadError(f"{given} On this GPU use 1 to {most} warps.")
-    kernel = (phase, FAMILIES.index(plan.family), shape.dtype, bool(shape.fp8))
-    most = peer.resident_blocks(*kernel, launch.warps) // ranks_per_gpu
+    most = most_blocks(phase, plan.family, shape, launch.warps, ranks_per_gpu)
     if not launch.blocks or not 1 <= launch.blocks <= most:
         shared = f" for each of the {ranks_per_gpu} ranks on it" if ranks_per_gpu > 1 else ""
         raise LoadError(f"{given} This GPU holds {most} of those at once{shared}: use 1 to {most}.")

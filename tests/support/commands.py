@@ -50,6 +50,8 @@ class Outcome:
 @contextmanager
 def started(*args, pass_fds=(), **variables):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
+    paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     with subprocess.Popen(
         [sys.executable, *map(str, args)],
         env=environment | ENVIRONMENT | variables,
@@ -80,6 +82,15 @@ def run(*args, planted=None, **variables):
         return finish(process)
 
 
+def small_model(folder, **changes):
+    """The folder of a model that has only its configuration."""
+    config = {"hidden_size": 256, "n_routed_experts": 8, "num_experts_per_tok": 2}
+    (folder / "small").mkdir(exist_ok=True)
+    config |= {"moe_intermediate_size": 128} | changes
+    (folder / "small" / "config.json").write_text(json.dumps(config))
+    return folder / "small"
+
+
 def wait_for_line(process, text):
     seen, deadline = "", time.monotonic() + TIMEOUT_S
     while text not in seen:
@@ -88,16 +99,16 @@ def wait_for_line(process, text):
         seen += more
 
 
-def on_two_hosts(ranks_per_host, *args, planted=None):
-    """The outcomes of two torchrun agents on loopback."""
+def on_hosts(hosts, ranks_per_host, *args, planted=None, script=PLANTED):
+    """The outcomes of that many torchrun agents on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
         port, fd = listener.getsockname()[1], listener.fileno()
         agents = []
-        for host, start in enumerate(
-            [("-c", _FIRST_AGENT, port, fd), ("-m", "torch.distributed.run")]
-        ):
-            place = ["--nnodes=2", f"--node-rank={host}", f"--nproc-per-node={ranks_per_host}"]
+        for host in range(hosts):
+            start = ("-m", "torch.distributed.run") if host else ("-c", _FIRST_AGENT, port, fd)
+            place = [f"--nnodes={hosts}", f"--node-rank={host}"]
+            place += [f"--nproc-per-node={ranks_per_host}"]
             place += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
-            line = [*start, *place, *(PLANTED if planted else COMMAND), *args]
+            line = [*start, *place, *(script if planted else COMMAND), *args]
             agents.append(stack.enter_context(started(*line, pass_fds=[fd], PLANTED=planted or "")))
         return [finish(agent) for agent in agents]

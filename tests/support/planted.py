@@ -152,14 +152,16 @@ class Careless(Transport):
 
 if __name__ == "__main__":
     from ep_plugin import cli
-    from ep_plugin.bench import check, supervisor
+    from ep_plugin.bench import check, crew, supervisor
 
     def connect_and_plant(options, shape, device, ranks, mine, *rest, connect=check.connect):
         connection = connect(options, shape, device, ranks, mine, *rest)
         rank = ranks.rank if ranks else RECEIVER
-        planted = Planted(connection.transport, os.environ["PLANTED"], rank, mine, when=2)
+        planted = Planted(
+            connection.transport, os.environ["PLANTED"], rank, mine, when=2 * ("check" in sys.argv)
+        )
         return replace(connection, transport=planted)
 
-    check.connect = connect_and_plant
+    check.connect = crew.connect = connect_and_plant
     supervisor.MARGIN_S = 1 if "--ranks=1" in sys.argv else supervisor.MARGIN_S
     cli.main()

@@ -1,0 +1,88 @@
+"""On what, and with what, a measurement is made."""
+
+import re
+import subprocess
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from ep_plugin.bench.crew import Crew
+from ep_plugin.ops.device import describe
+from ep_plugin.tuning import environment
+from ep_plugin.tuning.profile import Provenance
+from ep_plugin.version import installed_version
+
+_PACKAGE = Path(__file__).parents[1]
+_DRIVERS = (
+    "/sys/module/amdgpu/version",
+    "/sys/module/nvidia/version",
+    "/proc/driver/nvidia/version",
+)
+
+
+def provenance_of(crew: Crew, transport: str) -> Provenance:
+    device, workload = crew.world.device, crew.setup.workload
+    return Provenance(
+        date=datetime.now(UTC).date().isoformat(),
+        gpu=describe(device).name,
+        fabric=_fabric(crew, transport),
+        nic=environment.nic() if crew.world.topology.num_hosts > 1 else None,
+        driver=_driver() if device.type == "cuda" else None,
+        rocm=environment.rocm_version(),
+        cuda=torch.version.cuda,
+        mori=environment.mori_version() if transport == "mori" else None,
+        torch=str(torch.__version__),
+        triton=_triton(),
+        ep_plugin=installed_version(),
+        commit=commit(),
+        seeds=(workload.seed,),
+        routing=workload.identity(),
+        mode=crew.setup.method.mode,
+    )
+
+
+def commit() -> str | None:
+    """Of the checkout that this package runs from, or else of the one that it was built from."""
+    if _output("git", "ls-files", "__init__.py"):
+        return _output("git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*")
+    recorded = _PACKAGE / "COMMIT"
+    return recorded.read_text().strip() if recorded.exists() else None
+
+
+def _fabric(crew: Crew, transport: str) -> str:
+    topology = crew.world.topology
+    if crew.setup.streams:
+        return "none: the ranks are streams of one GPU"
+    if crew.shares_gpus:
+        return "none: the ranks are processes that share GPUs"
+    if transport == "local":
+        return "none: one rank"
+    library = "gloo" if not topology.on_gpus else "RCCL" if torch.version.hip else "NCCL"
+    link = {"peer": "peer-mapped memory", "mori": "RDMA"}.get(transport, library)
+    return f"{link}, {topology.num_hosts} host(s) of {topology.gpus_per_node}"
+
+
+def _driver() -> str | None:
+    for path in filter(Path.exists, map(Path, _DRIVERS)):
+        if version := re.search(r"\d+(\.\d+)+", path.read_text()):
+            return version[0]
+    versions = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+    return versions.split()[0] if versions else None
+
+
+def _triton() -> str | None:
+    for name in ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"):
+        with suppress(metadata.PackageNotFoundError):
+            return metadata.version(name)
+    return None
+
+
+def _output(*command: str) -> str | None:
+    try:
+        done = subprocess.run(command, cwd=_PACKAGE, capture_output=True, check=True, timeout=10)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode().strip() or None

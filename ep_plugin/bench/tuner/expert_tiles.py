@@ -1,0 +1,82 @@
+"""The experts' tiles as something to tune. Ranks have like shares, so rank 0 measures alone."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import TypeVar
+
+from ep_plugin.bench.crew import Crew
+from ep_plugin.bench.stats import Samples
+from ep_plugin.bench.tuner.evidence import Choice, Point, Runs, Side, Study, Tried, first_with_same
+from ep_plugin.bench.tuner.protocol import run_trial
+from ep_plugin.bench.tuner.request import Request
+from ep_plugin.bench.tuner.tiles import SEARCH_STEPS, TileBench, default_format
+from ep_plugin.bench.workload import digest
+from ep_plugin.tuning import Key
+
+T = TypeVar("T")
+
+
+class ExpertTiles:
+    def __init__(self, request: Request, crew: Crew, wire: str) -> None:
+        self._request, self._crew, self._wire = request, crew, wire
+
+    def why_not(self) -> str | None:
+        return None if self._crew.world.device.type == "cuda" else "experts have no tiles on a CPU"
+
+    def format(self) -> str:
+        return self._on_rank_0(lambda: self._bench.format)
+
+    def limits(self) -> set[int]:
+        return set()
+
+    def study(self, key: Key, min_tokens: int, tokens: int) -> Study | str:
+        """Or why there is none."""
+
+        def reference(count: int) -> Choice | str:
+            return self._bench.why_not(count) or Choice(tiles=self._bench.reference(count))
+
+        found, min_tokens = self._on_rank_0(
+            lambda: (reference(tokens), first_with_same(reference, min_tokens, tokens))
+        )
+        if isinstance(found, str):
+            return found
+        return Study(Point("experts", key, min_tokens, tokens, found, "table"))
+
+    def search_steps(self, point: Point) -> int:
+        return SEARCH_STEPS
+
+    def search(self, study: Study, tick: Callable[[str], None]) -> None:
+        found = self._on_rank_0(lambda: self._bench.search(study.point.tokens, tick))
+        study.searched = [Tried(Choice(tiles=tiles), us) for tiles, us in found]
+        study.candidate = study.searched[0].choice if found else study.point.reference
+
+    def trial(self, study: Study, tick: Callable[[], None]) -> Runs:
+        tokens, setup = study.point.tokens, self._crew.setup
+        study.routing_digest = digest(setup.workload.ids(r, tokens) for r in range(setup.ranks))
+
+        def open_side(side: Side) -> AbstractContextManager[Callable[[], Samples]]:
+            assert study.candidate is not None
+            run = self._bench.arm(tokens, study.candidate.tiles if side == "candidate" else None)
+            return nullcontext(lambda: [run()])
+
+        return self._on_rank_0(lambda: run_trial(open_side, study.stage, tick))
+
+    @cached_property
+    def _bench(self) -> TileBench:
+        setup = self._crew.setup
+        return TileBench(
+            setup.workload,
+            self._request.expert_format or default_format(setup.workload.model),
+            setup.ranks,
+            0,
+            self._crew.world.device,
+            self._wire == "fp8",
+            setup.method.mode == "graph",
+            setup.method.warmup,
+            setup.method.rounds,
+        )
+
+    def _on_rank_0(self, action: Callable[[], T]) -> T:
+        self._crew.world.started = False  # Triton compiles
+        return self._crew.world.from_rank_0(action)

@@ -1,0 +1,211 @@
+"""The transport's launch settings as something to tune."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+
+from msgspec.structs import replace
+
+from ep_plugin.bench.crew import Built, Crew
+from ep_plugin.bench.errors import InputError, RunError
+from ep_plugin.bench.rounds import Rounds
+from ep_plugin.bench.stats import Samples, Stats
+from ep_plugin.bench.supervisor import Progress
+from ep_plugin.bench.traffic import Traffic
+from ep_plugin.bench.tuner import search
+from ep_plugin.bench.tuner.evidence import (
+    Choice,
+    Point,
+    Runs,
+    Side,
+    Stretch,
+    Study,
+    Tried,
+    first_with_same,
+)
+from ep_plugin.bench.tuner.grid import Grid
+from ep_plugin.bench.tuner.protocol import run_trial
+from ep_plugin.bench.tuner.request import Request
+from ep_plugin.bench.tuner.space import Space
+from ep_plugin.ops.device import describe
+from ep_plugin.transports import Transport
+from ep_plugin.transports.mori.geometry import MAX_WARPS, VARIABLES
+from ep_plugin.transports.peer import most_blocks
+from ep_plugin.tuning import Key, Plan, Settings, plan_for
+
+
+class Launches:
+    """`reference` is the transport that a load with the command's options built. Its plans say
+    what really runs, also where MORI's table, default or variables chose."""
+
+    def __init__(self, request: Request, crew: Crew, reference: Transport) -> None:
+        self._request, self._crew = request, crew
+        self._name, self._shape, self._plans = reference.name, reference.shape, reference.plans
+
+    def why_not(self) -> str | None:
+        """Why there is nothing to search for. What was asked for by name must be possible."""
+        request, grid = self._request, self._request.grid
+        if self._name != "mori" and (request.search == "qp" or (grid and grid.needs_rdma)):
+            raise InputError(
+                f"the {self._name} transport has no QP count and no RDMA blocks, which are MORI's. "
+                "Leave those out, or run on several hosts."
+            )
+        if self._plans or (request.search == "given" and grid == Grid()):
+            return None
+        return f"the {self._name} transport has no launch settings"
+
+    def limits(self) -> set[int]:
+        """The token counts after which the reference changes."""
+        buckets = [bucket for plan in self._plans for bucket in plan.resolved.settings.buckets]
+        return {bucket.max_tokens for bucket in buckets if bucket.max_tokens}
+
+    def overridden(self) -> Iterator[Stretch]:
+        """The lookup will not find a reference that overrides made, so a profile must keep it."""
+        low = 1
+        for plan in self._plans:
+            for bucket in plan.resolved.settings.buckets:
+                high = min(bucket.max_tokens or plan.capacity, plan.capacity)
+                if low <= high and plan.resolved.source == "override":
+                    yield Stretch(plan.family, low, high, _choice(self._plans, high))
+                low = max(low, high + 1)
+
+    def study(self, key: Key, min_tokens: int, tokens: int) -> Study:
+        source = plan_for(self._plans, tokens).resolved.source if self._plans else "default"
+        reference = partial(_choice, self._plans)
+        min_tokens = first_with_same(reference, min_tokens, tokens)
+        point = Point("transport", key, min_tokens, tokens, reference(tokens), source)
+        study = Study(point)
+        if self._request.profile:
+            study.candidate, study.candidate_capacity = self._from_profile(point)
+        elif self._request.search == "given":
+            (study.candidate,) = self._listed(point) if self._plans else [Choice()]
+            study.candidate_capacity = key.capacity  # as the geometry option would build it
+        return study
+
+    def search_steps(self, point: Point) -> int:
+        if self._request.search == "geometry":
+            return 1 + search.geometry_steps(self._space(point))
+        return 1 + len(self._listed(point))
+
+    def search(self, study: Study, tick: Callable[[str], None]) -> None:
+        point = study.point
+        traffic, searched = Traffic(self._crew, point.tokens), []
+
+        def measure(choice: Choice | None) -> Tried:
+            # A profile's range gets an op of the range's size, so that is what is measured.
+            with self._open(traffic, point, choice, point.tokens) as run:
+                stats = Stats.of(run())
+            tried = Tried(choice or point.reference, stats.p50_us, stats.rank_max_p95_us)
+            searched.extend([tried] if choice else [])
+            tick(f"{tried.choice}: {tried.median_us:.1f} us")
+            return tried
+
+        reference = measure(None)
+        if self._request.search == "geometry":
+            finalists = search.search_geometry(self._space(point), point.reference, measure)
+        else:
+            finalists = [measure(choice) for choice in self._listed(point)]
+        study.searched, study.candidate_capacity = searched, point.tokens
+        study.candidate = search.pick(finalists, reference)
+
+    def trial(self, study: Study, tick: Callable[[], None]) -> Runs:
+        point, capacity = study.point, study.candidate_capacity
+        assert capacity is not None
+        traffic = Traffic(self._crew, point.tokens)
+        study.routing_digest = traffic.digest
+        sides: dict[Side, Choice | None] = {"reference": None, "candidate": study.candidate}
+        return run_trial(
+            lambda side: self._open(traffic, point, sides[side], capacity), study.stage, tick
+        )
+
+    @contextmanager
+    def _open(
+        self, traffic: Traffic, point: Point, candidate: Choice | None, capacity: int
+    ) -> Iterator[Callable[[], Samples]]:
+        """Only the point's family is built. Without a candidate it is built as a load builds it."""
+
+        def replan(plans: tuple[Plan, ...]) -> tuple[Plan, ...]:
+            plan = plan_for(plans, point.tokens)
+            if candidate is None:
+                return (plan,)
+            resolved = replace(plan.resolved, settings=Settings((candidate.bucket(),)))
+            return (replace(plan, capacity=capacity, resolved=resolved),)
+
+        hidden = VARIABLES.values() if candidate else ()  # they would win over the candidate
+        with ExitStack() as stack:
+            with _unset(*hidden):
+                built = stack.enter_context(self._crew.build(replan=replan))
+            self._confirm(built, point, candidate or point.reference)
+            rounds = Rounds(traffic, built)
+            yield lambda: rounds.run().pair
+
+    def _confirm(self, built: Built, point: Point, wanted: Choice) -> None:
+        transport = built.connection.transport
+        got = _choice(transport.plans, point.tokens)
+        if (transport.name, got) != (self._name, wanted):
+            raise RunError(
+                f"{self._name} with {wanted} was to be timed at {point.tokens} tokens, but "
+                f"{transport.name} with {got} was built. Run again once nothing else is "
+                "changing the GPUs or the installation."
+            )
+
+    def _space(self, point: Point) -> Space:
+        units, key = describe(self._crew.world.device).compute_units, point.key
+        if self._name == "mori":
+            return Space(True, units, lambda _, warps: units * (MAX_WARPS // warps))
+        resident = partial(most_blocks, family=key.family, shape=self._shape)
+        return Space(
+            False, units, lambda p, warps: resident(p, warps=warps, ranks_per_gpu=key.ranks_per_gpu)
+        )
+
+    def _listed(self, point: Point) -> list[Choice]:
+        """The candidates of every search but that for geometry."""
+        grid, reference = self._request.grid, point.reference
+        if grid is None:
+            return search.other_qp_counts(reference)
+        space, option = self._space(point), "--grid"
+        choices = grid.around(reference)
+        if self._request.search == "given":
+            option = "--candidate"
+        elif not (choices := [choice for choice in choices if choice != reference]):
+            raise InputError(
+                f"--grid holds only the reference at {point.tokens} tokens, {reference}. Add to it."
+            )
+        for choice in choices:
+            if problem := space.why_not(choice, reference):
+                raise InputError(
+                    f"{option} gives {choice} at {point.tokens} tokens, where the reference is "
+                    f"{reference}. That cannot be tried ({problem}): change that field."
+                )
+        return choices
+
+    def _from_profile(self, point: Point) -> tuple[Choice, int]:
+        options = replace(self._crew.world.options, profile=self._request.profile, geometry=None)
+        with _unset(*VARIABLES.values()), self._crew.build(options) as built:
+            plans = built.connection.transport.plans
+        plan = plan_for(plans, point.tokens)
+        if plan.resolved.source != "profile":
+            raise InputError(
+                f"--profile has no candidate for {point.tokens} tokens: {plan.resolved.reason}. "
+                "See `ep-plugin profiles show` for what it has."
+            )
+        self._crew.world.show(Progress(f"candidate: {plan}"))
+        limit = plan.resolved.settings.bucket(point.tokens).max_tokens
+        return _choice(plans, point.tokens), min(limit or plan.capacity, plan.capacity)
+
+
+def _choice(plans: tuple[Plan, ...], tokens: int) -> Choice:
+    if not plans:
+        return Choice()
+    bucket = plan_for(plans, tokens).resolved.settings.bucket(tokens)
+    return Choice(bucket.dispatch, bucket.combine, bucket.num_qp)
+
+
+@contextmanager
+def _unset(*names: str) -> Iterator[None]:
+    saved = {name: os.environ.pop(name) for name in names if name in os.environ}
+    try:
+        yield
+    finally:
+        os.environ.update(saved)

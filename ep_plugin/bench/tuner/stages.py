@@ -1,0 +1,145 @@
+"""A tuning run: the search in one set of fresh processes, and then each trial in another."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import pairwise
+
+import msgspec
+
+from ep_plugin.bench.crew import Crew
+from ep_plugin.bench.errors import InputError
+from ep_plugin.bench.launcher import launch
+from ep_plugin.bench.provenance import provenance_of
+from ep_plugin.bench.supervisor import Progress
+from ep_plugin.bench.tuner import protocol
+from ep_plugin.bench.tuner.evidence import Evidence, Part, Study
+from ep_plugin.bench.tuner.expert_tiles import ExpertTiles
+from ep_plugin.bench.tuner.folder import Folder
+from ep_plugin.bench.tuner.gates import TRIALS
+from ep_plugin.bench.tuner.launches import Launches
+from ep_plugin.bench.tuner.request import Request
+from ep_plugin.bench.world import World
+from ep_plugin.options import Options
+from ep_plugin.tuning.plans import first_bounds
+
+Subjects = dict[Part, Launches | ExpertTiles]
+
+
+def run(
+    request: Request,
+    folder: Folder | None,
+    num_gpus: int,
+    options: Options,
+    show: Callable[[Progress], None],
+) -> Evidence:
+    """Every process of torchrun gets the same evidence back, and so starts the same stages."""
+    evidence = None
+    while evidence is None or not evidence.finished:
+        job = partial(advance, request, folder, evidence)
+        evidence = launch(job, request.setup.processes, num_gpus, options, show)
+    return evidence
+
+
+def advance(
+    request: Request, folder: Folder | None, so_far: Evidence | None, world: World
+) -> Evidence:
+    """Takes every study through the earliest stage that one of them lacks."""
+    world.ranks.agree(request.facts() | {"--out": folder is not None})
+    crew = Crew(request.setup, world)
+    evidence, subjects = _plan(request, crew, announce=so_far is None)
+    if so_far is None and folder is not None:
+        evidence = world.from_rank_0(partial(folder.resume, evidence, world.show))
+    evidence = so_far or evidence
+    if evidence.finished:
+        return evidence
+
+    searches = request.search != "given"
+    steps = [subjects[s.point.part].search_steps(s.point) * searches for s in evidence.studies]
+    total, stage = sum(steps) + len(steps) * TRIALS * protocol.STEPS, evidence.stage
+    # The slowest first, so that the time left is not underrated.
+    for study in sorted(evidence.studies, key=lambda study: -study.point.tokens):
+        if study.stage != stage:
+            continue
+        subject = subjects[study.point.part]
+        done = sum(map(_steps_done, evidence.studies, steps))
+        if stage == 0:
+            most = subject.search_steps(study.point)
+            subject.search(study, _ticker(world, f"search, {study.point}", done, most, total))
+        else:
+            text = f"trial {stage} of {TRIALS}, {study.point}"
+            tick = _ticker(world, text, done, protocol.STEPS, total)
+            study.trials.append(subject.trial(study, partial(tick, "")))
+        if folder is not None:
+            world.from_rank_0(partial(folder.save, evidence))
+    return evidence
+
+
+def token_counts(low: int, high: int, limits: set[int]) -> list[int]:
+    """Powers of four, the counts after which the reference changes, and the capacity itself."""
+    return sorted(n for n in {*(4**n for n in range(1, 11)), *limits, high} if low <= n <= high)
+
+
+def _plan(request: Request, crew: Crew, announce: bool) -> tuple[Evidence, Subjects]:
+    """Evidence with nothing measured yet, and with each reference read from what a load builds."""
+    world = crew.world
+    with crew.build() as built:
+        connection, transport = built.connection, built.connection.transport
+    subjects: Subjects = {
+        "transport": (launches := Launches(request, crew, transport)),
+        "experts": (experts := ExpertTiles(request, crew, transport.shape.wire)),
+    }
+    notes = [problem for part in request.parts if (problem := subjects[part].why_not())]
+    parts = [part for part in request.parts if not subjects[part].why_not()]
+    studies = []
+    for key, low in zip(connection.keys, first_bounds(connection.keys), strict=True):
+        given = sorted(count for count in request.tokens or () if low <= count <= key.capacity)
+        if request.tokens and not given and request.search != "given":
+            notes.append(
+                f"--tokens has no count from {low} to {key.capacity}, so the profile will miss "
+                f"for family {key.family}"
+            )
+        for part in parts:
+            spread = token_counts(low, key.capacity, subjects[part].limits())
+            for above, tokens in pairwise([low - 1, *(given if request.tokens else spread)]):
+                study = subjects[part].study(key, above + 1, tokens)
+                if isinstance(study, Study):
+                    studies.append(study)
+                else:
+                    notes.append(f"no tiles are tuned at {tokens} tokens: {study}")
+    if not studies:
+        raise InputError(
+            f"there is nothing to measure: {'; '.join(notes)}. Launch settings are those of peer "
+            "and mori, on GPUs. `ep-plugin bench` times any transport."
+        )
+    if announce:
+        for line in (f"reference: {connection}", *(f"note: {note}" for note in notes)):
+            world.show(Progress(line))
+
+    options = msgspec.structs.asdict(world.options)
+    named = ("transport", "wire", "family", "ll_max_tokens", "geometry")
+    asked = request.facts() | {f"--{name.replace('_', '-')}": options[name] for name in named}
+    evidence = Evidence(
+        asked={name: msgspec.json.encode(value).decode() for name, value in asked.items()},
+        provenance=world.from_rank_0(partial(provenance_of, crew, transport.name)),
+        expert_format=experts.format() if "experts" in parts else None,
+        overridden=list(launches.overridden()),
+        notes=notes,
+        studies=studies,
+    )
+    return evidence, subjects
+
+
+def _steps_done(study: Study, search_steps: int) -> int:
+    return search_steps * (study.stage > 0) + len(study.trials) * protocol.STEPS
+
+
+def _ticker(world: World, text: str, done: int, most: int, total: int) -> Callable[[str], None]:
+    ticks = 0
+
+    def tick(detail: str) -> None:
+        nonlocal ticks
+        world.sign_of_life()
+        world.show(Progress(f"{text}, {detail}" if detail else text, done + ticks, total))
+        ticks = min(ticks + 1, most - 1)
+
+    return tick

@@ -1,0 +1,70 @@
+"""From the options of a timed command to its set-up."""
+
+import os
+import sys
+from typing import TYPE_CHECKING, Literal
+
+from ep_plugin.bench.errors import InputError
+from ep_plugin.bench.models import find_model
+from ep_plugin.bench.torchrun import is_first, under_torchrun
+from ep_plugin.cli.arguments import (
+    check_counts,
+    check_ranks,
+    default_ranks,
+    given_ranks,
+    need_torch,
+)
+from ep_plugin.options import Options
+
+if TYPE_CHECKING:
+    from ep_plugin.bench.setup import Setup
+
+
+def set_up(
+    options: Options,
+    *,
+    model: str,
+    ranks: int | None,
+    device: str,
+    counts: tuple[int, ...],
+    capacity: int,
+    routing: str,
+    seed: int,
+    mode: Literal["auto", "eager", "graph"],
+    warmup: int,
+    rounds: int,
+) -> tuple["Setup", int]:
+    """Also returns the number of GPUs, which is zero for the CPU."""
+    shape, num_ranks = find_model(model), given_ranks(ranks)
+    check_ranks(num_ranks, shape, options.transport)
+    check_counts(counts, capacity)
+    if 0 in counts:
+        raise InputError("--tokens 0 has nothing to time. Give counts above zero.")
+
+    need_torch()
+    import torch
+
+    from ep_plugin.bench import launcher, payload, streams
+    from ep_plugin.bench.setup import Method, Setup
+    from ep_plugin.bench.workload import Workload
+    from ep_plugin.transports import Shape
+    from ep_plugin.transports.peer import why_no_peer
+
+    payload.check_fit(shape.hidden, capacity)
+    workload = Workload(shape, routing, seed)
+    if (note := workload.note()) and is_first():
+        print(f"note: {note}", file=sys.stderr)
+    num_gpus = launcher.count_gpus(device, options)
+    if mode == "graph" and not num_gpus:
+        raise InputError("--mode graph needs a GPU. On the CPU, use --mode eager.")
+    if mode == "auto":
+        mode = "graph" if num_gpus else "eager"
+    num_ranks = num_ranks or default_ranks(shape, options.transport, num_gpus)
+
+    # Processes on one GPU would take turns, and wait milliseconds for each other.
+    sized = Shape(shape.hidden, shape.topk, shape.num_experts, capacity, torch.bfloat16)
+    on_peer = options.transport in ("auto", "peer") and not why_no_peer(sized, num_ranks)
+    as_streams = on_peer and num_gpus == 1 < num_ranks and not under_torchrun()
+    if as_streams:
+        os.environ.update(streams.QUEUES)
+    return Setup(workload, num_ranks, capacity, Method(mode, warmup, rounds), as_streams), num_gpus

@@ -1,0 +1,95 @@
+"""Runs what `tune` or `compare` was asked, keeps the files, and prints the verdicts."""
+
+import shlex
+import time
+from contextlib import nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+
+from ep_plugin.bench.supervisor import Progress
+from ep_plugin.bench.torchrun import is_first
+from ep_plugin.bench.tuner.outcome import Judged, judged, label_of, profile_of
+from ep_plugin.cli.output import print_document, showing_progress
+from ep_plugin.options import Options
+
+if TYPE_CHECKING:
+    from ep_plugin.bench.tuner.request import Request
+
+
+def measure_and_report(
+    request: "Request",
+    out: Path | None,
+    profile_name: str | None,
+    num_gpus: int,
+    options: Options,
+    as_json: bool,
+) -> None:
+    """With a name, the folder gets a profile too. Under torchrun only rank 0 has the folder."""
+    from ep_plugin.bench.tuner import stages
+    from ep_plugin.bench.tuner.folder import PROFILE, Folder
+    from ep_plugin.bench.tuner.plot import why_no_plot
+
+    start, model = time.monotonic(), request.setup.workload.model
+    folder = Folder(out) if out else None
+    with folder.claimed() if folder and is_first() else nullcontext():
+        with showing_progress(time_left=True) as show:
+            if profile_name and is_first() and (problem := why_no_plot()):
+                show(Progress(f"note: {problem} The same command then draws the plot."))
+            evidence = stages.run(request, folder, num_gpus, options, show)
+        if not is_first():
+            return
+        profile = profile_of(evidence, profile_name, model) if profile_name else None
+        files = folder.publish(evidence, label_of(model), profile) if folder else []
+
+    points, seconds = [judged(study) for study in evidence.studies], time.monotonic() - start
+    accepted, notes = sum(point.accepted for point in points), list(evidence.notes)
+    if profile and any(entry.key.ranks_per_gpu > 1 for entry in profile.entries):
+        notes.append("the ranks shared a GPU, so this profile matches only ranks that do the same")
+    if profile and evidence.overridden:
+        notes.append("serve without the geometry option and MORI's variables: they beat a profile")
+    path = out / PROFILE if out and profile else None
+    if as_json:
+        print_document(
+            {
+                "ok": True,
+                "proposed": len(points),
+                "accepted": accepted,
+                "points": points,
+                "profile": path and str(path),
+                "files": [str(file) for file in files],
+                "notes": notes,
+                "provenance": evidence.provenance,
+                "seconds": round(seconds, 1),
+            }
+        )
+        return
+    _print_table(points)
+    where = evidence.provenance.gpu
+    print(f"{accepted} of {len(points)} accepted on {where}, in {seconds:.0f} s")
+    for note in notes:
+        print(f"note: {note}")
+    if files:
+        print(f"{out} has {', '.join(file.name for file in files)}")
+    if path:
+        print(f"vLLM's flags for it: ep-plugin profiles export {shlex.quote(str(path))}")
+
+
+def _print_table(points: list[Judged]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for title in ("part", "tokens", "reference", "us", "candidate", "us", "gain", "verdict"):
+        table.add_column(title, justify="right" if title in ("tokens", "us", "gain") else "left")
+    for point in sorted(points, key=lambda point: point.part, reverse=True):
+        table.add_row(
+            point.part,
+            f"{point.tokens} ({point.family})",
+            f"{point.reference} ({point.reference_source})",
+            f"{point.reference_us:.1f}",
+            str(point.candidate),
+            f"{point.candidate_us:.1f}",
+            f"{point.gain_percent:.1f}%",
+            "accepted" if point.accepted else f"rejected: {', '.join(point.failed_gates)}",
+        )
+    Console(highlight=False, markup=False, width=240).print(table)
