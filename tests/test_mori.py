@@ -497,8 +497,9 @@ def the_study(_):
 
 
 def test_the_62_accepted_points_reach_moris_config_and_the_34_others_its_lookup(alone):
+    """MORI's table has R1, whose rejected points are ten."""
     sources = alone(the_study)
-    assert [sources.count(source) for source in ("profile", "table", "default")] == [62, 9, 25]
+    assert [sources.count(source) for source in ("profile", "table", "default")] == [62, 10, 24]
 
 
 def small_capacities(_):

@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.serve]
 gpu = pytest.mark.gpu
 ON_GPU = torch.cuda.is_available()
 DISPATCHING = "peer" if ON_GPU else "collective"
+CAPACITY = 512 if ON_GPU else 2048  # vLLM's CPU build sets its own
 ONE_API_SERVER = ["--api-server-count=1"]
 MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}']
 REFERENCE = {"fp8": "fp8-dequantized", "mtp": "v3"}
@@ -73,7 +74,7 @@ def assert_a_hit_and_a_miss(log, statuses):
         for outcome in ("hit", "miss")
     )
     assert "family=ll capacity=64 settings=profile" in hit and "tiles for 1-8 tokens" in hit
-    assert "WARNING" in miss and "capacity 256, not 512; capacities on offer: 256, 4096" in miss
+    assert "WARNING" in miss and f"not {CAPACITY}; capacities on offer: 256, 4096" in miss
     names = ("ep_rank", "family", "profile", "outcome", "source", "differing", "capacities")
     assert sorted(tuple(map(labels.get, names)) for labels in statuses) == [
         (rank, *rest)

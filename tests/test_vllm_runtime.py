@@ -70,13 +70,19 @@ def other_vllm(worker):
 
 def profiled(worker, folder):
     path, on_gpu = folder / f"{worker.rank}.json", torch.cuda.is_available()
-    flag = {"profile": str(path), "require_profile": True, "transport": "collective"}
+    flag = {
+        "profile": str(path),
+        "require_profile": True,
+        "transport": "collective",
+        "family": "ht",
+    }
     gpu = describe(worker.device).name
-    key = Key(gpu, "collective", 2, 2 - on_gpu, 1024, 4, 8, "bf16", "ll", 256, 1 + on_gpu)
-    if worker.rank == 0:
-        write(path, entry(key))
     config = worker.config(flag)
     config.parallel_config.enable_expert_parallel = True
+    capacity = config.scheduler_config.max_num_batched_tokens
+    key = Key(gpu, "collective", 2, 2 - on_gpu, 1024, 4, 8, "bf16", "ht", capacity, 1 + on_gpu)
+    if worker.rank == 0:
+        write(path, entry(key))
     with pytest.raises(LoadError, match=r"on rank 1: .*1.json\" cannot be read"):
         worker.build_model(config)  # which reads no weight
 

@@ -198,6 +198,8 @@ def _config(load: Load, place: str, require_profile: bool) -> dict[str, object]:
 def _notes(entry: Entry) -> Iterator[str]:
     key = entry.key
     yield f"For {entry.model} on {key.gpu}."
+    if key.gpu == "cpu":
+        yield "vLLM's CPU build sets the capacity itself: to --max-model-len, and 2048 at least."
     if key.ranks_per_gpu > 1:
         yield f"It was tuned with {key.ranks_per_gpu} ranks sharing one GPU, and matches only that."
     if key.gpus_per_node * key.ranks_per_gpu < key.ranks:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from msgspec.structs import asdict, astuple
+from msgspec.structs import asdict, astuple, replace
 from typer import Option
 
 from ep_plugin.bench.errors import InputError
@@ -189,7 +189,9 @@ def _print_preview(choices: tuple[Choice, ...], plans: tuple[Plan, ...], notes: 
         for bucket in plans[index].resolved.settings.buckets if plans else ():
             last = min(bucket.max_tokens or choice.key.capacity, choice.key.capacity)
             if first <= last:
-                print(f"  {first}-{last} tokens: geometry={show_bucket(bucket)}")
+                left = replace(bucket, max_tokens=None) == _NO_LAUNCH
+                shown = "left to MORI" if left else f"geometry={show_bucket(bucket)}"
+                print(f"  {first}-{last} tokens: {shown}")
                 first = last + 1
         for span in choice.tiles:
             print(f"  {span.min_tokens}-{span.max_tokens} tokens: {show_tiles(span.tiles)}")

@@ -32,11 +32,11 @@ class Summary(msgspec.Struct):
     rejected: int
 
     def __str__(self) -> str:
-        credit = f", measured by {self.measured_by}" if self.measured_by else ""
+        credit = f"; measured by {self.measured_by}" if self.measured_by else ""
         return (
             f"{self.name}: {', '.join(self.models)} on {'; '.join(self.hardware)}\n"
-            f"  {self.entries} entries, with {self.accepted} accepted and {self.rejected} rejected "
-            f"ranges{credit}\n  {self.path}"
+            f"  entries: {self.entries}; ranges: {self.accepted} accepted, {self.rejected} rejected"
+            f"{credit}\n  {self.path}"
         )
 
 

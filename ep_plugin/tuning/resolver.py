@@ -43,7 +43,7 @@ def resolve(
         return resolved
     return replace(
         resolved,
-        settings=_merge(_overlay(bucket, overrides) for bucket in resolved.settings.buckets),
+        settings=merge_buckets(_overlay(bucket, overrides) for bucket in resolved.settings.buckets),
         source="override",
         reason=f"the geometry option, over the {resolved.source}: {resolved.reason}",
     )
@@ -83,7 +83,7 @@ def _apply_profile(lookup: Resolved, key: Key, profile: Profile | None, first: i
     reason = f"{found.reason}, with launch settings for {show_ranges(ranges)} tokens"
     if sum(r.max_tokens - r.min_tokens + 1 for r in ranges) <= key.capacity - first:
         reason += f"; for other steps {lookup.reason}"
-    return Resolved(_merge(buckets), "profile", reason, f"{found.field}.launches")
+    return Resolved(merge_buckets(buckets), "profile", reason, f"{found.field}.launches")
 
 
 def _overlay(bucket: Bucket, given: Geometry | LaunchRange) -> Bucket:
@@ -100,7 +100,7 @@ def _overlay_launch(launch: Launch, given: PhaseGeometry | Launch | None) -> Lau
     return replace(launch, **{name: n for name, n in fields.items() if n is not None})
 
 
-def _merge(buckets: Iterable[Bucket]) -> Settings:
+def merge_buckets(buckets: Iterable[Bucket]) -> Settings:
     """Equal neighbours become one, as MORI builds an op for each bucket."""
     merged: list[Bucket] = []
     for bucket in buckets:

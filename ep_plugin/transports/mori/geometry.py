@@ -10,7 +10,8 @@ from msgspec.structs import replace
 from ep_plugin.errors import LoadError
 from ep_plugin.transports.base import Shape
 from ep_plugin.transports.mori.library import GEOMETRY_FIELDS, Library, Triple
-from ep_plugin.tuning import Bucket, Launch, Plan, Resolved, Settings
+from ep_plugin.tuning import Bucket, Launch, Plan, Resolved
+from ep_plugin.tuning.resolver import merge_buckets
 
 KERNELS = {"ll": "v2_ll", "ht": "v2"}
 VARIABLES = {"dispatch": "MORI_EP_DISP_GEOM", "combine": "MORI_EP_COMB_GEOM"}
@@ -58,8 +59,7 @@ def lay_out(library: Library, shape: Shape, site: Site, plan: Plan) -> tuple[Pla
         pins.append(pinned)
         covered = limit
 
-    buckets[-1] = replace(buckets[-1], max_tokens=None)
-    running = Settings(tuple(buckets))
+    running = merge_buckets(buckets)
     resolved = _credit(plan.resolved, pins, variables, library.has_table_entry(config))
     return Plan(plan.family, plan.capacity, replace(resolved, settings=running)), blueprints
 
