@@ -53,21 +53,22 @@ def advance(
     if evidence.finished:
         return evidence
 
-    searches = request.search != "given"
+    searches, stage = request.search != "given", evidence.stage
     steps = [subjects[s.point.part].search_steps(s.point) * searches for s in evidence.studies]
-    total, stage = sum(steps) + len(steps) * TRIALS * protocol.STEPS, evidence.stage
+    work = zip(evidence.studies, steps, strict=True)
+    total = sum(_weight(study) * (own + TRIALS * protocol.STEPS) for study, own in work)
     # The slowest first, so that the time left is not underrated.
     for study in sorted(evidence.studies, key=lambda study: -study.point.tokens):
         if study.stage != stage:
             continue
         subject = subjects[study.point.part]
-        done = sum(map(_steps_done, evidence.studies, steps))
+        done = sum(map(_work_done, evidence.studies, steps))
+        ticker = partial(_ticker, world, done, total, _weight(study))
         if stage == 0:
             most = subject.search_steps(study.point)
-            subject.search(study, _ticker(world, f"search, {study.point}", done, most, total))
+            subject.search(study, ticker(most, f"search, {study.point}"))
         else:
-            text = f"trial {stage} of {TRIALS}, {study.point}"
-            tick = _ticker(world, text, done, protocol.STEPS, total)
+            tick = ticker(protocol.STEPS, f"trial {stage} of {TRIALS}, {study.point}")
             study.trials.append(subject.trial(study, partial(tick, "")))
         if folder is not None:
             world.from_rank_0(partial(folder.save, evidence))
@@ -129,17 +130,24 @@ def _plan(request: Request, crew: Crew, announce: bool) -> tuple[Evidence, Subje
     return evidence, subjects
 
 
-def _steps_done(study: Study, search_steps: int) -> int:
-    return search_steps * (study.stage > 0) + len(study.trials) * protocol.STEPS
+def _weight(study: Study) -> int:
+    """A step's rough cost: building it, and then rounds that grow with the tokens."""
+    return 1 + study.point.tokens // 2048
 
 
-def _ticker(world: World, text: str, done: int, most: int, total: int) -> Callable[[str], None]:
+def _work_done(study: Study, search_steps: int) -> int:
+    return _weight(study) * (search_steps * (study.stage > 0) + len(study.trials) * protocol.STEPS)
+
+
+def _ticker(
+    world: World, done: int, total: int, weight: int, most: int, text: str
+) -> Callable[[str], None]:
     ticks = 0
 
     def tick(detail: str) -> None:
         nonlocal ticks
         world.sign_of_life()
-        world.show(Progress(f"{text}, {detail}" if detail else text, done + ticks, total))
+        world.show(Progress(f"{text}, {detail}" if detail else text, done + weight * ticks, total))
         ticks = min(ticks + 1, most - 1)
 
     return tick
