@@ -162,8 +162,8 @@ def test_peers_are_checked_timed_or_named_as_absent(monkeypatch):
     assert one.errors == {"a": one.error}
     assert one.floor.us == one.floor.bytes_us == 2 * 6 * 256 * 128 / 1000
     assert many.floor.us == many.floor.flops_us == 128 * 6 * 256 * 128 / 2000
-    with pytest.raises(RunError, match="the result of a for bf16 at 1 tokens is off"):
-        time_with(1.1)
+    for row in time_with(1.1):
+        assert not row.peers and f"at {row.tokens} tokens it is off FP32" in row.absent_peers["a"]
 
 
 @pytest.mark.vllm

@@ -1,5 +1,6 @@
 """A profile at load: the ranks agree on it, and its launches and tiles run."""
 
+import sys
 from dataclasses import replace
 from unittest import mock
 
@@ -14,6 +15,7 @@ from test_transports import Lines
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import Experts, tiled
 from ep_plugin.ops import peer
+from ep_plugin.ops.device import Device
 from ep_plugin.ops.timers import UNTIMED
 from ep_plugin.transports import Shape
 from ep_plugin.transports.local import LocalTransport
@@ -53,6 +55,21 @@ def test_ranks_agree_on_the_content_and_not_the_path(cluster, tmp_path):
     first, second = cluster("collective-cpu").run(unequal_files, tmp_path)
     assert "on rank 1, profile mine was measured with another NIC Thor2 (here: Pollara)" in first[0]
     assert not second
+
+
+def unlike_gpus(rank, folder):
+    """The profile is for rank 0's."""
+    path = write(folder / f"{rank.index}.json", entry(COLLECTIVE))
+    gpu = Device(["cpu", "H200"][rank.index], "cpu")
+    with (
+        mock.patch.object(sys.modules["ep_plugin.transports.connect"], "describe", lambda _: gpu),
+        pytest.raises(LoadError, match="has gpu cpu, not cpu and H200"),
+    ):
+        Model(rank.given(profile=path, require_profile=True))
+
+
+def test_ranks_on_unlike_gpus_all_miss(cluster, tmp_path):
+    cluster("collective-cpu").run(unlike_gpus, tmp_path)
 
 
 def tuned_launches(rank, folder):

@@ -112,6 +112,8 @@ def test_a_shared_gpu_matches_only_a_shared_gpu(say, tuned):
     line = f"resolve --profile {tuned} --gpu h200 --ranks 2 --model r1 --capacity 64"
     hit = say(f"{line} --transport peer --gpus-per-node 1 --tokens 8 --json")
     assert (hit["dispatch"]["blocks"], hit["tiles"]["down"]["features"]) == (24, 64)
+    beside = say(f"{line} --ranks-per-gpu 2 --tokens 9 --format fp8 --json")
+    assert (hit["source"], beside["source"], beside["outcome"]) == ("profile", "table", "hit")
     text = say(f"{line} --ranks-per-gpu 2")
     assert "1-8 tokens: geometry=24x4/24x4\n  9-64 tokens: geometry=32x16/32x16" in text
     real = say(f"{line} --transport peer --gpus-per-node 8 --json")
@@ -135,6 +137,10 @@ def test_resolve_without_a_profile_says_what_it_assumed(say):
         (f"resolve {STUDY} --capacity 4 --gpu ' '", "names no GPU"),
         (f"resolve {STUDY} --capacity 4 --transport peer --ranks-per-gpu 1", "for one host"),
         (f"""resolve {STUDY} --capacity 4 --transport peer --geometry '{{"num_qp": 2}}'""", "mori"),
+        (
+            f"""resolve {STUDY} --capacity 16 --geometry '{{"combine": {{"blocks": 4}}}}'""",
+            "refuse",
+        ),
         ("show", "name one profile"),
         (f"export {SHIPPED}", r"Choose one with --model \(r1, v4-flash, v4-pro\), --wire"),
         (f"export {SHIPPED} --model v2-lite", "Use r1, v4-flash, v4-pro"),

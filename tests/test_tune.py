@@ -128,11 +128,20 @@ def test_the_files_agree_with_an_audit(tuned):
     assert where["fabric"].startswith("RDMA, 2 host")
 
 
-def test_another_run_does_not_take_over_a_folder(tuned, model, tmp_path):
+@pytest.mark.parametrize(
+    ("args", "variables", "text"),
+    [
+        (["--seed=1"], {}, "--seed 0, not 1"),
+        ([], {"MORI_EP_COMB_GEOM": "8,4,4"}, "holds a run with the reference 96(64 RDMA)x8/96"),
+        ([], {}, "profile.json is not what this run would write, and is kept"),
+    ],
+)
+def test_a_finished_folder_is_not_taken_over(tuned, model, tmp_path, args, variables, text):
     folder = shutil.copytree(tuned / "mine", tmp_path / "mine")
+    (folder / "profile.json").write_text("edited")
     before = {path: path.read_bytes() for path in folder.iterdir()}
-    error = run("tune", model, "--capacity=16", GRID, "--seed=1", f"--out={folder}").error(2)
-    assert "--seed 0, not 1" in error
+    args = ("tune", model, "--capacity=16", GRID, *args, f"--out={folder}")
+    assert text in run(*args, variables=variables).error(2)
     assert before == {path: path.read_bytes() for path in folder.iterdir()}
 
 
@@ -159,7 +168,7 @@ def test_one_run_at_a_time(tmp_path):
 
 def test_overrides_are_the_reference_and_outlive_a_rejection(model, tmp_path):
     """MORI's variable would also win over the candidate, if it were left set."""
-    args = ("tune", model, "--tokens=4", "--capacity=8", "--wire=fp8", f"--out={tmp_path}")
+    args = ("tune", model, "--tokens=4", "--capacity=8", "--format=fp8", f"--out={tmp_path}")
     args += ('--geometry={"num_qp": 4}', '--grid={"combine": {"warps": 4}}')
     variables = {"MORI_EP_COMB_GEOM": "32,16,8"}
     (point,) = answer(run(*args, variables=variables, rules=[({"warps": 4}, 1.5)]))["points"]
@@ -190,6 +199,11 @@ def test_compare_takes_its_candidate_from_a_profile(tuned, model):
     assert point["accepted"] and point["candidate"]["dispatch"] == SMALL
 
 
+def test_any_transport_can_be_compared_with_itself():
+    (point,) = answer(commands.run("compare", "--candidate={}", "--tokens=1", *QUICK))["points"]
+    assert point["candidate"] == point["reference"] and len(point["trials"]) == 3
+
+
 @pytest.mark.parametrize(
     ("args", "text"),
     [
@@ -209,6 +223,7 @@ def test_a_candidate_that_cannot_be_tried_is_refused(model, args, text):
         (["compare", '--candidate={"num_qp": [1, 2]}'], "has a list"),
         (["tune", '--grid={"block": 4}'], "unknown field `block`"),
         (["tune", "--grid={}", "--search=qp"], "Give one of them"),
+        (["tune", "--grid={}", "--format=int3"], "--format 'int3' is unknown"),
         (["tune", "--capacity=4"], "the collective transport has no launch settings"),
     ],
 )

@@ -53,6 +53,9 @@ def time_dispatch(setup: Setup, counts: tuple[int, ...], world: World) -> Report
     crew, rows = Crew(setup, world), []
     with crew.build() as built:
         world.show(Progress(str(built.connection)))
+        if world.options.profile and not built.connection.transport.plans:
+            name = built.connection.transport.name
+            world.show(Progress(f"note: {name} has no launch settings, so --profile has no effect"))
         for done, tokens in enumerate(counts):
             world.show(Progress(f"{tokens} tokens", done, len(counts)))
             rows.append(_time_point(Traffic(crew, tokens), built))
@@ -87,7 +90,7 @@ def _time_point(traffic: Traffic, built: Built) -> Row:
         received=sum(rounds.received),
         received_per_rank=rounds.received,
         family=plan.family if plan else None,
-        source=plan.resolved.source if plan else None,
+        source=plan.resolved.source_for(traffic.tokens) if plan else None,
         settings=plan.resolved.settings.bucket(traffic.tokens) if plan else None,
         noisy=pair.noisy,
         dispatch=Stats.of(timings.dispatch, [count * out for count in rows]),

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from ep_plugin.bench.models import find_model
 from ep_plugin.bench.stats import NOISY, Stats
 from ep_plugin.bench.torchrun import is_first
 from ep_plugin.cli import flags
@@ -47,7 +48,7 @@ def dispatch(
         allow_untested=allow_untested,
     )  # fmt: skip
     setup, num_gpus = set_up(
-        options, model=model, ranks=ranks, device=device, counts=counts,
+        options, model=find_model(model), ranks=ranks, device=device, counts=counts,
         capacity=capacity or max(counts), routing=routing, seed=seed, mode=mode, warmup=warmup,
         rounds=rounds,
     )  # fmt: skip

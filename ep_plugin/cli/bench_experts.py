@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from ep_plugin.bench.errors import InputError
-from ep_plugin.bench.experts.formats import FORMATS, GGUF, check_format, default_format
+from ep_plugin.bench.experts.formats import FORMATS, GGUF, default_format, read_format
 from ep_plugin.bench.experts.report import Report, Request, Row
 from ep_plugin.bench.models import find_model
 from ep_plugin.bench.stats import NOISY, Stats
@@ -60,10 +60,8 @@ def experts(
     """Check and then time one rank's experts, on random weights."""
     shape, options = find_model(model), parse_options(None, timeout_s=timeout)
     counts = None if tokens is None else parse_tokens(tokens)
-    words = [default_format(shape)] if format is None else format.lower().split(",")
-    formats = tuple(dict.fromkeys(word.strip() for word in words))
-    for name in formats:
-        check_format(name, shape)
+    words = (default_format(shape) if format is None else format).split(",")
+    formats = tuple(dict.fromkeys(read_format(word, shape) for word in words))
     if counts and 0 in counts:
         raise InputError("--tokens 0 has nothing to time. Give counts above zero.")
     if routes and not set(formats) <= set(GGUF):
@@ -142,7 +140,7 @@ def _print_report(report: Report) -> None:
     )
     for row in report.rows:
         print(_line(row))
-    for name, why in {k: v for row in report.rows for k, v in row.absent_peers.items()}.items():
+    for name, why in dict.fromkeys(item for r in report.rows for item in r.absent_peers.items()):
         print(f"{name} is absent: {why}.")
 
 

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Option
 
 from ep_plugin.bench.errors import InputError
+from ep_plugin.bench.models import find_model
 from ep_plugin.bench.tuner.grid import parse_grid
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import parse_options, parse_tokens
@@ -60,7 +61,7 @@ def compare(
         timeout_s=timeout, startup_timeout_s=startup_timeout, allow_untested=allow_untested,
     )  # fmt: skip
     setup, num_gpus = set_up(
-        options, model=model, ranks=ranks, device=device, counts=counts,
+        options, model=find_model(model), ranks=ranks, device=device, counts=counts,
         capacity=capacity or max(counts), routing=routing, seed=seed, mode=mode, warmup=warmup,
         rounds=rounds,
     )  # fmt: skip

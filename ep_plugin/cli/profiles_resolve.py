@@ -6,6 +6,7 @@ from msgspec.structs import asdict, astuple, replace
 from typer import Option
 
 from ep_plugin.bench.errors import InputError
+from ep_plugin.bench.experts.formats import IN_PROFILES, default_format
 from ep_plugin.bench.models import Model, find_model
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import check_counts, check_ranks, parse_options
@@ -18,7 +19,8 @@ from ep_plugin.tuning import Bucket, Key, Launch, Plan, family_capacities, resol
 from ep_plugin.tuning.choice import Choice, ExpertKey, choose
 from ep_plugin.tuning.files import load_profile
 from ep_plugin.tuning.gpus import canonical_gpu, known_compute_units
-from ep_plugin.tuning.plans import first_bounds, show_bucket
+from ep_plugin.tuning.limits import why_mori_cannot
+from ep_plugin.tuning.plans import first_bounds, show_bucket, show_launch
 from ep_plugin.tuning.validation import FORMATS
 
 ASSUMED_COMPUTE_UNITS = 80
@@ -94,6 +96,8 @@ def resolve(
         plans = resolve_plans(options, keys, loaded, compute_units) if launches else ()
         choices = choose(options, keys, plans, loaded, experts)
 
+    if name == "mori":
+        _check_for_mori(plans, compute_units)
     index = next(i for i, key in enumerate(keys) if tokens <= key.capacity)
     choice = choices[index]
     bucket = plans[index].resolved.settings.bucket(tokens) if plans else _NO_LAUNCH
@@ -105,7 +109,7 @@ def resolve(
         return
     print_document(
         {
-            "source": choice.source,
+            "source": plans[index].resolved.source_for(tokens) if plans else choice.source,
             "reason": "; ".join([choice.reason, *notes]),
             "num_qp": bucket.num_qp,
             "dispatch": bucket.dispatch,
@@ -166,8 +170,23 @@ def _check_geometry(options: Options, transport: str) -> None:
         raise InputError("num_qp and rdma_blocks are for mori, not for peer. Leave them out.")
 
 
+def _check_for_mori(plans: tuple[Plan, ...], compute_units: int) -> None:
+    """What is left to MORI is checked only at load."""
+    for plan in plans:
+        for bucket in plan.resolved.settings.buckets:
+            for launch in (bucket.dispatch, bucket.combine):
+                rdma_blocks = launch.rdma_blocks or 1
+                given = (launch.blocks or rdma_blocks + 1, rdma_blocks, launch.warps or 1)
+                if problem := why_mori_cannot(given, compute_units):
+                    raise InputError(
+                        f"a load would refuse {show_launch(launch)} for family {plan.family} "
+                        f"(source: {plan.resolved.source}): {problem}. Change that."
+                    )
+
+
 def _experts(model: Model, weight_format: str | None) -> ExpertKey:
-    weight_format = weight_format or ("fp8_block" if model.fp8_experts else "dense")
+    weight_format = (weight_format or default_format(model)).lower()
+    weight_format = IN_PROFILES.get(weight_format, weight_format)
     if not set(weight_format.split("+")) <= set(FORMATS):
         raise InputError(f"--format {weight_format} is unknown. Use {', '.join(FORMATS)}.")
     return ExpertKey(model.num_experts, model.intermediate, weight_format)

@@ -5,7 +5,7 @@ import sys
 from typing import TYPE_CHECKING, Literal
 
 from ep_plugin.bench.errors import InputError
-from ep_plugin.bench.models import find_model
+from ep_plugin.bench.models import Model
 from ep_plugin.bench.torchrun import is_first, under_torchrun
 from ep_plugin.cli.arguments import (
     check_counts,
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def set_up(
     options: Options,
     *,
-    model: str,
+    model: Model,
     ranks: int | None,
     device: str,
     counts: tuple[int, ...],
@@ -35,8 +35,8 @@ def set_up(
     rounds: int,
 ) -> tuple["Setup", int]:
     """Also returns the number of GPUs, which is zero for the CPU."""
-    shape, num_ranks = find_model(model), given_ranks(ranks)
-    check_ranks(num_ranks, shape, options.transport)
+    num_ranks = given_ranks(ranks)
+    check_ranks(num_ranks, model, options.transport)
     check_counts(counts, capacity)
     if 0 in counts:
         raise InputError("--tokens 0 has nothing to time. Give counts above zero.")
@@ -50,8 +50,8 @@ def set_up(
     from ep_plugin.transports import Shape
     from ep_plugin.transports.peer import why_no_peer
 
-    payload.check_fit(shape.hidden, capacity)
-    workload = Workload(shape, routing, seed)
+    payload.check_fit(model.hidden, capacity)
+    workload = Workload(model, routing, seed)
     if (note := workload.note()) and is_first():
         print(f"note: {note}", file=sys.stderr)
     num_gpus = launcher.count_gpus(device, options)
@@ -59,10 +59,10 @@ def set_up(
         raise InputError("--mode graph needs a GPU. On the CPU, use --mode eager.")
     if mode == "auto":
         mode = "graph" if num_gpus else "eager"
-    num_ranks = num_ranks or default_ranks(shape, options.transport, num_gpus)
+    num_ranks = num_ranks or default_ranks(model, options.transport, num_gpus)
 
     # Processes on one GPU would take turns, and wait milliseconds for each other.
-    sized = Shape(shape.hidden, shape.topk, shape.num_experts, capacity, torch.bfloat16)
+    sized = Shape(model.hidden, model.topk, model.num_experts, capacity, torch.bfloat16)
     on_peer = options.transport in ("auto", "peer") and not why_no_peer(sized, num_ranks)
     as_streams = on_peer and num_gpus == 1 < num_ranks and not under_torchrun()
     if as_streams:

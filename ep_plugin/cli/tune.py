@@ -1,18 +1,21 @@
 """`ep-plugin tune`: its options, and their defaults."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
+from msgspec.structs import replace
 from typer import Option
 
 from ep_plugin.bench.errors import InputError
+from ep_plugin.bench.experts.formats import read_format
+from ep_plugin.bench.models import find_model
 from ep_plugin.bench.tuner.grid import parse_grid
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import parse_options, parse_tokens
 from ep_plugin.cli.flags import DEFAULTS
 from ep_plugin.cli.timed import set_up
 from ep_plugin.cli.verdicts import measure_and_report
+from ep_plugin.tuning.validation import MAX_NAME
 
 SERVING_CAPACITY = 8192
 
@@ -82,14 +85,18 @@ def tune(
     if candidates or search:
         only = "transport"
     name = out.resolve().name if name is None else name
-    if not name.strip() or not name.isprintable():
-        raise InputError(f"{shlex.quote(name)} cannot name a profile. Give --name some plain text.")
+    if not (0 < len(name) <= MAX_NAME and name.isprintable()):
+        raise InputError(f"{name!r} cannot name a profile. Give --name 1 to {MAX_NAME} characters.")
+    shape = find_model(model)
+    if format is not None:  # which also decides what `--wire auto` is
+        format = read_format(format, shape)
+        shape = replace(shape, fp8_experts=format == "fp8")
     options = parse_options(
         geometry, transport=transport, wire=wire, family=family, ll_max_tokens=ll_max_tokens,
         timeout_s=timeout, startup_timeout_s=startup_timeout, allow_untested=allow_untested,
     )  # fmt: skip
     setup, num_gpus = set_up(
-        options, model=model, ranks=ranks, device=device, counts=counts or (),
+        options, model=shape, ranks=ranks, device=device, counts=counts or (),
         capacity=capacity or max(counts or [SERVING_CAPACITY]), routing=routing, seed=seed,
         mode=mode, warmup=warmup, rounds=rounds,
     )  # fmt: skip

@@ -50,6 +50,8 @@ def measure_and_report(
         notes.append("the ranks shared a GPU, so this profile matches only ranks that do the same")
     if profile and evidence.overridden:
         notes.append("serve without the geometry option and MORI's variables: they beat a profile")
+    if profile and accepted and profile.entries[0].key.transport == "mori":
+        notes.append("each range gets an op: `ep-plugin compare --profile` times them all alive")
     path = out / PROFILE if out and profile else None
     if as_json:
         print_document(

@@ -150,9 +150,7 @@ class Experts:
         device = self.gate.data.device
         if device.type != "cuda":
             return
-        counts = set(token_counts_for_every_kernel(topk, self.num_global, max_rows))
-        counts |= {rows for tuned in self.tuned for rows in (tuned.min_rows, tuned.max_rows + 1)}
-        for rows in sorted(rows for rows in counts if rows <= max_rows):
+        for rows in token_counts_for_every_kernel(topk, self.num_global, max_rows):
             if buffers is None:
                 x = torch.zeros((rows, self.gate.cols), dtype=dtype, device=device)
                 weights = torch.zeros((rows, topk), dtype=torch.float32, device=device)

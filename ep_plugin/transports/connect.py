@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import msgspec
 import torch
@@ -24,6 +24,7 @@ from ep_plugin.transports.selection import (
 )
 from ep_plugin.transports.topology import Topology
 from ep_plugin.tuning import Key, Plan, Profile, family_capacities, resolve_plans
+from ep_plugin.tuning.gpus import canonical_gpu
 from ep_plugin.tuning.matching import require_matches
 from ep_plugin.version import installed_version
 
@@ -77,6 +78,9 @@ def connect(
     warn_of_other_environment(profile, ranks)
     shape = choose_wire(options.wire, shape, gpu, fp8_experts)
     ranks.agree({"FP8 encoding": shape.fp8})
+    # Ranks on unlike GPUs must all miss a profile, or some would check tiles that others lack.
+    names = {canonical_gpu(name): name for name in ranks.share(gpu.name)}
+    gpu = replace(gpu, name=" and ".join(names.values()))
     topology = Topology.of(ranks, device)
     owners = _owners(ranks.share(local_experts), shape.num_experts)
 

@@ -36,6 +36,8 @@ def profile_path(name_or_path: str | Path) -> Path:
 def load_profile(name_or_path: str | Path) -> Profile:
     try:
         path = profile_path(name_or_path)
+        if (path / "profile.json").is_file():
+            raise OSError(0, "it is a folder, and the profile is its profile.json")
         if not stat.S_ISREG(path.stat().st_mode):  # a pipe would be waited for
             raise OSError(0, "it is not a regular file")
         with path.open("rb") as file:

@@ -23,6 +23,12 @@ class Resolved(msgspec.Struct, frozen=True):
     source: Source
     reason: str
     field: str | None = None  # of the profile, if some of the settings are from there
+    ranges: tuple[tuple[int, int], ...] = ()  # the bounds for which they are
+    lookup: Source = "default"  # the source for the others
+
+    def source_for(self, bound: int) -> Source:
+        covered = any(low <= bound <= high for low, high in self.ranges)
+        return self.lookup if self.source == "profile" and not covered else self.source
 
 
 def resolve(
@@ -83,7 +89,8 @@ def _apply_profile(lookup: Resolved, key: Key, profile: Profile | None, first: i
     reason = f"{found.reason}, with launch settings for {show_ranges(ranges)} tokens"
     if sum(r.max_tokens - r.min_tokens + 1 for r in ranges) <= key.capacity - first:
         reason += f"; for other steps {lookup.reason}"
-    return Resolved(merge_buckets(buckets), "profile", reason, f"{found.field}.launches")
+    ends, field = tuple((r.min_tokens, r.max_tokens) for r in ranges), f"{found.field}.launches"
+    return Resolved(merge_buckets(buckets), "profile", reason, field, ends, lookup.source)
 
 
 def _overlay(bucket: Bucket, given: Geometry | LaunchRange) -> Bucket:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
+from ep_plugin.tuning.limits import MORI_MAX_WARPS
 from ep_plugin.tuning.matching import canonical
 from ep_plugin.tuning.profile import Entry, ExpertEntry, LaunchRange, Profile, TileRange
 from ep_plugin.tuning.settings import Key, Launch, Tile
@@ -24,7 +25,7 @@ _TILE_VALUES = {
     "stages": tuple(range(1, 9)),
     "transposed": (0, 1),
 }
-_MAX_WARPS = {"peer": 32, "mori": 16}  # 1,024 threads; MORI's waves are 64 wide
+_MAX_WARPS = {"peer": 32, "mori": MORI_MAX_WARPS}  # 1,024 threads
 
 Flaws = Iterator[tuple[str, str]]  # a field, and what is wrong with it
 

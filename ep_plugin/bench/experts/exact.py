@@ -44,8 +44,15 @@ class Exact:
             result = reference.swiglu(gate, up, None) @ experts.down.dequantize(expert).T
             self._wanted.index_add_(0, tokens, result * weights[tokens, slots, None])
 
-    def check(self, what: str, layer: Layer, peer: bool = False) -> float:
+    def check(self, what: str, layer: Layer) -> float:
         """The layer's error, or a RunError."""
+        error, problem = self.judge(layer)
+        if problem:
+            raise wrong(what, problem)
+        return error
+
+    def judge(self, layer: Layer, peer: bool = False) -> tuple[float, str | None]:
+        """The layer's error, and what to say if that is too large."""
         loose = peer and self._format in GGUF
         limit = self._slack * (GGUF_PEER_TOLERANCE if loose else TOLERANCES[self._format])
         got = layer(self.batch)
@@ -53,10 +60,10 @@ class Exact:
         error = float(distance / self._wanted.norm().clamp(min=1e-30))
         if not got.isfinite().all():
             error = float("nan")
-        if not error <= limit:
-            mend = "Leave --peers out." if peer else "Please report this, with the GPU's name."
-            raise RunError(
-                f"{what} is off FP32 by {error:.3g}, where {limit:g} is allowed, so it was not "
-                f"timed. {mend}"
-            )
-        return error
+        if error <= limit:
+            return error, None
+        return error, f"is off FP32 by {error:.3g}, where {limit:g} is allowed, so it was not timed"
+
+
+def wrong(what: str, problem: str) -> RunError:
+    return RunError(f"{what} {problem}. Please report this, with the GPU's name.")

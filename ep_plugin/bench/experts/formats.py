@@ -5,10 +5,18 @@ from ep_plugin.bench.models import Model
 
 GGUF = ("q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k")
 FORMATS = ("bf16", "fp8", *GGUF)
+IN_PROFILES = {"bf16": "dense", "fp8": "fp8_block"}  # --format takes these names too
 
 
 def default_format(model: Model) -> str:
     return "fp8" if model.fp8_experts else "bf16"
+
+
+def read_format(word: str, model: Model) -> str:
+    word = word.strip().lower()
+    format = next((short for short, long in IN_PROFILES.items() if long == word), word)
+    check_format(format, model)
+    return format
 
 
 def check_format(format: str, model: Model) -> None:

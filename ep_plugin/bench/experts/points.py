@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ep_plugin.bench.errors import InputError
 from ep_plugin.bench.experts.batches import Batch, Layer, as_layer, draw
-from ep_plugin.bench.experts.exact import Exact
+from ep_plugin.bench.experts.exact import Exact, wrong
 from ep_plugin.bench.experts.floor import Rates
 from ep_plugin.bench.experts.memory import usable_bytes
 from ep_plugin.bench.experts.report import Report, Request, Row
@@ -107,11 +107,17 @@ class _Kernels:
         request, share, layers = self._request, self._share, self._layers | self._peers
         calls = num_calls(tokens, self._device)
         batches = [draw(self._workload, 1, tokens, index, self._device) for index in range(calls)]
-        exact, errors = Exact(share, self._experts, batches), {}
-        for name, copies in layers.items():
+        exact, errors, absent = Exact(share, self._experts, batches), {}, dict(self._absent)
+        for name, copies in list(layers.items()):
             alive()
-            what = f"the result of {name} for {share.format} at {tokens} tokens"
-            errors[name] = exact.check(what, copies[0], peer=name in self._peers)
+            error, problem = exact.judge(copies[0], peer=name in self._peers)
+            if problem is None:
+                errors[name] = error
+            elif name in self._peers:
+                absent[name] = f"in {share.format} at {tokens} tokens it {problem}"
+                del layers[name]
+            else:
+                raise wrong(f"the result of {name} for {share.format} at {tokens} tokens", problem)
         route = last_route()
         assert route is not None
 
@@ -135,9 +141,9 @@ class _Kernels:
             experts=stats[OURS],
             noisy=any(own.noisy for own in stats.values()),
             routes={name: stats[name] for name in ROUTES if name in stats},
-            peers={name: stats[name] for name in self._peers},
+            peers={name: stats[name] for name in self._peers if name in stats},
             errors=errors,
-            absent_peers=self._absent,
+            absent_peers=absent,
             floor=self._rates.floor(num_bytes, flops) if self._rates else None,
         )
 

@@ -83,7 +83,7 @@ class Share:
         """Equal copies, for the calls to take in turn so that no cache holds their weights. GGUF
         bytes are stored beside the packed ones only `for_peers`."""
         if self.format == "fp8" and (problem := describe(device).why_no_fp8()):
-            raise InputError(f"{problem}. Use --format bf16.")
+            raise InputError(f"{problem}. For BF16 weights, give --format bf16.")
         size = len(self.held) * self.expert_bytes
         needed, usable = size * (1 + (for_peers and self.format in GGUF)), usable_bytes(device)
         if needed > usable:

@@ -97,7 +97,6 @@ class Study(msgspec.Struct):
     routing_digest: str | None = None
     searched: list[Tried] = []
     candidate: Choice | None = None
-    candidate_capacity: int | None = None  # of its op
     trials: list[Runs] = []
 
     @property

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from ep_plugin.bench.crew import Crew
+from ep_plugin.bench.errors import InputError
 from ep_plugin.bench.stats import Samples
 from ep_plugin.bench.tuner.evidence import Choice, Point, Runs, Side, Study, Tried, first_with_same
 from ep_plugin.bench.tuner.protocol import run_trial
@@ -22,7 +23,18 @@ class ExpertTiles:
         self._request, self._crew, self._wire = request, crew, wire
 
     def why_not(self) -> str | None:
-        return None if self._crew.world.device.type == "cuda" else "experts have no tiles on a CPU"
+        """Such as a format that this GPU lacks. That need not keep the transport from its turn."""
+
+        def make_weights() -> str | None:
+            try:
+                self._bench  # noqa: B018
+            except InputError as error:
+                return f"no tiles are tuned: {error}"
+            return None
+
+        if self._crew.world.device.type != "cuda":
+            return "experts have no tiles on a CPU"
+        return self._on_rank_0(make_weights)
 
     def format(self) -> str:
         return self._on_rank_0(lambda: self._bench.format)

@@ -80,6 +80,11 @@ class Folder:
                 files[name] = encode_trials(trials)
         if profile is not None:
             files[PROFILE] = encode_profile(profile)
+            if (path := self.path / PROFILE).exists() and path.read_bytes() != files[PROFILE]:
+                raise InputError(
+                    f"{path} is not what this run would write, and is kept. Move it away to have "
+                    "it written again."
+                )
         for name, data in files.items():
             write_atomically(self.path / name, data)
         plotted = profile is not None and not why_no_plot()
@@ -115,8 +120,6 @@ def _differences(saved: Evidence, planned: Evidence) -> Iterator[str]:
     for name, value in planned.asked.items():
         if saved.asked.get(name) != value:
             yield f"{name} {saved.asked.get(name)}, not {value}"
-    if saved.finished:
-        return
     for name, now in msgspec.structs.asdict(planned.provenance).items():
         if name != "date" and (then := getattr(saved.provenance, name)) != now:
             yield f"{name} {then}, not {now}"

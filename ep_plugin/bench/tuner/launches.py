@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cached_property, partial
 
 from msgspec.structs import replace
 
@@ -11,7 +11,6 @@ from ep_plugin.bench.crew import Built, Crew
 from ep_plugin.bench.errors import InputError, RunError
 from ep_plugin.bench.rounds import Rounds
 from ep_plugin.bench.stats import Samples, Stats
-from ep_plugin.bench.supervisor import Progress
 from ep_plugin.bench.traffic import Traffic
 from ep_plugin.bench.tuner import search
 from ep_plugin.bench.tuner.evidence import (
@@ -29,10 +28,12 @@ from ep_plugin.bench.tuner.protocol import run_trial
 from ep_plugin.bench.tuner.request import Request
 from ep_plugin.bench.tuner.space import Space
 from ep_plugin.ops.device import describe
+from ep_plugin.options import Options
 from ep_plugin.transports import Transport
-from ep_plugin.transports.mori.geometry import MAX_WARPS, VARIABLES
+from ep_plugin.transports.mori.geometry import VARIABLES
 from ep_plugin.transports.peer import most_blocks
 from ep_plugin.tuning import Key, Plan, Settings, plan_for
+from ep_plugin.tuning.limits import mori_resident_blocks
 
 
 class Launches:
@@ -71,16 +72,17 @@ class Launches:
                 low = max(low, high + 1)
 
     def study(self, key: Key, min_tokens: int, tokens: int) -> Study:
-        source = plan_for(self._plans, tokens).resolved.source if self._plans else "default"
+        source = (
+            plan_for(self._plans, tokens).resolved.source_for(tokens) if self._plans else "default"
+        )
         reference = partial(_choice, self._plans)
         min_tokens = first_with_same(reference, min_tokens, tokens)
         point = Point("transport", key, min_tokens, tokens, reference(tokens), source)
         study = Study(point)
         if self._request.profile:
-            study.candidate, study.candidate_capacity = self._from_profile(point)
+            study.candidate = self._from_profile(point)
         elif self._request.search == "given":
             (study.candidate,) = self._listed(point) if self._plans else [Choice()]
-            study.candidate_capacity = key.capacity  # as the geometry option would build it
         return study
 
     def search_steps(self, point: Point) -> int:
@@ -93,8 +95,7 @@ class Launches:
         traffic, searched = Traffic(self._crew, point.tokens), []
 
         def measure(choice: Choice | None) -> Tried:
-            # A profile's range gets an op of the range's size, so that is what is measured.
-            with self._open(traffic, point, choice, point.tokens) as run:
+            with self._open(traffic, point, choice) as run:
                 stats = Stats.of(run())
             tried = Tried(choice or point.reference, stats.p50_us, stats.rank_max_p95_us)
             searched.extend([tried] if choice else [])
@@ -106,36 +107,38 @@ class Launches:
             finalists = search.search_geometry(self._space(point), point.reference, measure)
         else:
             finalists = [measure(choice) for choice in self._listed(point)]
-        study.searched, study.candidate_capacity = searched, point.tokens
+        study.searched = searched
         study.candidate = search.pick(finalists, reference)
 
     def trial(self, study: Study, tick: Callable[[], None]) -> Runs:
-        point, capacity = study.point, study.candidate_capacity
-        assert capacity is not None
-        traffic = Traffic(self._crew, point.tokens)
+        traffic = Traffic(self._crew, study.point.tokens)
         study.routing_digest = traffic.digest
         sides: dict[Side, Choice | None] = {"reference": None, "candidate": study.candidate}
         return run_trial(
-            lambda side: self._open(traffic, point, sides[side], capacity), study.stage, tick
+            lambda side: self._open(traffic, study.point, sides[side]), study.stage, tick
         )
 
     @contextmanager
     def _open(
-        self, traffic: Traffic, point: Point, candidate: Choice | None, capacity: int
+        self, traffic: Traffic, point: Point, candidate: Choice | None
     ) -> Iterator[Callable[[], Samples]]:
-        """Only the point's family is built. Without a candidate it is built as a load builds it."""
+        """The point's family alone, as a load builds it or with the candidate's settings. A profile
+        is compared as a whole load, with all its ops alive."""
 
         def replan(plans: tuple[Plan, ...]) -> tuple[Plan, ...]:
+            if self._request.profile:
+                return plans
             plan = plan_for(plans, point.tokens)
             if candidate is None:
                 return (plan,)
             resolved = replace(plan.resolved, settings=Settings((candidate.bucket(),)))
-            return (replace(plan, capacity=capacity, resolved=resolved),)
+            return (replace(plan, resolved=resolved),)
 
+        options = self._with_profile() if candidate and self._request.profile else None
         hidden = VARIABLES.values() if candidate else ()  # they would win over the candidate
         with ExitStack() as stack:
             with _unset(*hidden):
-                built = stack.enter_context(self._crew.build(replan=replan))
+                built = stack.enter_context(self._crew.build(options, replan))
             self._confirm(built, point, candidate or point.reference)
             rounds = Rounds(traffic, built)
             yield lambda: rounds.run().pair
@@ -153,7 +156,7 @@ class Launches:
     def _space(self, point: Point) -> Space:
         units, key = describe(self._crew.world.device).compute_units, point.key
         if self._name == "mori":
-            return Space(True, units, lambda _, warps: units * (MAX_WARPS // warps))
+            return Space(True, units, lambda _, warps: mori_resident_blocks(units, warps))
         resident = partial(most_blocks, family=key.family, shape=self._shape)
         return Space(
             False, units, lambda p, warps: resident(p, warps=warps, ranks_per_gpu=key.ranks_per_gpu)
@@ -180,19 +183,22 @@ class Launches:
                 )
         return choices
 
-    def _from_profile(self, point: Point) -> tuple[Choice, int]:
-        options = replace(self._crew.world.options, profile=self._request.profile, geometry=None)
-        with _unset(*VARIABLES.values()), self._crew.build(options) as built:
-            plans = built.connection.transport.plans
-        plan = plan_for(plans, point.tokens)
-        if plan.resolved.source != "profile":
+    def _with_profile(self) -> Options:
+        return replace(self._crew.world.options, profile=self._request.profile, geometry=None)
+
+    @cached_property
+    def _profiles_plans(self) -> tuple[Plan, ...]:
+        with _unset(*VARIABLES.values()), self._crew.build(self._with_profile()) as built:
+            return built.connection.transport.plans
+
+    def _from_profile(self, point: Point) -> Choice:
+        resolved = plan_for(self._profiles_plans, point.tokens).resolved
+        if resolved.source_for(point.tokens) != "profile":
             raise InputError(
-                f"--profile has no candidate for {point.tokens} tokens: {plan.resolved.reason}. "
+                f"--profile has no candidate for {point.tokens} tokens: {resolved.reason}. "
                 "See `ep-plugin profiles show` for what it has."
             )
-        self._crew.world.show(Progress(f"candidate: {plan}"))
-        limit = plan.resolved.settings.bucket(point.tokens).max_tokens
-        return _choice(plans, point.tokens), min(limit or plan.capacity, plan.capacity)
+        return _choice(self._profiles_plans, point.tokens)
 
 
 def _choice(plans: tuple[Plan, ...], tokens: int) -> Choice:

@@ -7,6 +7,7 @@ import msgspec
 from ep_plugin.bench.setup import Setup
 from ep_plugin.bench.tuner.evidence import Part
 from ep_plugin.bench.tuner.grid import Grid
+from ep_plugin.tuning.files import digest, load_profile
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -25,7 +26,7 @@ class Request(msgspec.Struct, frozen=True):
             "--tokens": self.tokens and sorted(self.tokens),
             "--search": self.search,
             "--candidate" if self.search == "given" else "--grid": self.grid,
-            "--profile": self.profile,
+            "--profile": self.profile and digest(load_profile(self.profile)),
             "--only": self.parts,
             "--format": self.expert_format,
         }

@@ -54,7 +54,9 @@ def advance(
         return evidence
 
     searches, stage = request.search != "given", evidence.stage
-    steps = [subjects[s.point.part].search_steps(s.point) * searches for s in evidence.studies]
+    steps = [
+        subjects[s.point.part].search_steps(s.point) if searches else 0 for s in evidence.studies
+    ]
     work = zip(evidence.studies, steps, strict=True)
     total = sum(_weight(study) * (own + TRIALS * protocol.STEPS) for study, own in work)
     # The slowest first, so that the time left is not underrated.
@@ -89,8 +91,9 @@ def _plan(request: Request, crew: Crew, announce: bool) -> tuple[Evidence, Subje
         "transport": (launches := Launches(request, crew, transport)),
         "experts": (experts := ExpertTiles(request, crew, transport.shape.wire)),
     }
-    notes = [problem for part in request.parts if (problem := subjects[part].why_not())]
-    parts = [part for part in request.parts if not subjects[part].why_not()]
+    problems = {part: subjects[part].why_not() for part in request.parts}
+    notes = [problem.rstrip(".") for problem in problems.values() if problem]
+    parts = [part for part in request.parts if not problems[part]]
     studies = []
     for key, low in zip(connection.keys, first_bounds(connection.keys), strict=True):
         given = sorted(count for count in request.tokens or () if low <= count <= key.capacity)
@@ -112,6 +115,8 @@ def _plan(request: Request, crew: Crew, announce: bool) -> tuple[Evidence, Subje
             f"there is nothing to measure: {'; '.join(notes)}. Launch settings are those of peer "
             "and mori, on GPUs. `ep-plugin bench` times any transport."
         )
+    if request.profile:
+        notes.append("the profile's launch settings are compared, and not its tiles")
     if announce:
         for line in (f"reference: {connection}", *(f"note: {note}" for note in notes)):
             world.show(Progress(line))

@@ -11,14 +11,11 @@ from ep_plugin.errors import LoadError
 from ep_plugin.transports.base import Shape
 from ep_plugin.transports.mori.library import GEOMETRY_FIELDS, Library, Triple
 from ep_plugin.tuning import Bucket, Launch, Plan, Resolved
+from ep_plugin.tuning.limits import why_mori_cannot
 from ep_plugin.tuning.resolver import merge_buckets
 
 KERNELS = {"ll": "v2_ll", "ht": "v2"}
 VARIABLES = {"dispatch": "MORI_EP_DISP_GEOM", "combine": "MORI_EP_COMB_GEOM"}
-
-# A block has at most 1,024 threads. MORI's kernels are compiled for that many, so whatever
-# registers they take, a CU holds this many of their waves.
-MAX_WARPS = 16
 
 
 class Site(NamedTuple):
@@ -52,7 +49,7 @@ def lay_out(library: Library, shape: Shape, site: Site, plan: Plan) -> tuple[Pla
         schedule = [(most, launches) for most, *launches in library.schedule(config)]
         for most, (dispatch, combine) in _clip(schedule, covered, limit):
             for phase, triple in (("dispatch", dispatch), ("combine", combine)):
-                if problem := _why_not(triple, site.num_cus):
+                if problem := why_mori_cannot(triple, site.num_cus):
                     raise LoadError(_refusal(plan, phase, triple, problem, variables))
             buckets.append(Bucket(_launch(dispatch), _launch(combine), most, config.num_qp_per_pe))
         blueprints.append(Blueprint(plan.family, limit, config))
@@ -137,22 +134,6 @@ def _read_variables() -> dict[str, str]:
     return found
 
 
-def _why_not(triple: Triple, num_cus: int) -> str | None:
-    blocks, rdma_blocks, warps = triple
-    if not 1 <= warps <= MAX_WARPS:
-        return f"warps must be from 1 to {MAX_WARPS}"
-    if blocks < 2:
-        return "blocks must be 2 or more, as some serve RDMA and the rest serve this host"
-    if not 1 <= rdma_blocks < blocks:
-        return f"rdma_blocks must be from 1 to {blocks - 1}, to leave a block for this host"
-    if blocks > (resident := num_cus * (MAX_WARPS // warps)):
-        return (
-            f"only {resident} such blocks are sure to be resident on {num_cus} CUs, and one that "
-            "is not can be waited for without end"
-        )
-    return None
-
-
 def _refusal(plan: Plan, phase: str, triple: Triple, why: str, variables: dict[str, str]) -> str:
     if phase in variables:
         mend = f"Change or unset {VARIABLES[phase]}"
@@ -189,8 +170,9 @@ def _credit(
         else:
             details.append(f"{what} is MORI's default, as its table has no entry")
 
+    asked = replace(asked, lookup="table" if in_table else "default")
     if variables:
         asked = replace(asked, source="override")
     elif not given and all(bucket.num_qp is None for bucket in asked.settings.buckets):
-        asked = replace(asked, source="table" if in_table else "default")
+        asked = replace(asked, source=asked.lookup)
     return replace(asked, reason="; ".join(details))
