@@ -27,8 +27,10 @@ class Setup(msgspec.Struct, frozen=True):
     def facts(self) -> dict[str, object]:
         """By the names of their options. All hosts must have the same."""
         workload = self.workload
+        shape = msgspec.structs.asdict(workload.model)
+        del shape["name"]  # a path, which may differ between hosts
         return {
-            "--model": msgspec.structs.astuple(workload.model)[1:],
+            "--model": shape,
             "--routing": workload.identity(),
             "--seed": workload.seed,
             "--ranks": self.ranks,

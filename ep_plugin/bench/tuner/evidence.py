@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from statistics import fmean, median
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -110,7 +110,7 @@ class Study(msgspec.Struct):
 
 class Evidence(msgspec.Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
-    asked: dict[str, str]  # by option
+    asked: dict[str, Any]  # by option
     provenance: Provenance
     expert_format: str | None = None
     overridden: list[Stretch] = []  # the reference, if overrides made it

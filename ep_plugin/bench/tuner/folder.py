@@ -73,7 +73,7 @@ class Folder:
 
     def publish(self, evidence: Evidence, model: str, profile: Profile | None) -> list[Path]:
         """The profile comes after its evidence."""
-        provenance = {"provenance": evidence.provenance, "asked": evidence.asked}
+        provenance = {n: getattr(evidence, n) for n in ("format_version", "provenance", "asked")}
         files = {PROVENANCE: msgspec.json.format(msgspec.json.encode(provenance)) + b"\n"}
         for part, name in TABLES.items():
             if trials := _trials(evidence, part, model):

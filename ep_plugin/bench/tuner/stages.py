@@ -125,7 +125,7 @@ def _plan(request: Request, crew: Crew, announce: bool) -> tuple[Evidence, Subje
     named = ("transport", "wire", "family", "ll_max_tokens", "geometry")
     asked = request.facts() | {f"--{name.replace('_', '-')}": options[name] for name in named}
     evidence = Evidence(
-        asked={name: msgspec.json.encode(value).decode() for name, value in asked.items()},
+        asked=msgspec.json.decode(msgspec.json.encode(asked)),  # as it will be read back
         provenance=world.from_rank_0(partial(provenance_of, crew, transport.name)),
         expert_format=experts.format() if "experts" in parts else None,
         overridden=list(launches.overridden()),
