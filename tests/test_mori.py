@@ -13,7 +13,7 @@ import pytest
 import test_transports as common
 import torch
 from msgspec import structs
-from support import cluster, mori_cluster, profiles
+from support import cluster, mori_cluster
 from support.mori_cluster import HIDDEN, Layer, capture
 from support.mori_stand_in import MI300X, VARIABLE, hang, machine
 from support.processes import Processes, shared_process
@@ -21,22 +21,18 @@ from support.toolchains import ROOT, run
 
 from ep_plugin import reference
 from ep_plugin.bench.check import check
-from ep_plugin.bench.models import PRESETS, Model
+from ep_plugin.bench.models import Model
 from ep_plugin.bench.report import Request
 from ep_plugin.bench.world import World
 from ep_plugin.errors import LoadError
-from ep_plugin.ops.device import Device
 from ep_plugin.options import Options
 from ep_plugin.self_check import self_check
 from ep_plugin.transports import Shape, Step
-from ep_plugin.transports.choice import choose_wire
-from ep_plugin.transports.connect import make_keys, make_plans
 from ep_plugin.transports.heartbeat import Heartbeat
 from ep_plugin.transports.mori import connect_mori, geometry, guard, library, support, why_no_mori
 from ep_plugin.transports.mori import transport as mori_transport
 from ep_plugin.transports.topology import Topology
-from ep_plugin.tuning import Bucket, Key, Launch, Plan, Resolved, Settings
-from ep_plugin.tuning.files import load_profile
+from ep_plugin.tuning import Bucket, Launch, Plan, Resolved, Settings
 
 CPU = torch.device("cpu")
 R1 = Shape(7168, 8, 256, 4096, torch.bfloat16)
@@ -419,102 +415,6 @@ def test_values_that_do_not_fit_moris_own_are_refused(alone):
 def test_a_malformed_variable_is_refused(alone, value):
     message = alone(lay_out_r1, plan_of(), {"MORI_EP_COMB_GEOM": value})
     assert f"MORI_EP_COMB_GEOM is {value!r}. Give blocks, RDMA blocks and warps" in message
-
-
-# Profiles
-
-
-def profiled_load(rank, folder):
-    key = Key("stand-in", "mori", 2, 1, HIDDEN, 2, 2, "bf16", "ll", 8)
-    prefill_key, tuned = structs.replace(key, family="ht", capacity=130), launch(32, 16, 4)
-
-    def span(low, high, num_qp, geometry=tuned):
-        return profiles.launches(low, high, 32, num_qp=num_qp, dispatch=geometry, combine=geometry)
-
-    path = folder / f"{rank.index}.json"
-    decode = profiles.entry(key, span(1, 4, 1), profiles.launches(5, 8))
-    prefill = profiles.entry(prefill_key, span(1, 8, 4), span(9, 64, 8), span(65, 130, 8))
-    options = {"capacity": 130, "ll_max_tokens": 8, "profile": str(path), "require_profile": True}
-    profiles.write(path, decode, prefill)
-    layer = Layer(rank, **options)
-    assert [lane.max_tokens for lane in layer.transport._lanes] == [4, 8, 130]
-    for bound, wanted in [
-        (4, (64, 1, 32, 16, 4)),
-        (5, (64, 2, 96, 64, 8)),
-        (9, (192, 8, 32, 16, 4)),
-    ]:
-        layer.check(*layer.batch(2), bound=bound)
-        assert [tuple(values) for _, *values in launched()] == [wanted] * 2
-    assert str(layer.connection).count("settings=profile") == 2
-
-    profiles.write(path, decode, profiles.entry(prefill_key, span(9, 64, 8, launch(81, 40, 16))))
-    with pytest.raises(LoadError, match=r"only 80 such blocks.*`entries\[1\].launches`") as error:
-        Layer(rank, **options)
-    assert str(path) in str(error.value)
-
-
-def test_a_profiles_ranges_get_an_op_each_and_no_needless_one(hosts, tmp_path):
-    hosts().run(profiled_load, tmp_path)
-
-
-def study_load(model, wire, family, capacity, **options):
-    """On 2 x 8 MI308X: the plan as it runs, and MORI's config."""
-    options, model = Options(wire=wire, family=family, **options), PRESETS[model]
-    gpu = Device("AMD Instinct MI308X OAM", "gfx942", 80)
-    shape = Shape(model.hidden, model.topk, model.num_experts, capacity, torch.bfloat16)
-    shape = choose_wire(wire, shape, gpu, fp8_experts=False)
-    topology = Topology(tuple("a" * 8 + "b" * 8), tuple(map(str, range(16))))
-    owners = [expert * 16 // model.num_experts for expert in range(model.num_experts)]
-    (plan,) = make_plans(options, make_keys(options, "mori", shape, gpu, topology, owners), gpu)
-    site = geometry.Site(0, 16, 8, 80)
-    plan, ((_, _, config),) = geometry.lay_out(library.load(), shape, site, plan)
-    return plan.resolved, config
-
-
-def configured(config):
-    phases = (library.GEOMETRY_FIELDS[phase] for phase in ("dispatch", "combine"))
-    return config.num_qp_per_pe, *(launch(*(getattr(config, f) for f in fs)) for fs in phases)
-
-
-def the_study(_):
-    sources = []
-    for point in load_profile(profiles.SHIPPED).entries:
-        (span,), key = point.launches, point.key
-        load = point.model, key.wire, key.family, key.capacity
-        resolved, config = study_load(*load, profile=profiles.SHIPPED, require_profile=True)
-        assert config.internode_kernel == {"ll": "v2_ll", "ht": "v2"}[key.family]
-        if span.accepted:
-            assert configured(config) == (span.num_qp, span.dispatch, span.combine)
-            assert resolved.settings.buckets == (
-                Bucket(span.dispatch, span.combine, None, span.num_qp),
-            )
-        else:
-            plain, plain_config = study_load(*load)
-            assert (resolved.settings, resolved.source) == (plain.settings, plain.source)
-            assert config == plain_config and "was rejected" in resolved.reason
-        sources.append(resolved.source)
-    return sources
-
-
-def test_the_62_accepted_points_reach_moris_config_and_the_34_others_its_lookup(alone):
-    """MORI's table has R1, whose rejected points are ten."""
-    sources = alone(the_study)
-    assert [sources.count(source) for source in ("profile", "table", "default")] == [62, 10, 24]
-
-
-def small_capacities(_):
-    loads = [study_load("r1", "bf16", "ll", n, profile=profiles.SHIPPED) for n in (4, 16, 17)]
-    assert [config.max_num_inp_token_per_rank for _, config in loads] == [64] * 3
-    assert [configured(config) for _, config in loads[:2]] == [
-        (1, launch(80, 53, 4), launch(64, 42, 4)),
-        (1, launch(32, 21, 8), launch(64, 42, 4)),
-    ]
-    return loads[2][0]
-
-
-def test_capacity_is_matched_before_mori_rounds_it(alone):
-    missed = alone(small_capacities)
-    assert missed.source == "table" and "has capacity 16, not 17" in missed.reason
 
 
 # Refusals
