@@ -85,9 +85,9 @@ def replica(tiny, tmp_path, monkeypatch, request, record_property):
     monkeypatch.setenv(mishap.FOLDER, str(tmp_path))
 
     @contextmanager
-    def start(api_servers, transport="auto"):
+    def start(api_servers, transport="auto", flags=()):
         arguments = serving.parallel(dp=2) + plugin_flag(timeout_s=TIMEOUT_S, transport=transport)
-        arguments += [f"--api-server-count={api_servers}"]
+        arguments += [f"--api-server-count={api_servers}", *flags]
         arguments += ["--worker-extension-cls=support.mishap.Mishap"]
         with serving.start(tiny("v3"), arguments, tmp_path) as server:
             try:
@@ -144,7 +144,9 @@ def test_a_worker_stops_while_the_other_engine_waits_in_the_all_reduce_of_the_co
 
 
 def test_a_worker_is_killed(replica):
-    with replica(api_servers=1) as server:
+    """The API server looks for dead engines every 5 s, and by default then kills all that is left.
+    Whether rank 0 had the time to speak would depend on when it looks."""
+    with replica(api_servers=1, flags=["--shutdown-timeout=10"]) as server:
         server.plan("SIGKILL")
         assert 0 < server.tokens_before_the_error() <= mishap.STEPS + 1
     assert server.logged(f"ep-plugin: rank 0 (saw|lost) rank 1 (disappear )?in {PHASE}")
