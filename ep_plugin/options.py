@@ -30,6 +30,10 @@ class Geometry(msgspec.Struct, frozen=True):
     dispatch: PhaseGeometry = PhaseGeometry()
     combine: PhaseGeometry = PhaseGeometry()
 
+    @property
+    def needs_rdma(self) -> bool:
+        return bool(self.num_qp or self.dispatch.rdma_blocks or self.combine.rdma_blocks)
+
 
 class Metrics(msgspec.Struct, frozen=True):
     enabled: bool = True

@@ -5,11 +5,9 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from msgspec.structs import asdict
-
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import Experts
-from ep_plugin.experts.tilings import Tiling, Tuned
+from ep_plugin.experts.tilings import Tuned
 from ep_plugin.self_check import self_check
 from ep_plugin.transports import Transport
 from ep_plugin.transports.ranks import Ranks
@@ -22,8 +20,7 @@ def expert_key(experts: Experts) -> ExpertKey:
 
 def as_tuned(span: TileSpan, num_ranks: int) -> Tuned:
     """A step gives the experts ranks x bound rows."""
-    gate_up, down = (Tiling(**asdict(tile)) for tile in (span.tiles.gate_up, span.tiles.down))
-    return Tuned(num_ranks * span.min_tokens, num_ranks * span.max_tokens, gate_up, down)
+    return Tuned.of(num_ranks * span.min_tokens, num_ranks * span.max_tokens, span.tiles)
 
 
 def prove_tiles(
@@ -39,7 +36,7 @@ def prove_tiles(
     shape = transport.shape
     max_rows = shape.capacity * (1 if ranks is None else ranks.size)
     for span in {span.tiles: span for span in spans}.values():
-        alone = replace(experts, tuned=(as_tuned(span, 1)._replace(min_rows=1, max_rows=max_rows),))
+        alone = replace(experts, tuned=(Tuned.of(1, max_rows, span.tiles),))
         compile_tiles = partial(_compile, alone, transport, max_rows)
         try:
             if ranks is None:

@@ -183,7 +183,8 @@ def test_the_shipped_profile_is_the_published_study():
 
 def test_the_host_is_compared_with_what_the_provenance_records(tmp_path, monkeypatch):
     monkeypatch.setattr(environment, "RDMA_DEVICES", tmp_path / "rdma")
-    monkeypatch.setattr(environment, "_installed", {"amd-mori": "1.2.4"}.get)
+    versions = {"amd-mori": "1.2.4"}
+    monkeypatch.setattr(environment, "version_of", lambda name, *_: versions.get(name))
     monkeypatch.setenv("ROCM_PATH", str(tmp_path))
     then = Provenance(nic="Broadcom Thor2", rocm="7.14", mori="1.2.4")
     assert environment.differences(Provenance()) == []

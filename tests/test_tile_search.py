@@ -9,8 +9,9 @@ from msgspec.structs import astuple, replace
 
 from ep_plugin.bench.errors import InputError, RunError
 from ep_plugin.bench.experts import descent
+from ep_plugin.bench.experts.formats import default_format
 from ep_plugin.bench.models import PRESETS, Model
-from ep_plugin.bench.tuner.tiles import SEARCH_STEPS, TileBench, default_format
+from ep_plugin.bench.tuner.tiles import SEARCH_STEPS, TileBench
 from ep_plugin.bench.workload import Workload
 from ep_plugin.experts import Experts, routes, tilings
 from ep_plugin.ops.device import describe

@@ -2,19 +2,19 @@
 
 import time
 from itertools import product
-from typing import Literal
 
 import msgspec
 import torch
 
 from ep_plugin.bench.exchange import Exchange
+from ep_plugin.bench.loading import connect_rank
 from ep_plugin.bench.payload import Payload
-from ep_plugin.bench.report import Case, Mismatch, Report, Request, Row
+from ep_plugin.bench.report import EXPERTS, Case, Mismatch, Report, Request, Row, first_cause
 from ep_plugin.bench.routings import Router, Routing, generator, place_experts, seed_of
 from ep_plugin.bench.supervisor import Progress
 from ep_plugin.bench.world import World
 from ep_plugin.ops.device import describe
-from ep_plugin.transports import Shape, Transport, connect
+from ep_plugin.transports import Transport
 from ep_plugin.transports.heartbeat import Heartbeat
 from ep_plugin.tuning.plans import plan_for
 
@@ -24,7 +24,6 @@ ROUTINGS: dict[str, Routing] = {
     "masked": Router.masked,
     "empty-ranks": Router.uniform,
 }
-_EXPERTS: tuple[Literal["scaled", "identity"], ...] = ("scaled", "identity")
 
 
 def check(request: Request, world: World) -> Report:
@@ -35,15 +34,7 @@ def check(request: Request, world: World) -> Report:
     ranks.agree({f"--{name}": value for name, value in asked.items()})
     owners = place_experts(model.num_experts, ranks.size, request.placement)
     heartbeat = Heartbeat(ranks, world.deadline)
-    connection = connect(
-        world.options,
-        Shape(model.hidden, model.topk, model.num_experts, request.capacity, torch.bfloat16),
-        world.device,
-        ranks if ranks.size > 1 else None,
-        [expert for expert, owner in enumerate(owners) if owner == ranks.rank],
-        world.deadline,
-        model.fp8_experts,
-    )
+    connection = connect_rank(world, world.options, model, request.capacity, owners)
     transport = connection.transport
     heartbeat.watch(transport.progress, transport.long_wait)
     world.show(Progress(str(connection)))
@@ -104,7 +95,7 @@ class Checker:
             # NCCL connects and MORI compiles in the first steps, which get the longer deadline.
             world.started = done > 0 or self._transport.progress is None
             world.show(Progress(f"{tokens} tokens, {routing}", done, len(points)))
-            cases = [Case(tokens, round_, routing, experts) for experts in _EXPERTS]
+            cases = [Case(tokens, round_, routing, experts) for experts in EXPERTS]
             if mismatch := self._check(cases, rows[tokens]):
                 return list(rows.values()), mismatch
         return list(rows.values()), None
@@ -118,9 +109,8 @@ class Checker:
         own = [(e.verify(), e.sent, e.delivered, e.error) for e in exchanges]
         for outcomes in zip(*self._world.share(own), strict=True):
             mismatches, sent, delivered, errors = zip(*outcomes, strict=True)
-            found: list[Mismatch] = [mismatch for mismatch in mismatches if mismatch]
-            if found:  # a wrong dispatch also spoils the combine
-                return min(found, key=lambda mismatch: mismatch.phase != "dispatch")
+            if mismatch := first_cause(mismatches):
+                return mismatch
             row.steps += 1
             row.sent += sum(sent)
             row.delivered += sum(delivered)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from ep_plugin.bench.loading import connect_rank, shape_of
 from ep_plugin.bench.routings import place_experts
 from ep_plugin.bench.setup import Setup
 from ep_plugin.bench.streams import stream_ranks, streams_for
@@ -15,7 +16,7 @@ from ep_plugin.bench.world import World
 from ep_plugin.ops.device import describe
 from ep_plugin.ops.library import synchronize
 from ep_plugin.options import Options
-from ep_plugin.transports import Connection, Shape, Transport, connect
+from ep_plugin.transports import Connection, Transport
 from ep_plugin.transports.choice import check_geometry_is_used, choose_wire
 from ep_plugin.transports.connect import Replan
 
@@ -49,9 +50,6 @@ class Crew:
         """A transport for each of these ranks, built as a load with those options builds it."""
         world, model = self.world, self.setup.workload.model
         options = options or world.options
-        shape = Shape(
-            model.hidden, model.topk, model.num_experts, self.setup.capacity, torch.bfloat16
-        )
         world.started = False  # MORI compiles now
         world.sign_of_life()
         if world.device.type == "cuda":
@@ -59,21 +57,13 @@ class Crew:
         if self.setup.streams:
             reason = f"{self.setup.ranks} ranks as streams of one GPU"
             check_geometry_is_used(options.geometry, "peer", reason)
+            shape = shape_of(model, self.setup.capacity)
             shape = choose_wire(options.wire, shape, describe(world.device), model.fp8_experts)
             with stream_ranks(shape, self.setup.ranks, options, replan) as ranks:
                 connection = Connection(ranks.transports[0], reason, ranks.keys)
                 yield Built(connection, list(ranks.transports))
             return
-        connection = connect(
-            options,
-            shape,
-            world.device,
-            world.ranks if world.ranks.size > 1 else None,
-            [expert for expert, owner in enumerate(self.owners) if owner == world.ranks.rank],
-            world.deadline,
-            model.fp8_experts,
-            replan,
-        )
+        connection = connect_rank(world, options, model, self.setup.capacity, self.owners, replan)
         yield Built(connection, [connection.transport])
         self.meet()
         connection.transport.close()

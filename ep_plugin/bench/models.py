@@ -21,6 +21,13 @@ class Model(msgspec.Struct, frozen=True):
     topk_groups: int = 1
     group_scored_by: int = 2  # the sum of so many best experts ranks a group: V2's is 1
 
+    def check_ranks(self, num_ranks: int) -> None:
+        if num_ranks > self.num_experts:
+            raise InputError(
+                f"{num_ranks} ranks are more than the model's {self.num_experts} experts. "
+                "Use fewer."
+            )
+
 
 PRESETS = {
     model.name: model

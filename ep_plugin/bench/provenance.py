@@ -2,9 +2,7 @@
 
 import re
 import subprocess
-from contextlib import suppress
 from datetime import UTC, datetime
-from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -13,7 +11,7 @@ from ep_plugin.bench.crew import Crew
 from ep_plugin.ops.device import describe
 from ep_plugin.tuning import environment
 from ep_plugin.tuning.profile import Provenance
-from ep_plugin.version import installed_version
+from ep_plugin.version import installed_version, version_of
 
 _PACKAGE = Path(__file__).parents[1]
 _DRIVERS = (
@@ -35,7 +33,7 @@ def provenance_of(crew: Crew, transport: str) -> Provenance:
         cuda=torch.version.cuda,
         mori=environment.mori_version() if transport == "mori" else None,
         torch=str(torch.__version__),
-        triton=_triton(),
+        triton=version_of("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"),
         ep_plugin=installed_version(),
         commit=commit(),
         seeds=(workload.seed,),
@@ -71,13 +69,6 @@ def _driver() -> str | None:
             return version[0]
     versions = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
     return versions.split()[0] if versions else None
-
-
-def _triton() -> str | None:
-    for name in ("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"):
-        with suppress(metadata.PackageNotFoundError):
-            return metadata.version(name)
-    return None
 
 
 def _output(*command: str) -> str | None:

@@ -1,10 +1,13 @@
 """What `ep-plugin check` is asked, and what it answers."""
 
+from collections.abc import Iterable
 from typing import Literal
 
 import msgspec
 
 from ep_plugin.bench.models import Model
+
+EXPERTS: tuple[Literal["scaled", "identity"], ...] = ("scaled", "identity")
 
 
 class Request(msgspec.Struct, frozen=True):
@@ -47,6 +50,12 @@ class Mismatch(msgspec.Struct, frozen=True):
             f"expected {self.expected} (routing {case.routing}, {case.experts} experts, "
             f"{case.tokens} tokens, round {case.round})."
         )
+
+
+def first_cause(mismatches: Iterable[Mismatch | None]) -> Mismatch | None:
+    """A wrong dispatch also spoils the combine."""
+    found = filter(None, mismatches)
+    return min(found, key=lambda mismatch: mismatch.phase != "dispatch", default=None)
 
 
 class Row(msgspec.Struct):

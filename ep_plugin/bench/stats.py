@@ -49,6 +49,9 @@ class Stats(msgspec.Struct, frozen=True):
             samples_us=samples,
         )
 
+    def __str__(self) -> str:
+        return f"{self.mean_us:.1f} us (min {self.min_us:.1f})"
+
     @property
     def noisy(self) -> bool:
         return self.mean_us > NOISY * self.min_us

@@ -9,7 +9,7 @@ from ep_plugin.bench.crew import Built, Crew
 from ep_plugin.bench.errors import RunError
 from ep_plugin.bench.exchange import Exchange
 from ep_plugin.bench.payload import Payload
-from ep_plugin.bench.report import Case
+from ep_plugin.bench.report import EXPERTS, Case, first_cause
 from ep_plugin.bench.workload import digest
 
 PAYLOADS = 4  # the rounds take them in turn
@@ -35,8 +35,8 @@ class Traffic:
     def check(self, built: Built) -> list[int]:
         """The strict check, on this point's routes. Returns the rows that each rank received."""
         crew = self.crew
-        for layer, experts in enumerate(("scaled", "identity")):
-            case = Case(self.tokens, 0, crew.setup.workload.routing, experts)  # type: ignore[arg-type]
+        for layer, experts in enumerate(EXPERTS):
+            case = Case(self.tokens, 0, crew.setup.workload.routing, experts)
             exchange = partial(Exchange, case, routes=self._routes, owners=self._owners)
             exchanges = [
                 exchange(rank, payload=self._payload, salt=layer, transport=transport)
@@ -45,8 +45,7 @@ class Traffic:
             self._exchange(exchanges, layer)
             crew.world.sign_of_life()
             outcomes = crew.gather([(e.verify(), e.delivered) for e in exchanges])
-            if found := [mismatch for mismatch, _ in outcomes if mismatch]:
-                first = min(found, key=lambda mismatch: mismatch.phase != "dispatch")
+            if first := first_cause(mismatch for mismatch, _ in outcomes):
                 raise RunError(f"{first} Nothing was timed with {built.connection}.")
         return [delivered for _, delivered in outcomes]
 

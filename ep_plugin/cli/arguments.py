@@ -62,10 +62,8 @@ def given_ranks(ranks: int | None) -> int | None:
 
 
 def check_ranks(num_ranks: int | None, model: Model, transport: str) -> None:
-    if num_ranks and num_ranks > model.num_experts:
-        raise InputError(
-            f"{num_ranks} ranks are more than the model's {model.num_experts} experts. Use fewer."
-        )
+    if num_ranks:
+        model.check_ranks(num_ranks)
     if num_ranks and transport != "auto" and (transport == "local") != (num_ranks == 1):
         needs = "one rank" if transport == "local" else "two ranks or more"
         raise InputError(
@@ -80,3 +78,8 @@ def default_ranks(model: Model, transport: str, num_gpus: int) -> int:
 def check_counts(counts: tuple[int, ...] | None, capacity: int | None) -> None:
     if counts and capacity and max(counts) > capacity:
         raise InputError(f"--tokens {max(counts)} is over --capacity {capacity}. Raise that.")
+
+
+def check_timed_counts(counts: tuple[int, ...]) -> None:
+    if 0 in counts:
+        raise InputError("--tokens 0 has nothing to time. Give counts above zero.")

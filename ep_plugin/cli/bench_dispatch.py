@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from ep_plugin.bench.models import find_model
-from ep_plugin.bench.stats import NOISY, Stats
+from ep_plugin.bench.stats import NOISY
 from ep_plugin.bench.torchrun import is_first
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import parse_options, parse_tokens
@@ -72,14 +72,10 @@ def _print_report(report: "Report") -> None:
         f"routing; the mean of {report.rounds} rounds"
     )
     for row in report.rows:
-        parts = [f"pair {_show(row.pair)}", f"dispatch {_show(row.dispatch)}"]
-        parts += [f"convert {_show(row.convert)}"] if row.convert else []
-        parts += [f"combine {_show(row.combine)}", f"{row.pair.gb_per_s:.3g} GB/s"]
+        parts = [f"pair {row.pair}", f"dispatch {row.dispatch}"]
+        parts += [f"convert {row.convert}"] if row.convert else []
+        parts += [f"combine {row.combine}", f"{row.pair.gb_per_s:.3g} GB/s"]
         parts += [f"slowest p95 {row.pair.rank_max_p95_us:.1f} us", f"received {row.received}"]
         parts += [f"NOISY: the mean is over {NOISY:g} x the min"] * row.noisy
         family = f" ({row.family})" if row.family else ""
         print(f"{row.tokens:>6} tokens{family}: {', '.join(parts)}", flush=True)
-
-
-def _show(stats: Stats) -> str:
-    return f"{stats.mean_us:.1f} us (min {stats.min_us:.1f})"

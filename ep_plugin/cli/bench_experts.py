@@ -12,11 +12,11 @@ from ep_plugin.bench.errors import InputError
 from ep_plugin.bench.experts.formats import FORMATS, GGUF, default_format, read_format
 from ep_plugin.bench.experts.report import Report, Request, Row
 from ep_plugin.bench.models import find_model
-from ep_plugin.bench.stats import NOISY, Stats
+from ep_plugin.bench.stats import NOISY
 from ep_plugin.bench.supervisor import Link, Patience, Progress, supervise
 from ep_plugin.bench.torchrun import under_torchrun
 from ep_plugin.cli import flags
-from ep_plugin.cli.arguments import need_torch, parse_options, parse_tokens
+from ep_plugin.cli.arguments import check_timed_counts, need_torch, parse_options, parse_tokens
 from ep_plugin.cli.output import print_document, showing_progress
 
 if TYPE_CHECKING:
@@ -62,8 +62,7 @@ def experts(
     counts = None if tokens is None else parse_tokens(tokens)
     words = (default_format(shape) if format is None else format).split(",")
     formats = tuple(dict.fromkeys(read_format(word, shape) for word in words))
-    if counts and 0 in counts:
-        raise InputError("--tokens 0 has nothing to time. Give counts above zero.")
+    check_timed_counts(counts or ())
     if routes and not set(formats) <= set(GGUF):
         raise InputError("--routes compares the routes of GGUF weights. Give --format q4_k, say.")
     if under_torchrun():
@@ -145,12 +144,8 @@ def _print_report(report: Report) -> None:
 
 
 def _line(row: Row) -> str:
-    parts = [_show(row.experts), row.route, f"error {row.error:.4f}", f"received {row.received:g}"]
-    parts += [f"{name} {_show(stats)}" for name, stats in (row.routes | row.peers).items()]
+    parts = [str(row.experts), row.route, f"error {row.error:.4f}", f"received {row.received:g}"]
+    parts += [f"{name} {stats}" for name, stats in (row.routes | row.peers).items()]
     parts += [f"floor {row.floor.us:.1f} us"] if row.floor else []
     parts += [f"NOISY: a mean is over {NOISY:g} x its min"] * row.noisy
     return f"{row.tokens:>6} tokens, {row.format}: {', '.join(parts)}"
-
-
-def _show(stats: Stats) -> str:
-    return f"{stats.mean_us:.1f} us (min {stats.min_us:.1f})"

@@ -164,9 +164,7 @@ def _check_geometry(options: Options, transport: str) -> None:
     given = options.geometry or Geometry()
     if given != Geometry() and transport not in ("peer", "mori"):
         raise InputError(f"--geometry is for peer and mori, not for {transport}. Leave it out.")
-    if transport == "peer" and (
-        given.num_qp or given.dispatch.rdma_blocks or given.combine.rdma_blocks
-    ):
+    if transport == "peer" and given.needs_rdma:
         raise InputError("num_qp and rdma_blocks are for mori, not for peer. Leave them out.")
 
 
@@ -205,13 +203,11 @@ def _print_preview(choices: tuple[Choice, ...], plans: tuple[Plan, ...], notes: 
     firsts = first_bounds([choice.key for choice in choices])
     for index, (choice, first) in enumerate(zip(choices, firsts, strict=True)):
         print(choice)
-        for bucket in plans[index].resolved.settings.buckets if plans else ():
-            last = min(bucket.max_tokens or choice.key.capacity, choice.key.capacity)
-            if first <= last:
-                left = replace(bucket, max_tokens=None) == _NO_LAUNCH
-                shown = "left to MORI" if left else f"geometry={show_bucket(bucket)}"
-                print(f"  {first}-{last} tokens: {shown}")
-                first = last + 1
+        spans = plans[index].resolved.settings.spans(first, choice.key.capacity) if plans else ()
+        for low, high, bucket in spans:
+            left = replace(bucket, max_tokens=None) == _NO_LAUNCH
+            shown = "left to MORI" if left else f"geometry={show_bucket(bucket)}"
+            print(f"  {low}-{high} tokens: {shown}")
         for span in choice.tiles:
             print(f"  {span.min_tokens}-{span.max_tokens} tokens: {show_tiles(span.tiles)}")
     for note in notes:

@@ -10,6 +10,7 @@ from ep_plugin.bench.torchrun import is_first, under_torchrun
 from ep_plugin.cli.arguments import (
     check_counts,
     check_ranks,
+    check_timed_counts,
     default_ranks,
     given_ranks,
     need_torch,
@@ -38,16 +39,13 @@ def set_up(
     num_ranks = given_ranks(ranks)
     check_ranks(num_ranks, model, options.transport)
     check_counts(counts, capacity)
-    if 0 in counts:
-        raise InputError("--tokens 0 has nothing to time. Give counts above zero.")
+    check_timed_counts(counts)
 
     need_torch()
-    import torch
-
     from ep_plugin.bench import launcher, payload, streams
+    from ep_plugin.bench.loading import shape_of
     from ep_plugin.bench.setup import Method, Setup
     from ep_plugin.bench.workload import Workload
-    from ep_plugin.transports import Shape
     from ep_plugin.transports.peer import why_no_peer
 
     payload.check_fit(model.hidden, capacity)
@@ -62,7 +60,7 @@ def set_up(
     num_ranks = num_ranks or default_ranks(model, options.transport, num_gpus)
 
     # Processes on one GPU would take turns, and wait milliseconds for each other.
-    sized = Shape(model.hidden, model.topk, model.num_experts, capacity, torch.bfloat16)
+    sized = shape_of(model, capacity)
     on_peer = options.transport in ("auto", "peer") and not why_no_peer(sized, num_ranks)
     as_streams = on_peer and num_gpus == 1 < num_ranks and not under_torchrun()
     if as_streams:

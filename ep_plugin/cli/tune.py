@@ -15,7 +15,7 @@ from ep_plugin.cli.arguments import parse_options, parse_tokens
 from ep_plugin.cli.flags import DEFAULTS
 from ep_plugin.cli.timed import set_up
 from ep_plugin.cli.verdicts import measure_and_report
-from ep_plugin.tuning.validation import MAX_NAME
+from ep_plugin.tuning.validation import MAX_NAME, is_name
 
 SERVING_CAPACITY = 8192
 
@@ -85,7 +85,7 @@ def tune(
     if candidates or search:
         only = "transport"
     name = out.resolve().name if name is None else name
-    if not (0 < len(name) <= MAX_NAME and name.isprintable()):
+    if not is_name(name):
         raise InputError(f"{name!r} cannot name a profile. Give --name 1 to {MAX_NAME} characters.")
     shape = find_model(model)
     if format is not None:  # which also decides what `--wire auto` is

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from math import inf
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
+from msgspec.structs import asdict
 
 from ep_plugin.experts.gguf import FORMATS
 from ep_plugin.experts.matrix import ExpertMatrix
+from ep_plugin.tuning.settings import Tiles
 
 
 class Tiling(NamedTuple):
@@ -26,6 +28,11 @@ class Tuned(NamedTuple):
     max_rows: int
     gate_up: Tiling
     down: Tiling
+
+    @classmethod
+    def of(cls, min_rows: int, max_rows: int, tiles: Tiles) -> Self:
+        gate_up, down = (Tiling(**asdict(tile)) for tile in (tiles.gate_up, tiles.down))
+        return cls(min_rows, max_rows, gate_up, down)
 
 
 # Upper limits on the mean number of pairs for each expert. A table has a row for each: the tilings

@@ -70,7 +70,7 @@ def check_geometry_is_used(geometry: Geometry | None, transport: str, reason: st
     assert geometry is not None
     if transport != "peer":
         unused = '"geometry" is for the peer and mori transports'
-    elif geometry.num_qp or geometry.dispatch.rdma_blocks or geometry.combine.rdma_blocks:
+    elif geometry.needs_rdma:
         unused = '"num_qp" and "rdma_blocks" are for the mori transport'
     else:
         return

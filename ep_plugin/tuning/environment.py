@@ -2,10 +2,10 @@
 
 import os
 import re
-from importlib import metadata
 from pathlib import Path
 
 from ep_plugin.tuning.profile import Provenance
+from ep_plugin.version import version_of
 
 RDMA_DEVICES = Path("/sys/class/infiniband")
 
@@ -32,12 +32,12 @@ def nic() -> str | None:
 
 def rocm_version() -> str | None:
     root = Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
-    version = _installed("rocm-sdk-core") or _read(root / ".info" / "version")
+    version = version_of("rocm-sdk-core") or _read(root / ".info" / "version")
     return version and version.partition("-")[0]
 
 
 def mori_version() -> str | None:
-    return _installed("amd-mori") or _installed("amd-mori-nightly")
+    return version_of("amd-mori", "amd-mori-nightly")
 
 
 def differences(provenance: Provenance) -> list[str]:
@@ -61,13 +61,6 @@ def _has_nics(then: str, now: str) -> bool:
 def _is_version(then: str, now: str) -> bool:
     """7.14 stands for any 7.14.x."""
     return re.match(rf"{re.escape(then)}(\.|$)", now) is not None
-
-
-def _installed(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def _read(path: Path) -> str | None:

@@ -1,5 +1,6 @@
 """What is tuned, and what it is tuned for."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 import msgspec
@@ -51,6 +52,14 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def bucket(self, bound: int) -> Bucket:
         return next(b for b in self.buckets if b.max_tokens is None or bound <= b.max_tokens)
+
+    def spans(self, first: int, capacity: int) -> Iterator[tuple[int, int, Bucket]]:
+        """Each bucket that takes a bound from `first` to `capacity`, after its first and last."""
+        for bucket in self.buckets:
+            last = min(bucket.max_tokens or capacity, capacity)
+            if first <= last:
+                yield first, last, bucket
+                first = last + 1
 
 
 class Tile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

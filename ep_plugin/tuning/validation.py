@@ -10,7 +10,8 @@ from ep_plugin.tuning.settings import Key, Launch, Tile
 
 TRANSPORTS = ("local", "peer", "collective", "mori")
 WIRES = ("bf16", "fp8", "fp16", "fp32")
-FORMATS = ("dense", "fp8_block", "q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k")
+GGUF = ("q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k")
+FORMATS = ("dense", "fp8_block", *GGUF)
 
 # The columns that one FP8 scale covers, and one step of packed GGUF weights.
 QUANTIZED_DEPTH = 128
@@ -30,8 +31,12 @@ _MAX_WARPS = {"peer": 32, "mori": MORI_MAX_WARPS}  # 1,024 threads
 Flaws = Iterator[tuple[str, str]]  # a field, and what is wrong with it
 
 
+def is_name(text: str) -> bool:
+    return 0 < len(text) <= MAX_NAME and text.isprintable()
+
+
 def find_flaws(profile: Profile) -> Flaws:
-    if not (0 < len(profile.name) <= MAX_NAME and profile.name.isprintable()):
+    if not is_name(profile.name):
         yield "name", f"must be 1 to {MAX_NAME} printable characters"
     if not profile.entries:
         yield "entries", "is empty"

@@ -152,9 +152,9 @@ class Careless(Transport):
 
 if __name__ == "__main__":
     from ep_plugin import cli
-    from ep_plugin.bench import check, crew, supervisor
+    from ep_plugin.bench import loading, supervisor
 
-    def connect_and_plant(options, shape, device, ranks, mine, *rest, connect=check.connect):
+    def connect_and_plant(options, shape, device, ranks, mine, *rest, connect=loading.connect):
         connection = connect(options, shape, device, ranks, mine, *rest)
         rank = ranks.rank if ranks else RECEIVER
         planted = Planted(
@@ -162,6 +162,6 @@ if __name__ == "__main__":
         )
         return replace(connection, transport=planted)
 
-    check.connect = crew.connect = connect_and_plant
+    loading.connect = connect_and_plant
     supervisor.MARGIN_S = 1 if "--ranks=1" in sys.argv else supervisor.MARGIN_S
     cli.main()

@@ -2,8 +2,8 @@
 
 from ep_plugin.bench.errors import InputError
 from ep_plugin.bench.models import Model
+from ep_plugin.tuning.validation import GGUF as GGUF
 
-GGUF = ("q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k")
 FORMATS = ("bf16", "fp8", *GGUF)
 IN_PROFILES = {"bf16": "dense", "fp8": "fp8_block"}  # --format takes these names too
 

@@ -50,11 +50,7 @@ class Share:
 
     def __post_init__(self) -> None:
         check_format(self.format, self.model)
-        if self.num_ranks > self.model.num_experts:
-            raise InputError(
-                f"{self.num_ranks} ranks are more than the model's {self.model.num_experts} "
-                "experts. Use fewer."
-            )
+        self.model.check_ranks(self.num_ranks)
 
     @property
     def held(self) -> range:

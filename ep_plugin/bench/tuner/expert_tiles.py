@@ -7,11 +7,12 @@ from typing import TypeVar
 
 from ep_plugin.bench.crew import Crew
 from ep_plugin.bench.errors import InputError
+from ep_plugin.bench.experts.formats import default_format
 from ep_plugin.bench.stats import Samples
 from ep_plugin.bench.tuner.evidence import Choice, Point, Runs, Side, Study, Tried, first_with_same
 from ep_plugin.bench.tuner.protocol import run_trial
 from ep_plugin.bench.tuner.request import Request
-from ep_plugin.bench.tuner.tiles import SEARCH_STEPS, TileBench, default_format
+from ep_plugin.bench.tuner.tiles import SEARCH_STEPS, TileBench
 from ep_plugin.bench.workload import digest
 from ep_plugin.tuning import Key
 

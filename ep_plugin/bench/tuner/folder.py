@@ -60,7 +60,7 @@ class Folder:
             return planned
         saved = self._load()
         if difference := next(_differences(saved, planned), None):
-            if saved.stage == 0 and not any(study.stage for study in saved.studies):
+            if not any(study.stage for study in saved.studies):
                 self.save(planned)  # it had measured nothing
                 return planned
             raise InputError(f"{self.path} holds a run with {difference}. {_ELSEWHERE}")

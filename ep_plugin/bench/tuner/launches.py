@@ -63,13 +63,12 @@ class Launches:
 
     def overridden(self) -> Iterator[Stretch]:
         """The lookup will not find a reference that overrides made, so a profile must keep it."""
-        low = 1
+        first = 1
         for plan in self._plans:
-            for bucket in plan.resolved.settings.buckets:
-                high = min(bucket.max_tokens or plan.capacity, plan.capacity)
-                if low <= high and plan.resolved.source == "override":
+            if plan.resolved.source == "override":
+                for low, high, _ in plan.resolved.settings.spans(first, plan.capacity):
                     yield Stretch(plan.family, low, high, _choice(self._plans, high))
-                low = max(low, high + 1)
+            first = plan.capacity + 1
 
     def study(self, key: Key, min_tokens: int, tokens: int) -> Study:
         source = (

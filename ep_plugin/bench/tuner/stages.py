@@ -20,6 +20,7 @@ from ep_plugin.bench.tuner.launches import Launches
 from ep_plugin.bench.tuner.request import Request
 from ep_plugin.bench.world import World
 from ep_plugin.options import Options
+from ep_plugin.transports import Connection
 from ep_plugin.tuning.plans import first_bounds
 
 Subjects = dict[Part, Launches | ExpertTiles]
@@ -46,10 +47,14 @@ def advance(
     """Takes every study through the earliest stage that one of them lacks."""
     world.ranks.agree(request.facts() | {"--out": folder is not None})
     crew = Crew(request.setup, world)
-    evidence, subjects = _plan(request, crew, announce=so_far is None)
+    with crew.build() as built:
+        connection, transport = built.connection, built.connection.transport
+    launches = Launches(request, crew, transport)
+    experts = ExpertTiles(request, crew, transport.shape.wire)
+    subjects: Subjects = {"transport": launches, "experts": experts}
+    evidence = so_far or _plan(request, crew, connection, launches, experts)
     if so_far is None and folder is not None:
         evidence = world.from_rank_0(partial(folder.resume, evidence, world.show))
-    evidence = so_far or evidence
     if evidence.finished:
         return evidence
 
@@ -82,15 +87,12 @@ def token_counts(low: int, high: int, limits: set[int]) -> list[int]:
     return sorted(n for n in {*(4**n for n in range(1, 11)), *limits, high} if low <= n <= high)
 
 
-def _plan(request: Request, crew: Crew, announce: bool) -> tuple[Evidence, Subjects]:
+def _plan(
+    request: Request, crew: Crew, connection: Connection, launches: Launches, experts: ExpertTiles
+) -> Evidence:
     """Evidence with nothing measured yet, and with each reference read from what a load builds."""
-    world = crew.world
-    with crew.build() as built:
-        connection, transport = built.connection, built.connection.transport
-    subjects: Subjects = {
-        "transport": (launches := Launches(request, crew, transport)),
-        "experts": (experts := ExpertTiles(request, crew, transport.shape.wire)),
-    }
+    world, transport = crew.world, connection.transport
+    subjects: Subjects = {"transport": launches, "experts": experts}
     problems = {part: subjects[part].why_not() for part in request.parts}
     notes = [problem.rstrip(".") for problem in problems.values() if problem]
     parts = [part for part in request.parts if not problems[part]]
@@ -117,14 +119,13 @@ def _plan(request: Request, crew: Crew, announce: bool) -> tuple[Evidence, Subje
         )
     if request.profile:
         notes.append("the profile's launch settings are compared, and not its tiles")
-    if announce:
-        for line in (f"reference: {connection}", *(f"note: {note}" for note in notes)):
-            world.show(Progress(line))
+    for line in (f"reference: {connection}", *(f"note: {note}" for note in notes)):
+        world.show(Progress(line))
 
     options = msgspec.structs.asdict(world.options)
     named = ("transport", "wire", "family", "ll_max_tokens", "geometry")
     asked = request.facts() | {f"--{name.replace('_', '-')}": options[name] for name in named}
-    evidence = Evidence(
+    return Evidence(
         asked=msgspec.json.decode(msgspec.json.encode(asked)),  # as it will be read back
         provenance=world.from_rank_0(partial(provenance_of, crew, transport.name)),
         expert_format=experts.format() if "experts" in parts else None,
@@ -132,7 +133,6 @@ def _plan(request: Request, crew: Crew, announce: bool) -> tuple[Evidence, Subje
         notes=notes,
         studies=studies,
     )
-    return evidence, subjects
 
 
 def _weight(study: Study) -> int:

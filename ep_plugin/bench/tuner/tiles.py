@@ -17,7 +17,6 @@ from ep_plugin.bench.errors import InputError, RunError
 from ep_plugin.bench.experts.batches import DTYPE, Batch, as_layer, draw
 from ep_plugin.bench.experts.descent import MAX_CANDIDATES, descend
 from ep_plugin.bench.experts.exact import Exact
-from ep_plugin.bench.experts.formats import default_format
 from ep_plugin.bench.experts.timing import Round, microseconds
 from ep_plugin.bench.experts.weights import Share
 from ep_plugin.bench.workload import Workload
@@ -26,8 +25,6 @@ from ep_plugin.experts.tilings import LIMITS, Tiling, Tuned, choose_tilings
 from ep_plugin.ops.library import synchronize
 from ep_plugin.ops.timers import UNTIMED
 from ep_plugin.tuning.settings import Tile, Tiles
-
-__all__ = ["SEARCH_STEPS", "TileBench", "default_format"]
 
 SEARCH_STEPS = 2 * MAX_CANDIDATES  # at most: a search that stops gaining ends sooner
 SEARCH_ROUNDS = 5
@@ -135,9 +132,8 @@ class TileBench:
     def _with(self, experts: Experts, tokens: int, tiles: Tiles | None) -> Experts:
         if tiles is None:
             return experts
-        rows, first, second = self._size(tokens).tokens, tiles.gate_up, tiles.down
-        tuned = Tuned(rows, rows, Tiling(*astuple(first)), Tiling(*astuple(second)))
-        return replace(experts, tuned=(tuned,))
+        rows = self._size(tokens).tokens
+        return replace(experts, tuned=(Tuned.of(rows, rows, tiles),))
 
     def _checked_round(self, tokens: int, tiles: Tiles | None) -> Round:
         batches, exact = self._point(tokens)
