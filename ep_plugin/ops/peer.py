@@ -15,6 +15,7 @@ from ep_plugin.ops.timers import native_span
 SEND, RECEIVE = 1, 2  # ep::Stage. A phase runs as both at once, or as SEND and then RECEIVE.
 PHASES = ("dispatch", "combine")  # ep::Phase
 MAX_RANKS = 16  # ep::kMaxRanks
+FLAG_BYTES = 4096  # ep::kFlagBytes
 MAX_TOPK = 32  # a lane for each slot, in the narrowest wave
 ROW_ALIGNMENT = 16  # bytes
 STATE_WORDS = 3  # ep::PeerState; the first is the round number
@@ -35,7 +36,7 @@ class ArenaLayout:
 @cache
 def arena_layout(rows: int, hidden: int, itemsize: int, topk: int, quantized: bool) -> ArenaLayout:
     scales, x = (4 * num_blocks(hidden), hidden) if quantized else (0, hidden * itemsize)
-    offsets = [extension.load().FLAG_BYTES]
+    offsets = [FLAG_BYTES]
     for width in (topk * 4, topk * 4, scales, x, hidden * itemsize):
         offsets.append(offsets[-1] + -(-rows * width // 256) * 256)
     return ArenaLayout(*offsets)

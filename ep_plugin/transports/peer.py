@@ -138,7 +138,7 @@ class PeerTransport(Transport):
 
     def receive_probes(self) -> list[int]:
         """Once all have sent theirs: the ranks whose flag did not arrive."""
-        flags = self.arena.bytes[: extension.load().FLAG_BYTES]
+        flags = self.arena.bytes[: peer.FLAG_BYTES]
         raised = flags.view(len(peer.PHASES), peer.MAX_RANKS, -1).cpu()[0].any(1)
         flags.zero_()
         synchronize(self._state.device)
