@@ -15,6 +15,7 @@ from ep_plugin.cli.check import check
 from ep_plugin.cli.compare import compare
 from ep_plugin.cli.output import print_document, print_error
 from ep_plugin.cli.profiles import profiles
+from ep_plugin.cli.top.command import top
 from ep_plugin.cli.tune import tune
 from ep_plugin.version import installed_version
 
@@ -27,6 +28,7 @@ app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(check)
 app.command()(tune)
 app.command()(compare)
+app.command()(top)
 bench = typer.Typer(help="Time dispatch and combine, or the experts.")
 bench.command()(dispatch)
 bench.command()(experts)
