@@ -1,0 +1,21 @@
+# vLLM with ep-plugin, for AMD GPUs. This file has not been built. From the repository's root:
+#
+#   docker build -f integration/containers/rocm.Dockerfile -t ep-plugin:rocm .
+
+# Any image with vLLM 0.35, pip, g++, Python's headers and ROCm's compiler.
+ARG BASE_IMAGE=vllm/vllm-openai-rocm:v0.35.0
+FROM ${BASE_IMAGE}
+
+# Not named PYTORCH_ROCM_ARCH: an ENV of that name in the base image would win over it.
+ARG ARCHITECTURES="gfx942;gfx950"
+# "[mori]" for several hosts. docs/mori.md says what its wheel needs of the base image.
+ARG EXTRAS=""
+RUN --mount=type=bind,target=/tmp/ep-plugin,rw \
+    EP_PLUGIN_BACKEND=hip PYTORCH_ROCM_ARCH="${ARCHITECTURES}" \
+    python3 -m pip install -v --no-cache-dir "/tmp/ep-plugin${EXTRAS}"
+
+# The plugin refuses shared experts that are fused into the routed ones.
+ENV VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0
+
+COPY integration/configs /etc/ep-plugin
+ENTRYPOINT ["vllm", "serve"]
