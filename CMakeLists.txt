@@ -25,6 +25,11 @@ pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/bindings.cpp ${EP_KERNELS}
 set_target_properties(
   _C PROPERTIES CXX_STANDARD 17 ${EP_LANGUAGE}_STANDARD 17 ${EP_LANGUAGE}_VISIBILITY_PRESET hidden)
 
+# For `ep-plugin doctor`.
+list(JOIN CMAKE_${EP_LANGUAGE}_ARCHITECTURES " " EP_ARCHITECTURES)
+set_source_files_properties(
+  csrc/module.cpp PROPERTIES COMPILE_DEFINITIONS "EP_ARCHITECTURES=\"${EP_ARCHITECTURES}\"")
+
 if(EP_BACKEND STREQUAL "hip")
   # A 64-lane ballot stored in 32 bits is otherwise silent.
   target_compile_options(_C PRIVATE $<$<COMPILE_LANGUAGE:HIP>:-Wall -Werror=shorten-64-to-32>)

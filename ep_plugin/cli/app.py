@@ -13,6 +13,7 @@ from ep_plugin.cli.bench_dispatch import dispatch
 from ep_plugin.cli.bench_experts import experts
 from ep_plugin.cli.check import check
 from ep_plugin.cli.compare import compare
+from ep_plugin.cli.doctor.command import doctor
 from ep_plugin.cli.output import print_document, print_error
 from ep_plugin.cli.profiles import profiles
 from ep_plugin.cli.top.command import top
@@ -25,6 +26,7 @@ LINGER_S = 3.0
 _UsageError: type[Exception] = typer.BadParameter.__mro__[1]
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+app.command()(doctor)
 app.command()(check)
 app.command()(tune)
 app.command()(compare)
