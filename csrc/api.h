@@ -31,28 +31,59 @@ void free_pinned(void* memory);
 // Waits for `stream` alone, and leaves another thread's graph capture intact.
 void copy_to_host(void* host, const void* device, size_t bytes, uintptr_t stream);
 
-// timer.cu: latency histograms. The layout is mirrored in ep_plugin/metrics/histogram.py.
+// timer.cu: metrics. The layout is mirrored in ep_plugin/metrics/counters.py.
 
-constexpr int kBuckets = 25;  // upper edges 4 us x 2^i, and infinity last
-constexpr uint64_t kFirstEdgeNs = 4000;
+constexpr int kMaxRanks = 16;
+constexpr int kMaxLayers = 128, kBatchClasses = 4, kRoutes = 12;
+
+// Buckets are one unit wide up to 4 us. From there each doubling has 16, up to nine minutes.
+constexpr uint64_t kBucketUnitNs = 125;
+constexpr int kOctaveBits = 4, kBuckets = 464;
+
+enum Timed : int { kTimedDispatch, kTimedExperts, kTimedCombine, kTimedLayer, kTimed };
 
 struct Series {
   uint64_t buckets[kBuckets];
   uint64_t total_ns;
 };
 
-struct Timers {
-  uint64_t opened;           // the clock when the running phase began
-  uint64_t ns_per_tick_q16;  // fixed point, 16 fractional bits
-  uint32_t finished_blocks;
-  uint32_t unused;
-  // An array of Series follows.
+struct LayerCounters {
+  uint64_t totals[kTimed];  // each phase's nanoseconds, and then the calls
+  uint64_t expert_tokens;
 };
 
-// A kernel's part in timing a phase. Null `timers` turns timing off.
+// Those of one rank. Its layers run one after another, so they share the moments.
+struct Counters {
+  uint64_t began, delivered, computed;  // the clock at the start of each phase
+  uint64_t ns_per_tick_q16;             // fixed point, 16 fractional bits
+  uint64_t ended;
+  uint64_t tokens, invalid_ids, nonfinite, sent_bytes[2];
+  uint64_t wait_ticks[kMaxRanks];  // by the peer that came last
+  uint64_t routes[kRoutes];
+  LayerCounters layers[kMaxLayers];
+  Series series[kTimed][kBatchClasses];
+};
+
+// A kernel's part in measuring one phase of one layer. What is null is not done.
 struct Span {
-  Timers* timers;
-  int series;
+  uint64_t *start, *end;  // get the clock
+  Counters* counters;
+  uint64_t* per_expert;  // [num_experts], by local place
+  int num_experts, batch, layer;
+  bool alone;  // nothing is dispatched, so the experts are the whole layer
+};
+
+struct Routing {
+  const int32_t* ids;         // [num_pairs]
+  const int32_t* expert_map;  // [num_global], or null where ids are local already
+  int num_pairs, topk, num_global, num_local;
+};
+
+// Bytes between this rank and others, out in dispatch and back in combine.
+struct Traffic {
+  uint64_t fixed_out, fixed_back;  // whatever the routing
+  uint64_t row_out, row_back;      // for each token and each other rank that it goes to
+  int rank, experts_per_rank;      // where rows are found from ids; else zero
 };
 
 struct MarkArgs {
@@ -62,8 +93,21 @@ struct MarkArgs {
   Span span;
 };
 
-void stamp(Span span, bool close, uintptr_t stream);
+struct TallyArgs {
+  Span span;
+  Routing routing;
+  Traffic traffic;
+  const void* out;  // the layer's output
+  int64_t num_values;
+  bool counts_load;  // the ids are those that this rank's experts were given
+  bool ends_layer;   // the ids are this rank's own
+  int id_blocks;     // set by tally()
+};
+
+void stamp(Span span, uintptr_t stream);
 void mark(MarkArgs args, uintptr_t stream);
+void tally(TallyArgs args, DType dtype, uintptr_t stream);
+void preload_tally_kernels();
 
 // pairs.cu: (token, slot) pairs around the grouped matmuls
 
@@ -90,8 +134,10 @@ struct SumArgs {
   const int32_t* pair_expert;  // [num_tokens * topk]
   void* out;                   // [num_tokens, hidden]
   int num_tokens, topk, hidden;
-  Span span;              // closed
-  uint64_t* route_count;  // gains one, unless it is null
+  Span span;
+  Routing routing;    // is counted
+  int route;          // in a call's last chunk, which counts it and may end the layer; else -1
+  int census_blocks;  // set by sum_pairs()
 };
 
 void group_pairs(GroupArgs args, uintptr_t stream);
@@ -174,7 +220,6 @@ void dequantize_wire(DequantizeArgs args, DType dtype, uintptr_t stream);
 
 // peer.cu: dispatch and combine over peer-mapped memory
 
-constexpr int kMaxRanks = 16;
 constexpr int kFlagStride = 128;  // bytes: a cache line for each writer
 constexpr int kFlagBytes = 2 * kMaxRanks * kFlagStride;
 
@@ -223,6 +268,7 @@ struct CombineArgs {
   Round round;
   void* out;  // [num_tokens, row_bytes]
   size_t results_offset;
+  Traffic traffic;
 };
 
 struct Geometry {

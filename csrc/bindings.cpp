@@ -47,10 +47,42 @@ void bind_runtime(py::module_& m) {
 }
 
 void bind_timers(py::module_& m) {
-  py::class_<Span>(m, "Span", py::module_local()).def(py::init([](Address timers, int series) {
-    return Span{at<Timers>(timers), series};
-  }));
-  m.def("stamp", &stamp, "span"_a, "close"_a, "stream"_a, WithoutGil());
+  m.attr("COUNTER_BYTES") = sizeof(Counters);
+  py::class_<Span>(m, "Span", py::module_local())
+      .def(py::init([](Address start, Address end, Address counters, Address per_expert,
+                       int num_experts, int batch, int layer, bool alone) {
+             return Span{at<uint64_t>(start),
+                         at<uint64_t>(end),
+                         at<Counters>(counters),
+                         at<uint64_t>(per_expert),
+                         num_experts,
+                         batch,
+                         layer,
+                         alone};
+           }),
+           "start"_a = 0, "end"_a = 0, "counters"_a = 0, "per_expert"_a = 0, "num_experts"_a = 0,
+           "batch"_a = 0, "layer"_a = 0, "alone"_a = false);
+  py::class_<Routing>(m, "Routing", py::module_local())
+      .def(py::init([](Address ids, Address expert_map, int num_pairs, int topk, int num_global,
+                       int num_local) {
+             return Routing{at<int32_t>(ids), at<int32_t>(expert_map), num_pairs, topk, num_global,
+                            num_local};
+           }),
+           "ids"_a = 0, "expert_map"_a = 0, "num_pairs"_a = 0, "topk"_a = 0, "num_global"_a = 0,
+           "num_local"_a = 0);
+  py::class_<Traffic>(m, "Traffic", py::module_local())
+      .def(py::init<uint64_t, uint64_t, uint64_t, uint64_t, int, int>());
+  m.def("preload_tally_kernels", &preload_tally_kernels);
+  m.def(
+      "tally",
+      [](Span span, Routing routing, Traffic traffic, Address out, int64_t num_values,
+         bool counts_load, bool ends_layer, int dtype, Address stream) {
+        tally({span, routing, traffic, at(out), num_values, counts_load, ends_layer, 0},
+              static_cast<DType>(dtype), stream);
+      },
+      "span"_a, "routing"_a, "traffic"_a, "out"_a, "num_values"_a, "counts_load"_a, "ends_layer"_a,
+      "dtype"_a, "stream"_a, WithoutGil());
+  m.def("stamp", &stamp, "span"_a, "stream"_a, WithoutGil());
   m.def(
       "mark",
       [](Address count, Address position, uint32_t tag, Span span, Address stream) {
@@ -85,13 +117,13 @@ void bind_pairs(py::module_& m) {
   m.def(
       "sum_pairs",
       [](Address pair_rows, Address pair_expert, Address out, int num_tokens, int topk, int hidden,
-         int dtype, Span span, Address route_count, Address stream) {
+         int dtype, Span span, Routing routing, int route, Address stream) {
         sum_pairs({at(pair_rows), at<int32_t>(pair_expert), at(out), num_tokens, topk, hidden, span,
-                   at<uint64_t>(route_count)},
+                   routing, route, 0},
                   static_cast<DType>(dtype), stream);
       },
       "pair_rows"_a, "pair_expert"_a, "out"_a, "num_tokens"_a, "topk"_a, "hidden"_a, "dtype"_a,
-      "span"_a, "route_count"_a, "stream"_a, WithoutGil());
+      "span"_a, "routing"_a, "route"_a, "stream"_a, WithoutGil());
 }
 
 void bind_q8(py::module_& m) {
@@ -213,11 +245,13 @@ void bind_peer(py::module_& m) {
       "stream"_a, WithoutGil());
   m.def(
       "peer_combine",
-      [](Round round, Address out, size_t results_offset, int dtype, Geometry geometry,
-         Address stream) {
-        peer_combine({round, at(out), results_offset}, static_cast<DType>(dtype), geometry, stream);
+      [](Round round, Address out, size_t results_offset, Traffic traffic, int dtype,
+         Geometry geometry, Address stream) {
+        peer_combine({round, at(out), results_offset, traffic}, static_cast<DType>(dtype), geometry,
+                     stream);
       },
-      "round"_a, "out"_a, "results_offset"_a, "dtype"_a, "geometry"_a, "stream"_a, WithoutGil());
+      "round"_a, "out"_a, "results_offset"_a, "traffic"_a, "dtype"_a, "geometry"_a, "stream"_a,
+      WithoutGil());
 }
 
 }  // namespace

@@ -18,20 +18,6 @@ EP_DEVICE bool count_block(uint32_t* counter) {
   return last;
 }
 
-// True, in all its threads, for the last block of the grid to get here. That block sees what the
-// others wrote and fenced before.
-EP_DEVICE bool is_last_block(uint32_t* counter) {
-  EP_SHARED(bool, last, 1);
-  block_barrier();
-  if (threadIdx.x == 0) {
-    fence_device();
-    last[0] = count_block(counter);
-    fence_device();
-  }
-  block_barrier();
-  return last[0];
-}
-
 template <class T>
 EP_ANYWHERE constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "api.h"
-#include "platform.h"
+#include "timer.h"
 
 namespace ep {
 
@@ -46,18 +46,33 @@ EP_DEVICE void fail(const Round& round, Fault fault, Phase phase, int peer, uint
   trap();
 }
 
+// For a block's first team, whose lane p looked for rank p's flag `misses` times in vain.
+EP_DEVICE void blame_last_peer(const Round& round, uint64_t start, uint32_t misses) {
+  constexpr uint32_t kMostMisses = (1u << 31) / kMaxRanks - 1;
+  const int peer = threadIdx.x;
+  const auto lateness = static_cast<int>(misses < kMostMisses ? misses : kMostMisses);
+  const int last = team_max(misses && peer != round.rank ? lateness * kMaxRanks + peer : -1);
+  if (last >= 0 && peer == 0) {
+    atomic_add(&round.span.counters->wait_ticks[last % kMaxRanks],
+               ticks_between(start, clock_ticks()));
+  }
+}
+
 // Returns, in all threads of the block, once every rank has signalled this phase of this round.
-EP_DEVICE void wait_for_peers(const Round& round, Phase phase, uint64_t flag) {
+// One of the blocks that wait `blames` the wait on a peer.
+EP_DEVICE void wait_for_peers(const Round& round, Phase phase, uint64_t flag, bool blames) {
   // The deadline is across the host bus, so only a wait that is long already looks at it.
   constexpr uint32_t kPollsPerDeadlineCheck = 1024, kPollsOfLongWait = 16 * 1024;
   const int peer = threadIdx.x;
   block_barrier();  // or waiting lanes could keep the one that signals from running
+  uint64_t start = 0;
+  uint32_t polls = 1;
   if (peer < round.num_ranks) {
     const uint64_t* word = flag_address(round.arenas[round.rank], phase, peer);
-    const uint64_t start = clock_ticks();
+    start = clock_ticks();
     uint64_t seen = load_relaxed(word);
     bool expired = false, announced = false;
-    for (uint32_t polls = 1; seen >> 32 != flag >> 32 && !expired; ++polls) {
+    for (; seen >> 32 != flag >> 32 && !expired; ++polls) {
       backoff();
       if (polls % kPollsPerDeadlineCheck == 0) {
         const auto waited = static_cast<int64_t>(clock_ticks() - start);
@@ -77,6 +92,7 @@ EP_DEVICE void wait_for_peers(const Round& round, Phase phase, uint64_t flag) {
     load_acquire(word);
   }
   block_barrier();
+  if (blames && round.span.counters && peer < kTeam) blame_last_peer(round, start, polls - 1);
 }
 
 }  // namespace ep

@@ -11,6 +11,7 @@
 #include <algorithm>
 
 #include "block.h"
+#include "census.h"
 #include "flags.h"
 #include "fp8.h"
 #include "pack.h"
@@ -64,6 +65,9 @@ EP_DEVICE void send_slots(const DispatchArgs& args, int slot) {
   const int id = real ? args.ids[slot] : -1;
   const float weight = real ? args.weights[slot] : 0.f;
   const int owner = owner_of(args, id);
+  if (round.span.counters && is_invalid_id(id, args.num_experts)) {
+    add_if_any(&round.span.counters->invalid_ids, 1);
+  }
   const int64_t to = int64_t{round.rank} * round.bound * args.topk + slot;
   for (int peer = 0; peer < round.num_ranks; ++peer) {
     char* arena = round.arenas[peer];
@@ -134,7 +138,7 @@ EP_KERNEL void dispatch_kernel(DispatchArgs args) {
     if (!last[0]) return;
   }
   if (round.stages & kReceive) {
-    wait_for_peers(round, kDispatch, flag);
+    wait_for_peers(round, kDispatch, flag, true);
     if (threadIdx.x == 0) close_span(round.span);
   }
 }
@@ -147,7 +151,7 @@ EP_DEVICE void meet_for_combine(const Round& round) {
     if (blockIdx.x == 0) open_span(round.span);
     signal_peers(round, kCombine, flag);
   }
-  if (round.stages & kReceive) wait_for_peers(round, kCombine, flag);
+  if (round.stages & kReceive) wait_for_peers(round, kCombine, flag, blockIdx.x == 0);
 }
 
 EP_KERNEL void meet_kernel(Round round) { meet_for_combine(round); }
@@ -178,10 +182,28 @@ EP_DEVICE Pack<Type> gather_pack(const Round& round, uint32_t route, size_t offs
   return pack;
 }
 
+// From the end of the grid, whose teams have nothing to do while a block's first one signals.
+EP_DEVICE void count_routes(const Round& round, const Traffic& traffic) {
+  const int threads = gridDim.x * blockDim.x;
+  const int first = threads - 1 - static_cast<int>(blockIdx.x * blockDim.x + threadIdx.x);
+  if (first >= kTeam && first / kTeam * kTeam >= round.num_tokens) return;
+  int tokens = 0, rows = 0;
+  for (int token = first; token < round.num_tokens; token += threads) {
+    const uint32_t route = round.routes[token];
+    tokens += route != 0;
+    rows += count_bits(route & ~(1u << round.rank));
+  }
+  add_for_team(&round.span.counters->tokens, tokens);
+  add_traffic(*round.span.counters, traffic, rows, first < kTeam);
+}
+
 template <class Type, int kPacks>
 EP_KERNEL void combine_kernel(CombineArgs args) {
   const Round& round = args.round;
+  Counters* counters = round.span.counters;
+  if (counters) count_routes(round, args.traffic);
   meet_for_combine(round);
+  int nonfinite = 0;
   const int width = round.row_bytes / kPackBytes, parts = ceil_div(width, kPacks * kWave);
   for (int job = grid_wave_index(); job < round.num_tokens * parts; job += grid_wave_count()) {
     const int token = job / parts, first = job % parts * kPacks * kWave;
@@ -191,15 +213,21 @@ EP_KERNEL void combine_kernel(CombineArgs args) {
 #pragma unroll 1
     for (int column = first + lane_index(); column < end; column += kWave) {
       const size_t offset = args.results_offset + (row * width + column) * kPackBytes;
-      static_cast<Pack<Type>*>(args.out)[int64_t{token} * width + column] =
-          gather_pack<Type>(round, route, offset);
+      const Pack<Type> sum = gather_pack<Type>(round, route, offset);
+      static_cast<Pack<Type>*>(args.out)[int64_t{token} * width + column] = sum;
+      if (counters) nonfinite += count_nonfinite(sum);
     }
   }
+  if (nonfinite) add_if_any(&counters->nonfinite, nonfinite);
+
+  const Moments moments = counters && threadIdx.x < kTimed ? load_moments(*counters) : Moments{};
   block_barrier();
-  if (threadIdx.x == 0 && count_block(&round.state->finished_blocks)) {
-    round.state->round += 1;
-    close_span(round.span);
-  }
+  if (threadIdx.x >= kTeam) return;
+  const bool last = team_read(threadIdx.x == 0 && count_block(&round.state->finished_blocks), 0);
+  if (!last) return;
+  const uint32_t number = round.state->round;
+  if (counters) finish_layer(round.span, moments);
+  if (threadIdx.x == 0) round.state->round = number + 1;
 }
 
 template <class Args>

@@ -227,7 +227,6 @@ EP_DEVICE int team_sum(int value) {
 #endif
 
 EP_DEVICE void block_barrier() { __syncthreads(); }
-EP_DEVICE void fence_device() { __threadfence(); }
 
 // Only for this device's own, cached memory: some remote atomics do nothing on AMD.
 EP_DEVICE uint32_t atomic_add(uint32_t* word, uint32_t value) { return atomicAdd(word, value); }
@@ -237,6 +236,7 @@ EP_DEVICE uint64_t atomic_add(uint64_t* word, uint64_t value) {
 
 EP_DEVICE float bits_to_float(uint32_t bits) { return __uint_as_float(bits); }
 EP_DEVICE uint32_t float_to_bits(float value) { return __float_as_uint(value); }
+EP_DEVICE int bit_length(uint32_t value) { return 32 - __clz(static_cast<int>(value)); }
 EP_DEVICE int count_bits(uint64_t mask) { return static_cast<int>(__popcll(mask)); }
 
 // Host side

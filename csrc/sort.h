@@ -5,6 +5,7 @@
 
 #include "api.h"
 #include "block.h"
+#include "census.h"
 
 namespace ep {
 
@@ -20,14 +21,6 @@ EP_DEVICE int exclusive_sum(int value, int* scratch) {
   block_barrier();
   for (int i = 0; i < wave; ++i) inclusive += scratch[i];
   return inclusive - value;
-}
-
-EP_DEVICE int local_expert(const GroupArgs& args, int pair) {
-  if (pair >= args.num_pairs) return -1;
-  int expert = args.ids[pair];
-  if (expert < 0 || expert >= args.num_global) return -1;
-  if (args.expert_map) expert = args.expert_map[expert];
-  return expert >= 0 && expert < args.num_local ? expert : -1;
 }
 
 // Calls `visit(pair, local expert or -1)` for this thread's pairs, several loads at a time.

@@ -1,11 +1,13 @@
-// Tiny kernels that stand before and after other people's in the stream, to time and watch them.
+// Small kernels that stand before and after other people's, to time, watch and count them.
+#include <algorithm>
+
+#include "census.h"
 #include "timer.h"
 
 namespace ep {
 namespace {
 
 EP_KERNEL void open_kernel(Span span) { open_span(span); }
-EP_KERNEL void close_kernel(Span span) { close_span(span); }
 
 EP_KERNEL void mark_kernel(MarkArgs args) {
   const uint32_t count = ++*args.count;
@@ -13,12 +15,66 @@ EP_KERNEL void mark_kernel(MarkArgs args) {
   count % 2 ? open_span(args.span) : close_span(args.span);
 }
 
-}  // namespace
-
-void stamp(Span span, bool close, uintptr_t stream) {
-  launch(close ? close_kernel : open_kernel, 1, 1, stream, span);
+// Each job is a chain of loads, so they have blocks of their own: the time, the ids, the output.
+template <class Type, int N>
+EP_KERNEL void tally_kernel(TallyArgs args) {
+  Counters& counters = *args.span.counters;
+  const int block = blockIdx.x - 1, threads = blockDim.x, me = threadIdx.x;
+  if (block < 0) {
+    if (args.ends_layer && me < kTimed) finish_layer(args.span, load_moments(counters));
+  } else if (block < args.id_blocks) {
+    const Share share{block * threads + me, args.id_blocks * threads};
+    if (args.counts_load) count_load(args.span, args.routing, share);
+    if (args.ends_layer) count_input(counters, args.routing, args.traffic, share);
+  } else {
+    const int64_t stride = int64_t{threads} * (gridDim.x - 1 - args.id_blocks);
+    int nonfinite = 0;
+#pragma unroll 4
+    for (int64_t i = (block - args.id_blocks) * threads + me; i < args.num_values / N;
+         i += stride) {
+      const Pack<Type, N> pack = static_cast<const Pack<Type, N>*>(args.out)[i];
+      nonfinite += count_nonfinite(pack);
+    }
+    add_if_any(&counters.nonfinite, nonfinite);
+  }
 }
 
+template <class Type, int N>
+void launch_tally(TallyArgs args, uintptr_t stream) {
+  constexpr int kThreads = 256, kMaxIdBlocks = 128, kMaxOutBlocks = 1024;
+  args.id_blocks = std::clamp(ceil_div(args.routing.num_pairs, kThreads), 1, kMaxIdBlocks);
+  const int64_t out_blocks = ceil_div<int64_t>(args.num_values / N, kThreads);
+  const auto blocks = static_cast<int>(std::min<int64_t>(out_blocks, kMaxOutBlocks));
+  launch(tally_kernel<Type, N>, 1 + args.id_blocks + blocks, kThreads, stream, args);
+}
+
+}  // namespace
+
+void stamp(Span span, uintptr_t stream) { launch(open_kernel, 1, 1, stream, span); }
+
 void mark(MarkArgs args, uintptr_t stream) { launch(mark_kernel, 1, 1, stream, args); }
+
+void tally(TallyArgs args, DType dtype, uintptr_t stream) {
+  with_dtype(dtype, [&](auto type) {
+    using Type = decltype(type);
+    constexpr int kSize = Pack<Type>::kSize;
+    if (args.num_values % kSize == 0 && reinterpret_cast<uintptr_t>(args.out) % kPackBytes == 0) {
+      launch_tally<Type, kSize>(args, stream);
+    } else {
+      launch_tally<Type, 1>(args, stream);
+    }
+  });
+}
+
+void preload_tally_kernels() {
+  for (DType dtype : {DType::kBFloat16, DType::kFloat16, DType::kFloat32}) {
+    with_dtype(dtype, [](auto type) {
+      using Type = decltype(type);
+      preload(tally_kernel<Type, Pack<Type>::kSize>);
+      preload(tally_kernel<Type, 1>);
+    });
+  }
+  preload(open_kernel);
+}
 
 }  // namespace ep

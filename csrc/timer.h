@@ -1,27 +1,65 @@
-// Phase timing from inside a kernel. One thread opens a span and one closes it; the phases of a
-// rank run one after another, so they share one start time.
+// Times a layer from inside its kernels. They only store the clock, which nothing waits for, and
+// the layer's last kernel turns those moments into histograms.
 #pragma once
 
 #include "api.h"
-#include "platform.h"
+#include "block.h"
 
 namespace ep {
 
 EP_DEVICE void open_span(const Span& span) {
-  if (span.timers) store_relaxed(&span.timers->opened, clock_ticks());
+  if (span.start) store_relaxed(span.start, clock_ticks());
 }
 
 EP_DEVICE void close_span(const Span& span) {
-  if (!span.timers) return;
-  const uint64_t opened = load_relaxed(&span.timers->opened);
+  if (span.end) store_relaxed(span.end, clock_ticks());
+}
+
+// The driver may step the clock back.
+EP_DEVICE uint64_t ticks_between(uint64_t from, uint64_t to) { return to > from ? to - from : 0; }
+
+EP_DEVICE int bucket_of(uint64_t ns) {
+  const uint64_t units = ns ? (ns - 1) / kBucketUnitNs : 0;
+  const uint32_t value = units >> 32 ? ~0u : static_cast<uint32_t>(units);
+  const int shift = max_of(bit_length(value) - (kOctaveBits + 1), 0);
+  return (shift << kOctaveBits) + static_cast<int>(value >> shift);
+}
+
+struct Moments {
+  uint64_t began, delivered, computed, ns_per_tick_q16;
+};
+
+// Apart from finish_layer(), so that a kernel can have these loads in flight beside others.
+EP_DEVICE Moments load_moments(const Counters& counters) {
+  return {load_relaxed(&counters.began), load_relaxed(&counters.delivered),
+          load_relaxed(&counters.computed), load_relaxed(&counters.ns_per_tick_q16)};
+}
+
+// For the first kTimed lanes of a team, or more: each adds one of the layer's times.
+EP_DEVICE void finish_layer(const Span& span, Moments at) {
+  const int timed = team_lane();
+  if (timed >= kTimed || (span.alone && (timed == kTimedDispatch || timed == kTimedCombine)))
+    return;
+  Counters& counters = *span.counters;
   const uint64_t now = clock_ticks();
-  const uint64_t ticks = now > opened ? now - opened : 0;  // the driver may step the clock back
-  const uint64_t ns = ticks * span.timers->ns_per_tick_q16 >> 16;
-  int bucket = 0;
-  while (bucket < kBuckets - 1 && ns > kFirstEdgeNs << bucket) ++bucket;
-  Series& series = reinterpret_cast<Series*>(span.timers + 1)[span.series];
-  atomic_add(&series.buckets[bucket], uint64_t{1});
+  if (span.alone) {
+    at.delivered = at.began;
+    at.computed = now;
+  } else if (at.computed <= at.delivered) {  // loaded before this kernel's first block stored it
+    at.computed = load_relaxed(&counters.computed);
+  }
+  const uint64_t from = timed == kTimedExperts   ? at.delivered
+                        : timed == kTimedCombine ? at.computed
+                                                 : at.began;
+  const uint64_t to = timed == kTimedDispatch  ? at.delivered
+                      : timed == kTimedExperts ? at.computed
+                                               : now;
+  const uint64_t ns = ticks_between(from, to) * at.ns_per_tick_q16 >> 16;
+  Series& series = counters.series[timed][span.batch];
+  atomic_add(&series.buckets[bucket_of(ns)], uint64_t{1});
   atomic_add(&series.total_ns, ns);
+  atomic_add(&counters.layers[span.layer].totals[timed], timed == kTimedLayer ? 1 : ns);
+  if (timed == kTimedLayer) store_relaxed(&counters.ended, now);
 }
 
 }  // namespace ep

@@ -1,6 +1,7 @@
 """The routed part of one MoE layer: dispatch, experts, combine."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor
 
@@ -25,16 +26,15 @@ class RoutedLayer:
         `bound` is the largest T of any rank in this step. Every rank calls this with the same
         bound, also one that has no token.
         """
-        step = Step(self.index, bound)
-        delivery = self.transport.dispatch(
-            x, topk_weights, topk_ids, step, self.timers.span("dispatch", bound)
-        )
+        step, alone = Step(self.index, bound), "dispatch" not in self.transport.timed_phases
+        span = partial(self.timers.span, bound=bound, layer=self.index, alone=alone)
+        delivery = self.transport.dispatch(x, topk_weights, topk_ids, step, span("dispatch"))
         experts.run(
             delivery.x,
             delivery.topk_weights,
             delivery.topk_ids,
             delivery.results,
-            self.timers.span("experts", bound),
+            span("experts"),
             delivery.scales,
         )
-        return self.transport.combine(delivery, self.timers.span("combine", bound))
+        return self.transport.combine(delivery, span("combine"))

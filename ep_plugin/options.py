@@ -15,6 +15,10 @@ KEY = "ep_plugin"
 
 logger = logging.getLogger(__name__)
 
+_ADDRESS = re.compile(
+    r"((\[(?P<v6>[\w.%]*:[\w:.%]*)\]|(?P<host>[\w.-]+)):)?(?P<port>\d{1,5})", re.ASCII
+)
+
 Positive = Annotated[int, msgspec.Meta(gt=0)]
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=7 * 86400)]
 
@@ -41,6 +45,19 @@ class Metrics(msgspec.Struct, frozen=True):
     per_layer: bool = False
     per_expert: bool = False
 
+    @property
+    def address(self) -> tuple[str, int] | None:
+        """Where `port` listens."""
+        if self.port is None:
+            return None
+        found = _ADDRESS.fullmatch(str(self.port))
+        if found is None or not 0 < int(found["port"]) < 2**16:
+            raise LoadError(
+                f"{KEY}.metrics.port = {_show(self.port)} is not valid. Give a port from 1 to "
+                '65535, which listens on loopback, or an address too: "0.0.0.0:9400", "[::]:9400".'
+            )
+        return found["v6"] or found["host"] or "127.0.0.1", int(found["port"])
+
 
 class Options(msgspec.Struct, frozen=True):
     enabled: bool = True
@@ -59,17 +76,12 @@ class Options(msgspec.Struct, frozen=True):
     metrics: Metrics | bool = True
 
     @property
-    def metrics_enabled(self) -> bool:
-        return self.metrics if isinstance(self.metrics, bool) else self.metrics.enabled
+    def metrics_settings(self) -> Metrics:
+        return Metrics(self.metrics) if isinstance(self.metrics, bool) else self.metrics
 
 
 # Options with values that are valid but not built, and the values that work.
-_AVAILABLE: dict[str, tuple[object, ...]] = {
-    "experts": ("auto", "plugin"),
-    "metrics.port": (None,),
-    "metrics.per_layer": (False,),
-    "metrics.per_expert": (False,),
-}
+_AVAILABLE: dict[str, tuple[object, ...]] = {"experts": ("auto", "plugin")}
 
 
 def read_options(config: object) -> Options | None:
@@ -102,9 +114,9 @@ def read_options(config: object) -> Options | None:
         raise LoadError(f"bad option. {message}.") from None
     for path, value in _leaves(given):
         if path in _AVAILABLE and value not in _AVAILABLE[path]:
-            works = [_show(choice) for choice in _AVAILABLE[path]]
-            mend = f"Use {' or '.join(works)}" if len(works) > 1 else "Leave it out"
-            raise LoadError(f"{KEY}.{path} = {_show(value)} is not supported yet. {mend}.")
+            works = " or ".join(map(_show, _AVAILABLE[path]))
+            raise LoadError(f"{KEY}.{path} = {_show(value)} is not supported yet. Use {works}.")
+    _ = options.metrics_settings.address  # refuses a bad one
     if options.require_profile and options.profile is None:
         raise LoadError(
             f"{KEY}.require_profile is set without a profile. Select one, or leave it out."

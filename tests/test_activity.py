@@ -7,11 +7,13 @@ import threading
 from contextlib import contextmanager
 from types import FunctionType, SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
 from ep_plugin.engines.vllm import activity, seam
+from ep_plugin.metrics.counters import WORDS, Counters
 
 WORKER = "vllm.v1.worker.gpu_worker:Worker"
 
@@ -67,7 +69,7 @@ def test_a_call_is_the_same_until_the_step_ends_or_the_gpu_gets_on(worker):
     with inside(f"{WORKER}.execute_model"):
         second = worker.sample()
         assert second != first
-        worker.note_counters([0, 1])
+        worker.note_counters(Counters(np.ones(WORDS, dtype=np.int64)))
         assert worker.sample() != second
 
 

@@ -114,7 +114,7 @@ def passes(rank, options):
         model = Model(rank.given(**options), owners, capacity)
         check(model, replay=rank.device.type == "cuda")
         model.check(*model.batch(1), bound=1)
-        assert sum(model.timers.read()[:25]) == 1  # the self-check is not counted
+        assert model.timers.read().layer_calls.sum() == 1  # the self-check is not counted
 
 
 @variants(*EVERY)

@@ -67,7 +67,7 @@ def test_all_256_bytes_keep_their_meaning_and_masked_rows_are_skipped(
     scales = torch.tensor([[1.0, 1.0], [0.3, 7.0], [1.0, 1.0]])
     ids = torch.tensor([[0, -1], [-1, 5], [-1, -1]], dtype=torch.int32)
     out = torch.full((3, 256), 9, dtype=dtype, device=kernel_device)
-    dequantize_wire(*(t.to(kernel_device) for t in (codes, scales, ids)), out, None, 0)
+    dequantize_wire(*(t.to(kernel_device) for t in (codes, scales, ids)), out, None, ())
     wanted = (codes.float() * scales.repeat_interleave(128, 1)).to(dtype)
     wanted[2] = 9
     torch.testing.assert_close(out.cpu(), wanted, rtol=0, atol=0, equal_nan=True)

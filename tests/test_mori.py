@@ -10,6 +10,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
+import test_diagnosis
 import test_transports as common
 import torch
 from msgspec import structs
@@ -102,6 +103,16 @@ def test_the_cases_of_every_transport(hosts, case, family, wire):
         "ht": {("dispatch", "fp8_fnuz"), ("combine", "bf16")},
     }
     assert hosts().run(kernels_of, case, family, wire) == [wanted[family]] * 2
+
+
+def counted(rank):
+    layer = Layer(rank, wire="fp8")
+    test_diagnosis.counts(rank, layer)
+    assert layer.transport.buffer_bytes > rank.ranks.size * 16 * layer.shape.combined_bytes
+
+
+def test_tokens_bytes_and_bad_values_are_counted(hosts):
+    hosts().run(counted)
 
 
 def hard_steps(rank, family, wire):

@@ -38,7 +38,7 @@ def test_every_option_can_be_written_out_with_its_default():
     [({}, True), ({"per_layer": False}, True), (False, False), ({"enabled": False}, False)],
 )
 def test_metrics(metrics, enabled):
-    assert read_options({"ep_plugin": {"metrics": metrics}}).metrics_enabled == enabled
+    assert read_options({"ep_plugin": {"metrics": metrics}}).metrics_settings.enabled == enabled
 
 
 @pytest.mark.parametrize(
@@ -67,15 +67,27 @@ def test_a_bad_option_is_named(given, message):
     assert message in str(error.value)
 
 
+def test_an_option_that_is_not_built_is_refused_and_not_ignored():
+    with pytest.raises(LoadError, match=r'experts = "engine" is not supported yet. Use "auto" or'):
+        read_options({"ep_plugin": {"experts": "engine"}})
+
+
 @pytest.mark.parametrize(
-    ("path", "value"),
+    ("port", "address"),
     [
-        ("experts", "engine"), ("metrics.port", 9400),
-        ("metrics.per_layer", True), ("metrics.per_expert", True),
+        (None, None), (9400, ("127.0.0.1", 9400)), ("9400", ("127.0.0.1", 9400)),
+        ("0.0.0.0:9400", ("0.0.0.0", 9400)), ("[::]:1", ("::", 1)),
+        ("node-1.example:65535", ("node-1.example", 65535)),
     ],
 )  # fmt: skip
-def test_an_option_that_is_not_built_is_refused_and_not_ignored(path, value):
-    for name in reversed(path.split(".")):
-        value = {name: value}
-    with pytest.raises(LoadError, match=f"ep_plugin.{path} = .* is not supported yet"):
-        read_options({"ep_plugin": value})
+def test_the_port_is_on_loopback_unless_an_address_is_given(port, address):
+    options = read_options({"ep_plugin": {"metrics": {"port": port}}})
+    assert options.metrics_settings.address == address
+
+
+@pytest.mark.parametrize(
+    "port", [0, -1, 65536, "", ":9400", "0.0.0.0", "::1:80", "http://a:1", "1\n"]
+)
+def test_a_bad_port_is_refused(port):
+    with pytest.raises(LoadError, match=r"ep_plugin.metrics.port = .* is not valid. Give a port"):
+        read_options({"ep_plugin": {"metrics": {"port": port}}})

@@ -15,7 +15,7 @@ def group(ids, expert_map, num_local, tile_rows, device):
     experts, pairs, num_live, tiles = (buffer[:-8] for buffer in buffers)
     group_pairs(
         ids.to(device), None if expert_map is None else expert_map.to(device), num_local, tile_rows,
-        experts.view(ids.shape), pairs, num_live, tiles.view(-1, TILE_WORDS), None, 0,
+        experts.view(ids.shape), pairs, num_live, tiles.view(-1, TILE_WORDS), None, (),
     )  # fmt: skip
     assert all((buffer[-8:] == GUARD).all() for buffer in buffers)
     return experts.tolist(), pairs.tolist(), int(num_live), tiles.view(-1, TILE_WORDS).tolist()
@@ -72,7 +72,7 @@ def test_the_sum_is_fp32_in_slot_order_and_skips_masked_rows(kernel_device, dtyp
         wanted += torch.where(experts[:, slot, None] >= 0, rows[:, slot].float(), 0)
 
     out = torch.full((5, hidden), torch.nan, dtype=dtype, device=kernel_device)
-    sum_pairs(rows.flatten(0, 1).to(kernel_device), experts.to(kernel_device), out, None, 0, 0)
+    sum_pairs(rows.flatten(0, 1).to(kernel_device), experts.to(kernel_device), out)
     torch.testing.assert_close(out.cpu(), wanted.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
@@ -80,4 +80,4 @@ def test_an_op_refuses_a_tensor_of_the_wrong_layout(kernel_device):
     rows, out = torch.zeros(2, 4, 8, device=kernel_device)
     experts = torch.zeros(4, 1, dtype=torch.int64, device=kernel_device)
     with pytest.raises(ValueError, match=r"pair_expert must be contiguous torch.int32 \[4, 1\]"):
-        torch.ops.ep_plugin.sum_pairs(rows, experts, out, None, 0, 0)
+        torch.ops.ep_plugin.sum_pairs(rows, experts, out)

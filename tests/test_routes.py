@@ -11,7 +11,6 @@ from support.oracle import random_batch, random_experts
 from ep_plugin import fused_moe, last_route, mul_mat_id
 from ep_plugin.experts import Experts, routes, swiglu
 from ep_plugin.experts.routes import Batch, choose_route
-from ep_plugin.metrics import histogram
 from ep_plugin.metrics.routes import ROUTES
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.timers import Timers
@@ -98,10 +97,10 @@ def test_the_device_counts_each_call_once(place, request, monkeypatch):
     timers = Timers(torch.device(device))
     for tokens in (1, 2, 16, 50, 0):
         x, weights, ids = random_batch(tokens, 64, 2, 2, torch.float16, device=device)
-        experts.run(x, weights, ids, torch.empty_like(x), timers.span("experts", 1))
+        experts.run(x, weights, ids, torch.empty_like(x), timers.span("experts", 1, 0))
     if device == "cuda":
         torch.cuda.synchronize()
-    counts = zip(ROUTES, timers.read()[histogram.NUM_COUNTERS :], strict=True)
+    counts = zip(ROUTES, timers.read().routes, strict=True)
     assert {route.name: count for route, count in counts if count} == {
         "per_pair": 1,
         "grouped": 2,

@@ -13,7 +13,6 @@ from support import oracle
 from support.cluster import HIDDEN, Model, dawdle, deadline, with_options
 
 from ep_plugin.errors import PeerLostError
-from ep_plugin.metrics import histogram
 from ep_plugin.ops.pairs import sum_pairs
 from ep_plugin.ops.peer import SEND
 from ep_plugin.transports import Deadline, Step, watchdog
@@ -94,19 +93,15 @@ def other_dtypes(rank):
         model.check(*model.batch(9 - rank.index), bound=9)
 
 
-def phase_counters(model):
-    return torch.tensor(model.timers.read()[: histogram.NUM_COUNTERS])
-
-
 def every_phase_is_counted(rank):
     model = Model(rank, capacity=100)
     for bound in (8, 8, 9, 65):
         model(*model.batch(1 + rank.index), bound)
     if rank.device.type == "cuda":
         torch.cuda.synchronize()
-    rows = phase_counters(model).view(len(histogram.PHASES), len(histogram.BATCHES), -1)
-    assert rows[..., :-1].sum(-1).tolist() == [[2, 1, 1, 0]] * 3
-    assert (rows[:, :3, -1] > 0).all()
+    counters = model.timers.read()
+    assert counters.buckets.sum(-1).tolist() == [[2, 1, 1, 0]] * 4
+    assert (counters.total_ns[:, :3] > 0).all()
 
 
 def batch_independence(rank):
@@ -183,7 +178,7 @@ def test_random_shapes_routings_and_delays(cluster, kind, options, owners, topk,
 def echo(model, x, weights, ids, bound, all_live):
     """A round whose experts return their input, in kernels that the SIMT harness can capture."""
     delivery = model.transport.dispatch(x, weights, ids, Step(0, bound))
-    sum_pairs(delivery.x, all_live[: len(delivery.x)], delivery.results, None, 0, 0)
+    sum_pairs(delivery.x, all_live[: len(delivery.x)], delivery.results)
     return model.transport.combine(delivery)
 
 
@@ -231,8 +226,7 @@ def replayed_layer(rank):
         replay()
         assert torch.equal(got, model.check(*inputs, bound=8))
     torch.cuda.synchronize()
-    rows = phase_counters(model).view(len(histogram.PHASES), -1, histogram.SERIES_WORDS)
-    assert rows[:, 0, :-1].sum(-1).tolist() == [21] * 3
+    assert model.timers.read().buckets[:, 0].sum(-1).tolist() == [21] * 4
 
 
 @pytest.mark.gpu

@@ -147,7 +147,7 @@ def _convert(delivery: Delivery, out: Tensor, span: Span) -> None:
     assert delivery.scales is not None
     if out.is_cuda:
         dequantize_wire(
-            delivery.x, delivery.scales, delivery.topk_ids, out, span.counters, span.series
+            delivery.x, delivery.scales, delivery.topk_ids, out, span.counters, span.place
         )
     else:
         out.copy_(reference.dequantize_fp8(delivery.x, delivery.scales))

@@ -11,6 +11,7 @@ from ep_plugin.bench.errors import InputError, RunError
 from ep_plugin.bench.torchrun import is_first, under_torchrun
 from ep_plugin.cli.bench_dispatch import dispatch
 from ep_plugin.cli.bench_experts import experts
+from ep_plugin.cli.bench_metrics import metrics
 from ep_plugin.cli.check import check
 from ep_plugin.cli.compare import compare
 from ep_plugin.cli.doctor.command import doctor
@@ -31,9 +32,10 @@ app.command()(check)
 app.command()(tune)
 app.command()(compare)
 app.command()(top)
-bench = typer.Typer(help="Time dispatch and combine, or the experts.")
+bench = typer.Typer(help="Time dispatch and combine, the experts, or the metrics.")
 bench.command()(dispatch)
 bench.command()(experts)
+bench.command()(metrics)
 app.add_typer(bench, name="bench")
 app.add_typer(profiles, name="profiles")
 

@@ -63,6 +63,6 @@ def _prepare(
     )
     prepare_q8(
         x, ids, expert_map, num_local, route, inputs,
-        pair_expert, grouped_pairs, num_live, tiles, span.counters, span.series,
+        pair_expert, grouped_pairs, num_live, tiles, span.counters, span.place,
     )  # fmt: skip
     return inputs, (pair_expert, grouped_pairs, tiles)

@@ -95,8 +95,9 @@ class Experts:
         formats = [matrix.format for matrix in (self.gate, self.up, self.down)]
         route = routes.choose_route(self.gate.device_info, formats, batch, self.grouped_mmid)
         routes.record(route)
+        placement = (self.expert_map, self.gate.num_experts)
         if route.name == "reference":
-            with span.around():
+            with span.around_experts(topk_ids, *placement, out):
                 if x_scales is not None:
                     x = reference.dequantize_fp8(x, x_scales).to(out.dtype)
                 out.copy_(self.in_plain_torch(x, topk_weights, topk_ids))
@@ -107,13 +108,12 @@ class Experts:
         for start in range(0, len(x), chunk):
             rows = slice(start, start + chunk)
             opening = span if start == 0 else UNTIMED
-            closing = span if start + chunk >= len(x) else UNTIMED
             tokens, routing = x[rows], (topk_weights[rows], topk_ids[rows])
             scales = None if x_scales is None else x_scales[rows]
             if scales is not None and x.dtype != self.input_encoding:
                 tokens = torch.empty_like(tokens, dtype=out.dtype)
                 dequantize_wire(
-                    x[rows], scales, topk_ids[rows], tokens, opening.counters, opening.series
+                    x[rows], scales, topk_ids[rows], tokens, opening.counters, opening.place
                 )
                 scales, opening = None, UNTIMED
             if q8.runs(route, self.gate.device_info):
@@ -122,7 +122,8 @@ class Experts:
                 pairs = tiled.weighted_pairs(
                     self, tokens, scales, *routing, out.dtype, batch, opening
                 )
-            sum_pairs(*pairs, out[rows], closing.counters, closing.series, ROUTES.index(route))
+            ending = ROUTES.index(route) if start + chunk >= len(x) else -1
+            sum_pairs(*pairs, out[rows], span.counters, span.place, routing[1], *placement, ending)
             del pairs, tokens  # before the next chunk's are allocated
 
     def in_plain_torch(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:

@@ -64,7 +64,7 @@ def _group(
     ids: Tensor, expert_map: Tensor | None, num_local: int, tiling: Tiling, span: Span
 ) -> Groups:
     groups = Groups.empty(ids, num_local, tiling.pairs)
-    group_pairs(ids, expert_map, num_local, tiling.pairs, *groups, span.counters, span.series)
+    group_pairs(ids, expert_map, num_local, tiling.pairs, *groups, span.counters, span.place)
     return groups
 
 

@@ -1,1 +1,1 @@
-"""Latency histograms, from a worker's counters to the engine's /metrics."""
+"""From a rank's counters to the text that Prometheus scrapes."""

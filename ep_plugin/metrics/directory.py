@@ -1,55 +1,101 @@
-"""Where workers leave their metrics, and how the front end finds them.
+"""Where a server's workers leave their pages, and how its front end reads them.
 
-With several API servers, vLLM serves whatever lies in PROMETHEUS_MULTIPROC_DIR. With one, it serves
-the default registry, so the first process names a private directory in a variable that the workers
-inherit, and registers a collector for it. Only a worker that has metrics creates that directory.
+The first process names a directory in a variable that all later ones inherit. It exists only
+while a server with metrics does, so no page outlives its server or shows in another's scrape.
 """
 
-import atexit
+import logging
 import os
 import secrets
 import shutil
 import tempfile
-from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from multiprocessing.util import Finalize
 from pathlib import Path
 
-from prometheus_client import REGISTRY, Metric
-from prometheus_client.multiprocess import MultiProcessCollector
-from prometheus_client.registry import Collector
+import msgspec
 
-_SHARED = "PROMETHEUS_MULTIPROC_DIR"
-_PRIVATE = "_EP_PLUGIN_METRICS_DIR"
+from ep_plugin.metrics.catalogue import METRICS
 
+VARIABLE = "_EP_PLUGIN_METRICS_DIR"
 
-class DirectoryCollector(Collector):
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
-
-    def collect(self) -> Iterable[Metric]:
-        files = [str(path) for path in self._directory.glob("*.db")]
-        metrics: Iterable[Metric] = MultiProcessCollector.merge(files, accumulate=True)
-        return metrics
+logger = logging.getLogger(__name__)
 
 
-def collect_from_workers() -> None:
-    """Call once in each process, before it starts others."""
-    if _PRIVATE not in os.environ:
-        directory = Path(tempfile.gettempdir(), f"ep-plugin-{secrets.token_hex(16)}")
-        os.environ[_PRIVATE] = str(directory)
-        atexit.register(_remove, directory, os.getpid())
-    REGISTRY.register(DirectoryCollector(Path(os.environ[_PRIVATE])))
+def reserve() -> None:
+    """Names the directory early, as a fork server keeps the variables that it started with."""
+    if VARIABLE not in os.environ:
+        with suppress(OSError):  # create() says so
+            _rename()
 
 
-def worker_directory() -> Path:
-    if shared := os.environ.get(_SHARED):
-        return Path(shared)
-    if _PRIVATE not in os.environ:
-        collect_from_workers()
-    directory = Path(os.environ[_PRIVATE])
-    directory.mkdir(mode=0o700, exist_ok=True)
-    return directory
+def create() -> None:
+    """For the process that starts this host's engines. The directory goes when it exits."""
+    try:
+        if not Path(os.environ.get(VARIABLE, "")).name.startswith(_prefix()):
+            _rename()  # the parent's, which may start other servers too
+        path = Path(os.environ[VARIABLE])
+        if path.is_dir():  # of an earlier engine. If that still runs, it writes its pages again
+            for page in path.glob("*.json"):
+                page.unlink()
+            return
+        path.mkdir(mode=0o700)
+    except OSError as error:
+        logger.error(
+            "ep-plugin: this server exports no metrics, as it cannot make a directory for them "
+            "(%s). Set TMPDIR to a writable one.",
+            error,
+        )
+        return
+    # Unlike atexit, this also runs in a multiprocessing child, and never in a fork of this process.
+    Finalize(None, _remove, [path], exitpriority=-100)
 
 
-def _remove(directory: Path, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child inherits the handler
-        shutil.rmtree(directory, ignore_errors=True)
+def write_page(name: str, page: dict[str, str]) -> None:
+    """A reader finds the last page or this one, whole."""
+    if VARIABLE not in os.environ:
+        raise FileNotFoundError("no front end has made a directory for them")
+    draft = Path(os.environ[VARIABLE], f"{name}.draft")
+    draft.write_bytes(msgspec.json.encode(page))
+    draft.replace(draft.with_suffix(".json"))
+
+
+def scrape() -> bytes:
+    """All ranks of this host, in Prometheus's text format. It never raises."""
+    try:
+        paths = sorted(Path(os.environ[VARIABLE]).glob("*.json"))
+    except (KeyError, OSError):  # each worker says that it cannot write there
+        paths = []
+    pages = [_read_page(path) for path in paths]
+    parts = []
+    for name, type, _, help in METRICS:
+        if lines := [page[name] for page in pages if name in page]:
+            parts += [f"# HELP {name} {help}\n# TYPE {name} {type}\n", *lines]
+    return "".join(parts).encode()
+
+
+def _read_page(path: Path) -> dict[str, str]:
+    try:
+        return msgspec.json.decode(path.read_bytes(), type=dict[str, str])
+    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        _warn_once(path, type(error).__name__)
+        return {}
+
+
+@cache
+def _warn_once(path: Path, error: str) -> None:
+    logger.warning("ep-plugin: scrapes leave out %s while it cannot be read (%s).", path, error)
+
+
+def _prefix() -> str:
+    return f"ep-plugin-{os.getpid()}-"
+
+
+def _rename() -> None:
+    os.environ[VARIABLE] = str(Path(tempfile.gettempdir(), _prefix() + secrets.token_hex(16)))
+
+
+def _remove(path: Path) -> None:
+    with suppress(OSError):  # under another name, so that no worker adds a page meanwhile
+        shutil.rmtree(path.rename(path.with_suffix(".gone")), ignore_errors=True)

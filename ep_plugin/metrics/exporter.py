@@ -1,105 +1,118 @@
-"""Copies a worker's counters into files in prometheus_client's multi-process format."""
+"""A worker's thread that reads its counters each second and writes its page."""
 
 import logging
-import secrets
 import threading
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable
+from weakref import WeakSet
 
-from prometheus_client.mmap_dict import MmapedDict, mmap_key
-from prometheus_client.utils import floatToGoString
+import numpy as np
 
-from ep_plugin.metrics import histogram, routes
-from ep_plugin.metrics.directory import worker_directory
+from ep_plugin.metrics import directory
+from ep_plugin.metrics.counters import WHOLE_LAYER, Counters
+from ep_plugin.metrics.page import Page, Rank, Reading
+from ep_plugin.metrics.window import Window
 
 INTERVAL_S = 1.0
-
-Samples = dict[int, tuple[str, float]]  # a counter's index -> its key and divisor
+LAST_PAGE_S = 0.5  # a rank that has timed out waits this long for the disk
 
 logger = logging.getLogger(__name__)
 
-
-class MetricFile:
-    """Samples of one type, present from the start so that a first increase is seen as one."""
-
-    def __init__(self, directory: Path, type: str, samples: Samples, initial: int = 0) -> None:
-        # A scrape fails on a half-made file, so it gets its real name only when it is whole.
-        draft = directory / f"{type}_ep-plugin-{secrets.token_hex(8)}.draft"
-        self._file = MmapedDict(str(draft))
-        self._samples = samples
-        self._written = dict.fromkeys(samples, -1)
-        self.write([initial] * (max(samples) + 1))
-        draft.rename(draft.with_suffix(".db"))
-
-    def write(self, counters: list[int]) -> None:
-        for index, (key, divisor) in self._samples.items():
-            if counters[index] != self._written[index]:
-                self._file.write_value(key, counters[index] / divisor, 0.0)
-                self._written[index] = counters[index]
-
-    def close(self) -> None:
-        self._file.close()
+_running: "WeakSet[Exporter]" = WeakSet()
 
 
-def open_files(
-    directory: Path, labels: dict[str, str], phases: Sequence[histogram.Phase]
-) -> list[MetricFile]:
-    return [
-        MetricFile(directory, "histogram", _histogram_samples(labels, phases)),
-        MetricFile(directory, "counter", _route_samples(labels)),
-    ]
+class Exporter:
+    """Counts from its construction on. `read` must not wait for serving, and `in_step` says whether
+    the engine is in a step, which may hang outside our layers. No failure reaches the caller."""
 
+    def __init__(
+        self,
+        rank: Rank,
+        read: Callable[[], Counters],
+        in_step: Callable[[], bool] = lambda: False,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.rank = rank
+        self._read, self._in_step, self._clock = read, in_step, clock
+        self._baseline = self._latest = read()
+        self._busy_since = now = clock()
+        self._window = Window(now, np.zeros_like(self._baseline.buckets[:WHOLE_LAYER]))
+        self._last_progress = time.time()
+        self._timeouts = 0
+        self._page: Page | None = None
+        self._reading: Reading | None = None
+        self._failing = False
+        self._writing = threading.Lock()
+        self._stopped = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="ep-plugin-metrics", daemon=True)
 
-def _key(name: str, suffix: str, help: str, labels: dict[str, str]) -> str:
-    return mmap_key(name, name + suffix, list(labels), list(labels.values()), help)
+    def start(self) -> None:
+        _running.add(self)
+        self._thread.start()
 
+    def stop(self, wait: bool = False) -> None:
+        _running.discard(self)
+        self._stopped.set()
+        if wait:
+            self._thread.join()
 
-def _histogram_samples(labels: dict[str, str], phases: Sequence[histogram.Phase]) -> Samples:
-    def key(suffix: str, **extra: str) -> str:
-        return _key(histogram.NAME, suffix, histogram.HELP, labels | extra)
-
-    edges = [floatToGoString(ns / 1e9) for ns in histogram.EDGES_NS] + ["+Inf"]
-    samples: Samples = {}
-    for series, (phase, batch) in enumerate(histogram.SERIES):
-        if phase in phases:
-            keys = [(key("_bucket", phase=phase, batch=batch, le=le), 1.0) for le in edges]
-            keys.append((key("_sum", phase=phase, batch=batch), 1e9))
-            samples.update(enumerate(keys, series * histogram.SERIES_WORDS))
-    return samples
-
-
-def _route_samples(labels: dict[str, str]) -> Samples:
-    keys = [
-        (_key(routes.NAME, "_total", routes.HELP, labels | {"route": name, "reason": reason}), 1.0)
-        for name, reason in routes.ROUTES
-    ]
-    return dict(enumerate(keys, histogram.NUM_COUNTERS))
-
-
-def export_constant(name: str, help: str, labels: dict[str, str]) -> None:
-    """A gauge that is always 1. Equal labels make one series, however often they are exported."""
-    samples = {0: (_key(name, "", help, labels), 1.0)}
-    try:
-        MetricFile(worker_directory(), "gauge_max", samples, initial=1).close()
-    except OSError as error:
-        logger.error("ep-plugin: this rank cannot export %s: %s", name, error)
-
-
-def start_exporter(
-    read: Callable[[], list[int]], labels: dict[str, str], phases: Sequence[histogram.Phase]
-) -> None:
-    """Exports `read()` from a background thread. A failure is logged and never stops serving."""
-
-    def export() -> None:
+    def refresh(self) -> None:
         try:
-            files = open_files(worker_directory(), labels, phases)
-            while True:
-                time.sleep(INTERVAL_S)
-                counters = read()
-                for file in files:
-                    file.write(counters)
-        except (OSError, RuntimeError) as error:
-            logger.error("ep-plugin: this rank exports no more metrics: %s", error)
+            self._reading = self._take_reading()
+            self._write()
+        except Exception as error:  # the next second may go better, as when a disk was full
+            if not self._failing:
+                logger.error(
+                    "ep-plugin: rank %s cannot export its metrics, and serves on (%s). See "
+                    "docs/metrics.md.",
+                    self.rank.labels["ep_rank"],
+                    error,
+                )
+            self._failing = True
+        else:
+            if self._failing:
+                logger.info("ep-plugin: rank %s exports again.", self.rank.labels["ep_rank"])
+            self._failing = False
 
-    threading.Thread(target=export, name="ep-plugin-metrics", daemon=True).start()
+    def _run(self) -> None:
+        while not self._stopped.is_set():
+            self.refresh()
+            self._stopped.wait(INTERVAL_S)
+
+    def _take_reading(self) -> Reading:
+        last, latest = self._latest, self._read()
+        self._latest, now, wall = latest, self._clock(), time.time()
+        if not np.array_equal(last.words, latest.words):
+            self._last_progress, self._busy_since = wall, now
+        elif not (latest.is_inside_a_layer or self._in_step()):
+            self._busy_since = now
+        counters = latest.since(self._baseline)
+        quantiles = self._window.quantiles(now, counters.buckets[:WHOLE_LAYER])
+        return Reading(counters, quantiles, self._last_progress, now - self._busy_since, 0, wall)
+
+    def _write(self) -> None:
+        with self._writing:
+            if self._reading is None:
+                return
+            # With those that only warm-up took, so that their first increase is seen as one.
+            routes = self._latest.routes.nonzero()[0].tolist()
+            if self._page is None or (self._page.rank, self._page.routes) != (self.rank, routes):
+                self._page = Page(self.rank, routes)
+            page = self._page.render(self._reading._replace(timeouts=self._timeouts))
+            directory.write_page("{engine}-{ep_rank}".format_map(self.rank.labels), page)
+
+
+def count_timeout() -> None:
+    """For a rank that is about to exit. It leaves the device alone, which may have trapped."""
+
+    def write(exporter: Exporter) -> None:
+        exporter._timeouts = 1  # the heartbeat and a kernel may both see the same one
+        try:
+            exporter._write()
+        except OSError as error:
+            logger.error("ep-plugin: the timeout is not in the metrics (%s).", error)
+
+    for exporter in list(_running):
+        thread = threading.Thread(target=write, args=[exporter], daemon=True)
+        thread.start()
+        thread.join(LAST_PAGE_S)

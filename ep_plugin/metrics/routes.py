@@ -1,9 +1,6 @@
-"""The route counter: which expert kernels ran and why. Its counters follow the histogram's."""
+"""Which expert kernels ran and why, in the order of their counters."""
 
 from typing import Literal, NamedTuple
-
-NAME = "ep_plugin_expert_routes"
-HELP = "Calls of one MoE layer's experts on one rank, by the kernels that ran and the reason."
 
 RouteName = Literal["reference", "tiled", "grouped", "per_pair"]
 Reason = Literal[

@@ -1,5 +1,7 @@
 """Ops over csrc/fp8.cu: tokens to and from the FP8 wire."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -7,7 +9,7 @@ from ep_plugin import reference
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, dtype_code, kernel_op, stream_of
 from ep_plugin.ops.matmul import num_blocks
-from ep_plugin.ops.timers import native_span
+from ep_plugin.ops.stamps import native_span
 
 ENCODINGS = (None, torch.float8_e4m3fn, torch.float8_e4m3fnuz)  # in the order of ep::Encoding
 UNIT = 16  # a thread converts this many values, so rows are multiples of it
@@ -47,14 +49,19 @@ def quantize_wire(x: Tensor, codes: Tensor, scales: Tensor) -> None:
 
 @kernel_op("out", "counters")
 def dequantize_wire(
-    codes: Tensor, scales: Tensor, ids: Tensor, out: Tensor, counters: Tensor | None, series: int
+    codes: Tensor,
+    scales: Tensor,
+    ids: Tensor,
+    out: Tensor,
+    counters: Tensor | None,
+    place: Sequence[int],
 ) -> None:
     """Writes the rows of `out` whose ids [rows, k] are not all negative. Opens the span."""
     extension.load().dequantize_wire(
         rows=_native_rows(out, codes, scales),
         ids=address("ids", ids, torch.int32, len(out), ids.shape[-1]),
         topk=ids.shape[-1],
-        span=native_span(counters, series),
+        span=native_span(counters, place),
         dtype=dtype_code("out", out),
         stream=stream_of(out),
     )

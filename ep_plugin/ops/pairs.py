@@ -1,13 +1,15 @@
 """Ops over csrc/pairs.cu. A pair is one (token, slot), numbered token * topk + slot."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ep_plugin.metrics.routes import ROUTES
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, dtype_code, kernel_op, optional_address, stream_of
-from ep_plugin.ops.timers import native_span, route_address
+from ep_plugin.ops.stamps import native_routing, native_span
 
 MAX_LOCAL_EXPERTS = 1024  # ep::kMaxLocalExperts
 TILE_WORDS = 4  # ep::Tile
@@ -43,7 +45,7 @@ def native_grouping(
     num_live: Tensor | None,
     tiles: Tensor | None,
     counters: Tensor | None,
-    series: int,
+    place: Sequence[int],
 ) -> Any:
     """An ep::GroupArgs."""
     num_pairs = ids.numel()
@@ -61,7 +63,7 @@ def native_grouping(
         num_local=num_local,
         tile_rows=tile_rows,
         max_tiles=num_tiles,
-        span=native_span(counters, series),
+        span=native_span(counters, place),
     )
 
 
@@ -76,11 +78,11 @@ def group_pairs(
     num_live: Tensor,
     tiles: Tensor,
     counters: Tensor | None,
-    series: int,
+    place: Sequence[int],
 ) -> None:
     """Sorts the pairs of ids [T, k] by local expert and cuts them into tiles. Opens the span."""
     outputs = (pair_expert, grouped_pairs, num_live, tiles)
-    grouping = native_grouping(ids, expert_map, num_local, tile_rows, *outputs, counters, series)
+    grouping = native_grouping(ids, expert_map, num_local, tile_rows, *outputs, counters, place)
     extension.load().group_pairs(grouping, stream_of(ids))
 
 
@@ -89,13 +91,21 @@ def sum_pairs(
     pair_rows: Tensor,
     pair_expert: Tensor,
     out: Tensor,
-    counters: Tensor | None,
-    series: int,
-    route: int,
+    counters: Tensor | None = None,
+    place: Sequence[int] | None = None,
+    ids: Tensor | None = None,
+    expert_map: Tensor | None = None,
+    num_local: int = 0,
+    route: int = -1,
 ) -> None:
-    """out [T, hidden] = the FP32 sum of each token's live pair_rows. Closes the span, and
-    counts a call of ROUTES[route]."""
+    """out [T, hidden] = the FP32 sum of each token's live pair_rows.
+
+    With `counters`, it counts the ids [T, k] that the pairs came from. In a call's last chunk it
+    also counts one of ROUTES[route], and ends a layer that has only experts.
+    """
     (num_tokens, topk), hidden = pair_expert.shape, out.shape[-1]
+    if not -1 <= route < len(ROUTES):
+        raise ValueError(f"there is no route {route}")
     extension.load().sum_pairs(
         pair_rows=address("pair_rows", pair_rows, out.dtype, num_tokens * topk, hidden),
         pair_expert=address("pair_expert", pair_expert, torch.int32, num_tokens, topk),
@@ -104,7 +114,8 @@ def sum_pairs(
         topk=topk,
         hidden=hidden,
         dtype=dtype_code("out", out),
-        span=native_span(counters, series),
-        route_count=route_address(counters, route),
+        span=native_span(counters, place or ()),
+        routing=native_routing(ids, expert_map, num_local),
+        route=route,
         stream=stream_of(out),
     )

@@ -1,5 +1,6 @@
 """Ops over csrc/peer.cu, and the layout of the memory that they share between ranks."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -7,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.ops import extension, fp8
 from ep_plugin.ops.library import FLOAT_TYPES, address, dtype_code, kernel_op, stream_of
 from ep_plugin.ops.matmul import num_blocks
-from ep_plugin.ops.timers import native_span
+from ep_plugin.ops.stamps import native_span
 
 SEND, RECEIVE = 1, 2  # ep::Stage. A phase runs as both at once, or as SEND and then RECEIVE.
 PHASES = ("dispatch", "combine")  # ep::Phase
@@ -109,7 +111,7 @@ def peer_dispatch(
     geometry: list[int],
     stages: int,
     counters: Tensor | None,
-    series: int,
+    place: Sequence[int],
 ) -> None:
     """Sends x [T, hidden] to the ranks that own its ids [T, k], and receives into `arena`.
 
@@ -117,7 +119,7 @@ def peer_dispatch(
     ep::Mailbox. `routes` [capacity] records for the combine where each token went. `encoding` is a
     place in fp8.ENCODINGS, and `geometry` has the family, the blocks and the warps.
     """
-    topk, span = topk_ids.shape[-1], native_span(counters, series)
+    topk, span = topk_ids.shape[-1], native_span(counters, place)
     native, layout = _start_round(
         x, topk, routes, arena, state, arenas, mailbox, encoding, tag, bound, stages, span
     )
@@ -155,17 +157,22 @@ def peer_combine(
     geometry: list[int],
     stages: int,
     counters: Tensor | None,
-    series: int,
+    place: Sequence[int],
 ) -> None:
     """out [T, hidden] = the FP32 sum, in rank order, of each token's results. Ends the round."""
-    span = native_span(counters, series)
+    span = native_span(counters, place)
     native, layout = _start_round(
         out, topk, routes, arena, state, arenas, mailbox, encoding, tag, bound, stages, span
     )
+    hidden = out.shape[1]
+    row_back = hidden * out.itemsize
+    row_out = hidden + 4 * num_blocks(hidden) if encoding else row_back
+    slots_out = (len(arenas) - 1) * bound * topk * 8  # every rank gets each id and weight
     extension.load().peer_combine(
         round=native,
         out=address("out", out, out.dtype, *out.shape),
         results_offset=layout.results,
+        traffic=extension.load().Traffic(*Traffic(slots_out, 0, row_out, row_back)),
         dtype=dtype_code("out", out),
         geometry=extension.load().Geometry(*geometry),
         stream=stream_of(out),

@@ -3,6 +3,7 @@
 `route` chooses the kernels. For "per_pair" nothing is sorted, and there are no tiles.
 """
 
+from collections.abc import Sequence
 from math import inf
 from typing import Any
 
@@ -72,11 +73,11 @@ def prepare_q8(
     num_live: Tensor | None,
     tiles: Tensor | None,
     counters: Tensor | None,
-    series: int,
+    place: Sequence[int],
 ) -> None:
     """Quantizes x [rows, cols] into `inputs`, and does what `group_pairs` does in that launch."""
     rows, cols = x.shape
-    outputs = (pair_expert, grouped_pairs, num_live, tiles, counters, series)
+    outputs = (pair_expert, grouped_pairs, num_live, tiles, counters, place)
     extension.load().prepare_q8(
         grouping=native_grouping(ids, expert_map, num_local, TILE_ROWS[route], *outputs),
         x=address("x", x, x.dtype, rows, cols),

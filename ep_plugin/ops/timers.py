@@ -1,142 +1,145 @@
-"""Times the phases of a layer into histograms: on a GPU by its own clock, so that a replayed graph
-keeps counting, and on the CPU by the host's."""
+"""Measures a rank's layers into its counters: on a GPU from kernels and by its own clock, so that a
+replayed graph keeps counting, and on the CPU by the host."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ep_plugin.metrics import histogram
+from ep_plugin.metrics import on_host
+from ep_plugin.metrics.counters import (
+    MAX_LAYERS,
+    OFFSETS,
+    PHASES,
+    WORDS,
+    Counters,
+    Phase,
+    batch_class,
+    layer_row,
+)
+from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.metrics.routes import ROUTES, Route
 from ep_plugin.ops import extension
-from ep_plugin.ops.library import address, kernel_op, on_device, stream_of
-
-_OPENED, _NS_PER_TICK_Q16, _HEADER_WORDS = 0, 1, 3  # ep::Timers, in 64-bit words
-_FIRST_ROUTE = _HEADER_WORDS + histogram.NUM_COUNTERS
-_WORDS = _FIRST_ROUTE + len(ROUTES)
-
-
-def native_span(counters: Tensor | None, series: int) -> Any:
-    """An ep::Span, which times nothing if `counters` is None."""
-    if not 0 <= series < len(histogram.SERIES):
-        raise ValueError(f"there is no timer series {series}")
-    pointer = 0 if counters is None else address("counters", counters, torch.int64, _WORDS)
-    return extension.load().Span(pointer, series)
-
-
-def route_address(counters: Tensor | None, route: int) -> int:
-    if not 0 <= route < len(ROUTES):
-        raise ValueError(f"there is no route {route}")
-    if counters is None:
-        return 0
-    return address("counters", counters, torch.int64, _WORDS) + 8 * (_FIRST_ROUTE + route)
-
-
-@kernel_op("counters")
-def stamp(counters: Tensor, series: int, close: bool) -> None:
-    extension.load().stamp(native_span(counters, series), close, stream_of(counters))
-
-
-@kernel_op("count", "counters")
-def mark(count: Tensor, position: int, tag: int, counters: Tensor | None, series: int) -> None:
-    """Adds one to `count`, and writes that above `tag` to the pinned word at `position`. An odd
-    count opens the span, and an even one closes it."""
-    extension.load().mark(
-        count=address("count", count, torch.int32, 1),
-        position=position,
-        tag=tag,
-        span=native_span(counters, series),
-        stream=stream_of(count),
-    )
-
-
-def clock_hz(device: torch.device) -> float:
-    """The rate of the clock that kernels read. It is measured where the driver does not know."""
-    with on_device(device):
-        khz: int = extension.load().clock_khz()
-    if khz:
-        return khz * 1e3
-    counters = torch.zeros(_WORDS, dtype=torch.int64, device=device)
-
-    def read_both() -> tuple[int, float]:
-        stamp(counters, 0, False)
-        return int(counters[_OPENED]), time.perf_counter()
-
-    read_both()  # loads the kernel
-    ticks, seconds = read_both()
-    time.sleep(0.2)
-    later_ticks, later_seconds = read_both()
-    return (later_ticks - ticks) / (later_seconds - seconds)
+from ep_plugin.ops.library import on_device
+from ep_plugin.ops.stamps import clock_hz, stamp, tally
 
 
 @dataclass(frozen=True)
 class Span:
-    """One phase of one step. Our kernels take `counters` and `series` and time themselves; any
-    other work goes inside `around()`."""
+    """One phase of one layer. Our kernels take `counters` and `place` and measure themselves. The
+    methods are for all other work."""
 
     counters: Tensor | None = None
-    series: int = 0
+    place: tuple[int, ...] = ()  # see native_span()
+    host: Counters | None = None  # a view of `counters`, if they are on the CPU
 
     @contextmanager
-    def around(self) -> Iterator[None]:
-        if self.counters is None:
-            yield
-        elif self.counters.is_cuda:
-            stamp(self.counters, self.series, False)
-            yield
-            stamp(self.counters, self.series, True)
-        else:
-            start = time.perf_counter_ns()
-            yield
-            counters = self.counters.numpy()[_HEADER_WORDS:]
-            histogram.observe(counters, self.series, time.perf_counter_ns() - start)
+    def around_experts(
+        self, ids: Tensor, expert_map: Tensor | None, num_local: int, out: Tensor
+    ) -> Iterator[None]:
+        """For experts that are not our kernels, and that write `out`."""
+        alone = bool(self.place and self.place[-1])
+        if alone and self.host is not None:
+            self.host.moments[0] = time.perf_counter_ns()
+        elif alone and self.counters is not None:
+            stamp(self.counters, self.place)
+        yield
+        self._tally(ids, expert_map, num_local, True, out if alone else None, Traffic())
+
+    @contextmanager
+    def around_exchange_on_host(self) -> Iterator[None]:
+        if self.host is not None:
+            self.host.moments[self.place[0]] = time.perf_counter_ns()
+        yield
+        if self.host is not None and PHASES[self.place[0]] == "dispatch":
+            self.host.moments[PHASES.index("experts")] = time.perf_counter_ns()
+
+    def end_layer(self, ids: Tensor, num_experts: int, out: Tensor, traffic: Traffic) -> None:
+        """After a combine that is not our kernel, with the ids that this rank dispatched."""
+        self._tally(ids, None, num_experts, False, out, traffic)
 
     def count_on_host(self, route: Route) -> None:
-        if self.counters is not None:
-            self.counters[_FIRST_ROUTE + ROUTES.index(route)] += 1
+        if self.host is not None:
+            self.host.routes[ROUTES.index(route)] += 1
+
+    def blame_on_host(self, peer: int, ns: int) -> None:
+        if self.host is not None:
+            self.host.wait_ticks[peer] += ns
+
+    def _tally(
+        self,
+        ids: Tensor,
+        expert_map: Tensor | None,
+        num_local: int,
+        counts_load: bool,
+        out: Tensor | None,
+        traffic: Traffic,
+    ) -> None:
+        if self.counters is None or not self.place:
+            return
+        if self.host is None:
+            tally(self.counters, self.place, ids, expert_map, num_local, counts_load, out, traffic)
+            return
+        now, (_, batch, layer, alone) = time.perf_counter_ns(), self.place
+        places = None if expert_map is None else expert_map.numpy()
+        if counts_load:
+            on_host.count_load(self.host, layer, ids.numpy(), places, num_local)
+        if out is not None:
+            num_global = num_local if places is None else len(places)
+            on_host.count_input(self.host, ids.numpy(), num_global, traffic)
+            self.host.nonfinite += out.numel() - int(out.isfinite().sum())
+            on_host.finish_layer(self.host, batch, layer, bool(alone), now)
 
 
 UNTIMED = Span()
 
 
 class Timers:
-    """The histograms and route counts of one rank, shared by its layers."""
+    """The counters of one rank, shared by its layers. It counts each of up to `per_expert` local
+    experts of a layer apart."""
 
-    def __init__(self, device: torch.device, enabled: bool = True) -> None:
-        self._counters = torch.zeros(_WORDS, dtype=torch.int64, device=device)
+    def __init__(self, device: torch.device, enabled: bool = True, per_expert: int = 0) -> None:
+        words = WORDS + MAX_LAYERS * per_expert
+        self._counters = self._copy = torch.zeros(words, dtype=torch.int64, device=device)
         self._enabled = enabled
-        self._host = self._counters
+        self._host: Counters | None = None
         if device.type == "cuda":
             self.set_clock(clock_hz(device))
-            self._host = torch.zeros(_WORDS, dtype=torch.int64, device="cpu", pin_memory=True)
+            with on_device(device):
+                extension.load().preload_tally_kernels()
+            self._copy = torch.zeros(words, dtype=torch.int64, device="cpu", pin_memory=True)
             # torch hands out streams from a pool for each priority, and serving uses the default.
             self._stream = torch.cuda.Stream(device, priority=-1)
             torch.cuda.current_stream(device).synchronize()
+        else:
+            self.set_clock(1e9)
+            self._host = Counters(self._counters.numpy())
 
     def set_clock(self, hz: float) -> None:
-        self._counters[_NS_PER_TICK_Q16] = round(1e9 / hz * 2**16)
+        self._counters[OFFSETS["ns_per_tick_q16"]] = round(1e9 / hz * 2**16)
 
-    def span(self, phase: histogram.Phase, bound: int) -> Span:
+    def span(self, phase: Phase, bound: int, layer: int, alone: bool = False) -> Span:
+        """`alone` says that nothing is dispatched, so that the experts are the whole layer."""
         if not self._enabled:
             return UNTIMED
-        return Span(self._counters, histogram.series_index(phase, bound))
+        place = (PHASES.index(phase), batch_class(bound), layer_row(layer), int(alone))
+        return Span(self._counters, place, self._host)
 
-    def read(self) -> list[int]:
-        """The counters so far. Any one thread may call this; it never waits for serving."""
+    def read(self) -> Counters:
+        """A copy of the counters so far. For any one thread; it never waits for serving."""
         if self._counters.is_cuda:
             with on_device(self._counters.device):
                 extension.load().copy_to_host(
-                    host=self._host.data_ptr(),
+                    host=self._copy.data_ptr(),
                     device=self._counters.data_ptr(),
                     bytes=self._counters.nbytes,
                     stream=self._stream.cuda_stream,
                 )
-        return self._host.tolist()[_HEADER_WORDS:]
+        return Counters(self._copy.numpy().copy())
 
 
 class Marks:
@@ -148,8 +151,8 @@ class Marks:
         self._spans: list[Span] = []
         if device.type == "cuda":
             self._hz = clock_hz(device)
-            self._counters = torch.zeros((count, _WORDS), dtype=torch.int64, device=device)
-            self._spans = [Span(row) for row in self._counters]
+            self._words = torch.zeros((count, 1), dtype=torch.int64, device=device)
+            self._spans = [Span(word) for word in self._words]
 
     def at_next_kernel(self, index: int) -> Span:
         if self._spans:
@@ -158,12 +161,12 @@ class Marks:
         return UNTIMED
 
     def now(self, index: int) -> None:
-        if (counters := self.at_next_kernel(index).counters) is not None:
-            stamp(counters, 0, False)
+        if (word := self.at_next_kernel(index).counters) is not None:
+            stamp(word, ())
 
     def intervals_us(self) -> list[float]:
         """From each mark to the next. It waits for the device."""
         ticks, hz = self._host_ns, 1e9
         if self._spans:
-            ticks, hz = self._counters[:, _OPENED].tolist(), self._hz
+            ticks, hz = self._words[:, 0].tolist(), self._hz
         return [round((later - earlier) / hz * 1e6, 3) for earlier, later in pairwise(ticks)]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from ep_plugin.metrics.histogram import PHASES, Phase
+from ep_plugin.metrics.counters import PHASES, Phase
 from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.tuning import Plan
@@ -38,6 +38,15 @@ class Shape:
     def num_scales(self) -> int:
         """Of one dispatched token."""
         return num_blocks(self.hidden) if self.fp8 else 0
+
+    @property
+    def dispatched_bytes(self) -> int:
+        """Of one token with its scales, ids and weights."""
+        return self.hidden * (self.fp8 or self.dtype).itemsize + 4 * self.num_scales + 8 * self.topk
+
+    @property
+    def combined_bytes(self) -> int:
+        return self.hidden * self.dtype.itemsize
 
 
 class Step(NamedTuple):
@@ -90,6 +99,7 @@ class Transport(ABC):
     timed_phases: ClassVar[tuple[Phase, ...]] = PHASES
     plans: tuple[Plan, ...] = ()  # where it has launch settings
     progress: "Progress | None" = None  # where its waits have no deadline of their own
+    blames_peers = False  # whether it counts each wait against the rank that came last
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
@@ -103,6 +113,11 @@ class Transport(ABC):
     @abstractmethod
     def combine(self, delivery: Delivery, span: Span = UNTIMED) -> Tensor:
         """[T, hidden]: for each token, the FP32 sum of its results in rank order."""
+
+    @property
+    def buffer_bytes(self) -> int:
+        """Of the device memory that it keeps between steps."""
+        return 0
 
     def buffers(self) -> tuple[Tensor, Tensor, Tensor | None] | None:
         """What a delivery's x, weights and scales are the first rows of, if they are views."""

@@ -4,10 +4,11 @@ Sizes may not depend on the routing, which only the device knows. So every rank 
 and sends its tokens to all the others, whose expert maps mask what is not theirs.
 """
 
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ep_plugin.errors import PeerLostError
+from ep_plugin.metrics.counters import MAX_PEERS
+from ep_plugin.metrics.exporter import count_timeout
+from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.base import Deadline, Delivery, Shape, Step, Transport
@@ -33,6 +37,7 @@ class CollectiveTransport(Transport):
     ) -> None:
         super().__init__(shape)
         self.progress = Progress(device)
+        self.blames_peers = device.type == "cpu" and group.size() <= MAX_PEERS
         self._group = group
         self._deadline = deadline
 
@@ -42,6 +47,7 @@ class CollectiveTransport(Transport):
         self.check(x, topk_weights, topk_ids, step)
         shape, padding = self.shape, (0, 0, 0, step.bound - len(x))
         with self.progress.inside("dispatch", step, span):
+            self._compare_arrivals("dispatch", step, span)
             # Ids, weights and scales are all 32 bits wide, and travel together. Padding is -1.
             words = [topk_ids, topk_weights.view(torch.int32)]
             if shape.fp8:
@@ -57,19 +63,37 @@ class CollectiveTransport(Transport):
         results = torch.empty_like(rows, dtype=shape.dtype)
         return Delivery(
             rows, weights.view(torch.float32), ids, results, step, len(x),
-            scales.view(torch.float32) if shape.fp8 else None,
+            scales.view(torch.float32) if shape.fp8 else None, handle=topk_ids.contiguous(),
         )  # fmt: skip
 
     def combine(self, delivery: Delivery, span: Span = UNTIMED) -> Tensor:
         results, step = delivery.results, delivery.step
         with self.progress.inside("combine", step, span):
+            self._compare_arrivals("combine", step, span)
             returned = torch.empty_like(results)
             self._run(dist.all_to_all_single, returned, results, "combine", step)
             by_rank = returned.view(self._group.size(), step.bound, self.shape.hidden)
             total = results.new_zeros((delivery.num_tokens, self.shape.hidden), dtype=torch.float32)
             for part in by_rank:
                 total += part[: delivery.num_tokens]
-            return total.to(results.dtype)
+            out = total.to(results.dtype)
+        shape, rows = self.shape, (self._group.size() - 1) * step.bound
+        traffic = Traffic(rows * shape.dispatched_bytes, rows * shape.combined_bytes)
+        span.end_layer(cast(Tensor, delivery.handle), shape.num_experts, out, traffic)
+        return out
+
+    def _compare_arrivals(self, phase: str, step: Step, span: Span) -> None:
+        """Also with metrics off, which ranks need not agree on."""
+        if not self.blames_peers or step.bound == 0:
+            return
+        own, arrivals = (
+            time.time_ns(),
+            torch.empty(self._group.size(), dtype=torch.int64, device="cpu"),
+        )
+        self._run(dist.all_gather_into_tensor, arrivals, arrivals.new_tensor([own]), phase, step)
+        last = int(arrivals.argmax())
+        # Another host's clock may be ahead, but no rank came after this exchange had ended.
+        span.blame_on_host(last, max(min(int(arrivals[last]), time.time_ns()) - own, 0))
 
     def _gather(self, rows: Tensor, step: Step) -> Tensor:
         gathered = rows.new_empty((self._group.size() * len(rows), rows.shape[1]))
@@ -99,6 +123,7 @@ class CollectiveTransport(Transport):
         waited_s = 0.0
         while not work.is_completed():
             if waited_s > self._deadline.seconds + MARGIN_S:
+                count_timeout()
                 raise RuntimeError("timed out")
             with suppress(RuntimeError):  # the slice is over, or the work has failed
                 work.wait(timedelta(seconds=SLICE_S))

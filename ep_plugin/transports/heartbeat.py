@@ -9,6 +9,7 @@ from typing import NoReturn
 import msgspec
 
 from ep_plugin.last_words import exit_with, log_aside
+from ep_plugin.metrics.exporter import count_timeout
 from ep_plugin.transports.base import Deadline
 from ep_plugin.transports.liveness import Beat, Liveness
 from ep_plugin.transports.mesh import Mesh
@@ -115,4 +116,10 @@ class Heartbeat:
     def _exit(self, verdict: str) -> NoReturn:
         # The peers then give the same cause, and do not blame this rank.
         last_beat = msgspec.json.encode(Beat(serving=True, verdict=verdict))
-        exit_with(f"{verdict} Rank {self._rank} exits.", lambda: self._mesh.send(last_beat))
+
+        def tell_others() -> None:
+            if self._liveness.timed_out:
+                count_timeout()
+            self._mesh.send(last_beat)
+
+        exit_with(f"{verdict} Rank {self._rank} exits.", tell_others)

@@ -50,6 +50,7 @@ class Liveness:
         self._call: Hashable | None = None
         self._now = self._deadline_set_at = self._moved_at = self._called_at = 0.0
         self._leaving_at: float | None = None
+        self.timed_out = False  # whether the verdict is this rank's own, and for a deadline
 
     def advance(self, seconds: float) -> None:
         self._now += seconds
@@ -108,6 +109,7 @@ class Liveness:
             or (any(at.waiting for at in self._positions) and overdue(self._moved_at, margin=0))
             or (self._call is not None and overdue(max(self._moved_at, self._called_at)))
         ):
+            self.timed_out = True
             return self._describe_stall()
         return None
 

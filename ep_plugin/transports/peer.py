@@ -40,6 +40,7 @@ class PeerTransport(Transport):
     """
 
     name = "peer"
+    blames_peers = True
 
     def __init__(
         self,
@@ -105,7 +106,7 @@ class PeerTransport(Transport):
         self.check(x, topk_weights, topk_ids, step)
         peer.peer_dispatch(
             x, topk_weights, topk_ids, self._owners, *self._round(step, "dispatch"),
-            stages, span.counters, span.series,
+            stages, span.counters, span.place,
         )  # fmt: skip
         rows = slice(self._num_ranks * step.bound)
         return Delivery(
@@ -119,7 +120,7 @@ class PeerTransport(Transport):
         out = self._results.new_empty((delivery.num_tokens, self.shape.hidden))
         peer.peer_combine(
             out, self.shape.topk, *self._round(delivery.step, "combine"),
-            stages, span.counters, span.series,
+            stages, span.counters, span.place,
         )  # fmt: skip
         return out
 

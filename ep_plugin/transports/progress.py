@@ -9,7 +9,8 @@ import torch
 
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import on_device
-from ep_plugin.ops.timers import Span, mark
+from ep_plugin.ops.stamps import mark
+from ep_plugin.ops.timers import Span
 from ep_plugin.transports.base import Step
 
 Exchange = Literal["dispatch", "combine"]
@@ -42,12 +43,12 @@ class Progress:
         """Also times the phase. One that raises is never left."""
         tag = step.layer << 1 | _PHASES.index(phase)
         if self._count is None:
-            with span.around():
+            with span.around_exchange_on_host():
                 self._mark_on_host(tag)
                 yield
                 self._mark_on_host(tag)
         else:
-            arguments = (self._count, ctypes.addressof(self._word), tag, span.counters, span.series)
+            arguments = (self._count, ctypes.addressof(self._word), tag, span.counters, span.place)
             mark(*arguments)
             yield
             mark(*arguments)

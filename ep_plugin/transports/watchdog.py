@@ -7,10 +7,11 @@ import threading
 
 import torch
 
+from ep_plugin.metrics.exporter import count_timeout
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import on_device
 from ep_plugin.ops.peer import PHASES
-from ep_plugin.ops.timers import clock_hz
+from ep_plugin.ops.stamps import clock_hz
 from ep_plugin.transports.base import Deadline, Step
 from ep_plugin.tuning import FAMILIES, Family
 
@@ -91,6 +92,8 @@ class Watchdog:
                     "ep-plugin: %s This step returns no token, and the worker will exit.",
                     self._describe_fault(),
                 )
+                if self._mailbox.fault == _TIMEOUT:
+                    count_timeout()
                 self._mailbox.reported = 1
                 return
             self._set_deadline()

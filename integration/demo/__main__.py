@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from ep_plugin.metrics.histogram import PHASES
+from ep_plugin.metrics.counters import PHASES
 from integration.demo import latency, tiny_model
 from integration.demo.agreement import MEDIAN_LIMIT, measure_agreement
 from integration.demo.server import ServerError, plugin_flag, serve

@@ -120,7 +120,6 @@ inline void let_next_kernel_start() {}
 inline void wait_for_last_kernel() {}
 inline void backoff() { simt::spin(); }
 inline void barrier_after_writes() { block_barrier(); }
-inline void fence_device() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 inline uint64_t load_relaxed(const uint64_t* word) {
@@ -151,6 +150,7 @@ inline uint16_t float_to_half(float value) {
 }
 inline float bits_to_float(uint32_t bits) { return simt::bit_cast<float>(bits); }
 inline uint32_t float_to_bits(float value) { return simt::bit_cast<uint32_t>(value); }
+inline int bit_length(uint32_t value) { return value ? 32 - __builtin_clz(value) : 0; }
 inline int count_bits(uint64_t mask) { return __builtin_popcountll(mask); }
 
 template <class Args>

@@ -11,7 +11,8 @@ from ep_plugin import ExpertMatrix
 from ep_plugin.experts import Experts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops import extension
-from ep_plugin.ops.timers import Timers, clock_hz
+from ep_plugin.ops.stamps import clock_hz
+from ep_plugin.ops.timers import Timers
 from ep_plugin.options import Geometry, Options, PhaseGeometry
 from ep_plugin.transports import Deadline, Shape, connect, topology
 from ep_plugin.transports.ranks import Ranks

@@ -152,7 +152,7 @@ def _on_route(experts: Experts, route: str, batch: Batch) -> Tensor:
     """What Experts.run does on that route. No setting holds a route at every size."""
     out = torch.empty_like(batch.x)
     pairs = q8.weighted_pairs(experts, batch.x, batch.weights, batch.ids, route, UNTIMED)
-    sum_pairs(*pairs, out, UNTIMED.counters, UNTIMED.series, 0)
+    sum_pairs(*pairs, out)
     return out
 
 

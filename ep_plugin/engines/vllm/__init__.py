@@ -15,11 +15,11 @@ def register() -> None:
     _registered = True
 
     from ep_plugin.engines.vllm.core_watch import watch_engine_cores
-    from ep_plugin.engines.vllm.front_end import watch_for_gguf
+    from ep_plugin.engines.vllm.front_end import watch_front_end
     from ep_plugin.engines.vllm.switch import Switch
-    from ep_plugin.metrics.directory import collect_from_workers
+    from ep_plugin.metrics import directory
 
     Switch().install()
-    watch_for_gguf()
+    watch_front_end()
     watch_engine_cores()
-    collect_from_workers()
+    directory.reserve()

@@ -12,6 +12,7 @@ from torch.autograd import profiler
 
 from ep_plugin.engines.vllm import seam
 from ep_plugin.engines.vllm.stacks import name_of, other_threads
+from ep_plugin.metrics.counters import Counters
 
 
 @dataclass(frozen=True)
@@ -38,9 +39,9 @@ class Activity:
         waiting for minutes, so it counts as starting."""
         return self._serving
 
-    def note_counters(self, counters: list[int]) -> list[int]:
-        """Passes the metrics on. While they grow, a host that waits for its GPU is not stuck."""
-        self._device_work = sum(counters)
+    def note_counters(self, counters: Counters) -> Counters:
+        """Passes the metrics on. While they move, a host that waits for its GPU is not stuck."""
+        self._device_work = sum(counters.moments.tolist()) + int(counters.ended)
         return counters
 
     def sample(self) -> Call | None:
@@ -72,6 +73,12 @@ class Activity:
                 frozenset(), 0, f"the wait for its stopped engine core (pid {os.getppid()})"
             )
         return None
+
+
+def in_step() -> bool:
+    """Whether another thread is in a step that should end soon."""
+    names = {name_of(frame) for stack in other_threads() for frame in stack}
+    return bool(names & seam.STEP_FRAMES) and not names & seam.SLOW_FRAMES
 
 
 def _line(frame: FrameType) -> str:

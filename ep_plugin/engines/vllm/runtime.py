@@ -1,4 +1,4 @@
-"""What the layers of one worker share: transports, the heartbeat, timers and the exporter."""
+"""What the layers of one worker share: transports, the heartbeat and the metrics."""
 
 import logging
 import re
@@ -14,13 +14,11 @@ from ep_plugin.engines.vllm.activity import Activity
 from ep_plugin.engines.vllm.lifecycle import Lifecycle
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.seam import same_engine
+from ep_plugin.engines.vllm.telemetry import Telemetry
 from ep_plugin.experts import Experts
 from ep_plugin.experts.tilings import Tuned
 from ep_plugin.layer import RoutedLayer
-from ep_plugin.metrics import profile as profile_metric
-from ep_plugin.metrics.exporter import export_constant, start_exporter
 from ep_plugin.ops import extension
-from ep_plugin.ops.timers import Timers
 from ep_plugin.options import Options
 from ep_plugin.self_check import self_check
 from ep_plugin.transports import Connection, Deadline, Shape, connect
@@ -54,15 +52,11 @@ class Runtime:
         self._deadline = Deadline(
             options.timeout_s, options.startup_timeout_s, self.lifecycle.is_serving
         )
-        self._labels = {
-            "model_name": str(config.model_config.served_model_name),
-            "engine": str(config.parallel_config.data_parallel_index),
-        }
         self._connections: dict[tuple[Shape, tuple[int, ...], bool], Connection] = {}
         self._checked: dict[object, tuple[Tuned, ...]] = {}
         self._profile_checked = False
         self._reported: set[Choice] = set()
-        self._timers: Timers | None = None
+        self._telemetry: Telemetry | None = None
         self._activity = Activity(config, on_shutdown=self._say_goodbye)
         self._heartbeat: Heartbeat | None = None
 
@@ -110,6 +104,7 @@ class Runtime:
         index = int(number[0]) if number else 0
         matrices = [(m.format, m.rows, m.cols) for m in (experts.gate, experts.up, experts.down)]
         variant = (key, *matrices, experts.swiglu_limit is None)
+        choices: tuple[Choice, ...] = ()
         if variant not in self._checked:
             choices = self._choose(connection, moe, experts)
             experts.compile(shape.dtype, shape.topk, capacity * moe.ep_size, transport.buffers())
@@ -120,38 +115,30 @@ class Runtime:
                 prove_tiles(index, experts, spans, transport, ranks, file)
             self._checked[variant] = tuple(as_tuned(s, connection.keys[0].ranks) for s in spans)
 
-        if self._timers is None:
-            self._timers = Timers(device, self._options.metrics_enabled)
-            if self._options.metrics_enabled:
-                labels = self._rank_labels(moe)
-                read, note = self._timers.read, self._activity.note_counters
-                start_exporter(lambda: note(read()), labels, transport.timed_phases)
-        return RoutedLayer(index, transport, self._timers), self._checked[variant]
+        if self._telemetry is None:
+            metrics = self._options.metrics_settings
+            self._telemetry = Telemetry(self._config, metrics, moe, experts, self._activity)
+        self._telemetry.add_layer(index, experts, connection, choices)
+        return RoutedLayer(index, transport, self._telemetry.timers), self._checked[variant]
 
     def _choose(self, connection: Connection, moe: Any, experts: Experts) -> tuple[Choice, ...]:
-        """Also says in the log and the metrics what became of the profile."""
+        """Also says in the log what became of the profile."""
         profile, plans = connection.profile, connection.transport.plans
         choices = choose(self._options, connection.keys, plans, profile, expert_key(experts))
         for choice in choices:
             if choice in self._reported:
                 continue
             self._reported.add(choice)
-            if self._options.metrics_enabled:
-                status = profile_metric.status_labels(profile.name if profile else "", choice)
-                labels = self._rank_labels(moe) | status
-                export_constant(profile_metric.NAME, profile_metric.HELP, labels)
             if profile is not None and not (moe.ep_rank or moe.tp_rank):
                 level = logging.WARNING if choice.differing else logging.INFO
                 logger.log(level, "ep-plugin: %s", choice)
         return choices
 
-    def _rank_labels(self, moe: Any) -> dict[str, str]:
-        # Under TP alone vLLM's ep_rank is 0 on every worker, and their series would merge.
-        return self._labels | {"ep_rank": str(moe.ep_rank if moe.use_ep else moe.tp_rank)}
-
     def _say_goodbye(self) -> None:
         if self._heartbeat is not None:
             self._heartbeat.close()
+        if self._telemetry is not None:
+            self._telemetry.stop()
 
     def _ranks(self) -> Ranks:
         group = get_ep_group()
@@ -174,7 +161,7 @@ class Runtime:
             kernels,
             gate.device_info.arch,
             connection.transport.shape.capacity,
-            "on" if self._options.metrics_enabled else "off",
+            "on" if self._options.metrics_settings.enabled else "off",
         )
         if torch.version.hip:
             logger.warning("ep-plugin: this release has never run on an AMD GPU; check its output.")

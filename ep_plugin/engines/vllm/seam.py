@@ -34,6 +34,10 @@ STARTING_CALLS = {
 }
 SERVING_CALLS = {"execute_model", "execute_dummy_batch"}
 
+# Where the worker that is to warm up can be found, and where an API server takes our middleware.
+LOAD_FRAME = f"{_WORKER}.load_model"
+MIDDLEWARE_STEP = "vllm.entrypoints.launchers.app:init_entrypoints_middleware"
+
 # Where an engine core loads plugins, where it is forked, and where it waits for the other cores.
 CORE_START_FRAME = f"{_CORE}:EngineCore.__init__"
 CORE_FORK_FRAME = "vllm.v1.engine.utils:CoreEngineProcManager.__init__"
@@ -84,6 +88,7 @@ _SEAM: dict[str, str | None] = {
     "vllm.model_executor.custom_op:PluggableLayer.register_oot": None,
     f"{_CORE}:EngineCoreProc._send_engine_dead": "self",
     CORE_FORK_FRAME: None,
+    LOAD_FRAME: None,
     **{f"{_WORKER}.{name}": None for name in sorted(STARTING_CALLS)},
     **dict.fromkeys(sorted({*STEP_FRAMES, *SLOW_FRAMES, *SHUTDOWN_FRAMES, OWN_PROCESS_FRAME})),
 }

@@ -6,16 +6,19 @@ import threading
 import traceback
 from types import FrameType
 
+_sampling = threading.Lock()
+
 
 def other_threads() -> list[list[FrameType]]:
     """The stack of each, innermost frame first."""
     # Before Python 3.11.9, a collection inside _current_frames() can deadlock the interpreter.
-    unsafe = sys.version_info < (3, 11, 9) and gc.isenabled()
-    if unsafe:
-        gc.disable()
-    innermost = sys._current_frames()
-    if unsafe:
-        gc.enable()
+    with _sampling:
+        unsafe = sys.version_info < (3, 11, 9) and gc.isenabled()
+        if unsafe:
+            gc.disable()
+        innermost = sys._current_frames()
+        if unsafe:
+            gc.enable()
     # Left among them, this frame would hold them all in a cycle, and with them the steps' tensors.
     del innermost[threading.get_ident()]
     return [[frame for frame, _ in traceback.walk_stack(top)] for top in innermost.values()]

@@ -53,7 +53,8 @@ def connect_mori(
     )
     unique_id = ranks.share(unique_id)[0]
     # Only addresses are reserved. The spare ones are for alignment, and for each op's queues.
-    vmm_bytes = sum(mori.arena_bytes(b.config) // _GIB + 2 for b in blueprints) * _GIB
+    arenas = [mori.arena_bytes(blueprint.config) for blueprint in blueprints]
+    vmm_bytes = sum(size // _GIB + 2 for size in arenas) * _GIB
     communicator = together(
         "join the other ranks",
         lambda: mori.communicator.init(ranks.size, ranks.rank, unique_id, per_rank_vmm=vmm_bytes),
@@ -64,7 +65,9 @@ def connect_mori(
         op = together(f"build its {family} op", partial(mori.op, config, communicator), _BUILD)
         together(f"finish an empty {family} step", partial(_idle, op, shape, device), _FABRIC)
         lanes.append(Lane(max_tokens, op))
-    return MoriTransport(shape, ranks.size, running, communicator, lanes, device)
+    return MoriTransport(
+        shape, ranks.rank, ranks.size, running, communicator, lanes, sum(arenas), device
+    )
 
 
 def _idle(op: Any, shape: Shape, device: torch.device) -> None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
+from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.library import synchronize
 from ep_plugin.ops.timers import UNTIMED, Span
@@ -34,10 +35,12 @@ class MoriTransport(Transport):
     def __init__(
         self,
         shape: Shape,
+        rank: int,
         num_ranks: int,
         plans: tuple[Plan, ...],
         communicator: Any,
         lanes: list[Lane],
+        buffer_bytes: int,
         device: torch.device,
     ) -> None:
         super().__init__(shape)
@@ -46,7 +49,10 @@ class MoriTransport(Transport):
         self._num_ranks = num_ranks
         self._communicator = communicator
         self._lanes = lanes
+        self._buffer_bytes = buffer_bytes
         self._device = device
+        sizes = (shape.dispatched_bytes, shape.combined_bytes)
+        self._traffic = Traffic(0, 0, *sizes, rank, shape.num_experts // num_ranks)
         rows = num_ranks * shape.capacity
         self._row_numbers = torch.arange(rows, dtype=torch.int32, device=device)[:, None]
 
@@ -80,15 +86,21 @@ class MoriTransport(Transport):
             step=step,
             num_tokens=len(x),
             scales=None if got_scales is None else got_scales[:rows],
-            handle=(op, routing),
+            handle=(op, routing, topk_ids.contiguous()),
         )
 
     def combine(self, delivery: Delivery, span: Span = UNTIMED) -> Tensor:
         """As the contract says, but each host's sum is rounded before the hosts' are added."""
-        op, routing = cast(tuple[Any, Any], delivery.handle)
+        op, routing, ids = cast(tuple[Any, Any, Tensor], delivery.handle)
         with self.progress.inside("combine", delivery.step, span):
-            total: Tensor = op.combine(delivery.results, routing=routing)[0]
-            return total.clone()  # MORI's is overwritten by the next layer
+            # MORI's own is overwritten by the next layer.
+            out: Tensor = op.combine(delivery.results, routing=routing)[0].clone()
+        span.end_layer(ids, self.shape.num_experts, out, self._traffic)
+        return out
+
+    @property
+    def buffer_bytes(self) -> int:
+        return self._buffer_bytes
 
     def buffers(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Those of the largest op."""

@@ -1,0 +1,1 @@
+"""What the metrics cost, and how true they are."""
