@@ -30,7 +30,10 @@ jobs:
     env:
       EP_PLUGIN_DEVICE: ${{ matrix.device }}
       PYTORCH_ROCM_ARCH: gfx1151
-      PYTEST_ADDOPTS: --require-gpu=${{ matrix.arch }} --strict-skips -k "${{ matrix.select }}"
+      # What needs Prometheus needs no GPU, and is left to .ci/run.
+      PYTEST_ADDOPTS: >-
+        --require-gpu=${{ matrix.arch }} --strict-skips -k "${{ matrix.select }}"
+        --deselect tests/test_serving_monitored.py::test_prometheus_
     defaults:
       run:
         shell: bash
