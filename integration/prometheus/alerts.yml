@@ -140,7 +140,6 @@ groups:
             {{ $labels.profile }}, which differs in {{ $labels.differing }}.
           runbook: docs/runbook.md#eppluginprofilemissed
 
-      # With several API servers, vLLM's gauges appear only after a request. Its counters do at once.
       - alert: EpPluginNotLoaded
         expr: |
           group by (ep_group) (vllm:generation_tokens_total{ep_group!="", ep_plugin!="off"})
