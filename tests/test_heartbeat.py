@@ -14,6 +14,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from support import scrapes
 from support.processes import share_the_gpu
 
 from ep_plugin.errors import LoadError, PeerLostError
@@ -44,6 +45,7 @@ class Rank:
         dist.init_process_group("gloo", f"file://{folder}/store", rank=index, world_size=size)
         self.ranks = Ranks(dist.group.WORLD, dist.group.WORLD, PATIENCE_S)
         self.serving, self.call = True, None
+        scrapes.export_to(folder, index)
 
     def start(self, progress=None, startup_timeout_s=PATIENCE_S, deadline=None):
         deadline = deadline or Deadline(TIMEOUT_S, startup_timeout_s, lambda: self.serving)
@@ -128,6 +130,8 @@ def test_a_stopped_peer_ends_all_the_others(job, size):
     for index in range(size - 1):
         wanted = f"gave up waiting for rank {size - 1} (timeout_s = 1.5 s): no heartbeat."
         assert wanted in ranks.verdict(index)
+    *waiters, stopped = scrapes.timeouts_in(ranks.folder)
+    assert any(waiters) and not stopped  # the others may hear the verdict before their own is due
 
 
 def test_a_killed_peer_ends_all_the_others(job):
@@ -137,6 +141,7 @@ def test_a_killed_peer_ends_all_the_others(job):
         assert ranks.lines(index, "WARNING") == [
             f"WARNING ep-plugin: rank {index} saw rank 2 disappear."
         ]
+    assert scrapes.timeouts_in(ranks.folder) == [0, 0, 0]
 
 
 def killed_in_a_step(rank):

@@ -2,12 +2,14 @@
 
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 import psutil
 import pytest
 import torch
 from support import mishap, serving
+from support.scrapes import samples, totals
 
 from ep_plugin.transports.liveness import MARGIN_S
 from integration.demo.server import ServerError, plugin_flag
@@ -58,6 +60,14 @@ class Replica:
                 tokens.append(token)
         assert tokens == self.right_tokens[: len(tokens)]
         return len(tokens)
+
+    def see_the_hang_in_the_metrics(self):
+        """Rank 1 is stopped, after a rest. If no stall ever shows, a scrape fails at the end."""
+        while totals(found := samples(self.server.get("/metrics")), "stall_seconds")["0"] < 3:
+            time.sleep(0.2)
+        written = totals(found, "last_export_timestamp_seconds")
+        progress = totals(found, "last_progress_timestamp_seconds")
+        assert written["0"] - written["1"] >= 2 and written["0"] - progress["0"] > TIMEOUT_S
 
     def seconds_to_the_end(self):
         """From the fault until every process of the server is gone, a stopped one too."""
@@ -127,7 +137,10 @@ def test_a_worker_stops_between_steps_after_a_long_rest(replica):
         assert all(map(is_running, server.workers))
         server.server.get("/health")
         server.stop(server.workers[1])
-        assert server.tokens_before_the_error() == 0
+        with ThreadPoolExecutor() as pool:
+            request = pool.submit(server.tokens_before_the_error)
+            server.see_the_hang_in_the_metrics()
+        assert request.result() == 0
     assert server.logged(f"CRITICAL.*rank 0 gave up waiting for rank 1 .*{DEADLINE}: no heartbeat")
     assert server.exit_status(0) == 1
 

@@ -4,8 +4,8 @@ import pickle
 
 import pytest
 import torch
-from prometheus_client.parser import text_string_to_metric_families
-from support import profiles, serving
+from support import profiles, scrapes, serving
+from support.scrapes import totals
 from support.serving import disagreements, parallel
 
 from ep_plugin.ops.device import describe
@@ -86,6 +86,34 @@ def assert_a_hit_and_a_miss(log, statuses):
     ]
 
 
+def assert_all_work_is_counted(run, samples, ranks, transport, drafts):
+    """Against vLLM's own count of tokens, of which each answer's last goes through no layer."""
+    everyone = [str(rank) for rank in range(ranks)]
+    at_first = totals(scrapes.samples(run.first_scrape), "layer_duration_seconds_count")
+    assert not any(at_first.values())
+    calls = totals(samples, "layer_duration_seconds_count")
+    assert calls == totals(samples, "expert_routes_total") == dict.fromkeys(everyone, calls["0"])
+    for name in ("invalid_ids_total", "nonfinite_outputs_total", "timeouts_total", "stall_seconds"):
+        assert totals(samples, name) == dict.fromkeys(everyone, 0), name
+    assert totals(samples, "info", transport=transport, ranks=str(ranks)).keys() == calls.keys()
+    assert all(totals(samples, "buffer_bytes").values()) == (transport == "peer")
+    blames = transport == DISPATCHING
+    assert list(totals(samples, "peer_wait_seconds_total")) == everyone * blames
+    if not drafts:
+        names = ("prompt_tokens", "generation_tokens", "request_success")
+        prompts, answers, requests = (
+            sum(s.value for s in samples if s.name == f"vllm:{name}_total") for name in names
+        )
+        tokens = (prompts + answers - requests) * NUM_MOE_LAYERS
+        brought = list(totals(samples, "tokens_total").values())
+        if transport == "local":
+            assert brought == [tokens] * ranks
+        elif ranks == 2:
+            assert sum(brought) == tokens
+        else:  # vLLM marks only some of the padding of a batch that TP ranks share out
+            assert sum(brought) >= tokens
+
+
 def mode(name, model, ranks, transport, arguments, /, *marks, **options):
     return pytest.param(model, ranks, transport, arguments, options, id=name, marks=marks)
 
@@ -138,7 +166,8 @@ def test_serving_agrees_with_transformers(
     if transport == "local" and model != "mtp":
         assert count == ANSWER_TOKENS * NUM_MOE_LAYERS
 
-    samples = [s for f in text_string_to_metric_families(run.scrape) for s in f.samples]
+    samples = scrapes.samples(run.scrape)
+    assert_all_work_is_counted(run, samples, ranks, transport, drafts=model == "mtp")
     ours = [s.labels for s in samples if s.name == "ep_plugin_phase_duration_seconds_count"]
     assert all(set(row) == {"model_name", "engine", "ep_rank", "phase", "batch"} for row in ours)
     engines = [s.labels for s in samples if s.name == "vllm:generation_tokens_total"]

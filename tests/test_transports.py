@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import oracle
+from support import oracle, scrapes
 from support.cluster import HIDDEN, Model, dawdle, deadline, with_options
 
 from ep_plugin.errors import PeerLostError
@@ -253,7 +253,8 @@ def expect_trap(function):
     return line
 
 
-def lose_rank_1(rank, phase, in_graph):
+def lose_rank_1(rank, phase, in_graph, folder):
+    scrapes.export_to(folder, rank.index)
     serving = []
     model = Model(rank, wait=Deadline(1, 600, lambda: bool(serving)))
     inputs, step = model.batch(4), Step(7, 4)
@@ -276,9 +277,14 @@ def lose_rank_1(rank, phase, in_graph):
     ("phase", "in_graph", "family"),
     [("dispatch", False, "ll"), ("combine", True, "ll"), ("combine", True, "ht")],
 )
-def test_a_lost_peer_is_named_and_the_step_has_no_result(cluster, kind, phase, in_graph, family):
+def test_a_lost_peer_is_named_and_the_step_has_no_result(
+    cluster, tmp_path, kind, phase, in_graph, family
+):
     with cluster(kind) as ranks:
-        line, _ = ranks.run(with_options, {"family": family}, lose_rank_1, phase, in_graph)
+        line, _ = ranks.run(
+            with_options, {"family": family}, lose_rank_1, phase, in_graph, tmp_path
+        )
+    assert scrapes.timeouts_in(tmp_path) == [1, 0]
     assert f"rank 0 gave up waiting for rank 1 in {phase} of layer 7 (timeout_s = 1 s)" in line
 
 

@@ -43,6 +43,8 @@ def off_on_off(worker):
         assert "RoutedExperts" not in op_registry_oot
     assert methods(worker.build_model(worker.config(True))) == ["ep_plugin"] * 2
     assert methods(worker.build_model(worker.config(None))) == ["vllm"] * 2
+    on, off, again = (worker.config(flag).compute_hash() for flag in ({}, None, {}))
+    assert on == again != off  # the key of vLLM's compile cache
 
 
 def test_only_the_flag_makes_the_plugin_touch_vllm(tiny, tmp_path):

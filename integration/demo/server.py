@@ -120,13 +120,22 @@ class Server:
         return ServerError("\n".join([f"{what}. From {self.log}:", *shown]))
 
 
-@contextmanager
-def serve(
-    model: Path, arguments: Sequence[str], log: Path, environment: Mapping[str, str] | None = None
-) -> Iterator[Server]:
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def serve(
+    model: Path,
+    arguments: Sequence[str],
+    log: Path,
+    environment: Mapping[str, str] | None = None,
+    wait: bool = True,
+) -> Iterator[Server]:
+    """A headless node has no /health to `wait` for."""
+    port = free_port()
     # The `vllm` on the PATH may belong to another Python, which does not have this checkout.
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
     command += ["--host=127.0.0.1", f"--port={port}", *_SMALL]
@@ -141,7 +150,8 @@ def serve(
         )
     try:
         server = Server(port, process, log)
-        server.wait_until_ready()
+        if wait:
+            server.wait_until_ready()
         yield server
     finally:
         process.terminate()

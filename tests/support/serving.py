@@ -1,6 +1,7 @@
 """Serves a tiny model with real vLLM, and keeps what the tests judge."""
 
 import os
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -20,16 +21,34 @@ def parallel(dp=1, tp=1, ep=True):
     return arguments
 
 
-def start(model, arguments, folder):
+def environment(folder):
     paths = [Path(__file__).parents[1], Path(__file__).parents[2], os.environ.get("PYTHONPATH", "")]
-    environment = {
+    return {
         "PYTHONPATH": os.pathsep.join(filter(None, map(str, paths))),
         "TRITON_INTERPRET": "0",
         "VLLM_ALLREDUCE_USE_SYMM_MEM": "0",
         "VLLM_CACHE_ROOT": str(folder / "cache"),
         "VLLM_USE_DEEP_GEMM": "0",  # it compiles for minutes
     }
-    return serve(model, ["--served-model-name=tiny", *arguments], folder / "log", environment)
+
+
+def start(model, arguments, folder, wait=True):
+    arguments = ["--served-model-name=tiny", *arguments]
+    return serve(model, arguments, folder / "log", environment(folder), wait)
+
+
+def directories_of(process):
+    """Those that it made for metrics."""
+    return list(Path(tempfile.gettempdir()).glob(f"ep-plugin-{process.pid}-*"))
+
+
+def stop_and_see_no_directory_left(server):
+    with_metrics = "ep_plugin_info" in server.get("/metrics")
+    modes = [path.stat().st_mode & 0o777 for path in directories_of(server.process)]
+    assert modes == [0o700] * with_metrics
+    server.process.terminate()
+    server.process.wait(120)
+    assert not directories_of(server.process)
 
 
 @dataclass
@@ -37,20 +56,23 @@ class Run:
     gaps: dict
     lone: object  # the gaps of one request alone, whose steps have a single token
     decode_counts: dict  # what that request added, by rank and phase
+    first_scrape: str  # before any request
     scrape: str
     log: str
 
 
 def run(model, reference, arguments, folder):
     with start(model, arguments, folder) as server:
+        first_scrape = server.get("/metrics")
         gaps = measure_agreement(server, reference)
         before = latency.settled(server)
         lone = measure_agreement(server, reference, lengths=[3])["decode"]
         after = latency.settled(server)
         scrape = server.get("/metrics")
+        stop_and_see_no_directory_left(server)
     counts = {key: after[key].since(before[key]).count for key in after}
     print(gaps, lone, counts)
-    return Run(gaps, lone, counts, scrape, server.log.read_text())
+    return Run(gaps, lone, counts, first_scrape, scrape, server.log.read_text())
 
 
 def disagreements(gaps, stock, fp8=False):

@@ -8,6 +8,7 @@ from torch import Tensor
 from vllm.distributed.eplb.eplb_state import EplbState
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 from vllm.model_executor.utils import set_weight_attrs
 
 from ep_plugin.engines.vllm.declaration import declare_kernel
@@ -70,6 +71,10 @@ class PluginMethod(FusedMoEMethodBase):
         self._runtime.lifecycle.note_step()
         # These sizes are the same on all ranks, and already divided under sequence parallelism.
         sizes = context.dp_metadata.get_chunk_sizes_across_dp_rank() if self._dispatches else None
+        # The routers of the CPU and of AITER send padding to experts, as if it were tokens.
+        masked = context.no_compile_layers[layer.layer_name].router.masks_padding
+        if not masked and (is_padding := get_moe_padding_mask(len(x))) is not None:
+            topk_ids = topk_ids.masked_fill(is_padding[:, None], -1)
         return self._routed(
             self._experts(layer),
             x.contiguous(),

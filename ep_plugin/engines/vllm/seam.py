@@ -84,6 +84,8 @@ _SEAM: dict[str, str | None] = {
     f"{_RUNNER}.do_naive_dispatch_combine": None,
     f"{_MOE}.modular_kernel:FusedMoEKernel.__init__": "self prepare_finalize fused_experts",
     f"{_MOE}.modular_kernel:FusedMoEKernel.output_is_reduced": "self",
+    f"{_MOE}.router.base_router:get_moe_padding_mask": "num_tokens",
+    f"{_MOE}.router.fused_moe_router:FusedMoERouter.masks_padding": None,
     "vllm.forward_context:DPMetadata.get_chunk_sizes_across_dp_rank": "self",
     "vllm.model_executor.custom_op:PluggableLayer.register_oot": None,
     f"{_CORE}:EngineCoreProc._send_engine_dead": "self",
@@ -115,8 +117,13 @@ _INSTALL_GGUF = (
 def take_over(config: Any, options: Options) -> None:
     """From here on vLLM builds our RoutedExperts, which defers to its own where the flag is off."""
     with _known_vllm(options):
-        ours = resolve_name(_OURS)
         resolve_name("ep_plugin.engines.vllm.support:check_engine")(config)
+    register_layer(options)
+
+
+def register_layer(options: Options) -> None:
+    with _known_vllm(options):
+        ours = resolve_name(_OURS)
         registry = resolve_name("vllm.model_executor.custom_op:op_registry_oot")
 
     holder = registry.get("RoutedExperts")

@@ -32,15 +32,6 @@ def attach() -> None:
             "again, and see that no other copy of it comes first on the PYTHONPATH."
         )
     for plugin in plugins:
-        if plugin is not register:  # which would make a directory for metrics
+        if plugin is not register:  # which only waits for an engine
             plugin()
-    with seam._known_vllm(Options(allow_untested=True)):
-        from vllm.model_executor.custom_op import op_registry_oot
-
-        from ep_plugin.engines.vllm.routed_experts import RoutedExperts
-
-    if (holder := op_registry_oot.get("RoutedExperts", RoutedExperts)) is not RoutedExperts:
-        raise LoadError(
-            f"{holder.__module__} has replaced vLLM's RoutedExperts already. Use one of the two "
-            "plugins: VLLM_PLUGINS chooses which ones load."
-        )
+    seam.register_layer(Options(allow_untested=True))

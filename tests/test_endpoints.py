@@ -1,0 +1,199 @@
+"""The way from the workers' pages to a scrape, and all that can go wrong on it."""
+
+import errno
+import gzip
+import logging
+import os
+import socket
+import subprocess
+import sys
+from contextlib import closing
+from http.client import HTTPConnection
+from pathlib import Path
+
+import pytest
+from prometheus_client import CollectorRegistry, Counter, make_asgi_app
+from support.scrapes import Worker, samples, totals
+
+from ep_plugin.metrics import directory, endpoints, on_host
+
+
+@pytest.fixture
+def workers(tmp_path, monkeypatch):
+    """Three ranks, of which rank r has taken r + 1 steps."""
+    monkeypatch.setenv(directory.VARIABLE, str(tmp_path))
+    made = [Worker(rank, 3) for rank in range(3)]
+    for rank, worker in enumerate(made):
+        for _ in range(rank + 1):
+            on_host.finish_layer(worker.counters, 0, 1, False, 1000)
+            worker.refresh()
+    return made
+
+
+@pytest.fixture
+def logged(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("ep_plugin"), "propagate", True)
+    caplog.set_level(logging.INFO, "ep_plugin")
+    return lambda: [record.getMessage() for record in caplog.records]
+
+
+def steps(text=None):
+    return totals(samples(text), "layer_duration_seconds_count")
+
+
+def get(port, path):
+    with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+        connection.request("GET", path)
+        reply = connection.getresponse()
+        return reply.status, reply.read().decode()
+
+
+def test_each_rank_appears_once_also_after_it_has_restarted(workers):
+    assert steps() == {"0": 1, "1": 2, "2": 3}
+    Worker(1, 3).refresh()
+    assert steps() == {"0": 1, "1": 0, "2": 3}
+    assert directory.scrape().count(b"# TYPE ep_plugin_layer_duration_seconds ") == 1
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda page: page.write_bytes(b""),
+        lambda page: page.write_bytes(page.read_bytes()[:999]),
+        lambda page: page.write_bytes(bytes(4096)),
+        lambda page: page.write_bytes(b'{"ep_plugin_info": "\xff"}'),
+        lambda page: page.write_text("[1]"),
+        lambda page: page.unlink() or page.symlink_to("nowhere"),
+    ],
+    ids=["empty", "cut", "zeros", "no-utf8", "other-json", "gone"],
+)
+def test_a_damaged_page_costs_only_its_own_rank_until_that_writes_again(
+    workers, tmp_path, logged, damage
+):
+    damage(tmp_path / "1-1.json")
+    (tmp_path / "2-2.draft").write_text("{")  # as a worker that was killed leaves it
+    assert steps() == steps() == {"0": 1, "2": 3}
+    (line,) = logged()
+    assert "scrapes leave out" in line and "1-1.json" in line
+    workers[1].refresh()
+    assert steps() == {"0": 1, "1": 2, "2": 3}
+
+
+def test_a_dead_workers_page_shows_its_age(workers):
+    before = totals(samples(), "last_export_timestamp_seconds")
+    workers[0].refresh()
+    after = totals(samples(), "last_export_timestamp_seconds")
+    assert [after[rank] > before[rank] for rank in "012"] == [True, False, False]
+
+
+@pytest.mark.parametrize("failure", [errno.EROFS, errno.ENOSPC, "device"])
+def test_a_failed_export_is_logged_once_and_tried_again(workers, logged, monkeypatch, failure):
+    def fail(*_):
+        raise RuntimeError("a trap") if failure == "device" else OSError(failure, "no room")
+
+    workers[0].counters.tokens += 5
+    with monkeypatch.context() as patch:
+        if failure == "device":
+            patch.setattr(workers[0].exporter, "_read", fail)
+        else:
+            patch.setattr(Path, "write_bytes", fail)  # root may write to a read-only directory
+        for _ in range(3):
+            workers[0].refresh()
+    (line,) = logged()
+    assert "rank 0 cannot export its metrics, and serves on" in line
+    assert steps() == {"0": 1, "1": 2, "2": 3}
+    workers[0].refresh()
+    assert totals(samples(), "tokens_total")["0"] == 5 and "exports again" in logged()[-1]
+
+
+def test_without_a_directory_both_ends_say_so_and_go_on(tmp_path, monkeypatch, logged):
+    monkeypatch.setenv(directory.VARIABLE, str(tmp_path / f"missing/ep-plugin-{os.getpid()}-x"))
+    directory.create()
+    Worker().refresh()
+    front, worker = logged()
+    assert "Set TMPDIR to a writable one" in front and "cannot export" in worker
+    assert directory.scrape() == b""
+
+
+LIFE = """
+import multiprocessing, os, sys
+from pathlib import Path
+from ep_plugin.engines.vllm import register
+from ep_plugin.metrics import directory
+
+def start(name):
+    directory.create()
+    directory.write_page(name, {"ep_plugin_info": name + "\\n"})
+    assert directory.scrape().decode().splitlines()[2:] == [name]
+
+register()
+assert not os.listdir(sys.argv[1]) and directory.scrape() == b""
+start("first")
+start("second")  # a later engine of this process
+(own,) = Path(sys.argv[1]).iterdir()
+assert own.stat().st_mode & 0o777 == 0o700
+for target, arguments in ((int, []), (start, ["child"])):  # a worker, and a server of its own
+    child = multiprocessing.get_context("fork").Process(target=target, args=arguments)
+    child.start()
+    child.join()
+    assert child.exitcode == 0 and list(own.parent.glob("*/*")) == [own / "second.json"]
+"""
+
+
+def test_the_directory_is_private_to_one_server_and_goes_with_it(tmp_path):
+    environment = {k: v for k, v in os.environ.items() if k != directory.VARIABLE}
+    environment["TMPDIR"] = str(tmp_path)
+    subprocess.run([sys.executable, "-c", LIFE, tmp_path], env=environment, check=True, umask=0)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.fixture
+def port():
+    yield endpoints.listen("127.0.0.1", 0)
+    server = endpoints._listening.pop(("127.0.0.1", 0))
+    server.shutdown()
+    server.server_close()
+
+
+def test_the_port_serves_all_ranks_beside_a_caller_that_says_nothing(workers, port):
+    with socket.create_connection(("127.0.0.1", port)):
+        status, text = get(port, "/metrics?x=1")
+    assert (status, steps(text)) == (200, {"0": 1, "1": 2, "2": 3})
+    assert get(port, "/")[0] == 404
+    assert endpoints.listen("127.0.0.1", 0) == port  # for a second engine of this process
+
+
+def test_a_port_that_is_taken_is_named_and_stops_nothing(logged):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        port = other.getsockname()[1]
+        assert endpoints.listen("127.0.0.1", port) is None
+    (line,) = logged()
+    assert f"cannot listen on 127.0.0.1:{port} (" in line and "a port of its own" in line
+
+
+@pytest.mark.vllm  # for FastAPI
+@pytest.mark.parametrize("root", ["", "/behind/a/proxy"])
+def test_the_middleware_adds_to_a_scrape_and_to_nothing_else(workers, root):
+    from fastapi import FastAPI, Response
+    from fastapi.testclient import TestClient
+
+    registry, app = CollectorRegistry(), FastAPI(root_path=root)
+    Counter("theirs", "help", registry=registry).inc(4)
+    app.post("/metrics")(lambda: Response("posted"))
+    app.get("/other")(lambda: Response(gzip.compress(b"x"), headers={"content-encoding": "gzip"}))
+    app.get("/metrics")(lambda fail=200: Response("theirs_total 4\n", int(fail)))
+    app.mount("/metrics", make_asgi_app(registry))
+    app.add_middleware(endpoints.AppendMetrics)
+    asks = {"accept": "application/openmetrics-text; version=1.0.0", "accept-encoding": "gzip"}
+    client = TestClient(app, headers=asks)
+
+    for path in ("/metrics", "/metrics/"):
+        reply = client.get(root + path)
+        assert steps(reply.text) == {"0": 1, "1": 2, "2": 3}
+        assert [s.value for s in samples(reply.text) if s.name == "theirs_total"] == [4]
+        assert int(reply.headers.get("content-length", len(reply.content))) == len(reply.content)
+    assert client.get(f"{root}/metrics?fail=500").text == "theirs_total 4\n"
+    assert (client.post(f"{root}/metrics").text, client.get(f"{root}/other").text) == (
+        "posted",
+        "x",
+    )

@@ -1,0 +1,87 @@
+"""Real vLLM where it has no /metrics of its own, and with the flag on, off and on again."""
+
+import os
+import re
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import psutil
+import pytest
+from support import offline, serving
+from support.scrapes import samples, totals
+
+from integration.demo import latency
+from integration.demo.agreement import MEDIAN_LIMIT, measure_agreement
+from integration.demo.server import ENVIRONMENT, free_port, plugin_flag
+from integration.demo.tiny_model import NUM_MOE_LAYERS
+
+pytestmark = [pytest.mark.vllm, pytest.mark.serve]
+TOPK = 4
+
+
+def test_an_offline_engine_counts_each_step_once_and_no_warm_up(tiny, tmp_path):
+    command = [sys.executable, "-m", "support.offline", tiny("v3"), str(free_port()), tmp_path]
+    program = subprocess.Popen(
+        command, env=os.environ | ENVIRONMENT | serving.environment(tmp_path)
+    )
+    assert program.wait() == 0
+    assert not serving.directories_of(program)
+
+    found, steps = samples((tmp_path / "scrape").read_text()), offline.ANSWER_TOKENS
+    tokens = len(offline.PROMPT) + steps - 1
+    assert {sample.labels["model_name"] for sample in found} == {offline.NAME}
+    assert totals(found, "layer_duration_seconds_count") == {"0": steps * NUM_MOE_LAYERS}
+    assert totals(found, "per_layer_calls_total", "layer") == {"1": steps, "2": steps}
+    assert totals(found, "tokens_total") == {"0": tokens * NUM_MOE_LAYERS}
+    for name in ("expert_tokens_total", "per_expert_tokens_total"):
+        assert totals(found, name, "layer") == {"1": tokens * TOPK, "2": tokens * TOPK}
+    assert set(totals(found, "per_expert_tokens_total", "expert")) == set(map(str, range(16)))
+
+
+def test_a_head_and_a_headless_node_each_export_their_own_rank(tiny, tmp_path, monkeypatch):
+    port, other = free_port(), tmp_path / "other"
+    other.mkdir()
+    shared = [*serving.parallel(dp=2), "--data-parallel-size-local=1"]
+    shared += ["--data-parallel-address=127.0.0.1", f"--data-parallel-rpc-port={free_port()}"]
+    headless = ["--headless", "--data-parallel-start-rank=1", *plugin_flag(metrics={"port": port})]
+    first = ["--api-server-count=1", *plugin_flag()]
+    with (
+        serving.start(tiny("v3"), shared + headless, other, wait=False) as node,
+        serving.start(tiny("v3"), shared + first, tmp_path) as head,
+    ):
+        node = replace(node, port=port)
+        assert len(list(head.stream([5, 6, 7], 4, engine=1))) == 4
+        time.sleep(latency.VISIBLE_WITHIN_S)
+        ours, theirs = (samples(server.get("/metrics")) for server in (head, node))
+        everyone = [psutil.Process(node.process.pid)]
+        everyone += everyone[0].children(recursive=True)
+        listening = [
+            (process.pid, socket.laddr.ip)
+            for process in everyone
+            for socket in process.net_connections()
+            if socket.status == psutil.CONN_LISTEN and socket.laddr.port == port
+        ]
+        assert listening == [(node.process.pid, "127.0.0.1")]
+        serving.stop_and_see_no_directory_left(node)
+
+    (count,) = totals(ours, "layer_duration_seconds_count").values()
+    assert count >= 4 * NUM_MOE_LAYERS
+    assert totals(theirs, "layer_duration_seconds_count") == {"1": count}
+    assert totals(ours, "tokens_total") == {"0": 0}
+    assert totals(theirs, "tokens_total") == {"1": 6 * NUM_MOE_LAYERS}
+
+
+@pytest.mark.gpu  # the plugin refuses torch.compile on the CPU
+def test_on_off_and_on_again_share_one_compile_cache(tiny, tmp_path):
+    logs = []
+    for flag in (plugin_flag(), [], plugin_flag()):
+        with serving.start(tiny("v3"), flag, tmp_path) as server:
+            gaps = measure_agreement(server, tiny("v3"), lengths=(3, 43))
+            assert all(stage.median <= MEDIAN_LIMIT for stage in gaps.values())
+            counts = [histogram.count for histogram in latency.settled(server).values()]
+            assert (len(counts), all(counts)) == (bool(flag), True)
+        logs.append(server.log.read_text())
+    print(*logs, sep="\n")
+    assert [bool(re.search("Directly load", log)) for log in logs] == [False, False, True]
