@@ -73,6 +73,17 @@ def test_a_call_is_the_same_until_the_step_ends_or_the_gpu_gets_on(worker):
         assert worker.sample() != second
 
 
+def test_the_metrics_tell_one_step_from_the_next_and_leave_out_slow_calls():
+    assert activity.current_step() is None
+    with inside(f"{WORKER}.execute_model"):
+        first = activity.current_step()
+        assert first is not None and activity.current_step() == first
+    with inside(f"{WORKER}.execute_model"):
+        assert activity.current_step() not in (None, first)
+    with inside(f"{WORKER}.execute_model", f"{WORKER}.profile"):
+        assert activity.current_step() is None
+
+
 def test_a_warm_up_step_has_no_deadline(worker):
     warm_up = "vllm.v1.worker.cpu_worker:CPUWorker.compile_or_warm_up_model"
     with inside(warm_up, f"{WORKER}.execute_model"):

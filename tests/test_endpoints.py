@@ -7,15 +7,22 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import closing
+import time
+from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 from prometheus_client import CollectorRegistry, Counter, make_asgi_app
 from support.scrapes import Worker, samples, totals
 
+from ep_plugin.engines.vllm import seam
+from ep_plugin.engines.vllm.export import export_metrics
+from ep_plugin.engines.vllm.stacks import name_of
 from ep_plugin.metrics import directory, endpoints, on_host
+from ep_plugin.options import Metrics
 
 
 @pytest.fixture
@@ -55,6 +62,11 @@ def test_each_rank_appears_once_also_after_it_has_restarted(workers):
     assert directory.scrape().count(b"# TYPE ep_plugin_layer_duration_seconds ") == 1
 
 
+def test_two_models_of_one_program_both_show(workers):
+    Worker(0, 1, model="other").refresh()
+    assert totals(samples(), "info", "model_name") == {"tiny": 3, "other": 1}
+
+
 @pytest.mark.parametrize(
     "damage",
     [
@@ -70,7 +82,7 @@ def test_each_rank_appears_once_also_after_it_has_restarted(workers):
 def test_a_damaged_page_costs_only_its_own_rank_until_that_writes_again(
     workers, tmp_path, logged, damage
 ):
-    damage(tmp_path / "1-1.json")
+    damage(*tmp_path.glob("*-1-1.json"))
     (tmp_path / "2-2.draft").write_text("{")  # as a worker that was killed leaves it
     assert steps() == steps() == {"0": 1, "2": 3}
     (line,) = logged()
@@ -147,6 +159,34 @@ def test_the_directory_is_private_to_one_server_and_goes_with_it(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_later_server_removes_the_directory_of_a_killed_one_and_no_other(tmp_path):
+    environment = {k: v for k, v in os.environ.items() if k != directory.VARIABLE}
+    script = (
+        "from ep_plugin.metrics import directory; directory.create(); print(flush=True); input()"
+    )
+
+    @contextmanager
+    def server(age_s):
+        with subprocess.Popen(
+            [sys.executable, "-c", script], env=environment | {"TMPDIR": str(tmp_path)},
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+        ) as process:  # fmt: skip
+            process.stdout.readline()
+            (path,) = tmp_path.glob(f"ep-plugin-{process.pid}-*")
+            os.utime(path, (0, time.time() - age_s))
+            try:
+                yield path
+            finally:
+                process.kill()
+
+    with server(age_s=2 * directory.ABANDONED_S) as long_loading:
+        with server(age_s=0) as just_killed, server(age_s=2 * directory.ABANDONED_S) as long_dead:
+            pass
+        assert long_dead.exists()
+        with server(age_s=0) as latest:
+            assert set(tmp_path.iterdir()) == {long_loading, just_killed, latest}
+
+
 @pytest.fixture
 def port():
     yield endpoints.listen("127.0.0.1", 0)
@@ -197,3 +237,32 @@ def test_the_middleware_adds_to_a_scrape_and_to_nothing_else(workers, root):
         "posted",
         "x",
     )
+
+
+@pytest.mark.parametrize(
+    ("launcher", "api_server", "port"),
+    [
+        ("mp", (1, 0), 9400),
+        ("mp", (2, -1), 9400),
+        ("mp", (2, 0), None),
+        ("torchrun", (1, 0), 9403),
+        ("supervisor", (1, 0), 9405),
+    ],
+)
+def test_only_who_starts_engines_listens_and_front_ends_of_one_flag_spread_out(
+    monkeypatch, launcher, api_server, port
+):
+    monkeypatch.setenv("LOCAL_RANK", "3")
+    if launcher == "supervisor":
+        monkeypatch.setattr(seam, "SUPERVISED_FRAME", name_of(sys._getframe()))
+    parallel = SimpleNamespace(
+        distributed_executor_backend="external_launcher" if launcher == "torchrun" else "mp",
+        data_parallel_rank=5, _api_process_count=api_server[0], _api_process_rank=api_server[1],
+    )  # fmt: skip
+    with (
+        mock.patch.object(endpoints, "listen") as listen,
+        mock.patch.object(directory, "create") as create,
+    ):
+        export_metrics(SimpleNamespace(parallel_config=parallel), Metrics(port=9400))
+    assert listen.mock_calls == [mock.call("127.0.0.1", port)] * bool(port)
+    assert create.called == bool(port)

@@ -141,9 +141,11 @@ def test_a_stall_grows_only_inside_a_step_and_not_with_the_rest_before_it():
         return totals(samples(), "last_progress_timestamp_seconds")["0"]
 
     assert stall(3600) == 0
-    at_the_start, worker.in_step = progress(), True
+    at_the_start = progress()
+    for worker.step in range(3):  # empty ones, while all requests wait for their KV cache
+        assert stall(20) == 0
     assert [stall(1), stall(5)] == [1, 6] and progress() == at_the_start
-    worker.in_step, worker.counters.moments[0] = False, 50  # the host is ahead of its GPU
+    worker.step, worker.counters.moments[0] = None, 50  # the host is ahead of its GPU
     assert stall(1) == 0 and (in_the_layer := progress()) > at_the_start
     assert [stall(2), stall(20)] == [2, 22] and progress() == in_the_layer
     assert totals(samples(), "last_export_timestamp_seconds")["0"] > in_the_layer

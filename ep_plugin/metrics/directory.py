@@ -1,14 +1,16 @@
 """Where a server's workers leave their pages, and how its front end reads them.
 
-The first process names a directory in a variable that all later ones inherit. It exists only
-while a server with metrics does, so no page outlives its server or shows in another's scrape.
+The first process names a directory in a variable that all later ones inherit. Each server
+with metrics has a new one, so no page shows in another's scrape.
 """
 
+import fcntl
 import logging
 import os
 import secrets
 import shutil
 import tempfile
+import time
 from contextlib import suppress
 from functools import cache
 from multiprocessing.util import Finalize
@@ -19,6 +21,7 @@ import msgspec
 from ep_plugin.metrics.catalogue import METRICS
 
 VARIABLE = "_EP_PLUGIN_METRICS_DIR"
+ABANDONED_S = 3600
 
 logger = logging.getLogger(__name__)
 
@@ -50,15 +53,18 @@ def create() -> None:
         return
     # Unlike atexit, this also runs in a multiprocessing child, and never in a fork of this process.
     Finalize(None, _remove, [path], exitpriority=-100)
+    with suppress(OSError):  # held until the server's last process ends
+        fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
+    _sweep(path.parent)
 
 
 def write_page(name: str, page: dict[str, str]) -> None:
     """A reader finds the last page or this one, whole."""
     if VARIABLE not in os.environ:
         raise FileNotFoundError("no front end has made a directory for them")
-    draft = Path(os.environ[VARIABLE], f"{name}.draft")
+    draft = Path(os.environ[VARIABLE], f"{name}-{os.getpid()}.draft")
     draft.write_bytes(msgspec.json.encode(page))
-    draft.replace(draft.with_suffix(".json"))
+    draft.replace(draft.with_name(f"{name}.json"))
 
 
 def scrape() -> bytes:
@@ -94,6 +100,21 @@ def _prefix() -> str:
 
 def _rename() -> None:
     os.environ[VARIABLE] = str(Path(tempfile.gettempdir(), _prefix() + secrets.token_hex(16)))
+
+
+def _sweep(parent: Path) -> None:
+    """Removes what killed servers left. A pid says nothing of another container's, and a lock may
+    say nothing of another host's, so the directory must be old as well."""
+    for path in parent.glob(f"ep-plugin-*-{'[0-9a-f]' * 32}"):
+        with suppress(OSError):
+            folder = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+            try:
+                status = os.fstat(folder)
+                if status.st_uid == os.geteuid() and time.time() - status.st_mtime > ABANDONED_S:
+                    fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    _remove(path)
+            finally:
+                os.close(folder)
 
 
 def _remove(path: Path) -> None:

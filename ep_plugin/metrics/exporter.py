@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+import zlib
 from collections.abc import Callable
 from weakref import WeakSet
 
@@ -22,18 +23,19 @@ _running: "WeakSet[Exporter]" = WeakSet()
 
 
 class Exporter:
-    """Counts from its construction on. `read` must not wait for serving, and `in_step` says whether
-    the engine is in a step, which may hang outside our layers. No failure reaches the caller."""
+    """Counts from its construction on. `read` must not wait for serving. `current_step` tells the
+    engine's steps apart, which may hang outside our layers, and is None between them."""
 
     def __init__(
         self,
         rank: Rank,
         read: Callable[[], Counters],
-        in_step: Callable[[], bool] = lambda: False,
+        current_step: Callable[[], object] = lambda: None,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.rank = rank
-        self._read, self._in_step, self._clock = read, in_step, clock
+        self._read, self._current_step, self._clock = read, current_step, clock
+        self._step: object = None
         self._baseline = self._latest = read()
         self._busy_since = now = clock()
         self._window = Window(now, np.zeros_like(self._baseline.buckets[:WHOLE_LAYER]))
@@ -57,6 +59,7 @@ class Exporter:
             self._thread.join()
 
     def refresh(self) -> None:
+        """It never raises."""
         try:
             self._reading = self._take_reading()
             self._write()
@@ -82,10 +85,13 @@ class Exporter:
     def _take_reading(self) -> Reading:
         last, latest = self._latest, self._read()
         self._latest, now, wall = latest, self._clock(), time.time()
+        last_step, self._step = self._step, None
         if not np.array_equal(last.words, latest.words):
             self._last_progress, self._busy_since = wall, now
-        elif not (latest.is_inside_a_layer or self._in_step()):
-            self._busy_since = now
+        elif not latest.is_inside_a_layer:
+            self._step = self._current_step()
+            if self._step is None or self._step != last_step:
+                self._busy_since = now
         counters = latest.since(self._baseline)
         quantiles = self._window.quantiles(now, counters.buckets[:WHOLE_LAYER])
         return Reading(counters, quantiles, self._last_progress, now - self._busy_since, 0, wall)
@@ -99,7 +105,9 @@ class Exporter:
             if self._page is None or (self._page.rank, self._page.routes) != (self.rank, routes):
                 self._page = Page(self.rank, routes)
             page = self._page.render(self._reading._replace(timeouts=self._timeouts))
-            directory.write_page("{engine}-{ep_rank}".format_map(self.rank.labels), page)
+            labels = self.rank.labels  # a program may run several models
+            model = zlib.crc32(labels["model_name"].encode(errors="replace"))
+            directory.write_page(f"{model:08x}-{labels['engine']}-{labels['ep_rank']}", page)
 
 
 def count_timeout() -> None:

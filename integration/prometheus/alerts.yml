@@ -140,9 +140,13 @@ groups:
             {{ $labels.profile }}, which differs in {{ $labels.differing }}.
           runbook: docs/runbook.md#eppluginprofilemissed
 
+      # Under --disable-log-stats, vLLM has only the metrics of its HTTP server.
       - alert: EpPluginNotLoaded
         expr: |
-          group by (ep_group) (vllm:generation_tokens_total{ep_group!="", ep_plugin!="off"})
+          group by (ep_group) (
+            vllm:generation_tokens_total{ep_group!="", ep_plugin!="off"}
+            or http_request_duration_highr_seconds_count{ep_group!="", ep_plugin!="off"}
+          )
           unless on (ep_group) ep_plugin_info
         for: 2m
         labels:

@@ -571,7 +571,7 @@ tests:
           - labels: ALERTS{alertname="EpPluginProfileMissed", alertstate="firing", severity="warning", ep_group="a", profile="mine", family="ht", differing="capacity"}
             value: 1
 
-  - name: vLLM without the plugin fires; not its neighbour (b), nor a control (c)
+  - name: vLLM without the plugin fires, also with no stats (d); not its neighbour (b), nor a control (c)
     interval: 5s
     input_series:
       - series: vllm:generation_tokens_total{ep_group="a"}
@@ -582,6 +582,8 @@ tests:
         values: 1x36
       - series: vllm:generation_tokens_total{ep_group="c", ep_plugin="off"}
         values: 0x36
+      - series: http_request_duration_highr_seconds_count{ep_group="d"}
+        values: 0x36
     promql_expr_test:
       - expr: ALERTS{alertstate="firing"}
         eval_time: 1m
@@ -590,6 +592,8 @@ tests:
         eval_time: 3m
         exp_samples:
           - labels: ALERTS{alertname="EpPluginNotLoaded", alertstate="firing", severity="warning", ep_group="a"}
+            value: 1
+          - labels: ALERTS{alertname="EpPluginNotLoaded", alertstate="firing", severity="warning", ep_group="d"}
             value: 1
 
   - name: ranks are miscounted with a host left out (a) or scraped twice (b); not on two hosts (c)

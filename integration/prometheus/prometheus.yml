@@ -12,11 +12,11 @@ rule_files:
 
 scrape_configs:
   - job_name: vllm
-    # One target for each host of a server: vLLM's port or the plugin's metrics.port, never both.
+    # One target for each front end: vLLM's port or the plugin's metrics.port, never both.
     static_configs:
       - targets: ["127.0.0.1:8000"]
 
-      # The hosts of one server share an ep_group, which no other server may have.
+      # The hosts of one server, or its servers for each DP rank, share an ep_group of their own.
       # - targets: ["head:8000", "headless:9400"]
       #   labels: {ep_group: r1-a}
 

@@ -75,10 +75,13 @@ class Activity:
         return None
 
 
-def in_step() -> bool:
-    """Whether another thread is in a step that should end soon."""
-    names = {name_of(frame) for stack in other_threads() for frame in stack}
-    return bool(names & seam.STEP_FRAMES) and not names & seam.SLOW_FRAMES
+def current_step() -> frozenset[FrameType] | None:
+    """The steps that other threads are in and that should end soon. A core whose requests all wait
+    takes one empty step after another, so it matters whether they are the same ones."""
+    frames = [frame for stack in other_threads() for frame in stack]
+    if any(name_of(frame) in seam.SLOW_FRAMES for frame in frames):
+        return None
+    return frozenset(frame for frame in frames if name_of(frame) in seam.STEP_FRAMES) or None
 
 
 def _line(frame: FrameType) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from ep_plugin.engines.vllm import seam
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
+from ep_plugin.engines.vllm.stacks import caller
 from ep_plugin.metrics import directory, endpoints
 from ep_plugin.options import Metrics
 
@@ -23,10 +24,15 @@ def export_metrics(config: Any, metrics: Metrics) -> None:
         directory.create()
         if metrics.address is not None:
             host, port = metrics.address
-            if parallel.distributed_executor_backend == "external_launcher":
-                port += int(os.environ.get("LOCAL_RANK", 0))  # each rank is its own front end
-            endpoints.listen(host, port)
+            endpoints.listen(host, port + _port_offset(parallel))
     _join_api_server()
+
+
+def _port_offset(parallel: Any) -> int:
+    """Where one flag starts a front end for each rank."""
+    if parallel.distributed_executor_backend == "external_launcher":
+        return int(os.environ.get("LOCAL_RANK", 0))
+    return int(parallel.data_parallel_rank) if caller(seam.SUPERVISED_FRAME) else 0
 
 
 def _join_api_server() -> None:

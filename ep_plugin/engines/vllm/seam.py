@@ -37,6 +37,8 @@ SERVING_CALLS = {"execute_model", "execute_dummy_batch"}
 # Where the worker that is to warm up can be found, and where an API server takes our middleware.
 LOAD_FRAME = f"{_WORKER}.load_model"
 MIDDLEWARE_STEP = "vllm.entrypoints.launchers.app:init_entrypoints_middleware"
+# Where one of the servers of --data-parallel-multi-port-external-lb runs.
+SUPERVISED_FRAME = "vllm.entrypoints.launchers.dp_supervisor:_run_vllm_dp_server"
 
 # Where an engine core loads plugins, where it is forked, and where it waits for the other cores.
 CORE_START_FRAME = f"{_CORE}:EngineCore.__init__"

@@ -1,6 +1,7 @@
 """Where the threads of this process are, for what vLLM has no hook for."""
 
 import gc
+import inspect
 import sys
 import threading
 import traceback
@@ -22,6 +23,12 @@ def other_threads() -> list[list[FrameType]]:
     # Left among them, this frame would hold them all in a cycle, and with them the steps' tensors.
     del innermost[threading.get_ident()]
     return [[frame for frame, _ in traceback.walk_stack(top)] for top in innermost.values()]
+
+
+def caller(name: str) -> FrameType | None:
+    """This thread's innermost frame of that name."""
+    stack = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((frame for frame in stack if name_of(frame) == name), None)
 
 
 def name_of(frame: FrameType) -> str:

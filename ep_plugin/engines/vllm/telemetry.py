@@ -1,13 +1,11 @@
 """A worker's metrics: what it learns of itself at load, and when counting starts."""
 
-import inspect
-import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ep_plugin.engines.vllm import seam
-from ep_plugin.engines.vllm.activity import Activity, in_step
-from ep_plugin.engines.vllm.stacks import name_of
+from ep_plugin.engines.vllm.activity import Activity, current_step
+from ep_plugin.engines.vllm.stacks import caller
 from ep_plugin.experts import Experts
 from ep_plugin.metrics.counters import layer_row
 from ep_plugin.metrics.exporter import Exporter
@@ -71,7 +69,7 @@ class Telemetry:
     def _start(self) -> None:
         synchronize(self._device)  # warm-up's last kernels may still be running
         self._exporter = Exporter(
-            self._describe(), lambda: self._activity.note_counters(self.timers.read()), in_step
+            self._describe(), lambda: self._activity.note_counters(self.timers.read()), current_step
         )
         self._exporter.start()
 
@@ -122,8 +120,7 @@ def _after_warm_up(action: Callable[[], None]) -> bool:
     vLLM has no hook for that, and no Python of ours runs in a replayed graph. A thread that polled
     would lose the first steps. So this wraps a method of that one worker, for one call.
     """
-    stack = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    loading = next((frame for frame in stack if name_of(frame) == seam.LOAD_FRAME), None)
+    loading = caller(seam.LOAD_FRAME)
     if loading is None:
         return False
     worker = loading.f_locals["self"]
