@@ -54,7 +54,7 @@ EP_KERNEL void sum_kernel(SumArgs args) {
     if (args.span.alone) nonfinite += count_nonfinite(sum);
   }
   if (nonfinite) add_if_any(&args.span.counters->nonfinite, nonfinite);
-  if (finishes) finish_layer(args.span, moments);
+  if (finishes) record_layer(args.span, time_layer(args.span, moments));
 }
 
 template <class Type, int N>

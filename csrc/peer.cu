@@ -197,10 +197,22 @@ EP_DEVICE void count_routes(const Round& round, const Traffic& traffic) {
   add_traffic(*round.span.counters, traffic, rows, first < kTeam);
 }
 
+// A block that gets here before the first one has opened the span takes its own start instead.
+EP_DEVICE Moments moments_in_combine(const Counters& counters) {
+  const uint64_t now = clock_ticks();
+  Moments moments = load_moments(counters);
+  if (moments.computed <= moments.delivered) moments.computed = now;
+  return moments;
+}
+
 template <class Type, int kPacks>
 EP_KERNEL void combine_kernel(CombineArgs args) {
   const Round& round = args.round;
   Counters* counters = round.span.counters;
+  const int timed = static_cast<int>(threadIdx.x + kTeam - blockDim.x);  // in the last team
+  EP_SHARED(Moments, moments, 1);
+  EP_SHARED(bool, last, 1);
+  if (counters && timed == 0) moments[0] = moments_in_combine(*counters);
   if (counters) count_routes(round, args.traffic);
   meet_for_combine(round);
   int nonfinite = 0;
@@ -220,14 +232,15 @@ EP_KERNEL void combine_kernel(CombineArgs args) {
   }
   if (nonfinite) add_if_any(&counters->nonfinite, nonfinite);
 
-  const Moments moments = counters && threadIdx.x < kTimed ? load_moments(*counters) : Moments{};
+  // Every block works out the times while it learns whether it is the last, whose times count.
   block_barrier();
-  if (threadIdx.x >= kTeam) return;
-  const bool last = team_read(threadIdx.x == 0 && count_block(&round.state->finished_blocks), 0);
-  if (!last) return;
-  const uint32_t number = round.state->round;
-  if (counters) finish_layer(round.span, moments);
-  if (threadIdx.x == 0) round.state->round = number + 1;
+  const bool times = counters && timed >= 0 && timed < kTimed;
+  const Timing timing = times ? time_layer(round.span, moments[0]) : Timing{};
+  if (threadIdx.x == 0) last[0] = count_block(&round.state->finished_blocks);
+  block_barrier();
+  if (!last[0]) return;
+  if (times) record_layer(round.span, timing);
+  if (threadIdx.x == 0) round.state->round += 1;
 }
 
 template <class Args>

@@ -15,25 +15,35 @@ EP_KERNEL void mark_kernel(MarkArgs args) {
   count % 2 ? open_span(args.span) : close_span(args.span);
 }
 
-// Each job is a chain of loads, so they have blocks of their own: the time, the ids, the output.
+constexpr int kInFlight = 4;  // packs of the output, for each thread
+
+// Each job is a chain of loads, so they have blocks of their own: time, load, input and output.
 template <class Type, int N>
 EP_KERNEL void tally_kernel(TallyArgs args) {
   Counters& counters = *args.span.counters;
   const int block = blockIdx.x - 1, threads = blockDim.x, me = threadIdx.x;
   if (block < 0) {
-    if (args.ends_layer && me < kTimed) finish_layer(args.span, load_moments(counters));
-  } else if (block < args.id_blocks) {
-    const Share share{block * threads + me, args.id_blocks * threads};
-    if (args.counts_load) count_load(args.span, args.routing, share);
-    if (args.ends_layer) count_input(counters, args.routing, args.traffic, share);
+    if (args.ends_layer && me < kTimed) {
+      record_layer(args.span, time_layer(args.span, load_moments(counters)));
+    }
+  } else if (block < 2 * args.id_blocks) {
+    const Share share{block / 2 * threads + me, args.id_blocks * threads};
+    if (block % 2 == 0 && args.counts_load) count_load(args.span, args.routing, share);
+    if (block % 2 == 1 && args.ends_layer) count_input(counters, args.routing, args.traffic, share);
   } else {
-    const int64_t stride = int64_t{threads} * (gridDim.x - 1 - args.id_blocks);
+    const int64_t packs = args.num_values / N;
+    const int64_t stride = int64_t{threads} * (gridDim.x - 1 - 2 * args.id_blocks);
     int nonfinite = 0;
-#pragma unroll 4
-    for (int64_t i = (block - args.id_blocks) * threads + me; i < args.num_values / N;
-         i += stride) {
-      const Pack<Type, N> pack = static_cast<const Pack<Type, N>*>(args.out)[i];
-      nonfinite += count_nonfinite(pack);
+    for (int64_t first = (block - 2 * args.id_blocks) * threads + me; first < packs;
+         first += kInFlight * stride) {
+      Pack<Type, N> loaded[kInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const int64_t index = first + i * stride;
+        if (index < packs) loaded[i] = static_cast<const Pack<Type, N>*>(args.out)[index];
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) nonfinite += count_nonfinite(loaded[i]);
     }
     add_if_any(&counters.nonfinite, nonfinite);
   }
@@ -43,9 +53,9 @@ template <class Type, int N>
 void launch_tally(TallyArgs args, uintptr_t stream) {
   constexpr int kThreads = 256, kMaxIdBlocks = 128, kMaxOutBlocks = 1024;
   args.id_blocks = std::clamp(ceil_div(args.routing.num_pairs, kThreads), 1, kMaxIdBlocks);
-  const int64_t out_blocks = ceil_div<int64_t>(args.num_values / N, kThreads);
+  const int64_t out_blocks = ceil_div<int64_t>(args.num_values / N, kInFlight * kThreads);
   const auto blocks = static_cast<int>(std::min<int64_t>(out_blocks, kMaxOutBlocks));
-  launch(tally_kernel<Type, N>, 1 + args.id_blocks + blocks, kThreads, stream, args);
+  launch(tally_kernel<Type, N>, 1 + 2 * args.id_blocks + blocks, kThreads, stream, args);
 }
 
 }  // namespace

@@ -29,24 +29,24 @@ struct Moments {
   uint64_t began, delivered, computed, ns_per_tick_q16;
 };
 
-// Apart from finish_layer(), so that a kernel can have these loads in flight beside others.
+// The steps of ending a layer are apart, so that a kernel can take each beside other work.
 EP_DEVICE Moments load_moments(const Counters& counters) {
   return {load_relaxed(&counters.began), load_relaxed(&counters.delivered),
           load_relaxed(&counters.computed), load_relaxed(&counters.ns_per_tick_q16)};
 }
 
-// For the first kTimed lanes of a team, or more: each adds one of the layer's times.
-EP_DEVICE void finish_layer(const Span& span, Moments at) {
+struct Timing {
+  uint64_t now, ns;
+  int bucket;
+};
+
+// For the first kTimed lanes of a team, each of which has one of the layer's times.
+EP_DEVICE Timing time_layer(const Span& span, Moments at) {
   const int timed = team_lane();
-  if (timed >= kTimed || (span.alone && (timed == kTimedDispatch || timed == kTimedCombine)))
-    return;
-  Counters& counters = *span.counters;
   const uint64_t now = clock_ticks();
   if (span.alone) {
     at.delivered = at.began;
     at.computed = now;
-  } else if (at.computed <= at.delivered) {  // loaded before this kernel's first block stored it
-    at.computed = load_relaxed(&counters.computed);
   }
   const uint64_t from = timed == kTimedExperts   ? at.delivered
                         : timed == kTimedCombine ? at.computed
@@ -55,11 +55,19 @@ EP_DEVICE void finish_layer(const Span& span, Moments at) {
                       : timed == kTimedExperts ? at.computed
                                                : now;
   const uint64_t ns = ticks_between(from, to) * at.ns_per_tick_q16 >> 16;
+  return {now, ns, bucket_of(ns)};
+}
+
+// For the same lanes.
+EP_DEVICE void record_layer(const Span& span, Timing timing) {
+  const int timed = team_lane();
+  if (span.alone && (timed == kTimedDispatch || timed == kTimedCombine)) return;
+  Counters& counters = *span.counters;
   Series& series = counters.series[timed][span.batch];
-  atomic_add(&series.buckets[bucket_of(ns)], uint64_t{1});
-  atomic_add(&series.total_ns, ns);
-  atomic_add(&counters.layers[span.layer].totals[timed], timed == kTimedLayer ? 1 : ns);
-  if (timed == kTimedLayer) store_relaxed(&counters.ended, now);
+  atomic_add(&series.buckets[timing.bucket], uint64_t{1});
+  atomic_add(&series.total_ns, timing.ns);
+  atomic_add(&counters.layers[span.layer].totals[timed], timed == kTimedLayer ? 1 : timing.ns);
+  if (timed == kTimedLayer) store_relaxed(&counters.ended, timing.now);
 }
 
 }  // namespace ep
