@@ -101,7 +101,8 @@ def test_nothing_is_compiled_after_the_warm_up(kind, wire, monkeypatch):
         some_scales = None if scales is None else scales[:tokens]
         experts.run(x[:tokens], weights[:tokens], ids, out, UNTIMED, some_scales)
     assert not compiled
-    x, weights, ids = batch(700, hidden=384, topk=3)  # the hook does see a new variant
+    # The hook does see a new variant, which the other wire's case must not have compiled already.
+    x, weights, ids = batch(700, hidden=384, topk=3 if wire == "bf16" else 5)
     experts.run(x, weights, ids, torch.empty_like(x), UNTIMED)
     assert compiled
 
