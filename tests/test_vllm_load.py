@@ -43,7 +43,7 @@ def off_on_off(worker):
         assert "RoutedExperts" not in op_registry_oot
     assert methods(worker.build_model(worker.config(True))) == ["ep_plugin"] * 2
     assert methods(worker.build_model(worker.config(None))) == ["vllm"] * 2
-    on, off, again = (worker.config(flag).compute_hash() for flag in ({}, None, {}))
+    on, off, again = (worker.config(flag).compile_factors() for flag in ({}, None, {}))
     assert on == again != off  # the key of vLLM's compile cache
 
 
