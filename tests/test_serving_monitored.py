@@ -15,9 +15,9 @@ from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 import torch
-from prometheus_client.parser import text_string_to_metric_families
 from support import commands, prometheus, serving, straggler
 from support.prometheus import eventually, hurried, need
+from support.scrapes import samples, totals
 
 from ep_plugin.metrics.catalogue import METRICS
 from integration.demo.server import plugin_flag
@@ -56,16 +56,6 @@ def traffic(server):
                 client.result()
 
 
-def by_label(server, name, label):
-    totals = {}
-    for family in text_string_to_metric_families(server.get("/metrics")):
-        for sample in family.samples:
-            if sample.name == name:
-                key = sample.labels[label]
-                totals[key] = totals.get(key, 0) + sample.value
-    return totals
-
-
 def watch_idle(watcher):
     def scraped():
         assert len(watcher.query("ep_plugin_info")) == 2
@@ -93,8 +83,9 @@ def watch_waits(server):
     """The seconds waited for each rank, and the calls made, in some hundreds of calls."""
 
     def read():
-        calls = min(by_label(server, "ep_plugin_layer_duration_seconds_count", "ep_rank").values())
-        return calls, by_label(server, "ep_plugin_peer_wait_seconds_total", "peer")
+        found = samples(server.get("/metrics"))
+        calls = min(totals(found, "layer_duration_seconds_count").values())
+        return calls, totals(found, "peer_wait_seconds_total", "peer")
 
     first, before = read()
 

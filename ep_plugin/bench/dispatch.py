@@ -79,7 +79,7 @@ def time_dispatch(setup: Setup, counts: tuple[int, ...], world: World) -> Report
 def _time_point(traffic: Traffic, built: Built) -> Row:
     rounds, transport = Rounds(traffic, built), built.connection.transport
     timings, shape = rounds.run(), transport.shape
-    back = shape.hidden * shape.dtype.itemsize
+    back = shape.combined_bytes
     out = shape.hidden + 4 * shape.num_scales if shape.fp8 else back
     rows = [count * (transport.name != "local") for count in rounds.received]  # that moved
     pair = Stats.of(timings.pair, [count * (out + back) for count in rows])

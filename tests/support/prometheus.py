@@ -3,7 +3,6 @@
 import json
 import re
 import shutil
-import socket
 import subprocess
 import time
 import urllib.parse
@@ -15,6 +14,7 @@ from urllib.error import HTTPError, URLError
 import pytest
 import yaml
 
+from integration.demo.server import free_port
 from support.toolchains import ROOT
 
 FOLDER = ROOT / "integration/prometheus"
@@ -92,8 +92,7 @@ def running(target, folder):
     for name in config["rule_files"]:
         (folder / name).write_text(hurried((FOLDER / name).read_text()))
 
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{free_port()}"
     command = [need("prometheus"), "--config.file=prometheus.yml", "--storage.tsdb.path=tsdb"]
     command += [f"--web.listen-address={address}"]
     with subprocess.Popen(command, cwd=folder) as process:

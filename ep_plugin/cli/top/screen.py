@@ -7,7 +7,8 @@ from rich.table import Table
 from rich.text import Text
 
 from ep_plugin.cli.text import printable
-from ep_plugin.cli.top.view import PHASES, Latency, Row, View
+from ep_plugin.cli.top.view import Latency, Row, View
+from ep_plugin.metrics.counters import PHASES
 
 _ALARM = "bold red"
 

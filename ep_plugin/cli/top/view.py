@@ -11,8 +11,8 @@ from ep_plugin.cli.top.history import Trend
 from ep_plugin.cli.top.lateness import Basis, judge
 from ep_plugin.cli.top.readings import CALLS, by_label
 from ep_plugin.metrics import catalogue
+from ep_plugin.metrics.counters import PHASES
 
-PHASES = ("dispatch", "experts", "combine")
 STALLED_AFTER_S = 2.0  # progress is sampled, so a shorter stall may be none
 
 State = Literal["active", "idle", "stalled", "silent", "measuring"]
@@ -99,7 +99,7 @@ def _row(
     # A token is counted in each layer that it passes.
     tokens = trend.rates.get((catalogue.TOKENS.name,), 0.0) / max(1, num_layers)
     quantiles = {} if trend.state == "silent" else reading.quantiles
-    phases = {
+    phases: dict[str, Latency] = {
         phase: Latency(*(quantiles.get((phase, batch or "", q)) for q in (0.5, 0.99)))
         for phase in PHASES
         if phase in by_label(reading.counters, CALLS)

@@ -1,6 +1,5 @@
 """Takes the metrics of a host's workers to its scrapes, from the front end."""
 
-import logging
 import os
 import sys
 from functools import wraps
@@ -11,8 +10,6 @@ from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.stacks import caller
 from ep_plugin.metrics import directory, endpoints
 from ep_plugin.options import Metrics
-
-logger = logging.getLogger(__name__)
 
 
 def export_metrics(config: Any, metrics: Metrics) -> None:
