@@ -83,7 +83,7 @@ def with_layer(worker, arguments, quantization, arch):
     from ep_plugin.ops.device import Device
 
     quant_config = None if quantization is None else Fp8Config(**quantization)
-    describe = mock.patch("ep_plugin.engines.vllm.support.describe", lambda _: Device("", arch))
+    describe = mock.patch("ep_plugin.engines.vllm.formats.describe", lambda _: Device("", arch))
     with worker.building(worker.config({})), describe:
         try:
             layer = FusedMoEFactory(

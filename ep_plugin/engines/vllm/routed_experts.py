@@ -7,9 +7,10 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import routed_experts as stock
 
-from ep_plugin.engines.vllm import support
-from ep_plugin.engines.vllm.method import PluginMethod, TensorMethod
+from ep_plugin.engines.vllm import formats, support
+from ep_plugin.engines.vllm.method import PluginMethod
 from ep_plugin.engines.vllm.seam import GGUF_FORMAT
+from ep_plugin.engines.vllm.tensors import TensorMethod
 from ep_plugin.options import read_options
 
 
@@ -25,8 +26,8 @@ class RoutedExperts(stock.RoutedExperts):
         support.check_placement(config, self, moe_config)
         if quant_config is not None and quant_config.get_name() == GGUF_FORMAT:
             return quant_config.experts_method(config, options, moe_config, prefix)
-        weight_format = support.weight_format(prefix, quant_config, moe_config)
-        support.check_one_format(config, prefix, quant_config, moe_config)
+        weight_format = formats.weight_format(prefix, quant_config, moe_config)
+        formats.check_one_format(config, prefix, quant_config, moe_config)
         return TensorMethod(config, options, moe_config, weight_format)
 
     def weight_loader(

@@ -1,13 +1,10 @@
 """What the plugin cannot serve correctly, each refused by name before any weight is loaded."""
 
-import re
 from typing import Any
 
 import torch
 from vllm import envs
 from vllm.config import CompilationMode
-from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import routes
@@ -15,7 +12,6 @@ from ep_plugin.ops import extension
 from ep_plugin.ops.device import describe
 from ep_plugin.ops.pairs import MAX_LOCAL_EXPERTS
 from ep_plugin.options import Options
-from ep_plugin.reference import FP8_BLOCK
 
 # What vLLM picks by itself. Its buffers go unused, and it changes nothing about the layer.
 _DEFAULT_ALL2ALL = ("allgather_reducescatter", "flashinfer_nvlink_one_sided")
@@ -130,25 +126,6 @@ def check_placement(config: Any, layer: Any, moe: Any) -> None:
     )
 
 
-def check_one_format(config: Any, prefix: str, quant_config: Any, moe: Any) -> None:
-    """EPLB moves all layers of a model through one buffer, shaped as the first. Draft layers
-    follow the target's in number, and are a model of their own."""
-    number = re.search(r"\d+", prefix)
-    if number is None or not moe.moe_parallel_config.enable_eplb:
-        return
-    model = config.model_config.hf_text_config
-    is_draft = int(number[0]) >= model.num_hidden_layers
-    index = model.num_hidden_layers if is_draft else getattr(model, "first_k_dense_replace", 0)
-    first = prefix.replace(number[0], str(index), 1)
-    refuse_any(
-        (
-            weight_format(first, quant_config, moe) != weight_format(prefix, quant_config, moe),
-            f"EPLB with only one of {first} and {prefix} in FP8",
-            "Remove --enable-eplb",
-        )
-    )
-
-
 def resolve_grouped_mmid(options: Options, device: torch.device) -> routes.Setting:
     try:
         setting = routes.resolve_setting(options.grouped_mmid)
@@ -158,38 +135,3 @@ def resolve_grouped_mmid(options: Options, device: torch.device) -> routes.Setti
     if insisted and (problem := routes.why_not_grouped(describe(device))):
         raise LoadError(f'{problem}. Leave grouped_mmid at "auto", and {routes.VARIABLE} unset.')
     return setting
-
-
-def weight_format(prefix: str, quant_config: Any, moe: Any) -> str:
-    """The ExpertMatrix format of this layer's weights."""
-    if quant_config is None:
-        return "dense"
-    mend = "Use a BF16 checkpoint, one in FP8 with 128x128 blocks, or the path of a .gguf file"
-    refuse_any(
-        (type(quant_config) is not Fp8Config, f"quantization {quant_config.get_name()}", mend),
-        (quant_config.online_quantization_config is not None, "online quantization", mend),
-    )
-    if is_layer_skipped(
-        prefix=prefix,
-        ignored_layers=quant_config.ignored_layers,
-        fused_mapping=quant_config.packed_modules_mapping,
-        match_mode=quant_config.ignored_layers_match_mode,
-    ):
-        return "dense"
-
-    block, stored = quant_config.weight_block_size, quant_config.store_dtype
-    whole, shard = moe.intermediate_size, moe.intermediate_size_per_partition
-    sizes = [tp for tp in range(1, whole + 1) if whole % (tp * FP8_BLOCK) == 0]
-    refuse_any(
-        (stored not in (None, "fp8"), f"storing experts as {stored}", mend),
-        (list(block or ()) != [FP8_BLOCK] * 2, f"FP8 with weight_block_size {block}", mend),
-        (not sizes, f"FP8 with an intermediate size of {whole}", "Use a BF16 checkpoint"),
-        (
-            shard % FP8_BLOCK,
-            f"cutting FP8 blocks of {FP8_BLOCK} into shards of {shard} with -tp {moe.tp_size}",
-            f"Add --enable-expert-parallel, or choose -tp from {sizes}",
-        ),
-    )
-    if problem := describe(torch.device(moe.device)).why_no_fp8():
-        raise LoadError(f"{problem}. Use a BF16 checkpoint, or leave the ep_plugin flag out.")
-    return "fp8_block"
