@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 FP8_BLOCK = 128
 FP8_MAX = 448.0
 FP8_MIN_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
+MXFP4_BLOCK = 32
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 def quantize_fp8(x: Tensor, encoding: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -37,6 +39,16 @@ def dequantize_fp8(codes: Tensor, scales: Tensor) -> Tensor:
 def round_to_fp8(x: Tensor, encoding: torch.dtype = torch.float8_e4m3fn) -> Tensor:
     """x [rows, cols] as it is after FP8 quantization, in FP32."""
     return dequantize_fp8(*quantize_fp8(x, encoding))
+
+
+def dequantize_mxfp4(data: Tensor, scales: Tensor) -> Tensor:
+    """Bytes [rows, cols / 2], low nibble first, and e8m0 bytes [rows, cols / 32], as FP32."""
+    values = data.new_tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32)
+    codes = torch.stack([data & 15, data >> 4], dim=-1).view(*scales.shape, MXFP4_BLOCK)
+    # 2^-127 is a subnormal, so it is not its exponent field alone.
+    factors = (scales.int() << 23).clamp(min=1 << 22).view(torch.float32)
+    factors = factors.masked_fill(scales == 255, torch.nan)
+    return (values[codes.int()] * factors[..., None]).flatten(1)
 
 
 def project(matrix: ExpertMatrix, expert: int, x: Tensor) -> Tensor:

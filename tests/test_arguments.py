@@ -23,8 +23,10 @@ GOOD = dict(
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((DENSE, "int4"), "'int4' is unknown; use one of dense, fp8_block, q4_0, q5_0, q8_0"),
-        ((BYTES, "mxfp4"), "'mxfp4' is not supported yet"),
+        ((DENSE, "int4"), "'int4' is unknown; use one of dense, fp8_block, mxfp4, q4_0, q5_0"),
+        ((BYTES, "mxfp4"), "mxfp4 scales must be torch.uint8"),
+        ((BYTES, "mxfp4", BYTES[..., :9].float()), "one for each 32 columns, not torch.float32"),
+        ((BYTES[..., :24], "mxfp4"), "whole blocks of 16 bytes, and 24 bytes are not"),
         ((BYTES,), "name their format, such as format='q4_k'"),
         ((DENSE, "q4_k"), "q4_k data must be torch.uint8"),
         ((BYTES[0], "q4_k"), "must be [experts, rows, row_bytes]"),

@@ -175,7 +175,7 @@ from ep_plugin.bench.models import Model
 from ep_plugin.engines.vllm.peers import open_peers
 found, cpu = [], torch.device("cpu")
 with open_peers(cpu, 2, 64) as find_peers:
-    for format, ranks in (("bf16", 1), ("fp8", 2), ("q4_k", 2)):
+    for format, ranks in (("bf16", 1), ("fp8", 2), ("mxfp4", 2), ("q4_k", 2)):
         (made,) = Share(Model("small", 256, 8, 2, 128), format, ranks).make(0, cpu, True)
         peers = find_peers(made.experts, made.stored, made.scales)
         found.append({name: callable(peer) for name, peer in peers.items()})
@@ -187,6 +187,7 @@ print(json.dumps(found))
     assert json.loads(outcome.stdout.splitlines()[-1]) == [
         {"TritonExperts": True},
         {"TritonExperts": True, "DeepGemmExperts": False},
+        {"MarlinExperts": False},
         {"vllm-gguf-plugin": False},
     ]
 
@@ -205,10 +206,12 @@ def test_on_the_gpu(mode):
 @pytest.mark.vllm
 def test_beside_the_peers_on_the_gpu():
     fp8 = [] if describe(torch.device("cuda")).why_no_fp8() else ["fp8"]
-    rows = rows_of(f"--format={','.join(['bf16', *fp8, 'q4_k'])}", "--tokens=4,256", "--peers")
+    listed = ",".join(["bf16", *fp8, "mxfp4", "q4_k"])
+    rows = rows_of(f"--format={listed}", "--tokens=4,256", "--peers")
     names = {
         "bf16": {"TritonExperts"},
         "fp8": {"TritonExperts", "DeepGemmExperts"},
+        "mxfp4": {"MarlinExperts"},
         "q4_k": {"vllm-gguf-plugin"},
     }
     for (format, _), row in rows.items():

@@ -165,7 +165,7 @@ def test_only_a_regular_file_is_read(path):
 
 
 def test_the_validation_knows_the_kernels():
-    assert set(validation.FORMATS) == {"dense", "fp8_block", *gguf.FORMATS}
+    assert set(validation.FORMATS) == {"dense", "fp8_block", "mxfp4", *gguf.FORMATS}
     assert validation.QUANTIZED_DEPTH == reference.FP8_BLOCK == packed.STEP
 
 

@@ -20,6 +20,7 @@ class Model(msgspec.Struct, frozen=True):
     groups: int = 1  # a token's experts lie in its best `topk_groups` of these
     topk_groups: int = 1
     group_scored_by: int = 2  # the sum of so many best experts ranks a group: V2's is 1
+    mxfp4_experts: bool = False
 
     def check_ranks(self, num_ranks: int) -> None:
         if num_ranks > self.num_experts:
@@ -34,8 +35,8 @@ PRESETS = {
     for model in (
         Model("v2-lite", 2048, 64, 6, 1408),
         Model("r1", 7168, 256, 8, 2048, fp8_experts=True, groups=8, topk_groups=4),
-        Model("v4-flash", 4096, 256, 6, 2048),
-        Model("v4-pro", 7168, 384, 6, 3072),
+        Model("v4-flash", 4096, 256, 6, 2048, mxfp4_experts=True),
+        Model("v4-pro", 7168, 384, 6, 3072, mxfp4_experts=True),
     )
 }
 
@@ -88,14 +89,17 @@ def find_model(name: str) -> Model:
         raise InputError(f"{path} describes no MoE layer: {error}. {mend}") from None
     method = (config.quantization_config or {}).get("quant_method")
     groups, topk_groups = config.groups()
+    fp8 = method in ("fp8", "deepseek_v4_fp8")
+    stored = config.expert_dtype or ("fp4" if config.model_type == "deepseek_v4" else "fp8")
     return Model(
         name,
         config.hidden_size,
         config.n_routed_experts,
         config.num_experts_per_tok,
         config.moe_intermediate_size,
-        fp8_experts=method == "fp8" and config.expert_dtype != "fp4",
+        fp8_experts=fp8 and stored != "fp4",
         groups=groups,
         topk_groups=topk_groups,
         group_scored_by=1 if config.topk_method == "group_limited_greedy" else 2,
+        mxfp4_experts=fp8 and stored == "fp4",
     )

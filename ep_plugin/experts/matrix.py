@@ -12,17 +12,17 @@ from ep_plugin.ops.library import FLOAT_TYPES
 from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.packed import check_packed
 from ep_plugin.ops.pairs import MAX_LOCAL_EXPERTS
-from ep_plugin.reference import FP8_BLOCK
+from ep_plugin.reference import FP8_BLOCK, MXFP4_BLOCK, dequantize_mxfp4
 
 _DTYPES: dict[str, tuple[torch.dtype, ...]] = {
     "dense": FLOAT_TYPES,
     "fp8_block": (torch.float8_e4m3fn,),
+    "mxfp4": (torch.uint8,),
     **dict.fromkeys(gguf.FORMATS, (torch.uint8,)),
 }
-_NOT_YET = ("mxfp4",)
 _HINTS = {
     torch.float8_e4m3fn: " (for FP8 pass format='fp8_block' and scales)",
-    torch.uint8: " (for GGUF bytes name their format, such as format='q4_k')",
+    torch.uint8: " (for bytes name their format, such as format='q4_k' or format='mxfp4')",
 }
 
 
@@ -32,12 +32,14 @@ class ExpertMatrix:
     "dense": `data` is bfloat16, float16 or float32.
     "fp8_block": `data` is float8_e4m3fn, and `scales` float32 with one for each 128x128 block.
     Activations are quantized to FP8 in groups of 128.
+    "mxfp4": `data` is uint8 [experts, rows, cols / 2], two e2m1 codes a byte with the low nibble
+    first, and `scales` e8m0 as uint8, one for each 32 columns. Activations are not quantized.
     "q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k": `data` is a GGUF tensor's bytes, uint8
     [experts, rows, row_bytes].
 
-    Dense and FP8 tensors are used in place, so later changes to them are seen. They are copied only
-    if the weights of a row, or the scales of an expert, are not contiguous. GGUF bytes are repacked
-    into a new `self.data`, and no reference to the given tensor is kept.
+    Dense, FP8 and MXFP4 tensors are used in place, so later changes to them are seen. They are
+    copied only if the weights of a row, or the scales of an expert, are not contiguous. GGUF bytes
+    are repacked into a new `self.data`, and no reference to the given tensor is kept.
     """
 
     def __init__(self, data: Tensor, format: str = "dense", scales: Tensor | None = None) -> None:
@@ -45,6 +47,8 @@ class ExpertMatrix:
         rows, cols = data.shape[1:]
         if format in gguf.FORMATS:
             cols = _gguf_cols(cols, format)
+        elif format == "mxfp4":
+            cols = _mxfp4_cols(cols)
         self._describe(data, format, rows, cols, scales)
         if format in gguf.FORMATS:
             self.data = gguf.pack(data, format, cols)
@@ -76,23 +80,28 @@ class ExpertMatrix:
             extension.load()
 
     def _checked_scales(self, scales: Tensor | None, device: torch.device) -> Tensor | None:
-        if self.format != "fp8_block":
+        if self.format not in ("fp8_block", "mxfp4"):
             if scales is not None:
                 raise ValueError(
                     f"{self.format} data has no scales to pass; leave them out, or name the format"
                 )
             return None
-        if problem := self.device_info.why_no_fp8():
-            raise ValueError(f"{problem}. Use BF16 weights.")
-        shape = [self.num_experts, num_blocks(self.rows), num_blocks(self.cols)]
+        if self.format == "mxfp4":
+            dtype, covered = torch.uint8, f"{MXFP4_BLOCK} columns"
+            shape = [self.num_experts, self.rows, self.cols // MXFP4_BLOCK]
+        else:
+            if problem := self.device_info.why_no_fp8():
+                raise ValueError(f"{problem}. Use BF16 weights.")
+            dtype, covered = torch.float32, "128x128 block"
+            shape = [self.num_experts, num_blocks(self.rows), num_blocks(self.cols)]
         if not (
             isinstance(scales, Tensor)
-            and (scales.dtype, list(scales.shape)) == (torch.float32, shape)
+            and (scales.dtype, list(scales.shape)) == (dtype, shape)
             and scales.device == device
         ):
             raise ValueError(
-                f"fp8_block scales must be torch.float32 {shape} on {device}, one for "
-                f"each 128x128 block, not {show(scales)}"
+                f"{self.format} scales must be {dtype} {shape} on {device}, one for "
+                f"each {covered}, not {show(scales)}"
             )
         return (scales if scales[0].is_contiguous() else scales.contiguous()).detach()
 
@@ -104,11 +113,12 @@ class ExpertMatrix:
         """One expert's weights as FP32 [rows, cols]."""
         if self.format in gguf.FORMATS:
             return gguf.dequantize(self.data[expert], self.format, self.rows, self.cols)
-        weights = self.data[expert].float()
         if self.scales is None:
-            return weights
+            return self.data[expert].float()
+        if self.format == "mxfp4":
+            return dequantize_mxfp4(self.data[expert], self.scales[expert])
         scales = self.scales[expert].repeat_interleave(FP8_BLOCK, 0).repeat_interleave(FP8_BLOCK, 1)
-        return weights * scales[: self.rows, : self.cols]
+        return self.data[expert].float() * scales[: self.rows, : self.cols]
 
     def __repr__(self) -> str:
         return f"ExpertMatrix({self.format}, {self.data.dtype} {self.shape} on {self.data.device})"
@@ -116,10 +126,9 @@ class ExpertMatrix:
 
 def _check_data(data: object, format: str) -> None:
     if format not in _DTYPES:
-        problem = "is not supported yet" if format in _NOT_YET else "is unknown"
-        raise ValueError(f"format {format!r} {problem}; use one of {', '.join(_DTYPES)}")
+        raise ValueError(f"format {format!r} is unknown; use one of {', '.join(_DTYPES)}")
     if not isinstance(data, Tensor) or data.ndim != 3 or 0 in data.shape:
-        last = "row_bytes" if format in gguf.FORMATS else "cols"
+        last = "row_bytes" if _DTYPES[format] == (torch.uint8,) else "cols"
         raise ValueError(f"data must be [experts, rows, {last}], none zero, not {show(data)}")
     if data.dtype not in _DTYPES[format]:
         wanted = " or ".join(map(str, _DTYPES[format]))
@@ -139,6 +148,15 @@ def _gguf_cols(row_bytes: int, format: str) -> int:
             "not; check the format, and pass the rows as the GGUF file has them"
         )
     return row_bytes // block_bytes * block
+
+
+def _mxfp4_cols(row_bytes: int) -> int:
+    if 2 * row_bytes % MXFP4_BLOCK:
+        raise ValueError(
+            f"an mxfp4 row is whole blocks of {MXFP4_BLOCK // 2} bytes, and {row_bytes} bytes are "
+            "not; pass two codes in a byte, and the scales apart"
+        )
+    return 2 * row_bytes
 
 
 def show(value: object) -> str:

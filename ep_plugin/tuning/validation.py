@@ -11,7 +11,7 @@ from ep_plugin.tuning.settings import Key, Launch, Tile
 TRANSPORTS = ("local", "peer", "collective", "mori")
 WIRES = ("bf16", "fp8", "fp16", "fp32")
 GGUF = ("q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k")
-FORMATS = ("dense", "fp8_block", *GGUF)
+FORMATS = ("dense", "fp8_block", "mxfp4", *GGUF)
 
 # The columns that one FP8 scale covers, and one step of packed GGUF weights.
 QUANTIZED_DEPTH = 128
@@ -134,8 +134,10 @@ def _experts(experts: ExpertEntry, key: Key) -> Flaws:
 def _tile(tile: Tile, formats: list[str]) -> Flaws:
     for name, values in _TILE_VALUES.items():
         yield from _one_of(name, getattr(tile, name), values)
-    if formats != ["dense"] and tile.depth != QUANTIZED_DEPTH:
+    if not set(formats) <= {"dense", "mxfp4"} and tile.depth != QUANTIZED_DEPTH:
         yield "depth", f"is {tile.depth}, and quantized weights need {QUANTIZED_DEPTH}"
+    if "mxfp4" in formats and tile.depth < 32:
+        yield "depth", f"is {tile.depth}, and an MXFP4 scale covers 32"
     if "fp8_block" in formats and tile.features > QUANTIZED_DEPTH:
         yield "features", f"is {tile.features}, and an FP8 scale covers only {QUANTIZED_DEPTH}"
 

@@ -61,7 +61,7 @@ def _steps(tile: Tile, format: str) -> Iterator[list[Tile]]:
         ("features", _SIZES[:-1] if format == "fp8" else _SIZES),
         ("stages", (1, 2, 3, 4, 5, 6)),
         ("warps", (2, 4, 8)),
-        ("depth", _SIZES[1:] if format == "bf16" else (128,)),
+        ("depth", _SIZES[1:] if format in ("bf16", "mxfp4") else (128,)),
         ("transposed", (0, 1)),
     ):
         yield [replace(tile, **{field: value}) for value in _beside(getattr(tile, field), values)]

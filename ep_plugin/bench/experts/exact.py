@@ -14,7 +14,7 @@ from ep_plugin.experts import Experts
 MAX_ROWS = 512
 
 # Relative L2. FP8 activations alone cost about 0.04, and GGUF's Q8_1 ones 0.013.
-TOLERANCES = {"bf16": 0.01, "fp8": 0.06, **dict.fromkeys(GGUF, 0.02)}
+TOLERANCES = {"bf16": 0.01, "fp8": 0.06, "mxfp4": 0.01, **dict.fromkeys(GGUF, 0.02)}
 GGUF_PEER_TOLERANCE = 0.1
 
 # Over fewer values after SwiGLU than this, as in a toy model, rounding does not average out.

@@ -4,12 +4,12 @@ from ep_plugin.bench.errors import InputError
 from ep_plugin.bench.models import Model
 from ep_plugin.tuning.validation import GGUF as GGUF
 
-FORMATS = ("bf16", "fp8", *GGUF)
+FORMATS = ("bf16", "fp8", "mxfp4", *GGUF)
 IN_PROFILES = {"bf16": "dense", "fp8": "fp8_block"}  # --format takes these names too
 
 
 def default_format(model: Model) -> str:
-    return "fp8" if model.fp8_experts else "bf16"
+    return "fp8" if model.fp8_experts else "mxfp4" if model.mxfp4_experts else "bf16"
 
 
 def read_format(word: str, model: Model) -> str:
@@ -22,7 +22,7 @@ def read_format(word: str, model: Model) -> str:
 def check_format(format: str, model: Model) -> None:
     if format not in FORMATS:
         raise InputError(f"--format {format!r} is unknown. Use one of {', '.join(FORMATS)}.")
-    blocks = (256 if format.endswith("_k") else 32, 32) if format in GGUF else (1, 1)
+    blocks = (256 if format.endswith("_k") else 32, 32) if format in (*GGUF, "mxfp4") else (1, 1)
     for name, size, block in (
         ("a hidden", model.hidden, blocks[0]),
         ("an intermediate", model.intermediate, 128 if format == "fp8" else blocks[1]),

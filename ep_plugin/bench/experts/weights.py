@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor
 
 from ep_plugin.bench.errors import InputError
-from ep_plugin.bench.experts.formats import GGUF, check_format
+from ep_plugin.bench.experts.formats import GGUF, IN_PROFILES, check_format
 from ep_plugin.bench.experts.memory import usable_bytes
 from ep_plugin.bench.models import Model
 from ep_plugin.bench.routings import place_experts, seed_of
@@ -18,6 +18,7 @@ from ep_plugin.experts import ExpertMatrix, Experts, gguf, routes
 from ep_plugin.ops.device import describe
 from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.packed import PANEL
+from ep_plugin.reference import MXFP4_BLOCK
 
 # Where a GGUF block has its FP16 factors, and values for them that make the weights about 1.
 _FACTORS = {
@@ -32,7 +33,7 @@ _FACTORS = {
 
 @dataclass(frozen=True)
 class Weights:
-    """`stored` has gate with up, and down, as a checkpoint does, and `scales` theirs in FP8."""
+    """`stored` has gate with up, and down, as a checkpoint does, and `scales` theirs, if any."""
 
     experts: Experts
     stored: list[Tensor]
@@ -66,7 +67,7 @@ class Share:
 
     @property
     def expert_bytes(self) -> int:
-        sizes = {"bf16": 2.0, "fp8": 1 + 4 / 128**2}
+        sizes = {"bf16": 2.0, "fp8": 1 + 4 / 128**2, "mxfp4": 1 / 2 + 1 / MXFP4_BLOCK}
         sizes |= {name: format.block_bytes / format.block for name, format in gguf.FORMATS.items()}
         first, second = (sizes[format] for format in self.formats)
         return round(self.model.hidden * self.model.intermediate * (2 * first + second))
@@ -81,7 +82,8 @@ class Share:
         if self.format == "fp8" and (problem := describe(device).why_no_fp8()):
             raise InputError(f"{problem}. For BF16 weights, give --format bf16.")
         size = len(self.held) * self.expert_bytes
-        needed, usable = size * (1 + (for_peers and self.format in GGUF)), usable_bytes(device)
+        repacked = for_peers and self.format in (*GGUF, "mxfp4")  # by us, or by the peer
+        needed, usable = size * (1 + repacked), usable_bytes(device)
         if needed > usable:
             raise InputError(
                 f"{len(self.held)} experts of {self.model.name} need {needed / 1e9:.1f} GB in "
@@ -106,10 +108,11 @@ class Share:
                 for part in range(parts):
                     packed = _windows(panels[part * count :], len(held), count, 1)
                     matrices.append(ExpertMatrix.from_packed(packed, format, rows, cols))
-            elif format == "fp8":
-                scales.append(_scales(len(held), parts * rows, cols, random))
+            elif format in ("fp8", "mxfp4"):
+                make = _scales if format == "fp8" else _exponents
+                scales.append(make(len(held), parts * rows, cols, random))
                 both = zip(stored[-1].chunk(parts, 1), scales[-1].chunk(parts, 1), strict=True)
-                matrices += [ExpertMatrix(data, "fp8_block", scale) for data, scale in both]
+                matrices += [ExpertMatrix(w, IN_PROFILES.get(format, format), s) for w, s in both]
             else:
                 matrices += map(ExpertMatrix, stored[-1].chunk(parts, 1))
 
@@ -131,6 +134,9 @@ def _setting() -> routes.Setting:
 
 def _pool(format: str, rows: int, cols: int, random: Generator) -> Tensor:
     device = random.device
+    if format == "mxfp4":
+        size = (rows, cols // 2)
+        return torch.randint(256, size, generator=random, dtype=torch.uint8, device=device)
     if format not in GGUF:
         data = torch.randn((rows, cols), generator=random, device=device)
         if format == "bf16":
@@ -150,6 +156,14 @@ def _scales(experts: int, rows: int, cols: int, random: Generator) -> Tensor:
     shape = (experts, num_blocks(rows), num_blocks(cols))
     factors = 1 << torch.randint(2, shape, generator=random, device=random.device)
     return factors.float() * 2.0 ** -(6 + (cols.bit_length() + 1) // 2)
+
+
+def _exponents(experts: int, rows: int, cols: int, random: Generator) -> Tensor:
+    """MXFP4's scales. Random codes are about 3 in size."""
+    shape, least = (experts, rows, cols // MXFP4_BLOCK), 127 - 2 - cols.bit_length() // 2
+    return torch.randint(
+        least, least + 2, shape, generator=random, dtype=torch.uint8, device=random.device
+    )
 
 
 def _windows(pool: Tensor, count: int, length: int, step: int) -> Tensor:

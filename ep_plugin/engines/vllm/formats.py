@@ -13,12 +13,25 @@ from ep_plugin.ops.device import describe
 from ep_plugin.reference import FP8_BLOCK
 
 
+class ForeignFormat(LoadError):
+    """The plugin's kernels cannot run these weights, on this device or shard. vLLM's may."""
+
+
+def _foreign_if(*cases: tuple[object, str, str]) -> None:
+    for applies, what, mend in cases:
+        if applies:
+            raise ForeignFormat(
+                f"{what} is not supported by the plugin's experts. {mend}, "
+                """or set "experts": "engine" to run vLLM's."""
+            )
+
+
 def weight_format(prefix: str, quant_config: Any, moe: Any) -> str:
     """The ExpertMatrix format of this layer's weights."""
     if quant_config is None:
         return "dense"
     mend = "Use a BF16 checkpoint, one in FP8 with 128x128 blocks, or the path of a .gguf file"
-    refuse_any(
+    _foreign_if(
         (type(quant_config) is not Fp8Config, f"quantization {quant_config.get_name()}", mend),
         (quant_config.online_quantization_config is not None, "online quantization", mend),
     )
@@ -33,7 +46,7 @@ def weight_format(prefix: str, quant_config: Any, moe: Any) -> str:
     block, stored = quant_config.weight_block_size, quant_config.store_dtype
     whole, shard = moe.intermediate_size, moe.intermediate_size_per_partition
     sizes = [tp for tp in range(1, whole + 1) if whole % (tp * FP8_BLOCK) == 0]
-    refuse_any(
+    _foreign_if(
         (stored not in (None, "fp8"), f"storing experts as {stored}", mend),
         (list(block or ()) != [FP8_BLOCK] * 2, f"FP8 with weight_block_size {block}", mend),
         (not sizes, f"FP8 with an intermediate size of {whole}", "Use a BF16 checkpoint"),
@@ -44,7 +57,7 @@ def weight_format(prefix: str, quant_config: Any, moe: Any) -> str:
         ),
     )
     if problem := describe(torch.device(moe.device)).why_no_fp8():
-        raise LoadError(f"{problem}. Use a BF16 checkpoint, or leave the ep_plugin flag out.")
+        raise ForeignFormat(f'{problem}. Use a BF16 checkpoint, or set "experts": "engine".')
     return "fp8_block"
 
 

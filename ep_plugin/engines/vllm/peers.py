@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
+from vllm.model_executor.layers.fused_moe.oracle import mxfp4
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
     MoEPrepareAndFinalizeNoDPEPModular,
 )
@@ -46,37 +48,55 @@ def _peers(
 ) -> Peers:
     if experts.gate.format in gguf.FORMATS:
         return {"vllm-gguf-plugin": _gguf(experts, stored)}
-    modular = partial(_modular, topk, max_tokens, experts, stored, scales)
+    config = _config(topk, max_tokens, experts)
+    if experts.gate.format == "mxfp4":
+        return {"MarlinExperts": _marlin(config, experts, stored, scales)}
+    quant = moe_config.FUSED_MOE_UNQUANTIZED_CONFIG
+    if scales:
+        quant = moe_config.fp8_w8a8_moe_quant_config(*scales, block_shape=[FP8_BLOCK, FP8_BLOCK])
+    modular = partial(_modular, config, quant, stored, experts.expert_map)
     peers: Peers = {"TritonExperts": modular(TritonExperts)}
     if scales:
         peers["DeepGemmExperts"] = _why_no_deep_gemm(experts) or modular(_deep_gemm())
     return peers
 
 
-def _modular(
-    topk: int,
-    max_tokens: int,
-    experts: Experts,
-    stored: Sequence[Tensor],
-    scales: Sequence[Tensor],
-    kind: Any,
-) -> Kernel:
+def _config(topk: int, max_tokens: int, experts: Experts) -> Any:
     (num_local, inner, hidden), num_global = experts.gate.shape, experts.num_global
-    ranks = -(-num_global // num_local)
+    ranks, device = -(-num_global // num_local), experts.gate.data.device
     parallel = moe_config.FusedMoEParallelConfig.make_no_parallel()
-    config = moe_config.FusedMoEConfig(
+    return moe_config.FusedMoEConfig(
         num_experts=num_global, num_logical_experts=num_global, num_local_experts=num_local,
         experts_per_token=topk, hidden_dim=hidden, intermediate_size=inner,
-        activation=MoEActivation.SILU, device=stored[0].device.type, in_dtype=torch.bfloat16,
+        activation=MoEActivation.SILU, device=device.type, in_dtype=torch.bfloat16,
         max_num_tokens=max_tokens, routing_method=moe_config.RoutingMethodType.DeepSeekV3,
         moe_parallel_config=dataclasses.replace(parallel, ep_size=ranks, use_ep=ranks > 1),
     )  # fmt: skip
-    quant = moe_config.FUSED_MOE_UNQUANTIZED_CONFIG
-    if scales:
-        quant = moe_config.fp8_w8a8_moe_quant_config(*scales, block_shape=[FP8_BLOCK, FP8_BLOCK])
+
+
+def _modular(
+    config: Any, quant: Any, weights: Sequence[Tensor], expert_map: Tensor | None, kind: Any
+) -> Kernel:
     kernel = FusedMoEKernel(MoEPrepareAndFinalizeNoDPEPModular(), kind(config, quant))
-    rest = (MoEActivation.SILU, num_global, experts.expert_map, False)
-    return lambda x, weights, ids: kernel.apply(x, *stored, weights, ids, *rest)
+    rest = (MoEActivation.SILU, config.num_experts, expert_map, False)
+    return lambda x, topk_weights, ids: kernel.apply(x, *weights, topk_weights, ids, *rest)
+
+
+def _marlin(
+    config: Any, experts: Experts, stored: Sequence[Tensor], scales: Sequence[Tensor]
+) -> Kernel | str:
+    backend = mxfp4.Mxfp4MoeBackend.MARLIN
+    (kind,) = mxfp4.backend_to_kernel_cls(backend)
+    if not kind._supports_current_device():
+        return "it needs an NVIDIA GPU, Turing or later"
+    sizes = (experts.gate.cols, experts.gate.rows)
+    padded = mxfp4.mxfp4_round_up_hidden_size_and_intermediate_size(backend, *sizes)
+    if padded != sizes:
+        return f"vLLM would pad the hidden and intermediate sizes {sizes} to {padded}"
+    layer = SimpleNamespace(params_dtype=config.in_dtype)
+    repacked = mxfp4.convert_weight_to_mxfp4_moe_kernel_format(backend, layer, *stored, *scales)
+    quant = mxfp4.make_mxfp4_moe_quant_config(backend, *repacked[2:4])
+    return _modular(config, quant, repacked[:2], experts.expert_map, kind)
 
 
 def _why_no_deep_gemm(experts: Experts) -> str | None:
