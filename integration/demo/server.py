@@ -59,6 +59,13 @@ class Server:
         with _opener.open(f"http://127.0.0.1:{self.port}{path}", timeout=30) as reply:
             return str(reply.read().decode())
 
+    def post(self, path: str) -> None:
+        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", method="POST")
+        try:
+            _opener.open(request, timeout=300).close()
+        except OSError as error:
+            raise self._error(f"{path} failed ({error})") from None
+
     def complete(
         self, prompt: Sequence[int] | str, max_tokens: int, **extra: object
     ) -> dict[str, Any]:

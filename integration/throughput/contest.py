@@ -1,0 +1,173 @@
+"""Runs servers side by side on one device, and times each while the others idle."""
+
+import os
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from integration.demo.latency import VISIBLE_WITHIN_S
+from integration.demo.server import Server, plugin_flag, serve
+from integration.throughput import kernels, validity
+from integration.throughput.load import Load
+from integration.throughput.model import count_parameters
+from integration.throughput.report import STOCK, Row
+
+PLUGIN = "plugin"
+PLUGIN_OPTIONS = {"metrics": {"per_expert": True}}
+KERNELS = "kernels.txt"
+BATCHED_TOKENS = 2048
+LARGEST_GRAPH = 512  # as in vLLM's defaults
+KV_BLOCK = 128  # the most that an attention back end rounds a sequence to
+BESIDE_THE_WEIGHTS = 4 << 30  # of GPU memory, for each server
+ROOT = Path(__file__).parents[2]
+
+_START = time.monotonic()
+
+
+def note(text: str) -> None:
+    print(f"[{time.monotonic() - _START:4.0f} s] {text}", file=sys.stderr, flush=True)
+
+
+def environment() -> dict[str, str]:
+    """DeepGEMM compiles for minutes, and on one Hopper GPU vLLM's experts do not use it."""
+    paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+    deep_gemm = os.environ.get("VLLM_USE_DEEP_GEMM", "0")
+    return {"PYTHONPATH": os.pathsep.join(paths), "VLLM_USE_DEEP_GEMM": deep_gemm}
+
+
+@dataclass
+class Contest:
+    config: Any
+    model: Path
+    load: Load
+    concurrencies: Sequence[int]
+    repeats: int
+    out: Path
+    profiles: bool
+
+    rows: list[Row] = field(default_factory=list)
+    effective_experts: float = 0.0
+    distinct_tokens: float = 1.0
+    gaps_to_stock: dict[str, float] = field(default_factory=dict)
+
+    def run(self, extras: Mapping[str, dict[str, Any]]) -> Generator[None, None, None]:
+        """Stock stays up, and the others join it as many at a time as fit. Yields whenever there
+        are new rows, so that a later failure does not lose them."""
+        waiting = [(PLUGIN, PLUGIN_OPTIONS), *extras.items()]
+        room = self._rivals_at_once() or len(waiting)
+        with self._start(STOCK, []) as stock:
+            while waiting:
+                group, waiting = waiting[:room], waiting[room:]
+                with ExitStack() as stack:
+                    rivals = {
+                        name: stack.enter_context(self._start(name, plugin_flag(**options)))
+                        for name, options in group
+                    }
+                    self._compare(stock, rivals)
+                    yield
+                    # The profiler may slow a process for good, so it comes after its last timing.
+                    done = rivals if waiting else rivals | {STOCK: stock}
+                    if self.profiles:
+                        for name, server in done.items():
+                            self._profile(name, server)
+
+    def validity(self) -> validity.Validity:
+        return validity.Validity(
+            self.config.n_routed_experts,
+            self.effective_experts,
+            self.distinct_tokens,
+            self.gaps_to_stock,
+        )
+
+    def arguments(self) -> list[str]:
+        """Of every server. There are graphs only for the sizes that the load has."""
+        config, load, most = self.config, self.load, max(self.concurrencies)
+        length = load.prompt_tokens + max(load.output_tokens, kernels.STEPS)
+        length += -length % KV_BLOCK
+        latent = config.kv_lora_rank + config.qk_rope_head_dim
+        itemsize = 2 if torch.cuda.is_available() else 4
+        cache = (most + 8) * length * config.num_hidden_layers * latent * itemsize
+        sizes = {min(n * load.prompt_tokens, LARGEST_GRAPH) for n in self.concurrencies}
+        sizes |= {1, *self.concurrencies}
+        return [
+            "--load-format=seeded",
+            "--worker-extension-cls=integration.throughput.weights.Register",
+            f"--max-model-len={length}",
+            f"--max-num-seqs={most}",
+            f"--max-num-batched-tokens={BATCHED_TOKENS}",
+            f"--kv-cache-memory-bytes={cache}",
+            "--disable-uvicorn-access-log",
+            *(["--cudagraph-capture-sizes", *map(str, sorted(sizes))] * torch.cuda.is_available()),
+        ]
+
+    def _rivals_at_once(self) -> int | None:
+        if not torch.cuda.is_available():
+            return None
+        itemsize = 1 if hasattr(self.config, "quantization_config") else 2
+        each = count_parameters(self.config) * itemsize + BESIDE_THE_WEIGHTS
+        memory = torch.cuda.get_device_properties(0).total_memory
+        if memory < 2 * each:
+            sys.exit(
+                f"Two servers need {2 * each / 1e9:.0f} GB, and the GPU has {memory / 1e9:.0f}. "
+                "Use a larger one, or --format fp8."
+            )
+        return int(memory // each) - 1
+
+    @contextmanager
+    def _start(self, name: str, flag: list[str]) -> Iterator[Server]:
+        arguments = self.arguments() + flag
+        if self.profiles:
+            arguments += kernels.profiler_flag(self._traces(name))
+        log = self.out / f"{name}.log"
+        note(f"Starting {name}; its log is {log}.")
+        with serve(self.model, arguments, log, environment(), wait=False) as server:
+            yield server
+
+    def _compare(self, stock: Server, rivals: dict[str, Server]) -> None:
+        servers = rivals | {STOCK: stock}
+        for name, server in servers.items():
+            server.wait_until_ready()
+            note(f"{name} is ready.")
+        wanted = self.load.log_probabilities(stock)
+        for name, server in rivals.items():
+            if "ep-plugin: transport=" not in server.log.read_text(errors="replace"):
+                sys.exit(f"vLLM did not load the plugin in {name}. Run `ep-plugin doctor`.")
+            got = self.load.log_probabilities(server)
+            self.gaps_to_stock[name] = validity.median_gap(got, wanted)
+
+        rates = defaultdict(list)
+        for repeat in range(self.repeats + 1):  # the first warms up
+            order = list(servers)[:: -1 if repeat % 2 else 1]
+            for concurrency in self.concurrencies:
+                for name in order:
+                    timing = self.load.run(servers[name], concurrency, seed=repeat)
+                    rates[name, concurrency].append(timing.tokens_per_s)
+                    distinct = validity.distinct_tokens(timing.answers)
+                    self.distinct_tokens = min(self.distinct_tokens, distinct)
+                last = ", ".join(f"{name} {rates[name, concurrency][-1]:.1f}" for name in servers)
+                note(f"{f'Repeat {repeat}' if repeat else 'Warm-up'} at {concurrency}: {last}")
+        self.rows += [
+            Row(name, n, rates[STOCK, n][1:], rates[name, n][1:])
+            for name in rivals
+            for n in self.concurrencies
+        ]
+        if PLUGIN in rivals:
+            time.sleep(VISIBLE_WITHIN_S)
+            self.effective_experts = validity.effective_experts(rivals[PLUGIN].get("/metrics"))
+
+    def _profile(self, name: str, server: Server) -> None:
+        note(f"Profiling {name}.")
+        events = kernels.record(server, self._traces(name), torch.cuda.is_available())
+        summary = kernels.summarize(events, self.config.num_hidden_layers)
+        with (self.out / KERNELS).open("a") as file:
+            file.write(f"# {name}\n\n{summary}\n\n")
+
+    def _traces(self, name: str) -> Path:
+        return self.model.parent / f"traces-{name}"
