@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
-from ep_plugin.experts import Experts
+from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.ops.timers import Timers
 from ep_plugin.transports import Step, Transport
 
@@ -19,7 +19,7 @@ class RoutedLayer:
     timers: Timers
 
     def __call__(
-        self, experts: Experts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, bound: int
+        self, experts: AnyExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, bound: int
     ) -> Tensor:
         """x [T, hidden], FP32 weights and int32 global ids [T, k] -> [T, hidden].
 

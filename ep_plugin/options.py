@@ -3,8 +3,7 @@
 import json
 import logging
 import re
-from collections.abc import Iterator
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 import msgspec.inspect
@@ -80,10 +79,6 @@ class Options(msgspec.Struct, frozen=True):
         return Metrics(self.metrics) if isinstance(self.metrics, bool) else self.metrics
 
 
-# Options with values that are valid but not built, and the values that work.
-_AVAILABLE: dict[str, tuple[object, ...]] = {"experts": ("auto", "plugin")}
-
-
 def read_options(config: object) -> Options | None:
     """The options in an engine's extra configuration, or None if the plugin is off."""
     if not isinstance(config, dict):
@@ -112,10 +107,6 @@ def read_options(config: object) -> Options | None:
         message = str(error).replace("`$", f"`{KEY}")
         message = message.replace("Expected `bool", "Expected `true | false")
         raise LoadError(f"bad option. {message}.") from None
-    for path, value in _leaves(given):
-        if path in _AVAILABLE and value not in _AVAILABLE[path]:
-            works = " or ".join(map(_show, _AVAILABLE[path]))
-            raise LoadError(f"{KEY}.{path} = {_show(value)} is not supported yet. Use {works}.")
     _ = options.metrics_settings.address  # refuses a bad one
     if options.require_profile and options.profile is None:
         raise LoadError(
@@ -140,14 +131,6 @@ def _check_names(given: object, expected: msgspec.inspect.Type, path: str) -> No
                     f"{path} has no key {_show(name)}. Its keys are {', '.join(fields)}."
                 )
             _check_names(value, fields[name], f"{path}.{name}")
-
-
-def _leaves(given: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
-    for name, value in given.items():
-        if isinstance(value, dict):
-            yield from _leaves(value, f"{prefix}{name}.")
-        else:
-            yield prefix + name, value
 
 
 def _show(value: object) -> str:

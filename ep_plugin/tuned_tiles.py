@@ -8,14 +8,16 @@ from pathlib import Path
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import Experts
 from ep_plugin.experts.tilings import Tuned
+from ep_plugin.experts.traits import AnyExperts, traits
 from ep_plugin.self_check import self_check
 from ep_plugin.transports import Transport
 from ep_plugin.transports.ranks import Ranks
 from ep_plugin.tuning.choice import ExpertKey, TileSpan
 
 
-def expert_key(experts: Experts) -> ExpertKey:
-    return ExpertKey(experts.num_global, experts.gate.rows, experts.format)
+def expert_key(experts: AnyExperts) -> ExpertKey:
+    known = traits(experts)
+    return ExpertKey(experts.num_global, known.inner, known.format)
 
 
 def as_tuned(span: TileSpan, num_ranks: int) -> Tuned:

@@ -67,11 +67,6 @@ def test_a_bad_option_is_named(given, message):
     assert message in str(error.value)
 
 
-def test_an_option_that_is_not_built_is_refused_and_not_ignored():
-    with pytest.raises(LoadError, match=r'experts = "engine" is not supported yet. Use "auto" or'):
-        read_options({"ep_plugin": {"experts": "engine"}})
-
-
 @pytest.mark.parametrize(
     ("port", "address"),
     [

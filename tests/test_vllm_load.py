@@ -1,5 +1,7 @@
 """What stops a load, and what the flag leaves alone, as real vLLM builds a real model."""
 
+import os
+import re
 from functools import reduce
 from unittest import mock
 
@@ -67,7 +69,8 @@ def with_setting(worker, path, value):
         ("parallel_config.enable_dbo", True, "dual-batch overlap is not supported"),
         ("parallel_config.pipeline_parallel_size", 2, "pipeline parallelism is not supported"),
         ("parallel_config.all2all_backend", "deepep_low_latency", "--all2all-backend deepep_low"),
-        ("kernel_config.moe_backend", "triton", "--moe-backend triton"),
+        ("kernel_config.moe_backend", "batched_triton", "--moe-backend batched_triton behind"),
+        ("kernel_config.moe_backend", "deep_gemm_mega_moe", "--moe-backend deep_gemm_mega_moe"),
         ("model_config.enable_sleep_mode", True, "sleep mode is not supported"),
     ],
     ids=lambda value: value if "config" in str(value) else "",
@@ -84,7 +87,7 @@ def with_layer(worker, arguments, quantization, arch):
 
     quant_config = None if quantization is None else Fp8Config(**quantization)
     describe = mock.patch("ep_plugin.engines.vllm.formats.describe", lambda _: Device("", arch))
-    with worker.building(worker.config({})), describe:
+    with worker.building(worker.config({"experts": "plugin"})), describe:
         try:
             layer = FusedMoEFactory(
                 4, 2, 128, 1408, prefix="layers.1.experts", quant_config=quant_config, **arguments
@@ -100,19 +103,78 @@ BLOCKS = {"weight_block_size": [128, 128]}
 @pytest.mark.parametrize(
     ("arguments", "quantization", "arch", "outcome"),
     [
-        ({"activation": "gelu"}, None, "gfx942", "activation gelu is not supported"),
-        ({"has_bias": True}, None, "gfx942", "an expert bias is not supported"),
-        ({"apply_router_weight_on_input": True}, None, "gfx942", "a router weight on the input"),
+        ({"activation": "gelu"}, None, "sm_90", "activation gelu with the plugin's experts is not"),
+        ({"has_bias": True}, None, "sm_90", "an expert bias with the plugin's experts is not"),
+        ({"apply_router_weight_on_input": True}, None, "sm_90", "a router weight on the input"),
         ({}, {}, "sm_90", "FP8 with weight_block_size None is not supported"),
-        ({}, BLOCKS | {"store_dtype": "mxfp4"}, "sm_90", "storing experts as mxfp4"),
         ({"tp_size": 2}, BLOCKS, "sm_90", "--enable-expert-parallel, or choose -tp from [1, 11]"),
-        ({}, BLOCKS, "gfx942", "FP8 on gfx942 is not supported yet"),
+        ({}, BLOCKS, "sm_80", "FP8 needs sm_89 or later"),
         ({}, BLOCKS, "gfx950", "float8_e4m3fn"),
-        ({}, BLOCKS | {"ignored_layers": ["layers.1.experts"]}, "gfx942", "bfloat16"),
+        ({}, BLOCKS | {"ignored_layers": ["layers.1.experts"]}, "sm_80", "bfloat16"),
     ],
 )
-def test_layers_and_formats(in_worker, arguments, quantization, arch, outcome):
+def test_layers_and_formats_of_the_plugins_experts(
+    in_worker, arguments, quantization, arch, outcome
+):
     assert outcome in in_worker(with_layer, arguments, quantization, arch)
+
+
+def chosen(worker, experts, circumstance):
+    """The reason for vLLM's experts, or "ours", or the refusal."""
+    from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+    from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+
+    config = worker.config({"experts": experts})
+    arguments = {
+        "per-tensor": {"quant_config": Fp8Config()},
+        "gelu": {"activation": "gelu"},
+        "fused": {"n_shared_experts": 1, "fuse_shared_experts": True},
+        "gguf": {"quant_config": mock.Mock(get_name=lambda: "ep_plugin_gguf")},
+    }.get(circumstance, {})
+    if circumstance == "backend":
+        config.kernel_config.moe_backend = "triton"
+    if circumstance == "invariant-eplb":
+        balance(config, redundant=0)
+    moe = "vllm.model_executor.layers.fused_moe"
+    with (
+        mock.patch("torch.version.hip", "7.1" if circumstance == "rocm" else None),
+        mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT=str(int("invariant" in circumstance))),
+        mock.patch(f"{moe}.expert_map_manager.init_aiter_topK_meta_data"),  # which needs a GPU
+        mock.patch("ep_plugin.engines.vllm.routed_experts.EngineLayer") as theirs,
+    ):
+        theirs.side_effect = lambda config, options, moe, reason, method: _raise(LoadError(reason))
+        try:
+            with worker.building(config):
+                FusedMoEFactory(4, 2, 128, 128, prefix="layers.1.experts", **arguments)
+        except LoadError as error:
+            return error.args[0]
+    return "ours"
+
+
+def _raise(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("experts", "circumstance", "outcome"),
+    [
+        ("auto", "", "ours"),
+        ("engine", "", "requested"),
+        ("auto", "per-tensor", "FP8 with weight_block_size None is not .* plugin's experts"),
+        ("auto", "gelu", "the plugin's lack activation gelu"),
+        ("auto", "rocm", "the plugin's are not measured on ROCm"),
+        ("plugin", "rocm", "ours"),
+        ("auto", "backend", "--moe-backend triton"),
+        ("plugin", "backend", "--moe-backend triton with the plugin's experts is not supported.*"),
+        ("auto", "invariant", "VLLM_BATCH_INVARIANT"),
+        ("plugin", "invariant", "VLLM_BATCH_INVARIANT with the plugin's experts, which choose.*"),
+        ("auto", "invariant-eplb", "VLLM_BATCH_INVARIANT with EPLB.*Remove --enable-eplb.*"),
+        ("engine", "gguf", '"experts": "engine" with a GGUF is not supported.*'),
+        ("engine", "fused", "fusing the shared experts .*AITER_FUSION_SHARED_EXPERTS=0.*"),
+    ],
+)
+def test_whose_experts_run_and_why(in_worker, experts, circumstance, outcome):
+    assert re.fullmatch(outcome, in_worker(chosen, experts, circumstance))
 
 
 def eplb_with_offloading(worker):

@@ -30,6 +30,8 @@ from ep_plugin.version import installed_version
 
 logger = logging.getLogger(__name__)
 
+_NOT_INVARIANT = "MORI's order of summing is not batch-invariant"
+
 Replan = Callable[[tuple[Plan, ...]], tuple[Plan, ...]]
 
 
@@ -57,10 +59,11 @@ def connect(
     deadline: Deadline,
     fp8_experts: bool = False,
     replan: Replan = tuple,
+    invariant: bool = False,
 ) -> Connection:
     """`ranks` is None where nothing is dispatched. `local_experts` are this rank's global ids, and
     `fp8_experts` says that they quantize their input to FP8. The tuner's `replan` may change the
-    plans that the load resolved."""
+    plans that the load resolved. With `invariant`, a token's sum may not depend on its rank."""
     gpu = describe(device)
     if ranks is None:
         name, reason = choose_transport(options.transport, shape, None, None)
@@ -86,7 +89,8 @@ def connect(
 
     no_mori = None
     if options.transport == "mori" or (options.transport == "auto" and topology.num_hosts > 1):
-        obstacle = why_no_mori(shape, topology, owners, device, options.allow_untested)
+        obstacle = _NOT_INVARIANT if invariant else None
+        obstacle = obstacle or why_no_mori(shape, topology, owners, device, options.allow_untested)
         no_mori = next(filter(None, ranks.share(obstacle)), None)
     name, reason = choose_transport(options.transport, shape, topology, no_mori)
     check_geometry_is_used(options.geometry, name, reason)

@@ -15,10 +15,12 @@ from ep_plugin.engines.vllm.lifecycle import Lifecycle
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.seam import same_engine
 from ep_plugin.engines.vllm.telemetry import Telemetry
-from ep_plugin.experts import Experts
+from ep_plugin.experts.engine import EngineExperts
 from ep_plugin.experts.tilings import Tuned
+from ep_plugin.experts.traits import AnyExperts, traits
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops import extension
+from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.self_check import self_check
 from ep_plugin.transports import Connection, Deadline, Shape, connect
@@ -54,6 +56,7 @@ class Runtime:
         )
         self._connections: dict[tuple[Shape, tuple[int, ...], bool], Connection] = {}
         self._checked: dict[object, tuple[Tuned, ...]] = {}
+        self._announced: set[object] = set()
         self._profile_checked = False
         self._reported: set[Choice] = set()
         self._telemetry: Telemetry | None = None
@@ -67,11 +70,11 @@ class Runtime:
             self._profile_checked = True
 
     def add_layer(
-        self, name: str, moe: Any, experts: Experts, dispatches: bool, weight_format: str
+        self, name: str, moe: Any, experts: AnyExperts, dispatches: bool, weights: str, reason: str
     ) -> tuple[RoutedLayer, tuple[Tuned, ...]]:
         """Called on all ranks in the same order, before vLLM sizes its KV cache. Also gives the
-        profile's tilings for these experts."""
-        device = experts.gate.data.device
+        profile's tilings for these experts. `weights` and `reason` are for the log."""
+        known = traits(experts)
         capacity = -(-moe.max_num_tokens // moe.sp_size)  # TP ranks share their engine's batch
         shape = Shape(
             moe.hidden_dim, moe.experts_per_token, moe.num_experts, capacity, moe.in_dtype
@@ -87,33 +90,31 @@ class Runtime:
                     "ep-plugin: with VLLM_KEEP_ALIVE_ON_ENGINE_DEATH, a lost rank will not end the "
                     "server. Unset it in production."
                 )
+        is_new = (key, weights) not in self._announced
+        if is_new and ranks is not None:
+            facts = {"vLLM's version": vllm.__version__, "weights": weights}
+            ranks.agree(facts | {"VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT})
         if key not in self._connections:
-            if ranks is not None:
-                ranks.agree({"vLLM's version": vllm.__version__, "weights": weight_format})
             connection = connect(
-                self._options, shape, device, ranks, list(held), self._deadline, fp8_experts
-            )
+                self._options, shape, known.device, ranks, list(held), self._deadline, fp8_experts,
+                invariant=envs.VLLM_BATCH_INVARIANT,
+            )  # fmt: skip
             self._connections[key] = connection
             if self._heartbeat is not None:
                 self._heartbeat.watch(connection.transport.progress, connection.transport.long_wait)
-            self._announce(connection, moe, experts, weight_format)
         connection = self._connections[key]
         transport = connection.transport
+        if is_new:
+            self._announced.add((key, weights))
+            self._announce(connection, moe, experts, weights, reason)
 
         number = re.search(r"\d+", name)
         index = int(number[0]) if number else 0
-        matrices = [(m.format, m.rows, m.cols) for m in (experts.gate, experts.up, experts.down)]
-        variant = (key, *matrices, experts.swiglu_limit is None)
+        variant = (key, known)
         choices: tuple[Choice, ...] = ()
         if variant not in self._checked:
             choices = self._choose(connection, moe, experts)
-            experts.compile(shape.dtype, shape.topk, capacity * moe.ep_size, transport.buffers())
-            self_check(index, experts, transport, ranks, replay=self.lifecycle.captures)
-            spans = [span for choice in choices for span in choice.tiles]
-            if self._options.profile is not None:
-                file = profile_path(self._options.profile)
-                prove_tiles(index, experts, spans, transport, ranks, file)
-            self._checked[variant] = tuple(as_tuned(s, connection.keys[0].ranks) for s in spans)
+            self._checked[variant] = self._prove(index, moe, experts, connection, ranks, choices)
 
         if self._telemetry is None:
             metrics = self._options.metrics_settings
@@ -121,7 +122,32 @@ class Runtime:
         self._telemetry.add_layer(index, experts, connection, choices)
         return RoutedLayer(index, transport, self._telemetry.timers), self._checked[variant]
 
-    def _choose(self, connection: Connection, moe: Any, experts: Experts) -> tuple[Choice, ...]:
+    def _prove(
+        self,
+        index: int,
+        moe: Any,
+        experts: AnyExperts,
+        connection: Connection,
+        ranks: Ranks | None,
+        choices: tuple[Choice, ...],
+    ) -> tuple[Tuned, ...]:
+        """Compiles the experts' kernels and checks the layer. Gives the tilings that passed."""
+        transport, replay = connection.transport, self.lifecycle.captures
+        shape, buffers = transport.shape, transport.buffers()
+        if isinstance(experts, EngineExperts):
+            size = 1 if ranks is None else ranks.size
+            experts.compile(shape.dtype, size, shape.capacity, buffers, shape.fp8)
+            self_check(index, experts, transport, ranks, replay, envs.VLLM_BATCH_INVARIANT)
+            return ()
+        experts.compile(shape.dtype, shape.topk, shape.capacity * moe.ep_size, buffers)
+        self_check(index, experts, transport, ranks, replay)
+        spans = [span for choice in choices for span in choice.tiles]
+        if self._options.profile is not None:
+            file = profile_path(self._options.profile)
+            prove_tiles(index, experts, spans, transport, ranks, file)
+        return tuple(as_tuned(span, connection.keys[0].ranks) for span in spans)
+
+    def _choose(self, connection: Connection, moe: Any, experts: AnyExperts) -> tuple[Choice, ...]:
         """Also says in the log what became of the profile."""
         profile, plans = connection.profile, connection.transport.plans
         choices = choose(self._options, connection.keys, plans, profile, expert_key(experts))
@@ -145,21 +171,23 @@ class Runtime:
         return Ranks(group.cpu_group, group.device_group, self._options.startup_timeout_s)
 
     def _announce(
-        self, connection: Connection, moe: Any, experts: Experts, weight_format: str
+        self, connection: Connection, moe: Any, experts: AnyExperts, weights: str, reason: str
     ) -> None:
         if moe.ep_rank or moe.tp_rank:
             return
-        gate = experts.gate
-        kernels = extension.load().BACKEND if gate.data.is_cuda else "reference"
+        known = traits(experts)
+        kernels = extension.load().BACKEND if known.device.type == "cuda" else "reference"
         logger.info(
-            "ep-plugin: %s experts=plugin (%s, %d of %d on each rank) kernels=%s (%s) "
+            "ep-plugin: %s experts=%s (%s, %d of %d on each rank%s) kernels=%s (%s) "
             "capacity=%d metrics=%s",
             connection,
-            weight_format,
-            gate.num_experts,
+            "engine" if isinstance(experts, EngineExperts) else "plugin",
+            weights,
+            known.num_local,
             moe.num_experts,
+            reason and f"; {reason}",
             kernels,
-            gate.device_info.arch,
+            describe(known.device).arch,
             connection.transport.shape.capacity,
             "on" if self._options.metrics_settings.enabled else "off",
         )

@@ -71,6 +71,14 @@ _SEAM: dict[str, str | None] = {
         "self param loaded_weight weight_name shard_id expert_id return_success"
     ),
     f"{_ROUTED_EXPERTS}.get_expert_weights": "self",
+    f"{_ROUTED_EXPERTS}.forward_modular": (
+        "self x topk_weights topk_ids shared_experts shared_experts_input"
+    ),
+    f"{_ROUTED_EXPERTS}._ensure_moe_quant_config_init": "self",
+    f"{_MOE}.config:FusedMoEConfig.require_decomposed_backend": None,
+    f"{_MOE}.runner.shared_experts:SharedExperts._determine_shared_experts_order": (
+        "self hidden_states"
+    ),
     f"{_EPLB}.build_initial_global_physical_to_logical_map": (
         "num_routed_experts num_redundant_experts"
     ),

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from vllm import envs
 from vllm.config import CompilationMode
+from vllm.config.kernel import MEGA_MOE_BACKENDS
 
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import routes
@@ -25,7 +26,7 @@ def refuse_any(*cases: tuple[object, str, str]) -> None:
 
 def check_engine(config: Any) -> None:
     parallel, device = config.parallel_config, config.device_config.device_type
-    offload = config.offload_config
+    offload, backend = config.offload_config, config.kernel_config.moe_backend
     refuse_any(
         (device not in ("cuda", "cpu"), f"device {device}", "Use a CUDA or ROCm GPU"),
         (
@@ -51,18 +52,23 @@ def check_engine(config: Any) -> None:
             "Remove --prefill-context-parallel-size",
         ),
         (
+            # These have a layout or a transport of their own.
+            backend in MEGA_MOE_BACKENDS or backend.startswith("batched_"),
+            f"--moe-backend {backend} behind the plugin's transport",
+            "Choose another",
+        ),
+        (
             parallel.all2all_backend not in _DEFAULT_ALL2ALL,
             f"--all2all-backend {parallel.all2all_backend} beside the plugin's own transport",
             "Remove it",
         ),
-        (
-            config.kernel_config.moe_backend != "auto",
-            f"--moe-backend {config.kernel_config.moe_backend} beside the plugin's own experts",
-            "Remove it",
-        ),
         (config.kernel_config.monokernel, "--monokernel", "Remove it"),
         (config.model_config.enable_sleep_mode, "sleep mode", "Remove --enable-sleep-mode"),
-        (envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT", "Unset it"),
+        (
+            envs.VLLM_BATCH_INVARIANT and parallel.enable_eplb,
+            "VLLM_BATCH_INVARIANT with EPLB, which changes the rank that sums an expert's result,",
+            "Remove --enable-eplb",
+        ),
         (
             device == "cpu" and config.compilation_config.mode != CompilationMode.NONE,
             "torch.compile on the CPU",
@@ -88,16 +94,7 @@ def check_sequence_parallelism(config: Any) -> None:
 
 
 def check_layer(layer: Any, moe: Any) -> None:
-    other_model = "Serve a DeepSeek V2, V3 or R1 model"
     refuse_any(
-        (moe.activation.value != "silu", f"activation {moe.activation.value}", other_model),
-        (
-            moe.swiglu_alpha not in (None, 1) or moe.swiglu_beta not in (None, 0),
-            "SwiGLU with alpha or beta",
-            other_model,
-        ),
-        (moe.has_bias, "an expert bias", other_model),
-        (layer.apply_router_weight_on_input, "a router weight on the input", other_model),
         (
             layer.expert_map_manager.num_fused_shared_experts,
             "fusing the shared experts into the routed ones",
@@ -109,6 +106,39 @@ def check_layer(layer: Any, moe: Any) -> None:
             f"Give each rank 1 to {MAX_LOCAL_EXPERTS}",
         ),
     )
+
+
+def what_our_experts_lack(layer: Any, moe: Any) -> str | None:
+    cases = (
+        (moe.activation.value != "silu", f"activation {moe.activation.value}"),
+        (
+            moe.swiglu_alpha not in (None, 1) or moe.swiglu_beta not in (None, 0),
+            "SwiGLU with alpha or beta",
+        ),
+        (moe.has_bias, "an expert bias"),
+        (layer.apply_router_weight_on_input, "a router weight on the input"),
+    )
+    return next((what for applies, what in cases if applies), None)
+
+
+def require_our_experts(config: Any, layer: Any, moe: Any, mend: str) -> None:
+    backend, lacking = config.kernel_config.moe_backend, what_our_experts_lack(layer, moe)
+    ours = "with the plugin's experts"
+    refuse_any(
+        (backend != "auto", f"--moe-backend {backend} {ours}", f"{mend}, or remove it"),
+        (
+            envs.VLLM_BATCH_INVARIANT,
+            f"VLLM_BATCH_INVARIANT {ours}, which choose kernels by batch size,",
+            f"{mend}, or unset it",
+        ),
+        (lacking, f"{lacking} {ours}", mend),
+    )
+
+
+def check_gguf(config: Any, options: Options, layer: Any, moe: Any) -> None:
+    """vllm-gguf-plugin's experts know neither an expert map nor masked ids."""
+    refuse_any((options.experts == "engine", '"experts": "engine" with a GGUF', 'Use "auto"'))
+    require_our_experts(config, layer, moe, "Serve a safetensors checkpoint")
 
 
 def check_placement(config: Any, layer: Any, moe: Any) -> None:

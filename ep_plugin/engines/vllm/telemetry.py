@@ -6,7 +6,7 @@ from typing import Any
 from ep_plugin.engines.vllm import seam
 from ep_plugin.engines.vllm.activity import Activity, current_step
 from ep_plugin.engines.vllm.stacks import caller
-from ep_plugin.experts import Experts
+from ep_plugin.experts.traits import AnyExperts, traits
 from ep_plugin.metrics.counters import layer_row
 from ep_plugin.metrics.exporter import Exporter
 from ep_plugin.metrics.page import Rank
@@ -22,10 +22,10 @@ class Telemetry:
     """Made with a worker's first MoE layer."""
 
     def __init__(
-        self, config: Any, metrics: Metrics, moe: Any, experts: Experts, activity: Activity
+        self, config: Any, metrics: Metrics, moe: Any, experts: AnyExperts, activity: Activity
     ) -> None:
         self._metrics, self._activity = metrics, activity
-        self._device = experts.gate.data.device
+        self._device = traits(experts).device
         # No layer has more local experts than the whole model has. A draft model might.
         self._per_expert = moe.num_experts * metrics.per_expert
         self.timers = Timers(self._device, metrics.enabled, self._per_expert)
@@ -46,7 +46,7 @@ class Telemetry:
         self._waits_for_warm_up = metrics.enabled and _after_warm_up(self._start)
 
     def add_layer(
-        self, index: int, experts: Experts, connection: Connection, choices: Sequence[Choice]
+        self, index: int, experts: AnyExperts, connection: Connection, choices: Sequence[Choice]
     ) -> None:
         if not self._metrics.enabled:
             return

@@ -68,7 +68,7 @@ class GgufExpertsMethod(PluginMethod):
         """Reads this rank's experts and no others, a few at a time."""
         every = range(self.moe.num_experts)
         places = every if layer.expert_map is None else layer.expert_map.tolist()
-        held = sorted(zip(places, self.initial_experts, strict=True))
+        held = sorted(zip(places, self.attachment.initial_experts, strict=True))
         local = [expert for place, expert in held if place >= 0]
         rank = self.moe.tp_rank
         for role, (rows, cols) in self._shapes.items():

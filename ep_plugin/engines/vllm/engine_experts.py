@@ -1,0 +1,198 @@
+"""vLLM's own expert kernels behind the plugin's transport.
+
+The layer keeps vLLM's method, because the loader goes by its class, and only it knows how to
+prepare its weights and call its kernel. The method's kernel is rebuilt so that it communicates
+with no one, and is then called on the rows that a dispatch delivers.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import envs
+from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.fused_moe import modular_kernel as mk
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
+    MoEPrepareAndFinalizeNoDPEPModular,
+)
+from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
+    UnquantizedFusedMoEMethod,
+)
+from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
+
+from ep_plugin.engines.vllm import deep_gemm
+from ep_plugin.engines.vllm.attachment import Attachment
+from ep_plugin.engines.vllm.declaration import declare_kernel
+from ep_plugin.engines.vllm.support import refuse_any
+from ep_plugin.errors import LoadError
+from ep_plugin.experts.engine import EngineExperts, Needs, rows_within_scratch
+from ep_plugin.ops.device import describe
+from ep_plugin.options import Options
+from ep_plugin.reference import FP8_BLOCK
+
+_CPU_EXPERTS = "vllm.model_executor.layers.fused_moe.experts.cpu_"  # which ignore the expert map
+_OTHER_BACKEND = "Choose another --moe-backend"
+
+
+class _InPlace(MoEPrepareAndFinalizeNoDPEPModular):
+    """Quantizes as vLLM does on one GPU, unless the wire has. It also tells the runner who sums."""
+
+    def __init__(self, output_is_reduced: bool) -> None:
+        super().__init__()
+        self._output_is_reduced = output_is_reduced
+        self.quantized: tuple[Tensor, Tensor] | None = None  # the input of the call under way
+
+    def output_is_reduced(self) -> bool:
+        return self._output_is_reduced
+
+    def topk_indices_dtype(self) -> torch.dtype:
+        return torch.int32
+
+    def supports_deferred_moe_finalize(self) -> bool:
+        return False
+
+    def prepare(self, *args: Any, **kwargs: Any) -> Any:
+        if self.quantized is None:
+            return super().prepare(*args, **kwargs)
+        return *self.quantized, None, None, None
+
+
+class EngineLayer:
+    _experts: EngineExperts | None = None  # once the weights are loaded
+
+    def __init__(
+        self, config: Any, options: Options, moe: Any, reason: str, make_method: Callable[[], Any]
+    ) -> None:
+        self.attachment = Attachment(config, options, moe)
+        self._config, self._moe, self._reason = config, moe, reason
+        self._in_place = _InPlace(output_is_reduced=self.attachment.dispatches)
+
+        # vLLM then passes over kernels that route for themselves, and those of one all-to-all.
+        moe.require_decomposed_backend = True
+        moe.moe_parallel_config.all2all_backend = "allgather_reducescatter"
+        try:
+            self.method = method = make_method()
+        except (NotImplementedError, ValueError) as error:
+            raise LoadError(
+                f"vLLM has no experts for this layer that can run behind the plugin's transport "
+                f"({error}). {_OTHER_BACKEND} or checkpoint, or leave the ep_plugin flag out."
+            ) from error
+        _refuse_monolithic(method, getattr(method, "experts_cls", None))
+        prepare_weights = method.process_weights_after_loading
+
+        def process_weights_after_loading(layer: Any) -> None:
+            prepare_weights(layer)  # which may build a new kernel, also when weights are reloaded
+            self._adopt(layer)
+
+        method.process_weights_after_loading = process_weights_after_loading
+
+    def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+        assert self._experts is not None
+        return self.attachment.run(self._experts, x, topk_weights, topk_ids)
+
+    def _adopt(self, layer: Any) -> None:
+        method, dispatches = self.method, self.attachment.dispatches
+        if method.moe_kernel is None:  # the method calls its kernels by itself
+            method.moe_kernel = declare_kernel(self._moe, output_is_reduced=dispatches)
+            kernels = None
+        elif self._experts is None or method.moe_kernel is not self._kernel:
+            kernels = method.moe_kernel.fused_experts
+            _refuse_monolithic(method, type(kernels))
+            method.moe_kernel = mk.FusedMoEKernel(self._in_place, kernels)
+        self._kernel = method.moe_kernel
+        if self._experts is not None:
+            return
+
+        layer._ensure_moe_quant_config_init()
+        self._experts = experts = self._describe(layer, kernels)
+        self._check(experts, kernels)
+        with set_forward_context(None, self._config):  # some kernels look for one
+            self.attachment.open(layer, experts, experts.name, self._reason)
+        if dispatches and deep_gemm.runs_in(kernels):
+            deep_gemm.mark_as_warm(layer)
+
+    def _describe(self, layer: Any, kernels: Any) -> EngineExperts:
+        method, moe = self.method, self._moe
+
+        def kernel(x: Tensor, weights: Tensor, ids: Tensor, scales: Tensor | None) -> Tensor:
+            if scales is not None:  # vLLM then takes only the shape and type of the result from x
+                self._in_place.quantized = (x, scales)
+                x = x.new_empty((), dtype=moe.in_dtype).expand(x.shape)
+            try:
+                result: Tensor = method.apply(
+                    layer=layer, x=x, topk_weights=weights, topk_ids=ids, shared_experts=None,
+                    shared_experts_input=None,
+                )  # fmt: skip
+            finally:
+                self._in_place.quantized = None
+            return result
+
+        device = torch.empty(0, device=moe.device).device
+        sizes = (moe.hidden_dim, moe.intermediate_size_per_partition, moe.experts_per_token)
+        chunk_rows = moe.max_num_tokens  # where nothing is dispatched, one call as in stock vLLM
+        if self.attachment.dispatches:
+            chunk_rows = rows_within_scratch(*sizes, moe.in_dtype.itemsize)
+        warms_up = self._config.kernel_config.enable_jit_warmup
+        if deep_gemm.runs_in(kernels):
+            warms_up = envs.VLLM_DEEP_GEMM_WARMUP != "skip"
+        names = [type(part).__name__ for part in (kernels, method) if part is not None]
+        return EngineExperts(
+            kernel, self._needs(layer, kernels, device), " of ".join(names),
+            not isinstance(method, UnquantizedFusedMoEMethod), device, moe.num_experts,
+            layer._expert_map,  # the public one may be AITER's mask
+            *sizes, chunk_rows, bool(warms_up),
+        )  # fmt: skip
+
+    def _needs(self, layer: Any, kernels: Any, device: torch.device) -> Needs:
+        if kernels is None:
+            return Needs(mixes_rows=True)
+        quant = kernels.quant_config
+        if type(kernels).__module__.startswith(_CPU_EXPERTS):
+            return Needs(local_ids=True)
+        as_in_stock = not self.attachment.dispatches and self.attachment.router_masks_padding(layer)
+        padded = kernels.activation_format() == mk.FusedMoEActivationFormat.PaddedStandard
+        scales_by_row = quant.block_shape is not None or quant.per_act_token_quant
+        scale_is_given = quant.a1_scale is not None or quant.a1_gscale is not None
+        fp8 = describe(device).fp8
+        takes_the_wire = (
+            quant.quant_dtype == fp8
+            and quant.block_shape is not None
+            and quant.block_shape[1] == FP8_BLOCK
+            and not (scale_is_given or quant.is_scale_transposed)
+            and not (kernels.expects_unquantized_inputs or layer.apply_router_weight_on_input)
+            and not is_deep_gemm_e8m0_used()  # then vLLM rounds its scales to powers of two
+        )
+        by_tensor = isinstance(quant.quant_dtype, torch.dtype) and not scales_by_row
+        return Needs(
+            takes_masked=padded or as_in_stock,
+            mixes_rows=by_tensor and not scale_is_given,
+            fp8_input=fp8 if takes_the_wire else None,
+        )
+
+    def _check(self, experts: EngineExperts, kernels: Any) -> None:
+        moe, method = self._moe, self.method
+        invariant = kernels is not None and kernels._supports_batch_invariance()
+        refuse_any(
+            (
+                moe.hidden_dim != moe.hidden_dim_unpadded
+                and (method.skip_forward_padding or method.has_unpadded_output),
+                f"{experts.name}, which pads a hidden size of {moe.hidden_dim_unpadded} itself,",
+                _OTHER_BACKEND,
+            ),
+            (
+                envs.VLLM_BATCH_INVARIANT and (experts.needs.mixes_rows or not invariant),
+                f"VLLM_BATCH_INVARIANT with {experts.name}, whose results depend on the batch,",
+                "Unset it",
+            ),
+        )
+
+
+def _refuse_monolithic(method: Any, kernels: Any) -> None:
+    if kernels is None:
+        return
+    name = f"{kernels.__name__} of {type(method).__name__}"
+    refuse_any(
+        (kernels.is_monolithic(), f"{name}, which routes for itself,", _OTHER_BACKEND),
+        (kernels.activation_format().is_batched, f"{name}, which is batched,", _OTHER_BACKEND),
+    )
