@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from ep_plugin.experts.matrix import ExpertMatrix
 
 FP8_BLOCK = 128
-FP8_MAX = 448.0
+FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)  # OCP's, and gfx942's
 FP8_MIN_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
 MXFP4_BLOCK = 32
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -53,7 +53,7 @@ def dequantize_mxfp4(data: Tensor, scales: Tensor) -> Tensor:
 
 def project(matrix: ExpertMatrix, expert: int, x: Tensor) -> Tensor:
     """x [n, cols] times one expert's matrix, as FP32 [n, rows]."""
-    x = round_to_fp8(x.float()) if matrix.format == "fp8_block" else x.float()
+    x = round_to_fp8(x, matrix.data.dtype) if matrix.format == "fp8_block" else x.float()
     return x @ matrix.dequantize(expert).T
 
 

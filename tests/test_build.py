@@ -85,10 +85,17 @@ def test_a_build_that_cannot_be_what_was_asked_fails(tmp_path, variables, messag
     [
         ("gfx942", "bfloat16", 64, r"v_mfma_f32_\w+_bf16"),
         ("gfx942", "float32", 64, r"v_mfma_f32_\w+_f32"),
+        ("gfx942", "fp8", 64, r"v_mfma_f32_\w+_fp8_fp8"),
         ("gfx950", "fp8", 160, r"v_mfma_\w+_(fp8_fp8|f8f6f4)"),
         ("gfx1151", "bfloat16", 64, r"v_wmma_f32_\w+_bf16"),
         ("gfx1201", "fp8", 64, r"v_wmma_f32_\w+_fp8_fp8"),
         ("sm_90", "fp8", 227, r"wgmma\S+e4m3"),
+        ("gfx942", "mxfp4", 64, r"v_mfma_f32_\w+_bf16"),
+        ("gfx950", "mxfp4", 64, r"v_mfma_f32_\w+_bf16"),
+        ("gfx1151", "mxfp4", 64, r"v_wmma_f32_\w+_bf16"),
+        ("gfx1201", "mxfp4", 64, r"v_wmma_f32_\w+_bf16"),
+        ("sm_80", "mxfp4", 99, r"mma.sync\S+bf16"),
+        ("sm_90", "mxfp4", 227, r"mma\S+bf16"),
         ("gfx942", "q4_k+q6_k", 64, r"v_mfma_f32_\w+_bf16"),
         ("gfx950", "q6_k+q8_0", 160, r"v_mfma_f32_\w+_bf16"),
         ("gfx1151", "q5_k+q4_0", 64, r"v_wmma_f32_\w+_bf16"),
@@ -105,3 +112,8 @@ def test_triton_kernels_compile_ahead_of_time(tmp_path, arch, kind, shared_kib, 
     assert (len(kernels) > len(matmuls)) == (kind == "fp8")
     assert all(kernel["shared"] <= shared_kib << 10 and not kernel["spills"] for kernel in kernels)
     assert all(re.search(instruction, " ".join(kernel["matrix"])) for kernel in matmuls), matmuls
+    if kind == "fp8":
+        encoding, most = ("f8E4M3FNUZ", 240) if arch == "gfx942" else ("f8E4M3FN", 448)
+        for kernel in kernels:
+            assert kernel["fp8_types"] == [encoding]
+            assert kernel in matmuls or pytest.approx(1 / most) in kernel["constants"]

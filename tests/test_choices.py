@@ -109,8 +109,8 @@ def test_geometry_that_nothing_would_use_is_refused():
 
 
 def test_fp8_by_architecture():
-    has = ["cpu", "sm_89", "sm_90", "sm_120", "gfx950", "gfx1201"]
-    lacks = ["sm_80", "gfx90a", "gfx942", "gfx1100", "gfx1151"]
+    has = ["cpu", "sm_89", "sm_90", "sm_120", "gfx942", "gfx950", "gfx1201"]
+    lacks = ["sm_80", "gfx90a", "gfx1100", "gfx1151"]
     assert [Device("", arch).why_no_fp8() for arch in has] == [None] * len(has)
     assert all(arch in Device("", arch).why_no_fp8() for arch in lacks)
 

@@ -50,6 +50,7 @@ def on(place, kind, dtype, family=None):
         on("cpu", BF16, BF16),
         on("cpu", FP32, FP32),
         on("cpu", "fp8", BF16),
+        on("cpu", "mxfp4", BF16),
         on("cpu", "q4_k", BF16),
         on("wave64", FP16, FP16, "triton"),
         on("wave64", "q5_k", FP16, "triton"),
@@ -60,6 +61,9 @@ def on(place, kind, dtype, family=None):
         on("gpu", FP16, FP16),
         on("gpu", FP32, FP32),
         on("gpu", "fp8", BF16),
+        on("gpu", "mxfp4", BF16),
+        on("gpu", "mxfp4", BF16, "triton"),
+        on("gpu", "mxfp4", FP16),
         on("gpu", "q4_0", FP32, "triton"),
         on("gpu", "q4_k", BF16, "triton"),
         on("gpu", "q4_k", BF16, "grouped"),
@@ -138,7 +142,7 @@ def test_a_nearly_idle_layer(case):
 
 
 def test_sizes_that_fill_no_tile(case):
-    hidden, inner = (224, 160) if case.kind in blocks.NAMES else (203, 137)
+    hidden, inner = (224, 160) if case.kind in (*blocks.NAMES, "mxfp4") else (203, 137)
     x, weights, ids = case.batch(9, topk=3, hidden=hidden)
     case.check(x, case.experts(hidden=hidden, inner=inner), weights, ids)
 
@@ -195,7 +199,15 @@ def test_random_routings(case, tokens, count, seed):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=gpu)])
 @pytest.mark.parametrize(
-    "kinds", [("fp8", BF16, FP32), (FP16, "fp8", "fp8"), (FP32, BF16, FP16)], ids=str
+    "kinds",
+    [
+        ("fp8", BF16, FP32),
+        (FP16, "fp8", "fp8"),
+        (FP32, BF16, FP16),
+        ("mxfp4", "fp8", "mxfp4"),
+        (BF16, "mxfp4", "fp8"),
+    ],
+    ids=str,
 )
 def test_the_three_formats_may_differ(device, kinds):
     matrices = [Case(device, kind, BF16).experts()[i] for i, kind in enumerate(kinds)]

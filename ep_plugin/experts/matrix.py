@@ -5,18 +5,18 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from ep_plugin.experts import gguf
+from ep_plugin.experts import fnuz, gguf
 from ep_plugin.ops import extension
 from ep_plugin.ops.device import describe
 from ep_plugin.ops.library import FLOAT_TYPES
 from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.packed import check_packed
 from ep_plugin.ops.pairs import MAX_LOCAL_EXPERTS
-from ep_plugin.reference import FP8_BLOCK, MXFP4_BLOCK, dequantize_mxfp4
+from ep_plugin.reference import FP8_BLOCK, FP8_TYPES, MXFP4_BLOCK, dequantize_mxfp4
 
 _DTYPES: dict[str, tuple[torch.dtype, ...]] = {
     "dense": FLOAT_TYPES,
-    "fp8_block": (torch.float8_e4m3fn,),
+    "fp8_block": FP8_TYPES,
     "mxfp4": (torch.uint8,),
     **dict.fromkeys(gguf.FORMATS, (torch.uint8,)),
 }
@@ -31,7 +31,8 @@ class ExpertMatrix:
 
     "dense": `data` is bfloat16, float16 or float32.
     "fp8_block": `data` is float8_e4m3fn, and `scales` float32 with one for each 128x128 block.
-    Activations are quantized to FP8 in groups of 128.
+    Activations are quantized to FP8 in groups of 128. On gfx942 both tensors are copied, as
+    float8_e4m3fnuz with doubled scales; data that has that type already is used as it is.
     "mxfp4": `data` is uint8 [experts, rows, cols / 2], two e2m1 codes a byte with the low nibble
     first, and `scales` e8m0 as uint8, one for each 32 columns. Activations are not quantized.
     "q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k": `data` is a GGUF tensor's bytes, uint8
@@ -52,6 +53,10 @@ class ExpertMatrix:
         self._describe(data, format, rows, cols, scales)
         if format in gguf.FORMATS:
             self.data = gguf.pack(data, format, cols)
+        elif self.scales is not None and fnuz.is_needed(data, self.device_info):
+            self.scales = self.scales.clone()
+            copy = data.detach().clone(memory_format=torch.contiguous_format)
+            self.data = fnuz.convert_in_place(copy, self.scales)
         else:
             self.data = (data if data.stride(2) == 1 else data.contiguous()).detach()
 
@@ -76,6 +81,11 @@ class ExpertMatrix:
         self.num_experts, self.rows, self.cols = len(data), rows, cols
         self.device_info = describe(data.device)
         self.scales = self._checked_scales(scales, data.device)
+        if data.dtype == fnuz.FNUZ and self.device_info.arch not in ("gfx942", "cpu"):
+            raise ValueError(
+                f"float8_e4m3fnuz is the FP8 of gfx942, and this GPU is {self.device_info.arch}; "
+                "pass the checkpoint's float8_e4m3fn"
+            )
         if data.is_cuda:
             extension.load()
 

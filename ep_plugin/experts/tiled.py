@@ -46,7 +46,7 @@ def weighted_pairs(
 
     inner = x.new_empty((num_pairs, gate.rows), dtype=dtype)
     inputs = _inputs_for(gate, x) if x_scales is None else (x, x_scales)
-    same_inputs = (gate.scales is None) == (up.scales is None)
+    same_inputs = (gate.format == "fp8_block") == (up.format == "fp8_block")
     up_x, up_x_scales = (None, None) if same_inputs else _inputs_for(up, x)
     grouped_matmul(
         *inputs, gate.data, gate.scales, gate.format,
@@ -74,7 +74,7 @@ def _inputs_for(
     """x as `matrix` multiplies it, and its scales."""
     if matrix.format != "fp8_block":
         return x, None
-    quantized = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    quantized = torch.empty_like(x, dtype=matrix.data.dtype)
     scales = x.new_empty((len(x), num_blocks(matrix.cols)), dtype=torch.float32)
     quantize_fp8(x, num_live, quantized, scales)
     return quantized, scales

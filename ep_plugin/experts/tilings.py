@@ -71,6 +71,12 @@ PORTABLE: dict[str, Table] = {
         (Tiling(64, 64, 128, 8, 2), Tiling(64, 128, 128, 8, 2)),
         (Tiling(64, 64, 128, 8, 2), Tiling(64, 128, 128, 8, 2)),
     ),
+    "mxfp4": (
+        (Tiling(16, 32, 128, 4, 2, 1), Tiling(16, 64, 128, 4, 2, 1)),
+        (Tiling(16, 32, 128, 4, 2, 1), Tiling(16, 64, 128, 4, 2, 1)),
+        (Tiling(64, 64, 64, 8, 2, 1), Tiling(64, 128, 64, 8, 2, 1)),
+        (Tiling(128, 64, 64, 8, 2, 1), Tiling(128, 128, 64, 8, 2, 1)),
+    ),
 }
 
 # RDNA3 repeats matrix operands across lanes, and would spill at the full depth. It has no FP8.
@@ -79,6 +85,7 @@ RDNA3: dict[str, Table] = {
         (first._replace(depth=first.depth // 2), second._replace(depth=second.depth // 2))
         for first, second in PORTABLE["dense"]
     ),
+    "mxfp4": (*PORTABLE["mxfp4"][:3], PORTABLE["mxfp4"][2]),
 }
 
 # For GPUs that csrc/mma.cu does not run on. Not tuned: chosen not to spill on any of AMD's.
@@ -100,9 +107,15 @@ def choose_tilings(
     if all(matrix.format in FORMATS for matrix in matrices):
         return GGUF[row]
     first = matrices[0]
-    native = torch.float8_e4m3fn if first.format == "fp8_block" else dtype
-    if native == torch.float32 or any(matrix.data.dtype != native for matrix in matrices):
+    if not all(m.format == first.format and _is_native(m, dtype) for m in matrices):
         return GENERAL, GENERAL
     arch = first.device_info.arch
     tables = HOPPER if arch == "sm_90" else RDNA3 if arch.startswith("gfx11") else PORTABLE
-    return tables[first.format][row]
+    return (PORTABLE | tables)[first.format][row]
+
+
+def _is_native(matrix: ExpertMatrix, dtype: torch.dtype) -> bool:
+    """Whether the product is taken in 16 bits or fewer."""
+    if matrix.format == "mxfp4":
+        return dtype == torch.bfloat16
+    return matrix.format == "fp8_block" or matrix.data.dtype == dtype != torch.float32

@@ -32,10 +32,8 @@ class Device:
 
     def why_no_fp8(self) -> str | None:
         """Why FP8-block experts cannot run here, or None if they can."""
-        if self.arch == "gfx942":
-            return "FP8 on gfx942 is not supported yet: it needs the FNUZ encoding"
-        if self.is_amd and not self.arch.startswith(("gfx95", "gfx12")):
-            return f"FP8 needs gfx950 or RDNA4 among AMD GPUs, and this one is {self.arch}"
+        if self.is_amd and not self.arch.startswith(("gfx942", "gfx95", "gfx12")):
+            return f"FP8 needs gfx942, gfx950 or RDNA4 among AMD GPUs, and this one is {self.arch}"
         if 0 < self.sm < 89:
             return f"FP8 needs sm_89 or later among NVIDIA GPUs, and this one is {self.arch}"
         return None

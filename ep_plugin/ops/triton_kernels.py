@@ -8,10 +8,11 @@ import triton.language as tl
 
 from ep_plugin import reference
 from ep_plugin.ops.triton_gguf import PANEL, load_step
+from ep_plugin.ops.triton_mxfp4 import load_mxfp4
 
 FP8_BLOCK = tl.constexpr(reference.FP8_BLOCK)
-FP8_INVERSE_MAX = tl.constexpr(1 / reference.FP8_MAX)
 FP8_MIN_AMAX = tl.constexpr(reference.FP8_MIN_AMAX)
+MXFP4_BLOCK = tl.constexpr(reference.MXFP4_BLOCK)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -23,6 +24,7 @@ def quantize_kernel(
     num_rows: tl.tensor,
     COLS: tl.constexpr,
     BLOCK_GROUPS: tl.constexpr,
+    INVERSE_MAX: tl.constexpr,  # of the encoding of `out`
 ) -> None:
     GROUPS: tl.constexpr = (COLS + FP8_BLOCK - 1) // FP8_BLOCK
     if num_live is not None:
@@ -39,8 +41,8 @@ def quantize_kernel(
         mask = mask & (cols < COLS)
 
     values = tl.load(x + offsets, mask=mask, other=0.0).to(tl.float32)
-    scale = tl.maximum(tl.max(tl.abs(values), axis=1), FP8_MIN_AMAX) * FP8_INVERSE_MAX
-    # No clamp: the largest quotient rounds to 448, and a NaN must stay one.
+    scale = tl.maximum(tl.max(tl.abs(values), axis=1), FP8_MIN_AMAX) * INVERSE_MAX
+    # No clamp: the largest quotient rounds to the largest code, and a NaN must stay one.
     quantized = tl.math.div_rn(values, scale[:, None])
     tl.store(out + offsets, quantized.to(out.dtype.element_ty), mask=mask)
     tl.store(scales + groups, scale, mask=live)
@@ -79,6 +81,18 @@ def _row_starts(
 
 
 @triton.jit
+def _scale_offsets(
+    matrix: tl.tensor, first_row: tl.tensor, rows: tl.tensor, COLS: tl.constexpr
+) -> tl.tensor:
+    """Within an expert's scales: of each row for MXFP4, and of the one block row for FP8."""
+    if matrix.dtype.element_ty == tl.uint8:
+        offsets = rows * (COLS // MXFP4_BLOCK)
+    else:
+        offsets = first_row // FP8_BLOCK * ((COLS + FP8_BLOCK - 1) // FP8_BLOCK)
+    return offsets
+
+
+@triton.jit
 def _accumulate(
     total: tl.tensor,
     x: tl.tensor,
@@ -101,6 +115,8 @@ def _accumulate(
             x = x.to(tl.bfloat16)
         STEPS: tl.constexpr = (COLS + BLOCK_K - 1) // BLOCK_K
         w = load_step(weight_rows, rows % PANEL, step, STEPS, BITS, SCALES, x.dtype)
+    elif weight_rows.dtype.element_ty == tl.uint8:
+        w = load_mxfp4(weight_rows, weight_scales + scale_offset, step, COLS, BLOCK_K, x.dtype)
     elif COLS % BLOCK_K != 0:
         w = tl.load(weight_rows[:, None] + cols[None, :], mask=(cols < COLS)[None, :], other=0.0)
     else:
@@ -112,7 +128,7 @@ def _accumulate(
     else:
         left, right = x, tl.trans(w)
 
-    if weight_scales is not None:
+    if weight_scales is not None and weight_rows.dtype.element_ty != tl.uint8:
         scale = x_scale * tl.load(weight_scales + scale_offset + step)
         total += tl.dot(left, right) * tl.expand_dims(scale, 0 if TRANSPOSED else 1)
     else:
@@ -122,8 +138,8 @@ def _accumulate(
 
 @triton.jit(do_not_specialize_on_alignment=["pair_weights"])
 def grouped_matmul_kernel(
-    # The matrix, or the gate, with its input. Scales are None unless the format is FP8, and the
-    # two constants, which are those of a packed.Layout, unless it is GGUF.
+    # The matrix, or the gate, with its input. The input has scales for FP8, and the matrix for FP8
+    # and for MXFP4, whose type is uint8. The two constants are a packed.Layout's, for GGUF.
     x: tl.tensor,
     x_scales: tl.tensor,
     w: tl.tensor,
@@ -173,15 +189,16 @@ def grouped_matmul_kernel(
     # Features past the edge read the last row again, and are not stored.
     read = features if ROWS % BLOCK_N == 0 else tl.minimum(features, ROWS - 1)
     STEPS: tl.constexpr = (COLS + BLOCK_K - 1) // BLOCK_K
-    scale_row = first_feature // FP8_BLOCK * STEPS  # FP8 has BLOCK_K = 128 and BLOCK_N <= 128
 
     w_rows = _row_starts(w + expert * w_expert_stride, w_row_stride, read, W_BITS)
-    w_scale_offset = expert * w_scales_expert_stride + scale_row
+    # FP8 has BLOCK_K = 128 and BLOCK_N <= 128.
+    w_scale_offset = expert * w_scales_expert_stride + _scale_offsets(w, first_feature, read, COLS)
     SHAPE: tl.constexpr = (BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N)
     total = tl.zeros(SHAPE, tl.float32)
     if up is not None:
         up_rows = _row_starts(up + expert * up_expert_stride, up_row_stride, read, UP_BITS)
-        up_scale_offset = expert * up_scales_expert_stride + scale_row
+        up_scale_offset = _scale_offsets(up, first_feature, read, COLS)
+        up_scale_offset += expert * up_scales_expert_stride
         up_total = tl.zeros(SHAPE, tl.float32)
 
     for step in range(STEPS):

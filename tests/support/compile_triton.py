@@ -8,6 +8,8 @@ The real launch code runs, so the kernels have the specializations that they hav
 import json
 import re
 import sys
+from subprocess import check_output
+from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -40,10 +42,23 @@ class CompileOnly:
         facts = dict(
             name=compiled.name,
             shared=compiled.metadata.shared,
-            spills=sum(map(int, re.findall(r"\.vgpr_spill_count:\s+(\d+)", text))),
+            spills=spills(compiled),
             matrix=sorted(set(re.findall(r"\b(?:v_mfma|v_wmma|wgmma.mma|mma.sync)[\w.]*", text))),
+            fp8_types=sorted(set(re.findall(r"\bf8E\w+", compiled.asm["ttir"]))),
+            constants=[*map(float, re.findall(r"dense<(\S+)> : \S+xf32>", compiled.asm["ttir"]))],
         )
         print(json.dumps(facts), flush=True)
+
+
+def spills(compiled):
+    """Registers on AMD, and bytes of stack on NVIDIA."""
+    if "amdgcn" in compiled.asm:
+        return int(re.search(r"\.vgpr_spill_count:\s+(\d+)", compiled.asm["amdgcn"])[1])
+    with NamedTemporaryFile() as file:
+        file.write(compiled.asm["cubin"])
+        file.flush()
+        usage = check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name])
+    return int(re.search(rb"STACK:(\d+)", usage)[1])
 
 
 def make(kind, rows, cols):
@@ -51,6 +66,9 @@ def make(kind, rows, cols):
         kind = "q5_0" if cols % gguf.FORMATS[kind].block else kind
         data = torch.empty(EXPERTS, *LAYOUTS[kind].shape(rows, cols), dtype=torch.uint8)
         return ExpertMatrix.from_packed(data, kind, rows, cols)
+    if kind == "mxfp4":
+        data, scales = (torch.empty(EXPERTS, rows, cols // n, dtype=torch.uint8) for n in (2, 32))
+        return ExpertMatrix(data, kind, scales)
     if kind != "fp8":
         return ExpertMatrix(torch.empty(EXPERTS, rows, cols, dtype=getattr(torch, kind)))
     data = torch.empty(EXPERTS, rows, cols, dtype=torch.float8_e4m3fn)
@@ -77,10 +95,11 @@ def main(arch, *kinds):
     for kind in kinds:
         first, _, second = kind.partition("+")
         gate, down = make(first, INNER, HIDDEN), make(second or first, HIDDEN, INNER)
+        limit = 10.0 if kind == "mxfp4" else None  # as in the models that have these formats
         for tokens in token_counts_for_every_kernel(TOPK, EXPERTS, 4096):
             x = torch.empty(tokens, HIDDEN, dtype=torch.bfloat16)
             ids = torch.zeros(tokens, TOPK, dtype=torch.int32)
-            fused_moe(x, gate, gate, down, torch.empty(ids.shape), ids)
+            fused_moe(x, gate, gate, down, torch.empty(ids.shape), ids, swiglu_limit=limit)
         fused_moe(x, gate, gate, down, torch.empty(ids.shape), ids, swiglu_limit=10.0)
         mul_mat_id(gate, x, ids)
 

@@ -9,6 +9,7 @@ from support import blocks
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2, "fp8": 0.08}
 # So is GGUF: Q8_1 costs about 0.005 in one product and 0.013 in a layer.
 TOLERANCE |= dict.fromkeys(("gguf", *blocks.NAMES), 0.03)
+TOLERANCE["mxfp4"] = TOLERANCE[torch.bfloat16]
 
 
 def generator(seed):
@@ -16,7 +17,7 @@ def generator(seed):
 
 
 def random_matrix(experts, rows, cols, kind, seed, device="cpu"):
-    """`kind` is a dtype, "fp8" or a GGUF format. FP8 blocks get scales up to 4x apart."""
+    """`kind` is a dtype, "fp8", "mxfp4" or a GGUF format. Scales are up to 4x apart."""
     if kind in blocks.NAMES:
         format = blocks.fitting(kind, cols)
         data = blocks.random_bytes(format, experts, rows, cols, seed)
@@ -24,6 +25,11 @@ def random_matrix(experts, rows, cols, kind, seed, device="cpu"):
         matrix.file_bytes = data
         return matrix
     rng = generator(seed)
+    if kind == "mxfp4":
+        data = torch.randint(256, (experts, rows, cols // 2), generator=rng, dtype=torch.uint8)
+        scales = torch.randint(3, (experts, rows, cols // 32), generator=rng, dtype=torch.uint8)
+        scales += 124 - cols.bit_length() // 2
+        return ExpertMatrix(data.to(device), "mxfp4", scales.to(device))
     data = torch.randn(experts, rows, cols, generator=rng)
     if kind != "fp8":
         return ExpertMatrix((data / cols**0.5).to(device, kind))
@@ -59,7 +65,19 @@ def through_fp8(x, encoding):
     return (codes.float() * scales[:, torch.arange(x.shape[1]) // 128]).to(x.device, x.dtype)
 
 
+def decode_mxfp4(data, scales):
+    """From the fields that the OCP's MX specification gives a code and a scale."""
+    cols = torch.arange(2 * data.shape[-1])
+    codes = data.cpu().long()[..., cols // 2] // 16 ** (cols % 2) % 16
+    sign, exponent, half = 1 - 2 * (codes // 8), codes // 2 % 4, (codes % 2).double() / 2
+    values = sign * torch.where(exponent == 0, half, (1 + half) * 2.0 ** (exponent - 1))
+    powers = scales.cpu().double()[..., cols // 32]
+    return torch.where(powers == 255, torch.nan, values * 2.0 ** (powers - 127))
+
+
 def dense(matrix):
+    if matrix.format == "mxfp4":
+        return decode_mxfp4(matrix.data, matrix.scales)
     if matrix.format in blocks.NAMES:
         return blocks.dequantize(matrix.file_bytes, matrix.format).double()
     data = matrix.data.cpu().float().double()

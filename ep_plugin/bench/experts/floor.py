@@ -29,7 +29,7 @@ class Rates(NamedTuple):
         a, b = torch.randn((2, _SIDE, _SIDE), dtype=torch.bfloat16, device=device)
         multiply: Callable[[], Tensor] = partial(torch.mm, a, b.T)
         if format == "fp8":
-            a, b, one = a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), source.new_ones(())
+            a, b, one = a.to(describe(device).fp8), b.to(describe(device).fp8), source.new_ones(())
             multiply = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)
         elif format in GGUF and describe(device).has_int8_mma:
             a, b = (a * 16).to(torch.int8), (b * 16).to(torch.int8)

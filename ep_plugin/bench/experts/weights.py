@@ -14,7 +14,7 @@ from ep_plugin.bench.experts.formats import GGUF, IN_PROFILES, check_format
 from ep_plugin.bench.experts.memory import usable_bytes
 from ep_plugin.bench.models import Model
 from ep_plugin.bench.routings import place_experts, seed_of
-from ep_plugin.experts import ExpertMatrix, Experts, gguf, routes
+from ep_plugin.experts import ExpertMatrix, Experts, fnuz, gguf, routes
 from ep_plugin.ops.device import describe
 from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.packed import PANEL
@@ -111,6 +111,8 @@ class Share:
             elif format in ("fp8", "mxfp4"):
                 make = _scales if format == "fp8" else _exponents
                 scales.append(make(len(held), parts * rows, cols, random))
+                if fnuz.is_needed(stored[-1], describe(device)):  # for the peers too
+                    stored[-1] = fnuz.convert_in_place(stored[-1], scales[-1])
                 both = zip(stored[-1].chunk(parts, 1), scales[-1].chunk(parts, 1), strict=True)
                 matrices += [ExpertMatrix(w, IN_PROFILES.get(format, format), s) for w, s in both]
             else:
