@@ -30,6 +30,8 @@ from ep_plugin.transports.ranks import Ranks
 
 # Of a row's L2 norm. BF16 costs about 0.005, and Q8_1 or FP8 activations about 0.02.
 DENSE_TOLERANCE, QUANTIZED_TOLERANCE = 0.03, 0.08
+# An engine's kernel may scale by the whole batch, or choose its activations' format by its size.
+ENGINE_QUANTIZED_TOLERANCE = 0.2
 ECHO_TOLERANCE = 0.008  # of each value: two roundings to BF16
 MASKED_EVERY = 7  # rows
 CHUNK_ROWS = 1024  # in FP32 at once
@@ -146,7 +148,9 @@ class Trial:
         return transport.combine(got)
 
     def _judge(self, got: Tensor, rows: Rows) -> str | None:
-        tolerance = QUANTIZED_TOLERANCE if traits(self.experts).quantized else DENSE_TOLERANCE
+        theirs = isinstance(self.experts, EngineExperts)
+        quantized = ENGINE_QUANTIZED_TOLERANCE if theirs else QUANTIZED_TOLERANCE
+        tolerance = quantized if traits(self.experts).quantized else DENSE_TOLERANCE
         underflow = torch.finfo(got.dtype).tiny * got.shape[1] ** 0.5
         error, size = (got - rows.result).norm(dim=1), rows.result.norm(dim=1)
         for row in (~(error <= tolerance * size + underflow)).nonzero()[:1, 0].tolist():

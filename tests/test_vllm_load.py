@@ -3,6 +3,7 @@
 import os
 import re
 from functools import reduce
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -175,6 +176,26 @@ def _raise(error):
 )
 def test_whose_experts_run_and_why(in_worker, experts, circumstance, outcome):
     assert re.fullmatch(outcome, in_worker(chosen, experts, circumstance))
+
+
+def workspace_for_r1(worker):
+    """By the sizes that vLLM's own Triton and Marlin experts ask for."""
+    from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+    from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+
+    from ep_plugin.experts import engine
+
+    rows = engine.row_counts(16, 8192, engine.rows_within_scratch(7168, 2048, 8, 2))[0]
+    for kind, inner in ((TritonExperts, 4096), (MarlinExperts, 2048)):
+        kernels = SimpleNamespace(adjust_N_for_activation=kind.adjust_N_for_activation)
+        arguments = (rows, inner, 7168, 8, 256, 16, None, MoEActivation.SILU)
+        shapes = kind.workspace_shapes(kernels, *arguments)
+        assert 1e9 < 2 * sum(torch.Size(shape).numel() for shape in shapes) < 1.5e9
+
+
+def test_vllms_workspace_for_r1_on_16_ranks_is_bounded(in_worker):
+    in_worker(workspace_for_r1)
 
 
 def eplb_with_offloading(worker):

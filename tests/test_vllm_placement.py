@@ -120,7 +120,8 @@ def build(worker, config, layers, quant_config=None, **arguments):
                 num_redundant_experts=parallel.eplb_config.num_redundant_experts, **arguments,
             )  # fmt: skip
             layer = runner.routed_experts
-            assert type(layer.quant_method).__module__.startswith("ep_plugin")
+            theirs = config.additional_config["ep_plugin"].get("experts") == "engine"
+            assert type(layer.quant_method).__module__.startswith("vllm" if theirs else "ep_plugin")
             poison(layer)
             if matrices[0].format in blocks.NAMES:
                 layer.quant_method.load(layer)
@@ -251,9 +252,12 @@ def move(state, placement):
     state._commit_eplb_maps(new)
 
 
-def moved(worker, experts, kind, folder, captured):
+def moved(worker, experts, kind, folder, captured, whose="auto"):
     redundant = len(MOVES[experts][0][0]) - experts
-    config, layers = balance(worker.config({}), redundant), random_layers(experts, kind)
+    config, layers = (
+        balance(worker.config({"experts": whose}), redundant),
+        random_layers(experts, kind),
+    )
     quant_config = quantization(kind, layers, folder / f"{worker.rank}.gguf")
     runners = build(worker, config, layers, quant_config)
     state = start_eplb(worker, config, runners)
@@ -279,6 +283,10 @@ def moved(worker, experts, kind, folder, captured):
 @pytest.mark.parametrize("kind", [BF16, "fp8", "gguf"], ids=str)
 def test_moving_experts_changes_no_output(workers, tmp_path, kind, experts):
     workers.run(moved, experts, kind, tmp_path, False)
+
+
+def test_moving_vllms_own_experts_changes_no_output(workers, tmp_path):
+    workers.run(moved, 5, BF16, tmp_path, False, "engine")
 
 
 @pytest.mark.gpu

@@ -137,9 +137,11 @@ class EngineLayer:
         if deep_gemm.runs_in(kernels):
             warms_up = envs.VLLM_DEEP_GEMM_WARMUP != "skip"
         names = [type(part).__name__ for part in (kernels, method) if part is not None]
+        plain = isinstance(method, UnquantizedFusedMoEMethod)
+        quantized = not plain or (kernels is not None and kernels.quant_dtype is not None)
         return EngineExperts(
-            kernel, self._needs(layer, kernels, device), " of ".join(names),
-            not isinstance(method, UnquantizedFusedMoEMethod), device, moe.num_experts,
+            kernel, self._needs(layer, kernels, device), " of ".join(names), quantized, device,
+            moe.num_experts,
             layer._expert_map,  # the public one may be AITER's mask
             *sizes, chunk_rows, bool(warms_up),
         )  # fmt: skip
