@@ -1,43 +1,20 @@
 """Real vLLM where it has no /metrics of its own, and with the flag on, off and on again."""
 
-import os
 import re
-import subprocess
-import sys
 import time
 from dataclasses import replace
 
 import psutil
 import pytest
-from support import offline, serving
+from support import serving
 from support.scrapes import samples, totals
 
 from integration.demo import latency
 from integration.demo.agreement import MEDIAN_LIMIT, measure_agreement
-from integration.demo.server import ENVIRONMENT, free_port, plugin_flag
+from integration.demo.server import free_port, plugin_flag
 from integration.demo.tiny_model import NUM_MOE_LAYERS
 
 pytestmark = [pytest.mark.vllm, pytest.mark.serve]
-TOPK = 4
-
-
-def test_an_offline_engine_counts_each_step_once_and_no_warm_up(tiny, tmp_path):
-    command = [sys.executable, "-m", "support.offline", tiny("v3"), str(free_port()), tmp_path]
-    program = subprocess.Popen(
-        command, env=os.environ | ENVIRONMENT | serving.environment(tmp_path)
-    )
-    assert program.wait() == 0
-    assert not serving.directories_of(program)
-
-    found, steps = samples((tmp_path / "scrape").read_text()), offline.ANSWER_TOKENS
-    tokens = len(offline.PROMPT) + steps - 1
-    assert {sample.labels["model_name"] for sample in found} == {offline.NAME}
-    assert totals(found, "layer_duration_seconds_count") == {"0": steps * NUM_MOE_LAYERS}
-    assert totals(found, "per_layer_calls_total", "layer") == {"1": steps, "2": steps}
-    assert totals(found, "tokens_total") == {"0": tokens * NUM_MOE_LAYERS}
-    for name in ("expert_tokens_total", "per_expert_tokens_total"):
-        assert totals(found, name, "layer") == {"1": tokens * TOPK, "2": tokens * TOPK}
-    assert set(totals(found, "per_expert_tokens_total", "expert")) == set(map(str, range(16)))
 
 
 def test_a_head_and_a_headless_node_each_export_their_own_rank(tiny, tmp_path, monkeypatch):

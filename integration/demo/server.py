@@ -45,6 +45,11 @@ class ServerError(RuntimeError):
     pass
 
 
+def small_engine() -> list[str]:
+    """vLLM's flags for a tiny model on this machine."""
+    return _SMALL + ([] if torch.cuda.is_available() else _ON_CPU)
+
+
 def plugin_flag(**options: object) -> list[str]:
     return ["--additional-config", json.dumps({"ep_plugin": options})]
 
@@ -145,8 +150,7 @@ def serve(
     port = free_port()
     # The `vllm` on the PATH may belong to another Python, which does not have this checkout.
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
-    command += ["--host=127.0.0.1", f"--port={port}", *_SMALL]
-    command += [*([] if torch.cuda.is_available() else _ON_CPU), *arguments]
+    command += ["--host=127.0.0.1", f"--port={port}", *small_engine(), *arguments]
     with log.open("w") as output:
         process = subprocess.Popen(
             command,
