@@ -198,3 +198,16 @@ def test_geometry_that_cannot_be_resident_is_refused(kernel_device):
         load((most + 1, 8))
     with pytest.raises(LoadError, match="at once for each of the 2 ranks on it"):
         load((most, 8), ranks_per_gpu=2)
+
+
+def test_a_launch_that_fails_raises_at_its_call_and_spoils_no_later_one(kernel_device, monkeypatch):
+    shape, owners = Shape(8, 1, 2, 4, BF16), [0, 1]
+    batches = batches_of(shape, [4, 4], 0, kernel_device)
+    monkeypatch.setattr("ep_plugin.transports.peer._check_launch", lambda *_: None)
+    with (
+        linked(kernel_device, shape, 2, owners, launch=(1, 33)) as (too_wide, _),
+        pytest.raises(RuntimeError, match="launch"),
+    ):
+        too_wide.dispatch(*batches[0], Step(0, 4), stages=SEND)
+    with linked(kernel_device, shape, 2, owners) as transports:
+        exchange(transports, owners, batches, 4)

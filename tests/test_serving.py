@@ -1,6 +1,7 @@
 """Real `vllm serve` against transformers: on the GPU with graphs, or else on vLLM's CPU build."""
 
 import pickle
+from unittest import mock
 
 import pytest
 import torch
@@ -26,8 +27,9 @@ REFERENCE = {"fp8": "fp8-dequantized", "mtp": "v3"}
 
 @pytest.fixture
 def served(tiny, tmp_path):
-    def serve(model, arguments, folder=tmp_path):
-        return serving.run(tiny(model), tiny(REFERENCE.get(model, model)), arguments, folder)
+    def serve(model, arguments, folder=tmp_path, many_lengths=False):
+        reference = tiny(REFERENCE.get(model, model))
+        return serving.run(tiny(model), reference, arguments, folder, many_lengths)
 
     return serve
 
@@ -146,7 +148,7 @@ def test_serving_agrees_with_transformers(
 ):
     if "profile" in options:
         options = options | {"profile": write_profile(tmp_path / "mine.json")}
-    run = served(model, arguments + plugin_flag(**options))
+    run = served(model, arguments + plugin_flag(**options), many_lengths=ON_GPU)
     baseline = stock("v3" if model == "mtp" else model).gaps
     assert not disagreements(run.gaps, baseline, fp8=model == "fp8")
     assert run.lone.median <= max(baseline["decode"].p90, 1e-4)  # too few tokens for a close limit
@@ -157,6 +159,8 @@ def test_serving_agrees_with_transformers(
     assert ("wire=fp8" in line) == (model == "fp8" and transport != "local")
     assert ("family=ht" in line) == ("ll_max_tokens" in options and transport == "peer")
     assert ("Graph capturing finished" in run.log) == ON_GPU
+    if ON_GPU:  # serving.run() has seen that it reported no kernel of ours
+        assert "Kernel JIT monitor activated" in run.log
 
     # One request keeps one engine busy, yet every rank takes part in each of its steps.
     phases = ["experts"] if transport == "local" else ["dispatch", "experts", "combine"]
@@ -192,6 +196,17 @@ def test_a_planted_fault_fails_every_limit(served, stock, fault, arguments):
     plant = f"--worker-extension-cls=support.sabotage.{fault}"
     run = served("v3", [*arguments, plant, *plugin_flag()])
     assert len(disagreements(run.gaps, stock("v3").gaps)) == 4
+
+
+def test_a_kernel_of_ours_that_compiles_late_is_found_in_the_log():
+    from vllm.utils import jit_monitor
+
+    log = []
+    with mock.patch.object(jit_monitor, "logger") as logger:
+        logger.warning_once = lambda message, *values: log.append(message % values)
+        for name in ("grouped_matmul_kernel", "fused_moe_kernel"):
+            jit_monitor._log_triton_jit_compile(name, {})
+    assert serving.compiled_while_serving("\n".join(log)) == {"grouped_matmul_kernel"}
 
 
 def test_a_bad_option_stops_the_server(tiny, tmp_path):

@@ -1,12 +1,15 @@
 """Serves a tiny model with real vLLM, and keeps what the tests judge."""
 
 import os
+import re
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
+import ep_plugin
 from integration.demo import latency
 from integration.demo.agreement import MEDIAN_LIMIT, measure_agreement
 from integration.demo.server import serve
@@ -61,10 +64,32 @@ class Run:
     log: str
 
 
-def run(model, reference, arguments, folder):
+def ask_many_lengths(server):
+    """Steps of each small size, of sizes around each power of two, and of a full batch."""
+    lengths = {*range(1, 20), *(2**n + d for n in (5, 6, 7) for d in (-1, 0, 1)), 100, 200, 255}
+    for length in sorted(lengths):
+        server.complete(list(range(length)), 1)
+    with ThreadPoolExecutor(6) as pool:
+        for length in (60, 129, 250):
+            list(pool.map(server.complete, [list(range(length))] * 6, [1] * 6))
+
+
+def compiled_while_serving(log):
+    """Those of our Triton kernels that vLLM's monitor, which starts after the warm-up, reported."""
+    ours = {
+        name
+        for source in Path(ep_plugin.__file__).parent.rglob("*.py")
+        for name in re.findall(r"^@triton\.jit.*?^def (\w+)", source.read_text(), re.M | re.S)
+    }
+    return ours & set(re.findall(r"JIT compilation during inference: (?:\w+\.)*(\w+)", log))
+
+
+def run(model, reference, arguments, folder, many_lengths=False):
     with start(model, arguments, folder) as server:
         first_scrape = server.get("/metrics")
         gaps = measure_agreement(server, reference)
+        if many_lengths:
+            ask_many_lengths(server)
         before = latency.settled(server)
         lone = measure_agreement(server, reference, lengths=[3])["decode"]
         after = latency.settled(server)
@@ -72,7 +97,9 @@ def run(model, reference, arguments, folder):
         stop_and_see_no_directory_left(server)
     counts = {key: after[key].since(before[key]).count for key in after}
     print(gaps, lone, counts)
-    return Run(gaps, lone, counts, first_scrape, scrape, server.log.read_text())
+    log = server.log.read_text()
+    assert not compiled_while_serving(log)
+    return Run(gaps, lone, counts, first_scrape, scrape, log)
 
 
 def disagreements(gaps, stock, fp8=False):
