@@ -53,7 +53,7 @@ def check_engine(config: Any) -> None:
         ),
         (
             # These have a layout or a transport of their own.
-            backend in MEGA_MOE_BACKENDS or backend.startswith("batched_"),
+            backend in (*MEGA_MOE_BACKENDS, "aiter_mega_moe") or backend.startswith("batched_"),
             f"--moe-backend {backend} behind the plugin's transport",
             "Choose another",
         ),
@@ -82,10 +82,12 @@ def check_engine(config: Any) -> None:
 
 def check_sequence_parallelism(config: Any) -> None:
     """vLLM's DeepSeek tells by the row count whether a batch is split over the TP ranks, and so
-    gives wrong tokens for a batch of one. Compiled, it keeps the branch of a larger batch."""
+    gives wrong tokens for a batch of one. Compiled, it keeps the branch of a larger batch.
+    V4 is never compiled on CUDA, and has no such fault."""
     refuse_any(
         (
             config.parallel_config.use_sequence_parallel_moe
+            and config.model_config.hf_text_config.model_type != "deepseek_v4"
             and config.compilation_config.mode != CompilationMode.VLLM_COMPILE,
             "DP with TP without torch.compile, where vLLM gets a step of one token wrong,",
             "Use only one of -dp and -tp, or on a GPU remove --enforce-eager and -cc.mode",
