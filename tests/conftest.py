@@ -143,6 +143,18 @@ def tiny(made_once):
 
 
 @pytest.fixture(scope="session")
+def tiny_v4(made_once):
+    """tiny_v4(name) is the folder of flash or base, or of either + -dequantized."""
+    from integration.demo.tiny_v4 import write_v4
+
+    def write(folder):
+        for name, expert_dtype in (("flash", "fp4"), ("base", "fp8")):
+            write_v4(folder / name, folder / f"{name}-dequantized", expert_dtype)
+
+    return made_once("v4", write).joinpath
+
+
+@pytest.fixture(scope="session")
 def tiny_gguf(made_once):
     """tiny_gguf(name) is the folder that support.gguf_files.make() fills: v3, v2-lite, small (a V3
     with five experts) or old (a small V2-Lite with attn_kv_b in one piece)."""

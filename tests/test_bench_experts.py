@@ -14,7 +14,7 @@ from ep_plugin.bench.experts.exact import Exact
 from ep_plugin.bench.experts.floor import Rates
 from ep_plugin.bench.experts.report import Request
 from ep_plugin.bench.experts.weights import Share
-from ep_plugin.bench.models import PRESETS, Model
+from ep_plugin.bench.models import PRESETS, Model, find_model
 from ep_plugin.bench.workload import Workload
 from ep_plugin.cli.app import app
 from ep_plugin.experts import ExpertMatrix, gguf
@@ -97,6 +97,24 @@ def test_shares_that_cannot_be_made(monkeypatch):
         Share(SMALL, "bf16", 9)
     with pytest.raises(InputError, match="q6_k needs a hidden size that is a multiple of 256"):
         Share(Model("narrow", 128, 8, 2, 128), "q6_k", 1)
+
+
+@pytest.mark.parametrize(
+    ("config", "format"),
+    [
+        ({"model_type": "deepseek_v4", "expert_dtype": "fp4"}, "mxfp4"),
+        ({"model_type": "deepseek_v4"}, "mxfp4"),
+        ({"model_type": "deepseek_v4", "expert_dtype": "fp8"}, "fp8"),
+        ({"model_type": "deepseek_v4", "quantization_config": None}, "bf16"),
+        ({"model_type": "deepseek_v3"}, "fp8"),
+    ],
+)
+def test_the_default_format_is_the_models(small, tmp_path, config, format):
+    path = tmp_path / "config.json"
+    fp8 = {"quantization_config": {"quant_method": "fp8"}}
+    path.write_text(json.dumps(json.loads(path.read_text()) | fp8 | config))
+    assert formats.default_format(find_model(str(tmp_path))) == format
+    assert {formats.default_format(PRESETS[name]) for name in ("v4-flash", "v4-pro")} == {"mxfp4"}
 
 
 def test_all_gguf_formats_are_offered():
@@ -215,6 +233,8 @@ def test_beside_the_peers_on_the_gpu():
         "q4_k": {"vllm-gguf-plugin"},
     }
     for (format, _), row in rows.items():
-        assert {*row["peers"], *row["absent_peers"]} == names[format]
+        aiter = {"AiterExperts"} if torch.version.hip and format != "q4_k" else set()
+        assert {*row["peers"], *row["absent_peers"]} == names[format] | aiter
+        assert format != "mxfp4" or torch.version.hip or "MarlinExperts" in row["peers"]
         assert row["errors"].keys() == row["peers"].keys()
         assert row["floor"]["us"] == max(row["floor"]["bytes_us"], row["floor"]["flops_us"]) > 0

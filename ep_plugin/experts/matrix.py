@@ -43,6 +43,9 @@ class ExpertMatrix:
     are repacked into a new `self.data`, and no reference to the given tensor is kept.
     """
 
+    data: Tensor
+    scales: Tensor | None
+
     def __init__(self, data: Tensor, format: str = "dense", scales: Tensor | None = None) -> None:
         _check_data(data, format)
         rows, cols = data.shape[1:]

@@ -92,7 +92,7 @@ def write_with_mtp(source: Path, folder: Path) -> None:
     _derive(source, folder, tensors, num_nextn_predict_layers=1)
 
 
-def _write(model_class: Any, config: Any, folder: Path) -> None:
+def write_tokenizer(folder: Path) -> None:
     symbols = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<s>", "</s>"]
     tokenizer = Tokenizer(models.BPE({symbol: i for i, symbol in enumerate(symbols)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -100,6 +100,10 @@ def _write(model_class: Any, config: Any, folder: Path) -> None:
     transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>"
     ).save_pretrained(folder)
+
+
+def _write(model_class: Any, config: Any, folder: Path) -> None:
+    write_tokenizer(folder)
     transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     model_class(config).to(torch.bfloat16).save_pretrained(folder)

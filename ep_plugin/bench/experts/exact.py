@@ -15,7 +15,8 @@ MAX_ROWS = 512
 
 # Relative L2. FP8 activations alone cost about 0.04, and GGUF's Q8_1 ones 0.013.
 TOLERANCES = {"bf16": 0.01, "fp8": 0.06, "mxfp4": 0.01, **dict.fromkeys(GGUF, 0.02)}
-GGUF_PEER_TOLERANCE = 0.1
+# AITER gives MXFP4 weights FP8 activations.
+PEER_TOLERANCES = TOLERANCES | {"mxfp4": TOLERANCES["fp8"], **dict.fromkeys(GGUF, 0.1)}
 
 # Over fewer values after SwiGLU than this, as in a toy model, rounding does not average out.
 _ENOUGH_VALUES = 2048
@@ -53,8 +54,7 @@ class Exact:
 
     def judge(self, layer: Layer, peer: bool = False) -> tuple[float, str | None]:
         """The layer's error, and what to say if that is too large."""
-        loose = peer and self._format in GGUF
-        limit = self._slack * (GGUF_PEER_TOLERANCE if loose else TOLERANCES[self._format])
+        limit = self._slack * (PEER_TOLERANCES if peer else TOLERANCES)[self._format]
         got = layer(self.batch)
         distance = (got[self._rows].float() - self._wanted).norm()
         error = float(distance / self._wanted.norm().clamp(min=1e-30))

@@ -82,8 +82,8 @@ class Share:
         if self.format == "fp8" and (problem := describe(device).why_no_fp8()):
             raise InputError(f"{problem}. For BF16 weights, give --format bf16.")
         size = len(self.held) * self.expert_bytes
-        repacked = for_peers and self.format in (*GGUF, "mxfp4")  # by us, or by the peer
-        needed, usable = size * (1 + repacked), usable_bytes(device)
+        repacked = self.format in (*GGUF, "mxfp4") or describe(device).is_amd  # by us, or a peer
+        needed, usable = size * (1 + (for_peers and repacked)), usable_bytes(device)
         if needed > usable:
             raise InputError(
                 f"{len(self.held)} experts of {self.model.name} need {needed / 1e9:.1f} GB in "

@@ -10,7 +10,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_s
 from ep_plugin.engines.vllm.support import refuse_any
 from ep_plugin.errors import LoadError
 from ep_plugin.ops.device import describe
-from ep_plugin.reference import FP8_BLOCK
+from ep_plugin.reference import FP8_BLOCK, MXFP4_BLOCK
 
 
 class ForeignFormat(LoadError):
@@ -30,9 +30,11 @@ def weight_format(prefix: str, quant_config: Any, moe: Any) -> str:
     """The ExpertMatrix format of this layer's weights."""
     if quant_config is None:
         return "dense"
-    mend = "Use a BF16 checkpoint, one in FP8 with 128x128 blocks, or the path of a .gguf file"
+    name = quant_config.get_name()
+    v4 = name == "deepseek_v4_fp8"  # a subclass of Fp8Config, and another one on GPUs
+    mend = "Use BF16, FP8 with 128x128 blocks, DeepSeek V4's MXFP4, or the path of a .gguf file"
     _foreign_if(
-        (type(quant_config) is not Fp8Config, f"quantization {quant_config.get_name()}", mend),
+        (type(quant_config) is not Fp8Config and not v4, f"quantization {name}", mend),
         (quant_config.online_quantization_config is not None, "online quantization", mend),
     )
     if is_layer_skipped(
@@ -44,21 +46,35 @@ def weight_format(prefix: str, quant_config: Any, moe: Any) -> str:
         return "dense"
 
     block, stored = quant_config.weight_block_size, quant_config.store_dtype
-    whole, shard = moe.intermediate_size, moe.intermediate_size_per_partition
-    sizes = [tp for tp in range(1, whole + 1) if whole % (tp * FP8_BLOCK) == 0]
     _foreign_if(
         (stored not in (None, "fp8"), f"storing experts as {stored}", mend),
         (list(block or ()) != [FP8_BLOCK] * 2, f"FP8 with weight_block_size {block}", mend),
-        (not sizes, f"FP8 with an intermediate size of {whole}", "Use a BF16 checkpoint"),
-        (
-            shard % FP8_BLOCK,
-            f"cutting FP8 blocks of {FP8_BLOCK} into shards of {shard} with -tp {moe.tp_size}",
-            f"Add --enable-expert-parallel, or choose -tp from {sizes}",
-        ),
     )
+    if v4 and quant_config.expert_dtype == "fp4":
+        algorithm, hidden = quant_config.moe_quant_algo, moe.hidden_dim
+        _foreign_if(
+            (algorithm not in ("", "MXFP4"), f"storing experts as {algorithm}", mend),
+            (hidden % MXFP4_BLOCK, f"MXFP4 with a hidden size of {hidden}", mend),
+        )
+        _check_shard("MXFP4", MXFP4_BLOCK, moe)
+        return "mxfp4"
+    _check_shard("FP8", FP8_BLOCK, moe)
     if problem := describe(torch.device(moe.device)).why_no_fp8():
         raise ForeignFormat(f'{problem}. Use a BF16 checkpoint, or set "experts": "engine".')
     return "fp8_block"
+
+
+def _check_shard(name: str, block: int, moe: Any) -> None:
+    whole, shard = moe.intermediate_size, moe.intermediate_size_per_partition
+    sizes = [tp for tp in range(1, whole + 1) if whole % (tp * block) == 0]
+    _foreign_if(
+        (not sizes, f"{name} with an intermediate size of {whole}", "Use a BF16 checkpoint"),
+        (
+            shard % block,
+            f"cutting {name} blocks of {block} into shards of {shard} with -tp {moe.tp_size}",
+            f"Add --enable-expert-parallel, or choose -tp from {sizes}",
+        ),
+    )
 
 
 def check_one_format(config: Any, prefix: str, quant_config: Any, moe: Any) -> None:
@@ -74,7 +90,7 @@ def check_one_format(config: Any, prefix: str, quant_config: Any, moe: Any) -> N
     refuse_any(
         (
             weight_format(first, quant_config, moe) != weight_format(prefix, quant_config, moe),
-            f"EPLB with only one of {first} and {prefix} in FP8",
+            f"EPLB with only one of {first} and {prefix} quantized",
             "Remove --enable-eplb",
         )
     )

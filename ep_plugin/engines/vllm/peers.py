@@ -28,6 +28,8 @@ from ep_plugin.reference import FP8_BLOCK
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # of x, weights and ids
 Peers = dict[str, Kernel | str]  # a text says why that peer is absent
 
+_SILU = MoEActivation.SILU
+
 
 @contextmanager
 def open_peers(
@@ -49,16 +51,23 @@ def _peers(
     if experts.gate.format in gguf.FORMATS:
         return {"vllm-gguf-plugin": _gguf(experts, stored)}
     config = _config(topk, max_tokens, experts)
+    peers: Peers = {}
     if experts.gate.format == "mxfp4":
-        return {"MarlinExperts": _marlin(config, experts, stored, scales)}
-    quant = moe_config.FUSED_MOE_UNQUANTIZED_CONFIG
-    if scales:
-        quant = moe_config.fp8_w8a8_moe_quant_config(*scales, block_shape=[FP8_BLOCK, FP8_BLOCK])
-    modular = partial(_modular, config, quant, stored, experts.expert_map)
-    peers: Peers = {"TritonExperts": modular(TritonExperts)}
-    if scales:
-        peers["DeepGemmExperts"] = _why_no_deep_gemm(experts) or modular(_deep_gemm())
+        peers["MarlinExperts"] = _marlin(config, experts, stored, scales)
+    else:
+        modular = partial(_modular, config, _quant(scales), stored, experts.expert_map)
+        peers["TritonExperts"] = modular(TritonExperts)
+        if scales:
+            peers["DeepGemmExperts"] = _why_no_deep_gemm(experts) or modular(_deep_gemm())
+    if experts.gate.device_info.is_amd:
+        peers["AiterExperts"] = _aiter(config, experts, stored, scales)
     return peers
+
+
+def _quant(scales: Sequence[Tensor]) -> Any:
+    if not scales:
+        return moe_config.FUSED_MOE_UNQUANTIZED_CONFIG
+    return moe_config.fp8_w8a8_moe_quant_config(*scales, block_shape=[FP8_BLOCK, FP8_BLOCK])
 
 
 def _config(topk: int, max_tokens: int, experts: Experts) -> Any:
@@ -68,7 +77,7 @@ def _config(topk: int, max_tokens: int, experts: Experts) -> Any:
     return moe_config.FusedMoEConfig(
         num_experts=num_global, num_logical_experts=num_global, num_local_experts=num_local,
         experts_per_token=topk, hidden_dim=hidden, intermediate_size=inner,
-        activation=MoEActivation.SILU, device=device.type, in_dtype=torch.bfloat16,
+        activation=_SILU, device=device.type, in_dtype=torch.bfloat16,
         max_num_tokens=max_tokens, routing_method=moe_config.RoutingMethodType.DeepSeekV3,
         moe_parallel_config=dataclasses.replace(parallel, ep_size=ranks, use_ep=ranks > 1),
     )  # fmt: skip
@@ -78,7 +87,7 @@ def _modular(
     config: Any, quant: Any, weights: Sequence[Tensor], expert_map: Tensor | None, kind: Any
 ) -> Kernel:
     kernel = FusedMoEKernel(MoEPrepareAndFinalizeNoDPEPModular(), kind(config, quant))
-    rest = (MoEActivation.SILU, config.num_experts, expert_map, False)
+    rest = (_SILU, config.num_experts, expert_map, False)
     return lambda x, topk_weights, ids: kernel.apply(x, *weights, topk_weights, ids, *rest)
 
 
@@ -89,14 +98,49 @@ def _marlin(
     (kind,) = mxfp4.backend_to_kernel_cls(backend)
     if not kind._supports_current_device():
         return "it needs an NVIDIA GPU, Turing or later"
-    sizes = (experts.gate.cols, experts.gate.rows)
-    padded = mxfp4.mxfp4_round_up_hidden_size_and_intermediate_size(backend, *sizes)
+    return _mxfp4(backend, kind, config, stored, scales, experts.expert_map)
+
+
+def _mxfp4(
+    backend: Any,
+    kind: Any,
+    config: Any,
+    stored: Sequence[Tensor],
+    scales: Sequence[Tensor],
+    expert_map: Tensor | None,
+) -> Kernel | str:
+    sizes = (config.hidden_dim, config.intermediate_size)
+    padded = mxfp4.mxfp4_round_up_hidden_size_and_intermediate_size(backend, *sizes, _SILU)
     if padded != sizes:
         return f"vLLM would pad the hidden and intermediate sizes {sizes} to {padded}"
     layer = SimpleNamespace(params_dtype=config.in_dtype)
     repacked = mxfp4.convert_weight_to_mxfp4_moe_kernel_format(backend, layer, *stored, *scales)
     quant = mxfp4.make_mxfp4_moe_quant_config(backend, *repacked[2:4])
-    return _modular(config, quant, repacked[:2], experts.expert_map, kind)
+    return _modular(config, quant, repacked[:2], expert_map, kind)
+
+
+def _aiter(
+    config: Any, experts: Experts, stored: Sequence[Tensor], scales: Sequence[Tensor]
+) -> Kernel | str:
+    """It is timed whatever VLLM_ROCM_USE_AITER says."""
+    from vllm import _aiter_ops as aiter
+    from vllm.model_executor.layers.fused_moe.experts import rocm_aiter_moe as kinds
+
+    if not aiter.is_aiter_found_and_supported():
+        return "it needs the aiter package, which vLLM's ROCm image has, and CDNA3 or later"
+    mask = experts.expert_map
+    if mask is not None:  # 1 for each expert here, and a last 0 for padding
+        mask = torch.nn.functional.pad((mask >= 0).int(), (0, 1))
+    if experts.gate.format == "mxfp4":
+        if experts.gate.device_info.arch != "gfx950":
+            return "its MXFP4 needs gfx950"
+        backend = mxfp4.Mxfp4MoeBackend.AITER_MXFP4_BF16
+        return _mxfp4(backend, kinds.AiterMxfp4Experts, config, stored, scales, mask)
+    shuffled = aiter.rocm_aiter_ops.shuffle_weights(*stored)
+    for weights in shuffled:
+        weights.is_shuffled = True
+    kind = kinds.AiterFp8BlockExperts if scales else kinds.AiterUnquantizedExperts
+    return _modular(config, _quant(scales), shuffled, mask, kind)
 
 
 def _why_no_deep_gemm(experts: Experts) -> str | None:

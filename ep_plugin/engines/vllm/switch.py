@@ -16,7 +16,7 @@ from ep_plugin.engines.vllm import seam
 from ep_plugin.errors import LoadError
 from ep_plugin.options import read_options
 
-_MEND = "Serve a DeepSeek V2, V3 or R1 model, or leave the ep_plugin flag out."
+_MEND = "Serve a DeepSeek V2, V3, R1 or V4 model, or leave the ep_plugin flag out."
 
 
 class Switch:

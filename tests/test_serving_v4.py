@@ -1,0 +1,40 @@
+"""Real `vllm serve` of a tiny DeepSeek V4, with the flag and without, against transformers."""
+
+from importlib.util import find_spec
+
+import pytest
+from support import serving
+
+from integration.demo.agreement import measure_agreement
+from integration.demo.server import plugin_flag, serve
+
+pytestmark = [pytest.mark.vllm, pytest.mark.serve, pytest.mark.gpu]
+
+ARGUMENTS = ["--kv-cache-dtype=fp8", "--block-size=256", "--tokenizer-mode=hf"]
+WITHOUT_TILELANG = [
+    "--worker-cls=support.v4_streams.Worker",
+    '--kernel-config={"enable_jit_warmup": false, "enable_cutedsl_warmup": false}',
+]
+DEEP_GEMM = {"VLLM_USE_DEEP_GEMM": "1", "VLLM_DEEP_GEMM_WARMUP": "skip"}  # V4's attention needs it
+
+
+@pytest.mark.parametrize(("name", "format"), [("flash", "mxfp4"), ("base", "fp8_block")])
+def test_v4_is_as_close_to_transformers_as_stock_vllm_is(tiny_v4, tmp_path, name, format):
+    arguments = ARGUMENTS + ([] if find_spec("tilelang") else WITHOUT_TILELANG)
+
+    def start(label, flag):
+        environment = serving.environment(tmp_path / label) | DEEP_GEMM
+        return serve(tiny_v4(name), arguments + flag, tmp_path / f"{label}.log", environment, False)
+
+    with start("stock", []) as stock, start("ours", plugin_flag(experts="plugin")) as ours:
+        gaps = []
+        for server in (stock, ours):
+            server.wait_until_ready()
+            gaps.append(measure_agreement(server, tiny_v4(f"{name}-dequantized")))
+        scrape = ours.get("/metrics")
+    print(gaps)
+    assert f"experts=plugin ({format}," in ours.log.read_text() and "ep_plugin_" in scrape
+    assert "ep-plugin:" not in stock.log.read_text()
+    # Unrelated log-probabilities would be about 1 apart, and then stock would be no yardstick.
+    assert all(stage.median < 0.25 for stage in gaps[0].values())
+    assert not serving.disagreements(gaps[1], gaps[0], fp8=True)
