@@ -1,9 +1,8 @@
 # DeepSeek-R1 on 2 x 8 MI308X: the host with the API and ranks 0 to 7. HEAD is its address.
-# The weights must be in BF16, as FP8 ones are refused on gfx942.
 #
-#   export VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0
+#   export VLLM_ROCM_USE_AITER=1 VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0
 #   export MORI_SOCKET_IFNAME=eth0 GLOO_SOCKET_IFNAME=eth0
-#   vllm serve /models/DeepSeek-R1-BF16 --config mi308x-head.yaml --data-parallel-address $HEAD
+#   vllm serve /models/DeepSeek-R1 --config mi308x-head.yaml --data-parallel-address $HEAD
 #
 # No AMD GPU has run this file. Make any change in mi308x-headless.yaml too.
 

@@ -1,6 +1,6 @@
 # The second host of mi308x-head.yaml, with ranks 8 to 15. With the same model and variables:
 #
-#   vllm serve /models/DeepSeek-R1-BF16 --config mi308x-headless.yaml --data-parallel-address $HEAD
+#   vllm serve /models/DeepSeek-R1 --config mi308x-headless.yaml --data-parallel-address $HEAD
 #
 # No AMD GPU has run this file.
 

@@ -1,8 +1,8 @@
-# DeepSeek-R1 on one host with 8 GPUs that have FP8 and 141 GB or more, such as H200 or MI355X:
+# DeepSeek-R1 on one host with 8 GPUs that have FP8 and 141 GB or more, such as H200 or MI300X:
 #
 #   vllm serve /models/DeepSeek-R1 --config one-node.yaml
 #
-# No such host has run this file. For 8 x MI300X, see docs/serving.md.
+# No such host has run this file.
 
 data-parallel-size: 8
 enable-expert-parallel: true
