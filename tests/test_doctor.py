@@ -193,10 +193,10 @@ def test_mori_matters_on_several_rocm_hosts(monkeypatch, tmp_path):
         assert finding("MORI", node, hosts=2, **given).status == status, (version, given)
 
 
-def test_fp8_weights_need_a_gpu_with_fp8(tmp_path):
+def test_fp8_weights_go_to_vllms_experts_on_a_gpu_without_fp8(tmp_path):
     a100 = ("NVIDIA A100", "sm_80", 108, 80 * GIB)
     folder = small_model(tmp_path, quantization_config={"quant_method": "fp8"})
-    assert finding("model", host(a100), model=folder).status == "failed"
+    assert finding("model", host(a100), model=folder).status == "warning"
     assert finding("model", host(a100), model="r1").status == "warning"
     assert finding("model", host(MI300X), model=folder).status == "ok"
     assert finding("model", host(H200), model=folder).status == "ok"

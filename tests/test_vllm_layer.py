@@ -397,6 +397,12 @@ def on_real_kernels(worker, kind, flag, backend, kernels):
     tolerance = 0.12 if "fp8" in kind or flag.get("wire") else 0.03
     with as_a_ready_server(), mock.patch.dict(oracle.TOLERANCE, {kind: tolerance}):
         layer.check(matrices, kind, steps=[[7, 2], [1, 9], [64, 33], [157, 256], [256, 1]])
+        if backend == "deep_gemm":
+            from vllm.model_executor.warmup import deep_gemm_warmup as warm_up
+
+            assert warm_up._fused_moe_grouped_gemm_may_use_deep_gemm(layer.runner)
+            if worker.dp > 1:  # it must not ask for a workspace for all ranks' tokens
+                warm_up.deepgemm_grouped_fp8_gemm_nt_contiguous_warmup(layer.runner, 8192)
 
 
 @pytest.mark.gpu

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.vllm
 
 def load(worker, moe_layers):
     """The routed layers, as they are before vLLM sizes its KV cache."""
-    return [layer.quant_method._routed for layer in load_modules(worker, moe_layers, {})]
+    return [layer.quant_method.attachment._routed for layer in load_modules(worker, moe_layers, {})]
 
 
 def load_modules(worker, moe_layers, flag):

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-from ep_plugin.bench.models import PRESETS
 from ep_plugin.cli.doctor.findings import (
     Buffers,
     Check,
@@ -58,9 +57,10 @@ def model(check: Check, request: Request, facts: Facts) -> Findings:
     text = f"{layer.name}: hidden {layer.hidden}, top-{layer.topk} of {layer.num_experts} experts"
     problems = (device.why_no_fp8() for device in _devices(facts) if layer.fp8_experts)
     if problem := next(filter(None, problems), None):
-        # A preset is a shape, which also exists in other formats.
-        report = check.warning if layer.name in PRESETS else check.failed
-        yield report(f"{text}, in FP8. {problem}", "Serve it in BF16, or as a GGUF.")
+        yield check.warning(
+            f"{text}, in FP8, which would run on vLLM's experts and not the plugin's. {problem}",
+            'Leave "experts" at "auto". For the plugin\'s, serve it in BF16, or as a GGUF.',
+        )
     else:
         yield check.ok(text)
     if request.ranks and 0 < (num_gpus := request.hosts * len(facts.gpus)) < ranks:

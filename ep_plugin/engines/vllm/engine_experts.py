@@ -59,7 +59,9 @@ class _InPlace(MoEPrepareAndFinalizeNoDPEPModular):
 
 
 class EngineLayer:
-    _experts: EngineExperts | None = None  # once the weights are loaded
+    # These are set once the weights are loaded.
+    _experts: EngineExperts | None = None
+    _kernel: Any = None
 
     def __init__(
         self, config: Any, options: Options, moe: Any, reason: str, make_method: Callable[[], Any]
@@ -93,10 +95,10 @@ class EngineLayer:
 
     def _adopt(self, layer: Any) -> None:
         method, dispatches = self.method, self.attachment.dispatches
+        kernels = None
         if method.moe_kernel is None:  # the method calls its kernels by itself
             method.moe_kernel = declare_kernel(self._moe, output_is_reduced=dispatches)
-            kernels = None
-        elif self._experts is None or method.moe_kernel is not self._kernel:
+        elif method.moe_kernel is not self._kernel:
             kernels = method.moe_kernel.fused_experts
             _refuse_monolithic(method, type(kernels))
             method.moe_kernel = mk.FusedMoEKernel(self._in_place, kernels)
