@@ -39,4 +39,15 @@ else()
   set_target_properties(_C PROPERTIES CUDA_RUNTIME_LIBRARY Static)
 endif()
 
+# Code for sm_90a runs on no other GPU. Graphs can capture its early launches from CUDA 12.3.
+if(EP_BACKEND STREQUAL "cuda" AND CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90(-real)?(;|$)"
+   AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.3)
+  add_library(hopper OBJECT csrc/hopper/convert.cu csrc/hopper/matmul.cu)
+  set_target_properties(
+    hopper PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
+                      POSITION_INDEPENDENT_CODE ON)
+  target_sources(_C PRIVATE csrc/hopper/bindings.cpp $<TARGET_OBJECTS:hopper>)
+  target_compile_definitions(_C PRIVATE EP_WITH_HOPPER)
+endif()
+
 install(TARGETS _C LIBRARY DESTINATION ep_plugin)

@@ -15,6 +15,6 @@ test:
 checks:
 	ruff check .
 	ruff format --check .
-	clang-format --dry-run --Werror csrc/* tests/simt/*
+	clang-format --dry-run --Werror csrc/*.* csrc/hopper/* tests/simt/*
 	python -m mypy
 	python -m pytest -q -n 2 --dist worksteal $(PYTEST_ARGS)

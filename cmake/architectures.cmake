@@ -15,7 +15,7 @@ foreach(entry IN LISTS EP_ARCH_LIST)
     message(FATAL_ERROR "ep-plugin: cannot read '${entry}' in TORCH_CUDA_ARCH_LIST. "
                         "Write compute capabilities, such as '8.9;9.0+PTX'.")
   endif()
-  # The kernels use nothing specific to one chip, so an 'a' or 'f' suffix is not needed.
+  # An 'a' or 'f' suffix is not needed: CMakeLists.txt builds csrc/hopper for 90a by itself.
   set(number "${CMAKE_MATCH_1}${CMAKE_MATCH_2}")
   if(number LESS 70)
     message(STATUS "ep-plugin: leaving out ${entry}: the kernels need compute capability 7.0")

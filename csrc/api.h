@@ -34,7 +34,7 @@ void copy_to_host(void* host, const void* device, size_t bytes, uintptr_t stream
 // timer.cu: metrics. The layout is mirrored in ep_plugin/metrics/counters.py.
 
 constexpr int kMaxRanks = 16;
-constexpr int kMaxLayers = 128, kBatchClasses = 4, kRoutes = 12;
+constexpr int kMaxLayers = 128, kBatchClasses = 4, kRoutes = 13;
 
 // Buckets are one unit wide up to 4 us. From there each doubling has 16, up to nine minutes.
 constexpr uint64_t kBucketUnitNs = 125;
@@ -111,11 +111,12 @@ void preload_tally_kernels();
 
 // pairs.cu: (token, slot) pairs around the grouped matmuls
 
-constexpr int kMaxLocalExperts = 1024;
+constexpr int kMaxLocalExperts = 1024, kBand = 8;
 
 // Consecutive grouped pairs of one expert. Unused tiles have no rows.
 struct alignas(16) Tile {
-  int32_t expert, first_row, num_rows, unused;
+  int32_t expert, first_row, num_rows;
+  int16_t place, band;  // an expert's tiles come in bands of up to kBand: this one's place and size
 };
 
 struct GroupArgs {
@@ -135,9 +136,10 @@ struct SumArgs {
   void* out;                   // [num_tokens, hidden]
   int num_tokens, topk, hidden;
   Span span;
-  Routing routing;    // is counted
-  int route;          // in a call's last chunk, which counts it and may end the layer; else -1
-  int census_blocks;  // set by sum_pairs()
+  Routing routing;  // is counted
+  int route;        // in a call's last chunk, which counts it and may end the layer; else -1
+  const float* pair_weights;  // [num_tokens * topk], or null where the rows are weighted
+  int census_blocks, parts;   // set by sum_pairs()
 };
 
 void group_pairs(GroupArgs args, uintptr_t stream);

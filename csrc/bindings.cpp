@@ -1,4 +1,4 @@
-// Python's view of api.h. Addresses and streams are integers, so one build serves every torch.
+// Python's view of api.h.
 #include "bindings.h"
 
 #include <pybind11/stl.h>
@@ -13,14 +13,6 @@ using namespace py::literals;
 
 namespace ep {
 namespace {
-
-using Address = uintptr_t;
-using WithoutGil = py::call_guard<py::gil_scoped_release>;
-
-template <class T = void>
-T* at(Address address) {
-  return reinterpret_cast<T*>(address);
-}
 
 Address address_of(void* memory) { return reinterpret_cast<Address>(memory); }
 
@@ -117,13 +109,13 @@ void bind_pairs(py::module_& m) {
   m.def(
       "sum_pairs",
       [](Address pair_rows, Address pair_expert, Address out, int num_tokens, int topk, int hidden,
-         int dtype, Span span, Routing routing, int route, Address stream) {
+         int dtype, Span span, Routing routing, int route, Address pair_weights, Address stream) {
         sum_pairs({at(pair_rows), at<int32_t>(pair_expert), at(out), num_tokens, topk, hidden, span,
-                   routing, route, 0},
+                   routing, route, at<float>(pair_weights), 0, 0},
                   static_cast<DType>(dtype), stream);
       },
       "pair_rows"_a, "pair_expert"_a, "out"_a, "num_tokens"_a, "topk"_a, "hidden"_a, "dtype"_a,
-      "span"_a, "routing"_a, "route"_a, "stream"_a, WithoutGil());
+      "span"_a, "routing"_a, "route"_a, "pair_weights"_a = 0, "stream"_a, WithoutGil());
 }
 
 void bind_q8(py::module_& m) {

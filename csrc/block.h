@@ -23,6 +23,7 @@ EP_ANYWHERE constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
+EP_DEVICE int lowest_bit(uint32_t mask) { return bit_length(mask & (0 - mask)) - 1; }
 EP_DEVICE int min_of(int a, int b) { return a < b ? a : b; }
 EP_DEVICE int max_of(int a, int b) { return a > b ? a : b; }
 

@@ -1,5 +1,6 @@
 // Before the grouped matmuls, sort (token, slot) pairs by expert; after them, sum over slots.
 #include <algorithm>
+#include <type_traits>
 
 #include "block.h"
 #include "census.h"
@@ -11,8 +12,8 @@ namespace ep {
 namespace {
 
 EP_KERNEL void group_kernel(GroupArgs args) {
-  if (threadIdx.x == 0) open_span(args.span);
-  sort_pairs(args);
+  if (blockIdx.x == 0 && threadIdx.x == 0) open_span(args.span);
+  sort_pairs(args, gridDim.x);
 }
 
 // In blocks of their own, beside those that sum.
@@ -25,14 +26,52 @@ EP_DEVICE void take_census(const SumArgs& args) {
   if (args.span.alone) count_input(counters, args.routing, {}, share);
 }
 
-// Rows of masked pairs were never written, and are never read.
+// In the order of the slots. Rows of masked pairs were never written, and are never read. All
+// lanes call this, with the same token.
+template <class Type, int N>
+EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, int64_t token, int column) {
+  constexpr int kInFlight = 8;
+  using Items = Pack<Type, N>;
+  using Raw = std::conditional_t<N == 1, typename Type::Storage, Bytes16>;  // unpacked when used
+  const int width = args.hidden / N;
+  float sum[N] = {};
+  for (int first = 0; first < args.topk; first += kTeam) {
+    const int64_t pair = token * args.topk + first;
+    const int own = min_of(team_lane(), args.topk - 1 - first);
+    const float weight = args.pair_weights ? args.pair_weights[pair + own] : 1;
+    const bool live = args.pair_expert[pair + own] >= 0 && own == team_lane();
+    const Raw* rows = static_cast<const Raw*>(args.pair_rows) + pair * width + column;
+    for (auto left = static_cast<uint32_t>(wave_ballot(live)); left;) {
+      Raw raw[kInFlight];
+      uint32_t next = left;
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i, next &= next - 1) {
+        if (!next) break;
+        raw[i] = rows[lowest_bit(next) * width];
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i, left &= left - 1) {
+        if (!left) break;
+        const float factor = bits_to_float(team_read(float_to_bits(weight), lowest_bit(left)));
+        Items pack;
+        __builtin_memcpy(&pack, &raw[i], sizeof pack);
+#pragma unroll
+        for (int j = 0; j < N; ++j) sum[j] = fmaf(factor, Type::widen(pack.items[j]), sum[j]);
+      }
+    }
+  }
+  Items result;
+#pragma unroll
+  for (int j = 0; j < N; ++j) result.items[j] = Type::narrow(sum[j]);
+  return result;
+}
+
+// A job is one of the `parts` of a token's row.
 template <class Type, int N>
 EP_KERNEL void sum_kernel(SumArgs args) {
   using Items = Pack<Type, N>;
-  const int width = args.hidden / N;
-  const int parts = ceil_div<int>(width, blockDim.x);
+  const int width = args.hidden / N, parts = args.parts;
   const int block = blockIdx.x - args.census_blocks, blocks = gridDim.x - args.census_blocks;
-  const auto* pair_rows = static_cast<const Items*>(args.pair_rows);
   wait_for_last_kernel();
   if (block < 0) return take_census(args);
 
@@ -44,14 +83,13 @@ EP_KERNEL void sum_kernel(SumArgs args) {
   int nonfinite = 0;
   for (int job = block; job < args.num_tokens * parts; job += blocks) {
     const int64_t token = job / parts;
-    const int column = job % parts * blockDim.x + threadIdx.x;
-    if (column >= width) continue;
-    const Items sum = sum_packs<Type, N>(args.topk, [&](int slot) {
-      const int64_t pair = token * args.topk + slot;
-      return args.pair_expert[pair] >= 0 ? &pair_rows[pair * width + column] : nullptr;
-    });
-    static_cast<Items*>(args.out)[token * width + column] = sum;
-    if (args.span.alone) nonfinite += count_nonfinite(sum);
+    for (int first = job % parts * blockDim.x; first < width; first += parts * blockDim.x) {
+      const int column = first + threadIdx.x;
+      const Items sum = sum_slots<Type, N>(args, token, min_of(column, width - 1));
+      if (column >= width) continue;
+      static_cast<Items*>(args.out)[token * width + column] = sum;
+      if (args.span.alone) nonfinite += count_nonfinite(sum);
+    }
   }
   if (nonfinite) add_if_any(&args.span.counters->nonfinite, nonfinite);
   if (finishes) record_layer(args.span, time_layer(args.span, moments));
@@ -59,8 +97,9 @@ EP_KERNEL void sum_kernel(SumArgs args) {
 
 template <class Type, int N>
 void launch_sum(SumArgs args, uintptr_t stream) {
-  constexpr int kThreads = 128, kMaxBlocks = 2048, kMaxCensusBlocks = 64;
-  const int64_t jobs = int64_t{args.num_tokens} * ceil_div(args.hidden / N, kThreads);
+  constexpr int kThreads = 128, kManyTokens = 1024, kMaxBlocks = 8192, kMaxCensusBlocks = 64;
+  args.parts = args.num_tokens < kManyTokens ? ceil_div(args.hidden / N, kThreads) : 1;
+  const int64_t jobs = int64_t{args.num_tokens} * args.parts;
   const auto blocks = static_cast<int>(std::clamp<int64_t>(jobs, 1, kMaxBlocks));
   const int wanted = std::clamp(ceil_div(args.routing.num_pairs, kThreads), 1, kMaxCensusBlocks);
   args.census_blocks = args.span.counters ? wanted : 0;
@@ -70,7 +109,7 @@ void launch_sum(SumArgs args, uintptr_t stream) {
 }  // namespace
 
 void group_pairs(GroupArgs args, uintptr_t stream) {
-  launch(group_kernel, 1, sort_threads(args), stream, args);
+  launch(group_kernel, sort_blocks(args), sort_threads(args), stream, args);
 }
 
 void sum_pairs(SumArgs args, DType dtype, uintptr_t stream) {

@@ -248,10 +248,11 @@ inline void check(EP_GPU(Error_t) status, const char* what) {
 }
 
 template <class Args>
-void launch(void (*kernel)(Args), int blocks, int threads, uintptr_t stream, Args args) {
+void launch(void (*kernel)(Args), int blocks, int threads, uintptr_t stream, Args args,
+            size_t shared_bytes = 0) {
   void* parameters[] = {&args};
   check(EP_GPU(LaunchKernel)(reinterpret_cast<const void*>(kernel), dim3(blocks), dim3(threads),
-                             parameters, 0, reinterpret_cast<EP_GPU(Stream_t)>(stream)),
+                             parameters, shared_bytes, reinterpret_cast<EP_GPU(Stream_t)>(stream)),
         "launching an ep-plugin kernel");
 }
 
@@ -271,17 +272,19 @@ int ptx_version(void (*kernel)(Args)) {
 // of that have called let_next_kernel_start(). Each of its blocks must call wait_for_last_kernel(),
 // before it writes global memory or reads what that kernel writes.
 template <class Args>
-void launch_early(void (*kernel)(Args), int blocks, int threads, uintptr_t stream, Args args) {
+void launch_early(void (*kernel)(Args), int blocks, int threads, uintptr_t stream, Args args,
+                  size_t shared_bytes = 0) {
 #if !defined(__HIP__) && CUDART_VERSION >= 12030  // from which a graph can capture this
   if (ptx_version(kernel) >= 90) {
     cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization};
     early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config{
-        dim3(blocks), dim3(threads), 0, reinterpret_cast<cudaStream_t>(stream), &early, 1};
+    const cudaLaunchConfig_t config{dim3(blocks), dim3(threads),
+                                    shared_bytes, reinterpret_cast<cudaStream_t>(stream),
+                                    &early,       1};
     return check(cudaLaunchKernelEx(&config, kernel, args), "launching an ep-plugin kernel");
   }
 #endif
-  launch(kernel, blocks, threads, stream, args);
+  launch(kernel, blocks, threads, stream, args, shared_bytes);
 }
 
 // Lazy loading waits for running kernels, so it must be over before any kernel spins.

@@ -13,8 +13,8 @@ EP_KERNEL void prepare_kernel(PrepareArgs args) {
   const GroupArgs& grouping = args.grouping;
   if (blockIdx.x == 0) {
     if (threadIdx.x == 0) open_span(grouping.span);
-    if (grouping.tiles) return sort_pairs(grouping);
-    return for_each_pair(grouping,
+    if (grouping.tiles) return sort_pairs(grouping, 1);
+    return for_each_pair(grouping, 0, grouping.num_pairs,
                          [&](int pair, int expert) { grouping.pair_expert[pair] = expert; });
   }
   const int steps = ceil_div(args.cols, kStep);

@@ -1,4 +1,4 @@
-// Sorts (token, slot) pairs by expert, in one block.
+// Sorts (token, slot) pairs by expert.
 #pragma once
 
 #include <algorithm>
@@ -23,62 +23,82 @@ EP_DEVICE int exclusive_sum(int value, int* scratch) {
   return inclusive - value;
 }
 
-// Calls `visit(pair, local expert or -1)` for this thread's pairs, several loads at a time.
+// Calls `visit(pair, local expert or -1)` for this thread's pairs from `begin` to `end`. The loads
+// take no branch, so that several are in flight.
 template <class Visit>
-EP_DEVICE void for_each_pair(const GroupArgs& args, Visit visit) {
-  constexpr int kInFlight = 4;
+EP_DEVICE void for_each_pair(const GroupArgs& args, int begin, int end, Visit visit) {
+  constexpr int kInFlight = 8;
   const int threads = blockDim.x;
-  for (int first = threadIdx.x; first < args.num_pairs; first += kInFlight * threads) {
+  for (int first = begin + threadIdx.x; first < end; first += kInFlight * threads) {
     int experts[kInFlight];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) experts[i] = local_expert(args, first + i * threads);
+    for (int i = 0; i < kInFlight; ++i) experts[i] = args.ids[min_of(first + i * threads, end - 1)];
+    if (args.expert_map) {
+#pragma unroll
+      for (int& expert : experts) {
+        const bool known = expert >= 0 && expert < args.num_global;
+        expert = args.expert_map[known ? expert : 0] | (known ? 0 : -1);
+      }
+    }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * threads < args.num_pairs) visit(first + i * threads, experts[i]);
+      const bool live = experts[i] >= 0 && experts[i] < args.num_local;
+      if (first + i * threads < end) visit(first + i * threads, live ? experts[i] : -1);
     }
   }
 }
 
-// A counting sort in one block, with a thread for each local expert. The order within an expert
-// varies from run to run; no result depends on it, as a row's dot products are its own.
-EP_DEVICE void sort_pairs(const GroupArgs& args) {
+// A counting sort, with a thread for each local expert. Each of the first `blocks` blocks counts
+// all pairs and places its own share, so none waits for another. The order within an expert varies
+// from run to run; no result depends on it, as a row's dot products are its own.
+EP_DEVICE void sort_pairs(const GroupArgs& args, int blocks) {
   EP_SHARED(uint32_t, cursors, kMaxLocalExperts);
+  EP_SHARED(uint32_t, later, kMaxLocalExperts);
   EP_SHARED(int, row_scratch, kMaxLocalExperts / kWave);
   EP_SHARED(int, tile_scratch, kMaxLocalExperts / kWave);
   EP_SHARED(int, num_tiles, 1);
-  const int me = threadIdx.x;
+  const int me = threadIdx.x, share = ceil_div(args.num_pairs, blocks);
+  const int begin = blockIdx.x * share, end = min_of(begin + share, args.num_pairs);
 
-  // Count each expert's pairs.
-  cursors[me] = 0;
+  // Count each expert's pairs, before this share and from it on.
+  cursors[me] = later[me] = 0;
   block_barrier();
-  for_each_pair(args, [&](int pair, int expert) {
-    args.pair_expert[pair] = expert;
-    if (expert >= 0) atomic_add(&cursors[expert], 1u);
+  for_each_pair(args, 0, args.num_pairs, [&](int pair, int expert) {
+    if (expert >= 0) atomic_add(&(pair < begin ? cursors : later)[expert], 1u);
   });
   block_barrier();
 
   // Give each expert its rows, and cut them into tiles.
-  const int rows = cursors[me];
+  const int rows = cursors[me] + later[me];
   const int tiles = ceil_div(rows, args.tile_rows);
   const int first_row = exclusive_sum(rows, row_scratch);
   const int first_tile = exclusive_sum(tiles, tile_scratch);
-  cursors[me] = first_row;
-  for (int i = 0; i < tiles; ++i) {
+  cursors[me] += first_row;
+  for (int i = blockIdx.x; i < tiles; i += blocks) {
     const int done = i * args.tile_rows;
     const int left = rows - done;
-    args.tiles[first_tile + i] = {me, first_row + done, min_of(left, args.tile_rows), 0};
+    const auto place = static_cast<int16_t>(i % kBand);
+    const auto band = static_cast<int16_t>(min_of(tiles - i + place, kBand));
+    args.tiles[first_tile + i] = {me, first_row + done, min_of(left, args.tile_rows), place, band};
   }
   if (threadIdx.x == blockDim.x - 1) {
-    *args.num_live = first_row + rows;
+    if (blockIdx.x == 0) *args.num_live = first_row + rows;
     num_tiles[0] = first_tile + tiles;
   }
   block_barrier();
-  for (int i = num_tiles[0] + me; i < args.max_tiles; i += blockDim.x) args.tiles[i] = {};
+  const int unused = num_tiles[0] + blockIdx.x * blockDim.x + me;
+  for (int i = unused; i < args.max_tiles; i += blocks * blockDim.x) args.tiles[i] = {};
 
   // Place the pairs.
-  for_each_pair(args, [&](int pair, int expert) {
+  for_each_pair(args, begin, end, [&](int pair, int expert) {
+    args.pair_expert[pair] = expert;
     if (expert >= 0) args.grouped_pairs[atomic_add(&cursors[expert], 1u)] = pair;
   });
+}
+
+inline int sort_blocks(const GroupArgs& args) {
+  constexpr int kShare = 1024, kMaxBlocks = 32;
+  return std::clamp(ceil_div(args.num_pairs, kShare), 1, kMaxBlocks);
 }
 
 inline int sort_threads(const GroupArgs& args) {

@@ -5,7 +5,7 @@ import torch
 from support import blocks, kernels, oracle
 
 from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id, reference
-from ep_plugin.experts import Experts, tilings
+from ep_plugin.experts import Experts, tilings, wgmma
 from ep_plugin.experts.swiglu import token_counts_for_every_kernel
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.fp8 import quantize
@@ -108,11 +108,12 @@ def test_nothing_is_compiled_after_the_warm_up(kind, wire, monkeypatch):
 
 
 @both_formats
-@pytest.mark.parametrize("table", ["HOPPER", "PORTABLE"])
+@pytest.mark.parametrize("table", ["default", "HOPPER", "PORTABLE"])
 def test_every_tiling_matches_the_reference_closely(kind, table, monkeypatch):
     """The reference quantizes as the kernels do, so FP8 is held to BF16's tolerance, doubled."""
-    if table == "PORTABLE":
-        monkeypatch.setattr(tilings, "HOPPER", tilings.PORTABLE)
+    if table != "default":
+        monkeypatch.setattr(wgmma, "fits", lambda *_: False)
+        monkeypatch.setattr(tilings, "HOPPER", getattr(tilings, table))
     matrices = oracle.random_experts(16, 2048, 1408, kind, "cuda")
     for tokens in [*token_counts_for_every_kernel(2, 16, 4096), 2500]:
         x, weights, ids = batch(tokens, hidden=2048)

@@ -50,6 +50,10 @@ def test_every_live_pair_is_in_one_tile_of_its_expert(
     tiled = [(pair, e) for e, first, rows, _ in tiles for pair in pairs[first : first + rows]]
     assert sorted(tiled) == [(pair, e) for pair, e in enumerate(wanted) if e >= 0]
     assert num_live == len(tiled)
+    for expert in range(num_local):
+        words = [word for e, _, rows, word in tiles if rows and e == expert]
+        bands = [words[first : first + 8] for first in range(0, len(words), 8)]
+        assert all(band == [len(band) << 16 | i for i in range(len(band))] for band in bands)
 
 
 def test_the_routing_that_needs_the_most_tiles_fits(kernel_device):
@@ -59,7 +63,7 @@ def test_the_routing_that_needs_the_most_tiles_fits(kernel_device):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize(("hidden", "topk"), [(8, 1), (1032, 6), (133, 9)])
+@pytest.mark.parametrize(("hidden", "topk"), [(8, 1), (1032, 6), (133, 9), (16, 70)])
 def test_the_sum_is_fp32_in_slot_order_and_skips_masked_rows(kernel_device, dtype, hidden, topk):
     rng = generator(hidden)
     rows = torch.randn(5, topk, hidden, generator=rng).to(dtype)
@@ -74,6 +78,19 @@ def test_the_sum_is_fp32_in_slot_order_and_skips_masked_rows(kernel_device, dtyp
     out = torch.full((5, hidden), torch.nan, dtype=dtype, device=kernel_device)
     sum_pairs(rows.flatten(0, 1).to(kernel_device), experts.to(kernel_device), out)
     torch.testing.assert_close(out.cpu(), wanted.to(dtype), rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("tokens", [3, 1024])
+def test_the_sum_can_apply_the_weights(kernel_device, tokens):
+    rng = generator(tokens)
+    rows = torch.randn(tokens, 3, 129, generator=rng)
+    experts = torch.randint(-1, 2, (tokens, 3), generator=rng, dtype=torch.int32)
+    weights = torch.rand(tokens, 3, generator=rng).masked_fill(experts < 0, torch.nan)
+    wanted = (rows.double() * weights.nan_to_num()[..., None]).sum(1)
+    out = torch.full((tokens, 129), torch.nan, device=kernel_device)
+    rows, experts, weights = (t.to(kernel_device) for t in (rows.flatten(0, 1), experts, weights))
+    sum_pairs(rows, experts, out, pair_weights=weights)
+    torch.testing.assert_close(out.cpu(), wanted.float())
 
 
 def test_an_op_refuses_a_tensor_of_the_wrong_layout(kernel_device):

@@ -133,7 +133,8 @@ def test_no_candidate_cuts_across_a_block(format, table):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("format", "tokens"), [("bf16", 4), ("fp8", 1024)])
-def test_on_the_gpu(format, tokens, caplog):
+def test_on_the_gpu(format, tokens, caplog, monkeypatch):
+    monkeypatch.setattr("ep_plugin.experts.wgmma.fits", lambda *_: False)
     device, fp8 = torch.device("cuda", 0), format == "fp8"
     if fp8 and (problem := describe(device).why_no_fp8()):
         pytest.skip(problem)

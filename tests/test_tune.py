@@ -233,7 +233,8 @@ def test_bad_input_is_refused(args, text, tmp_path):
 
 @gpu
 def test_tuning_on_a_gpu_gives_a_profile_that_loads(tmp_path):
-    shape = (f"--model={small_model(tmp_path, hidden_size=1024)}", "--ranks=2", "--capacity=64")
+    # Hopper's own kernels, which have no tiles, need a multiple of 256.
+    shape = (f"--model={small_model(tmp_path, hidden_size=1152)}", "--ranks=2", "--capacity=64")
     out = tmp_path / "tuned"
     report = answer(commands.run("tune", *shape, "--tokens=64", f"--out={out}", "--json"))
     assert [point["part"] for point in report["points"]] == ["transport", "experts"]

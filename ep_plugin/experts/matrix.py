@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ep_plugin.experts import fnuz, gguf
-from ep_plugin.ops import extension
+from ep_plugin.ops import extension, wgmma
 from ep_plugin.ops.device import describe
 from ep_plugin.ops.library import FLOAT_TYPES
 from ep_plugin.ops.matmul import num_blocks
@@ -62,6 +62,7 @@ class ExpertMatrix:
             self.data = fnuz.convert_in_place(copy, self.scales)
         else:
             self.data = (data if data.stride(2) == 1 else data.contiguous()).detach()
+        self.fits_wgmma = self.device_info.sm == 90 and wgmma.takes(self.data, format, self.scales)
 
     @classmethod
     def from_packed(cls, data: Tensor, format: str, rows: int, cols: int) -> Self:
@@ -74,7 +75,7 @@ class ExpertMatrix:
         check_packed(data, format, rows, cols)
         matrix = cls.__new__(cls)
         matrix._describe(data, format, rows, cols, None)
-        matrix.data = data.detach()
+        matrix.data, matrix.fits_wgmma = data.detach(), False
         return matrix
 
     def _describe(

@@ -26,8 +26,10 @@ Work = tuple[Tensor, Tensor | None, Tensor | None]
 
 
 def runs(route: Route, device: Device) -> bool:
-    """Whether this module has the kernels of a GPU route. If not, Triton has."""
-    return route.name != "tiled" or (route.reason != "format" and device.has_int8_mma)
+    """Whether this module has the kernels of a GPU route."""
+    if route.name == "tiled":
+        return route.reason != "format" and device.has_int8_mma
+    return route.name in TILE_ROWS
 
 
 def mul_mat_id(matrix: ExpertMatrix, x: Tensor, ids: Tensor, route: str, out: Tensor) -> None:

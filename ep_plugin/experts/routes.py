@@ -41,9 +41,13 @@ class Limits(NamedTuple):
 MMA_LIMITS, TRITON_LIMITS = Limits(0.6, 4.5), Limits(8, 48)
 
 
-def choose_route(device: Device, formats: Sequence[str], batch: Batch, setting: Setting) -> Route:
+def choose_route(
+    device: Device, formats: Sequence[str], batch: Batch, setting: Setting, fits_wgmma: bool = False
+) -> Route:
     if device.arch == "cpu":
         return Route("reference", "cpu")
+    if fits_wgmma:
+        return Route("wgmma", "hopper")
     if not all(format in FORMATS for format in formats):
         return Route("tiled", "format")
     if batch.tokens == 1:

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from ep_plugin import reference
-from ep_plugin.experts import q8, routes, tiled
+from ep_plugin.experts import q8, routes, tiled, wgmma
 from ep_plugin.experts.matrix import ExpertMatrix
 from ep_plugin.experts.tilings import LIMITS, Tiling, Tuned, choose_tilings
-from ep_plugin.metrics.routes import ROUTES
+from ep_plugin.metrics.routes import ROUTES, Route
 from ep_plugin.ops.fp8 import dequantize_wire
 from ep_plugin.ops.pairs import sum_pairs
 from ep_plugin.ops.timers import UNTIMED, Span
+from ep_plugin.ops.wgmma import FEW_PAIRS
 
 SCRATCH_BYTES = 1536 << 20  # a larger call is worked through in chunks
 
@@ -62,11 +63,22 @@ class Experts:
         """As a profile names it: such as "dense" or, where they differ, "q4_k+q8_0"."""
         return "+".join(dict.fromkeys(m.format for m in (self.gate, self.up, self.down)))
 
-    def tilings(self, batch: routes.Batch, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
-        """Of gate with up and of down, where the Triton kernels run."""
+    def route(self, batch: routes.Batch, dtype: torch.dtype) -> Route:
+        """A profile's tiles are Triton's, so they take its route."""
+        formats = [matrix.format for matrix in (self.gate, self.up, self.down)]
+        fits = wgmma.fits(self, dtype) and self._tuned_for(batch) is None
+        return routes.choose_route(self.gate.device_info, formats, batch, self.grouped_mmid, fits)
+
+    def _tuned_for(self, batch: routes.Batch) -> Tuned | None:
         for tuned in self.tuned:
             if tuned.min_rows <= batch.tokens <= tuned.max_rows:
-                return tuned.gate_up, tuned.down
+                return tuned
+        return None
+
+    def tilings(self, batch: routes.Batch, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
+        """Of gate with up and of down, where the Triton kernels run."""
+        if tuned := self._tuned_for(batch):
+            return tuned.gate_up, tuned.down
         return choose_tilings((self.gate, self.up, self.down), dtype, batch.pairs_per_expert)
 
     @property
@@ -92,8 +104,7 @@ class Experts:
             out.zero_()
             return
         batch = routes.Batch(len(x), topk_ids.shape[1], self.num_global)
-        formats = [matrix.format for matrix in (self.gate, self.up, self.down)]
-        route = routes.choose_route(self.gate.device_info, formats, batch, self.grouped_mmid)
+        route = self.route(batch, out.dtype)
         routes.record(route)
         placement = (self.expert_map, self.gate.num_experts)
         if route.name == "reference":
@@ -116,14 +127,27 @@ class Experts:
                     x[rows], scales, topk_ids[rows], tokens, opening.counters, opening.place
                 )
                 scales, opening = None, UNTIMED
-            if q8.runs(route, self.gate.device_info):
+            weights = None  # that the pairs still lack
+            if route.name == "wgmma":
+                weights = routing[0]
+                pairs = wgmma.unweighted_pairs(self, tokens, scales, routing[1], batch, opening)
+            elif q8.runs(route, self.gate.device_info):
                 pairs = q8.weighted_pairs(self, tokens, *routing, route.name, opening)
             else:
                 pairs = tiled.weighted_pairs(
                     self, tokens, scales, *routing, out.dtype, batch, opening
                 )
             ending = ROUTES.index(route) if start + chunk >= len(x) else -1
-            sum_pairs(*pairs, out[rows], span.counters, span.place, routing[1], *placement, ending)
+            sum_pairs(
+                *pairs,
+                out[rows],
+                span.counters,
+                span.place,
+                routing[1],
+                *placement,
+                ending,
+                weights,
+            )
             del pairs, tokens  # before the next chunk's are allocated
 
     def in_plain_torch(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
@@ -133,7 +157,7 @@ class Experts:
     def _chunk_rows(self, itemsize: int, topk: int) -> int:
         """A power of two, at least 16, so that every chunk is aligned as the first one is."""
         inner, hidden = self.gate.rows, self.gate.cols
-        row_bytes = topk * (hidden * itemsize + inner * (itemsize + 1)) + 2 * hidden
+        row_bytes = topk * (hidden * itemsize + 2 * inner * itemsize) + 2 * hidden * itemsize
         return max(16, 1 << (SCRATCH_BYTES // row_bytes).bit_length() >> 1)
 
     def compile(
@@ -166,7 +190,7 @@ class Experts:
 
 def token_counts_for_every_kernel(topk: int, num_experts: int, max_tokens: int) -> list[int]:
     """The fewest tokens past each limit at which the route or the tiling can change."""
-    limits = (*LIMITS[:-1], *routes.MMA_LIMITS, *routes.TRITON_LIMITS)
+    limits = (*LIMITS[:-1], *wgmma.LIMITS, *routes.MMA_LIMITS, *routes.TRITON_LIMITS)
     counts = {floor(limit * num_experts / topk) + 1 for limit in limits}
-    counts |= {1, 2, routes.DECODE_TOKENS + 1}
+    counts |= {1, 2, routes.DECODE_TOKENS + 1, FEW_PAIRS // topk + 1}
     return sorted(count for count in counts if count <= max_tokens)

@@ -10,6 +10,7 @@ from msgspec.structs import asdict
 from ep_plugin.experts.gguf import FORMATS
 from ep_plugin.experts.matrix import ExpertMatrix
 from ep_plugin.tuning.settings import Tiles
+from ep_plugin.tuning.table import load_table
 
 
 class Tiling(NamedTuple):
@@ -31,69 +32,32 @@ class Tuned(NamedTuple):
 
     @classmethod
     def of(cls, min_rows: int, max_rows: int, tiles: Tiles) -> Self:
-        gate_up, down = (Tiling(**asdict(tile)) for tile in (tiles.gate_up, tiles.down))
-        return cls(min_rows, max_rows, gate_up, down)
+        return cls(min_rows, max_rows, *_tilings(tiles))
+
+
+def _tilings(tiles: Tiles) -> tuple[Tiling, Tiling]:
+    return Tiling(**asdict(tiles.gate_up)), Tiling(**asdict(tiles.down))
 
 
 # Upper limits on the mean number of pairs for each expert. A table has a row for each: the tilings
 # of gate with up, and of down. The two share one sort, so their `pairs` are equal.
-LIMITS = (0.25, 10, 40, inf)
+LIMITS = (*load_table().tile_limits, inf)
 
 Table = tuple[tuple[Tiling, Tiling], ...]
 
-# Measured on an H200, for R1 at EP16 and for V2-Lite.
-HOPPER: dict[str, Table] = {
-    "dense": (
-        (Tiling(16, 32, 128, 4, 5), Tiling(16, 64, 128, 4, 4, 1)),
-        (Tiling(16, 64, 128, 4, 3, 1), Tiling(16, 128, 128, 4, 3, 1)),
-        (Tiling(64, 64, 64, 4, 4), Tiling(64, 128, 64, 4, 3)),
-        (Tiling(128, 128, 64, 8, 4), Tiling(128, 256, 64, 8, 4)),
-    ),
-    "fp8_block": (
-        (Tiling(16, 64, 128, 4, 5, 1), Tiling(16, 64, 128, 4, 5, 1)),
-        (Tiling(16, 64, 128, 4, 5, 1), Tiling(16, 128, 128, 4, 3, 1)),
-        (Tiling(64, 64, 128, 4, 4), Tiling(64, 128, 128, 4, 4)),
-        (Tiling(64, 64, 128, 4, 4), Tiling(64, 128, 128, 4, 4)),
-    ),
-}
 
-# Not tuned: chosen to fit the 64 KiB of LDS that gfx942 has.
-PORTABLE: dict[str, Table] = {
-    "dense": (
-        (Tiling(16, 32, 128, 4, 2), Tiling(16, 64, 128, 4, 2)),
-        (Tiling(16, 32, 128, 4, 2), Tiling(16, 64, 128, 4, 2)),
-        (Tiling(64, 64, 64, 4, 2), Tiling(64, 128, 64, 4, 2)),
-        (Tiling(128, 64, 64, 8, 2), Tiling(128, 128, 64, 8, 2)),
-    ),
-    "fp8_block": (
-        (Tiling(16, 64, 128, 4, 2), Tiling(16, 64, 128, 4, 2)),
-        (Tiling(16, 64, 128, 4, 2), Tiling(16, 128, 128, 4, 2)),
-        (Tiling(64, 64, 128, 8, 2), Tiling(64, 128, 128, 8, 2)),
-        (Tiling(64, 64, 128, 8, 2), Tiling(64, 128, 128, 8, 2)),
-    ),
-    "mxfp4": (
-        (Tiling(16, 32, 128, 4, 2, 1), Tiling(16, 64, 128, 4, 2, 1)),
-        (Tiling(16, 32, 128, 4, 2, 1), Tiling(16, 64, 128, 4, 2, 1)),
-        (Tiling(64, 64, 64, 8, 2, 1), Tiling(64, 128, 64, 8, 2, 1)),
-        (Tiling(128, 64, 64, 8, 2, 1), Tiling(128, 128, 64, 8, 2, 1)),
-    ),
-}
+def _tables(gpus: str) -> dict[str, Table]:
+    formats = load_table().tiles[gpus]
+    return {format: tuple(map(_tilings, rows)) for format, rows in formats.items()}
 
-# RDNA3 repeats matrix operands across lanes, and would spill at the full depth. It has no FP8.
-RDNA3: dict[str, Table] = {
-    "dense": tuple(
-        (first._replace(depth=first.depth // 2), second._replace(depth=second.depth // 2))
-        for first, second in PORTABLE["dense"]
-    ),
-    "mxfp4": (*PORTABLE["mxfp4"][:3], PORTABLE["mxfp4"][2]),
-}
+
+HOPPER = _tables("hopper")  # measured on an H200, for R1 at EP16 and for V2-Lite
+PORTABLE = _tables("portable")  # not tuned: chosen to fit the 64 KiB of LDS that gfx942 has
+RDNA3 = _tables("rdna3")  # it repeats matrix operands across lanes, and would spill at full depth
 
 # For GPUs that csrc/mma.cu does not run on. Not tuned: chosen not to spill on any of AMD's.
 # Triton 3.6 fails to compile 64 pairs for sm_90 unless they are transposed.
-GGUF: Table = (
-    *[(Tiling(32, 64, 128, 8, 1), Tiling(32, 64, 128, 8, 1))] * 3,
-    (Tiling(64, 32, 128, 8, 1, 1), Tiling(64, 64, 128, 8, 1, 1)),
-)
+GGUF = PORTABLE["gguf"]
 
 # For FP32, and for a mix of formats or types. It is right for all of them, and fast for none.
 GENERAL = Tiling(16, 32, 128, 4, 1)

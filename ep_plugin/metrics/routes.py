@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-RouteName = Literal["reference", "tiled", "grouped", "per_pair"]
+RouteName = Literal["reference", "tiled", "grouped", "per_pair", "wgmma"]
 Reason = Literal[
     "cpu",
     "format",
@@ -13,6 +13,7 @@ Reason = Literal[
     "opted_out",
     "not_opted_in",
     "unsupported_gpu",
+    "hopper",
 ]
 
 
@@ -34,4 +35,5 @@ ROUTES = (
     Route("per_pair", "opted_out"),
     Route("per_pair", "not_opted_in"),
     Route("per_pair", "unsupported_gpu"),
+    Route("wgmma", "hopper"),
 )

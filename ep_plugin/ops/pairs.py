@@ -97,8 +97,9 @@ def sum_pairs(
     expert_map: Tensor | None = None,
     num_local: int = 0,
     route: int = -1,
+    pair_weights: Tensor | None = None,
 ) -> None:
-    """out [T, hidden] = the FP32 sum of each token's live pair_rows.
+    """out [T, hidden] = the FP32 sum of each token's live pair_rows, times any pair_weights.
 
     With `counters`, it counts the ids [T, k] that the pairs came from. In a call's last chunk it
     also counts one of ROUTES[route], and ends a layer that has only experts.
@@ -117,5 +118,6 @@ def sum_pairs(
         span=native_span(counters, place or ()),
         routing=native_routing(ids, expert_map, num_local),
         route=route,
+        pair_weights=optional_address("weights", pair_weights, torch.float32, num_tokens, topk),
         stream=stream_of(out),
     )

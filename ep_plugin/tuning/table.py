@@ -5,7 +5,25 @@ from pathlib import Path
 
 import msgspec
 
-from ep_plugin.tuning.settings import TableEntry
+from ep_plugin.tuning.settings import Count, TableEntry, Tiles
+
+
+class WgmmaRow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The Hopper kernels' launch, up to a mean number of pairs for each expert, or for any."""
+
+    pairs: Count
+    stages: Count
+    blocks_per_unit: Count
+    burst: Count
+    reads_once: bool
+    max_pairs_per_expert: float | None = None
+
+
+class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    transports: tuple[TableEntry, ...]
+    wgmma: dict[str, tuple[WgmmaRow, ...]]  # by format
+    tile_limits: tuple[float, ...]  # on the mean number of pairs for each expert
+    tiles: dict[str, dict[str, tuple[Tiles, ...]]]  # Triton's, by kind of GPU, format and limit
 
 
 def table_path() -> Path:
@@ -16,5 +34,10 @@ def table_path() -> Path:
 
 
 @cache
+def load_table() -> Table:
+    return msgspec.json.decode(table_path().read_bytes(), type=Table)
+
+
 def global_table() -> tuple[TableEntry, ...]:
-    return msgspec.json.decode(table_path().read_bytes(), type=tuple[TableEntry, ...])
+    """The transports' part."""
+    return load_table().transports

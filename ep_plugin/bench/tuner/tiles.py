@@ -66,13 +66,12 @@ class TileBench:
 
     def why_not(self, tokens: int) -> str | None:
         """Why no tile changes what runs at this bound, or None if they do."""
-        device, formats = self._experts.gate.device_info, [m.format for m in self._matrices]
         if tokens == 0:
             return "no kernel runs without tokens"
-        route = routes.choose_route(device, formats, self._size(tokens), self._experts.grouped_mmid)
+        route = self._experts.route(self._size(tokens), DTYPE)
         if route.name == "reference":
             return "on a CPU the experts run in plain torch, which has no tiles"
-        if q8.runs(route, device):
+        if route.name == "wgmma" or q8.runs(route, self._experts.gate.device_info):
             return f"{self.format} takes the {route.name} route in C++, which has no tiles to tune"
         return None
 

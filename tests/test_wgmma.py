@@ -1,0 +1,196 @@
+"""Hopper's own kernels, against float64."""
+
+from math import inf
+
+import pytest
+import torch
+from support import oracle
+
+from ep_plugin import ExpertMatrix, fused_moe, last_route
+from ep_plugin.experts import Experts, tilings, wgmma
+from ep_plugin.experts.routes import Batch
+from ep_plugin.ops.device import Device, describe
+from ep_plugin.ops.fp8 import quantize
+from ep_plugin.ops.timers import UNTIMED
+
+BF16 = torch.bfloat16
+KINDS = {"dense": BF16, "fp8_block": "fp8", "mxfp4": "mxfp4"}
+LAUNCHES = [(format, row) for format, rows in wgmma.TABLE.items() for row in range(len(rows))]
+gpu = pytest.mark.gpu
+
+
+@pytest.fixture
+def hopper():
+    if describe(torch.device("cuda")).sm != 90:
+        pytest.skip("wgmma needs sm_90")
+
+
+@pytest.fixture(params=KINDS)
+def kind(request, hopper):
+    return KINDS[request.param]
+
+
+@pytest.fixture(params=LAUNCHES, ids=lambda param: f"{param[0]}-{param[1]}")
+def held(request, hopper, monkeypatch):
+    """A format, for which one row of the table runs whatever the batch."""
+    format, row = request.param
+    monkeypatch.setitem(wgmma.TABLE, format, [(inf, wgmma.TABLE[format][row][1])])
+    return KINDS[format]
+
+
+def layer(x, matrices, weights, ids, **options):
+    out = fused_moe(x, *matrices, weights, ids, **options)
+    assert last_route() == ("wgmma", "hopper")
+    return out
+
+
+def batch(tokens, hidden, experts, topk, seed=0):
+    return oracle.random_batch(tokens, hidden, experts, topk, BF16, seed, "cuda")
+
+
+@gpu
+def test_every_fill_of_a_tile(held):
+    """Each expert has another number of pairs, and the last has more than a band of tiles."""
+    counts = [0, 1, 7, 8, 9, *(16 * n + d for n in range(1, 9) for d in (-1, 0, 1)), 257, 1100]
+    matrices = oracle.random_experts(len(counts), 512, 256, held, "cuda")
+    ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
+    ids = ids[torch.randperm(len(ids), generator=oracle.generator(0)), None].cuda()
+    x, weights, _ = batch(len(ids), 512, 1, 1)
+    wanted = oracle.moe(x, *matrices, weights, ids)
+    oracle.assert_rows_close(layer(x, matrices, weights, ids), wanted, held)
+
+
+@gpu
+@pytest.mark.parametrize("tokens", [1, 4, 5, 8, 9, 70])
+def test_masked_and_repeated_ids_on_both_sides_of_the_blocks_own_sort(held, tokens):
+    matrices = oracle.random_experts(3, 256, 384, held, "cuda")
+    expert_map = torch.tensor([2, -1, 0, 1, -1], device="cuda")
+    x, weights, ids = batch(tokens, 256, 8, 8)
+    ids -= 1
+    ids[0], ids[2:6] = 0, 3
+    if tokens > 1:
+        x[1], ids[1] = torch.nan, -1
+    weights[ids < 0] = torch.nan
+    x *= 8  # so that the limit bites
+    got = layer(x, matrices, weights, ids, expert_map=expert_map, swiglu_limit=10.0)
+    oracle.assert_rows_close(got, oracle.moe(x, *matrices, weights, ids, expert_map, 10.0), held)
+    assert not layer(x, matrices, weights, torch.full_like(ids, -1)).any()
+
+
+@gpu
+def test_a_nan_stays_in_its_token(held):
+    matrices = oracle.random_experts(2, 256, 128, held, "cuda")
+    x, weights, ids = batch(100, 256, 2, 2)
+    wanted = layer(x, matrices, weights, ids, swiglu_limit=10.0)
+    x[50, 200] = wanted[50] = torch.nan
+    got = layer(x, matrices, weights, ids, swiglu_limit=10.0)
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+
+
+@gpu
+def test_jobs_of_one_step_go_round_the_board_many_times(held):
+    matrices = oracle.random_experts(4, 1024, 128, held, "cuda")
+    x, weights, ids = batch(64, 1024, 4, 4)
+    wanted = layer(x, matrices, weights, ids)
+    oracle.assert_rows_close(wanted, oracle.moe(x, *matrices, weights, ids), held)
+    got = layer(x.repeat(800, 1), matrices, weights.repeat(800, 1), ids.repeat(800, 1))
+    assert torch.equal(got, wanted.repeat(800, 1))
+
+
+@gpu
+@pytest.mark.parametrize("tokens", [1, 300])
+@pytest.mark.usefixtures("hopper")
+def test_every_mxfp4_scale_and_code(tokens):
+    """SwiGLU gives a one in one column, so the layer's output is that column of down."""
+    codes = torch.randint(256, (1, 256, 64), generator=oracle.generator(0), dtype=torch.uint8)
+    scales = torch.arange(256, dtype=torch.uint8)[None, :, None].repeat(1, 1, 4)
+    down = ExpertMatrix(codes.cuda(), "mxfp4", scales.cuda())
+    wanted = oracle.dense(down)[0].bfloat16()
+    identity = torch.zeros((1, 128, 128), dtype=torch.uint8)
+    for row in range(128):
+        identity[0, row, row // 2] = 2 << 4 * (row % 2)  # the code of one
+    gate, up = (
+        ExpertMatrix(identity.cuda(), "mxfp4", identity.new_full((1, 128, 8), 127 + n).cuda())
+        for n in (6, -6)
+    )
+    # An infinite weight turns the other columns' zeros into NaN.
+    finite, ids = wanted.isfinite().all(1), torch.zeros((tokens, 1), dtype=torch.int32).cuda()
+    for column in range(128):
+        x = torch.zeros((tokens, 256), dtype=BF16, device="cuda")
+        x[:, column] = 1
+        got = layer(x, (gate, up, down), torch.ones_like(ids).float(), ids)[-1].cpu()
+        assert torch.equal(got[finite], wanted[finite, column]), column
+        assert not got[~finite].isfinite().any()
+
+
+@gpu
+@pytest.mark.parametrize("tokens", [3, 40, 600])
+@pytest.mark.usefixtures("hopper")
+def test_the_fp8_wire_changes_no_bit(tokens):
+    matrices = oracle.random_experts(8, 512, 128, "fp8", "cuda")
+    x, weights, ids = batch(tokens, 512, 8, 2)
+    (codes, scales), got = quantize(x, torch.float8_e4m3fn), torch.empty_like(x)
+    Experts(*matrices).run(codes, weights, ids, got, UNTIMED, scales)
+    assert torch.equal(got, layer(x, matrices, weights, ids))
+
+
+@gpu
+def test_layers_that_start_early_wait_for_their_inputs(kind):
+    """In a graph each kernel may start before the last has ended, and layers share scratch."""
+    matrices = oracle.random_experts(16, 2048, 1408, kind, "cuda")
+    batches = [batch(n, 2048, 16, 2, seed) for seed, n in enumerate([1, 9, 40, 2, 700] * 6)]
+
+    def run(x, weights, ids):
+        return layer(x + 0, matrices, weights + 0, ids + 0)
+
+    wanted = torch.cat([run(*inputs).cpu() for inputs in batches]).cuda()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        captured = [run(*inputs) for inputs in batches]
+    for _ in range(200):
+        graph.replay()
+        assert torch.equal(torch.cat(captured), wanted)
+
+
+@gpu
+def test_a_token_has_the_same_bits_in_any_batch(kind):
+    matrices = oracle.random_experts(16, 1024, 256, kind, "cuda")
+    x, weights, ids = batch(2000, 1024, 16, 2)
+    whole = layer(x, matrices, weights, ids)
+    for n in (1, 32, 33, 200, 450):
+        assert torch.equal(layer(x[:n], matrices, weights[:n], ids[:n]), whole[:n]), n
+
+
+@gpu
+@pytest.mark.usefixtures("hopper")
+def test_what_lies_off_16_bytes():
+    def shifted(tensor):
+        return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
+
+    gate, up, down = matrices = oracle.random_experts(4, 256, 128, BF16, "cuda")
+    x, weights, ids = batch(5, 256, 4, 2)
+    assert torch.equal(layer(shifted(x), matrices, weights, ids), layer(x, matrices, weights, ids))
+    got = fused_moe(x, gate, ExpertMatrix(shifted(up.data)), down, weights, ids)
+    assert last_route() == ("tiled", "format")
+    oracle.assert_rows_close(got, oracle.moe(x, *matrices, weights, ids), BF16)
+
+
+@pytest.mark.parametrize(
+    ("hidden", "inner", "kinds", "dtype", "tuned_rows", "name"),
+    [
+        (256, 128, [BF16] * 3, BF16, 7, "wgmma"),
+        (256, 128, ["mxfp4"] * 3, BF16, 7, "wgmma"),
+        (384, 128, [BF16] * 3, BF16, 7, "tiled"),
+        (256, 192, [BF16] * 3, BF16, 7, "tiled"),
+        (256, 128, [BF16, BF16, "fp8"], BF16, 7, "tiled"),
+        (256, 128, ["fp8"] * 3, torch.float16, 7, "tiled"),
+        (256, 128, [BF16] * 3, BF16, 8, "tiled"),
+    ],
+)
+def test_which_layers_take_the_route(hidden, inner, kinds, dtype, tuned_rows, name):
+    shapes = zip([(inner, hidden), (inner, hidden), (hidden, inner)], kinds, strict=True)
+    matrices = [oracle.random_matrix(2, *shape, kind, 0) for shape, kind in shapes]
+    for matrix in matrices:
+        matrix.fits_wgmma, matrix.device_info = True, Device("", "sm_90")
+    tuned = tilings.Tuned(1, tuned_rows, tilings.GENERAL, tilings.GENERAL)
+    assert Experts(*matrices, tuned=(tuned,)).route(Batch(8, 2, 2), dtype).name == name
