@@ -52,6 +52,8 @@ def test_nvcc_is_detected_and_spills_next_to_nothing(tmp_path):
     assert "ep-plugin: back end: cuda (found" in output
     assert "warning" not in output
     assert {"80", "90"} <= set(re.findall(r"dispatch_kernel\S* for 'sm_(\d+)'", output))
+    assert len(re.findall(r"wgmma_kernel\S* for 'sm_90a'", output)) == 12
+    assert "serialized" not in output  # ptxas only remarks on it, and the kernel runs far slower
     frames = re.findall(r"Function properties for (\S+) (\d+) bytes stack frame", output)
     assert len(frames) > len(KERNELS)
     for name, size in frames:
