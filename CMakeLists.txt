@@ -48,6 +48,8 @@ if(EP_BACKEND STREQUAL "cuda" AND CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90(-rea
                       POSITION_INDEPENDENT_CODE ON)
   target_sources(_C PRIVATE csrc/hopper/bindings.cpp $<TARGET_OBJECTS:hopper>)
   target_compile_definitions(_C PRIVATE EP_WITH_HOPPER)
+elseif(EP_BACKEND STREQUAL "cuda")
+  message(STATUS "ep-plugin: leaving out the Hopper kernels, which need 9.0 and CUDA 12.3")
 endif()
 
 install(TARGETS _C LIBRARY DESTINATION ep_plugin)

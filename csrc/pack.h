@@ -53,29 +53,4 @@ struct alignas(N * sizeof(typename Type::Storage)) Pack {
   typename Type::Storage items[N];
 };
 
-// The FP32 sum, in order, of the packs that `source(0..count-1)` points at. A null one is skipped
-// and never read.
-template <class Type, int N, class Source>
-EP_DEVICE Pack<Type, N> sum_packs(int count, Source source) {
-  constexpr int kInFlight = 4;
-  float sum[N] = {};
-  for (int first = 0; first < count; first += kInFlight) {
-    Pack<Type, N> packs[kInFlight] = {};
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const Pack<Type, N>* pack = first + i < count ? source(first + i) : nullptr;
-      if (pack) packs[i] = *pack;
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-#pragma unroll
-      for (int j = 0; j < N; ++j) sum[j] += Type::widen(packs[i].items[j]);
-    }
-  }
-  Pack<Type, N> result;
-#pragma unroll
-  for (int j = 0; j < N; ++j) result.items[j] = Type::narrow(sum[j]);
-  return result;
-}
-
 }  // namespace ep

@@ -10,7 +10,7 @@ from support import harness
 from ep_plugin.ops import extension
 from ep_plugin.ops.device import describe
 
-NO_GPU = "no GPU"
+NO_GPU, NO_HOPPER = "no GPU", "no sm_90 GPU"
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
@@ -22,7 +22,7 @@ pytest.register_assert_rewrite("support.cluster", "support.oracle")
 
 def pytest_addoption(parser):
     parser.addoption(
-        "--strict-skips", action="store_true", help=f"fail every skip other than '{NO_GPU}'"
+        "--strict-skips", action="store_true", help="fail every skip other than for lack of a GPU"
     )
     parser.addoption(
         "--require-gpu", metavar="ARCH", help="stop unless the GPU's architecture starts with ARCH"
@@ -54,7 +54,7 @@ def pytest_terminal_summary(terminalreporter):
 def _judge_skip(report, config):
     if report.skipped and config.getoption("--strict-skips"):
         reason = report.longrepr[-1].removeprefix("Skipped: ")
-        if reason != NO_GPU:
+        if reason not in (NO_GPU, NO_HOPPER):
             report.outcome, report.longrepr = "failed", f"skipped under --strict-skips: {reason}"
     return report
 
@@ -104,6 +104,12 @@ def kernel_device(request, monkeypatch):
     module.seed(1)
     monkeypatch.setattr(extension, "_module", module)
     return torch.device("cpu")
+
+
+@pytest.fixture
+def hopper():
+    if describe(torch.device("cuda")).sm != 90:
+        pytest.skip(NO_HOPPER)
 
 
 @pytest.fixture(scope="module")

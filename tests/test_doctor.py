@@ -49,6 +49,7 @@ def by_check(outcome):
 
 def built(monkeypatch, backend, architectures):
     module = SimpleNamespace(BACKEND=backend, RUNTIME_MAJOR=7, ARCHITECTURES=architectures)
+    module.wgmma_matmul = None
     monkeypatch.setattr(extension, "_module", module)
 
 
@@ -140,6 +141,14 @@ def test_the_extension_against_the_gpus(monkeypatch, gpu, backend, record, statu
     built(monkeypatch, backend, record)
     found = finding("extension", host(gpu, gpu))
     assert found.status == status and record in found.text and mend in (found.mend or "")
+
+
+def test_a_build_without_the_hopper_kernels_is_named(monkeypatch):
+    built(monkeypatch, "cuda", "90-real")
+    assert finding("extension", host(H200)).status == "ok"
+    del extension._module.wgmma_matmul
+    found = finding("extension", host(H200))
+    assert found.status == "warning" and "Hopper" in found.text and "CUDA 12.3" in found.mend
 
 
 def test_a_missing_extension_stops_only_a_gpu(monkeypatch):

@@ -18,6 +18,7 @@ WITHOUT_TILELANG = [
 DEEP_GEMM = {"VLLM_USE_DEEP_GEMM": "1", "VLLM_DEEP_GEMM_WARMUP": "skip"}  # V4's attention needs it
 
 
+@pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize(("name", "format"), [("flash", "mxfp4"), ("base", "fp8_block")])
 def test_v4_is_as_close_to_transformers_as_stock_vllm_is(tiny_v4, tmp_path, name, format):
     arguments = ARGUMENTS + ([] if find_spec("tilelang") else WITHOUT_TILELANG)

@@ -9,7 +9,7 @@ from support import oracle
 from ep_plugin import ExpertMatrix, fused_moe, last_route
 from ep_plugin.experts import Experts, tilings, wgmma
 from ep_plugin.experts.routes import Batch
-from ep_plugin.ops.device import Device, describe
+from ep_plugin.ops.device import Device
 from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.timers import UNTIMED
 
@@ -17,12 +17,6 @@ BF16 = torch.bfloat16
 KINDS = {"dense": BF16, "fp8_block": "fp8", "mxfp4": "mxfp4"}
 LAUNCHES = [(format, row) for format, rows in wgmma.TABLE.items() for row in range(len(rows))]
 gpu = pytest.mark.gpu
-
-
-@pytest.fixture
-def hopper():
-    if describe(torch.device("cuda")).sm != 90:
-        pytest.skip("wgmma needs sm_90")
 
 
 @pytest.fixture(params=KINDS)

@@ -46,9 +46,13 @@ EP_DEVICE void convert_rows(const ConvertArgs& args, int wave, int waves) {
 template <class Format>
 EP_KERNEL void convert_kernel(ConvertArgs args) {
   const GroupArgs& grouping = args.grouping;
-  if (grouping.ids) wait_for_last_kernel();
-  let_next_kernel_start();
-  wait_for_last_kernel();
+  if (grouping.ids) {
+    wait_for_last_kernel();
+    let_next_kernel_start();
+  } else {
+    let_next_kernel_start();
+    wait_for_last_kernel();
+  }
   if (blockIdx.x == 0 && threadIdx.x == 0) open_span(grouping.span);
   if (grouping.tiles && blockIdx.x == 0 && threadIdx.x < 2) args.draws[threadIdx.x] = 0;
   const int sorting = args.sort_blocks * blockDim.x / kWave;

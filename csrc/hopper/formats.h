@@ -82,7 +82,7 @@ struct Fp8Block {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         start<N>(parts[half], ring.weights() + stage_row(group, half) * kLine, ring.inputs(0),
-                 steps >> 30);
+                 never(steps));
       }
       commit_products();
       wait_for_products<0>();
@@ -119,7 +119,7 @@ struct Fp8Block {
       for (int run = 0; run < Runs; ++run) {
         begin_products();
         start<kRows>(part, ring.inputs(0) + run * kGroupRows * kLine,
-                     ring.weights() + stage_row(group, 0) * kLine, steps >> 30);
+                     ring.weights() + stage_row(group, 0) * kLine, never(steps));
         commit_products();
         wait_for_products<0>();
         pin<kRows>(part);
@@ -135,12 +135,14 @@ struct Fp8Block {
   }
 
  private:
-  // Were `never` a constant, ptxas would give each part new registers, and spill.
+  // False. If ptxas knew that, it would give each part new registers, and spill.
+  static EP_DEVICE bool never(int steps) { return steps >> 30; }
+
   template <int N>
-  static EP_DEVICE void start(Sums& part, Shared fixed_side, Shared free_side, bool never) {
+  static EP_DEVICE void start(Sums& part, Shared fixed_side, Shared free_side, bool adds) {
     const uint64_t a = describe_lines(fixed_side), b = describe_lines(free_side);
 #pragma unroll
-    for (int k = 0; k < 8; k += 2) fp8_product<N>(part, a + k, b + k, k > 0 || never);
+    for (int k = 0; k < 8; k += 2) fp8_product<N>(part, a + k, b + k, k > 0 || adds);
   }
 };
 

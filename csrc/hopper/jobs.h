@@ -23,7 +23,8 @@ struct Matmul {
   CUtensorMap maps[kHalves];
   WgmmaArgs args;
   Layout layout;
-  int steps, handover;  // of a job; in a block's last, the next kernel may start after that one
+  int steps;     // of a job
+  int handover;  // the step at which a block finds its next job
   Divisor jobs_per_tile, topk;
 };
 
@@ -87,10 +88,10 @@ class Jobs {
     const GroupArgs& grouping = matmul_.args.grouping;
     const int near = matmul_.jobs_per_tile.divide(index), per_tile = matmul_.jobs_per_tile.value;
     if (near >= grouping.max_tiles) return {};
-    const Tile tile = (sorts() ? few().tiles : grouping.tiles)[near];
+    const Tile tile = sorts() ? few().tiles[near] : tile_at(near);
     const int first = near - tile.place, within = index - first * per_tile;
     if (tile.band < 2) return {tile, within * S::kJobRows};
-    return {grouping.tiles[first + within % tile.band], within / tile.band * S::kJobRows};
+    return {tile_at(first + within % tile.band), within / tile.band * S::kJobRows};
   }
 
   EP_DEVICE int token_at(int position) const { return matmul_.topk.divide(pair_at(position)); }
@@ -106,7 +107,7 @@ class Jobs {
     const GroupArgs& grouping = matmul_.args.grouping;
     const int lane = lane_index();
     static_assert(kFewPairs == 2 * kWave);
-    const int experts[] = {local_expert(grouping, lane), local_expert(grouping, kWave + lane)};
+    const int experts[] = {expert_of(lane), expert_of(kWave + lane)};
 
     // An expert's pairs follow those of all lower experts. A masked pair counts as the highest.
     int lower[2] = {}, equal[2] = {}, earlier[2] = {};
@@ -137,6 +138,23 @@ class Jobs {
   }
 
  private:
+  // These two may run before wait_for_last_kernel(). What they read is complete by then, but only
+  // that call would promise that L1 holds nothing older, so they go past it.
+  EP_DEVICE Tile tile_at(int index) const {
+    const int4 words = __ldcg(reinterpret_cast<const int4*>(matmul_.args.grouping.tiles + index));
+    Tile tile;
+    __builtin_memcpy(&tile, &words, sizeof tile);
+    return tile;
+  }
+
+  EP_DEVICE int expert_of(int pair) const {
+    const GroupArgs& grouping = matmul_.args.grouping;
+    int expert = pair < grouping.num_pairs ? __ldcg(grouping.ids + pair) : -1;
+    if (expert < 0 || expert >= grouping.num_global) return -1;
+    if (grouping.expert_map) expert = __ldcg(grouping.expert_map + expert);
+    return expert >= 0 && expert < grouping.num_local ? expert : -1;
+  }
+
   EP_DEVICE FewPairs& few() const {
     return *reinterpret_cast<FewPairs*>(shared_memory() + matmul_.layout.few_pairs);
   }

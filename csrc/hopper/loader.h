@@ -46,6 +46,7 @@ class Loader {
 
  private:
   // A block's first job is that of its number. Where a kernel has sorted, it draws the others.
+  // That needs no wait: the counter was zeroed with the tiles.
   EP_DEVICE void copy_weights() {
     int index = blockIdx.x;
     Job job = jobs_[index];

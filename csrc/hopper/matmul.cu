@@ -9,6 +9,8 @@
 namespace ep {
 namespace {
 
+constexpr int kLoaderRegisters = 56, kMultiplierRegisters = 224;  // of a wide block's threads
+
 // What the layer's first kernel would have written, had it sorted.
 EP_DEVICE void write_routing(const GroupArgs& grouping) {
   int live = 0;
@@ -41,10 +43,10 @@ __global__ __launch_bounds__(S::kThreads, S::kWide ? 1 : 2) void wgmma_kernel(
   block_barrier();
 
   if (group == S::kMultipliers) {
-    if constexpr (S::kWide) give_up_registers<56>();
+    if constexpr (S::kWide) give_up_registers<kLoaderRegisters>();
     Loader<Format, S>(matmul).run(warp % (kGroup / kWave));
   } else {
-    if constexpr (S::kWide) take_registers<224>();
+    if constexpr (S::kWide) take_registers<kMultiplierRegisters>();
     if (S::kGated && jobs.sorts() && blockIdx.x == gridDim.x - 1 && warp == 0) {
       wait_for_last_kernel();
       write_routing(args.grouping);
@@ -107,6 +109,15 @@ void launch_matmul(const WgmmaArgs& args, uintptr_t stream) {
   const auto kernel = wgmma_kernel<Format, S>;
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes),
         "loading an ep-plugin kernel");
+  // With fewer registers than they share out, the multipliers would wait for ever.
+  static const int registers = [=] {
+    cudaFuncAttributes attributes;
+    check(cudaFuncGetAttributes(&attributes, kernel), "loading an ep-plugin kernel");
+    return attributes.numRegs;
+  }();
+  if (S::kWide && 3 * registers < kLoaderRegisters + 2 * kMultiplierRegisters) {
+    throw std::runtime_error("the wgmma kernel has too few registers; build without maxrregcount");
+  }
   const int steps = args.cols / Format::kDepth, jobs_per_tile = args.rows / S::kJobRows;
   const Matmul matmul{
       {map_of<Format, S>(args.matrices[0], args), map_of<Format, S>(args.matrices[1], args)},

@@ -203,7 +203,8 @@ class Multiplier {
 
   EP_DEVICE void barrier() const {
     if (kConverts) return named_barrier<1, S::kGroups * kGroup>();
-    S::kWide&& group_ ? named_barrier<2, kGroup>() : named_barrier<1, kGroup>();
+    if (S::kWide && group_ > 0) return named_barrier<2, kGroup>();
+    named_barrier<1, kGroup>();
   }
   EP_DEVICE char* lines(int group) const {
     return shared_memory() + at_.results + group * at_.slab_bytes;

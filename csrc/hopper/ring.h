@@ -13,6 +13,7 @@ struct alignas(16) FewPairs {
   int32_t grouped_pairs[kFewPairs];
 };
 
+// With one step to a job, each stage holds a job, and a few more are being posted and read.
 constexpr int kBoardSlots = 16, kMaxStages = kBoardSlots - 3;
 
 struct BoardSlot {

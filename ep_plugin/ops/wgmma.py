@@ -9,12 +9,15 @@ from torch import Tensor
 
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, kernel_op, optional_address, stream_of
-from ep_plugin.ops.pairs import Groups, native_grouping
+from ep_plugin.ops.pairs import TILE_WORDS, max_tiles, native_grouping
 from ep_plugin.reference import FP8_BLOCK, MXFP4_BLOCK
 
 FEW_PAIRS = 64  # ep::kFewPairs
 NARROW_PAIRS = 16  # a narrow block's tile
 STEP = 128  # of the intermediate size; the hidden size is a multiple of two
+
+NOT_BUILT = "the Hopper kernels are not in this build, so slower ones run"
+TO_BUILD = "Reinstall ep-plugin with CUDA 12.3 or later, and 9.0 in any TORCH_CUDA_ARCH_LIST."
 
 
 class Format(NamedTuple):
@@ -42,11 +45,14 @@ class Launch(NamedTuple):
     reads_once: int
 
 
+def is_built() -> bool:
+    return hasattr(extension.load(), "wgmma_matmul")
+
+
 def takes(data: Tensor, format: str, scales: Tensor | None) -> bool:
-    """Of weights on an sm_90 GPU. A build for other GPUs, or with CUDA before 12.3, takes none."""
+    """Of weights on an sm_90 GPU."""
     known = format in FORMATS and data.dtype == FORMATS[format].data
-    built = data.is_cuda and hasattr(extension.load(), "wgmma_matmul")
-    return known and built and _is_aligned(data, scales)
+    return known and data.is_cuda and is_built() and _is_aligned(data, scales)
 
 
 def _is_aligned(data: Tensor, scales: Tensor | None) -> bool:
@@ -136,9 +142,10 @@ def wgmma_pairs(
 
     # A few pairs are sorted by each block that multiplies, which saves a kernel's latency.
     sorts = wide or pairs > FEW_PAIRS
-    groups = Groups.empty(ids, experts, settings.pairs)
-    routing = (ids, expert_map, experts, settings.pairs, pair_expert, groups.grouped_pairs)
-    routing_out = (groups.num_live, groups.tiles if sorts else None)
+    tiles = ids.new_empty((max_tiles(pairs, experts, settings.pairs), TILE_WORDS))
+    grouped_pairs, num_live = ids.new_empty(pairs), ids.new_empty(1)
+    routing = (ids, expert_map, experts, settings.pairs, pair_expert, grouped_pairs)
+    routing_out = (num_live, tiles if sorts else None)
     opening = native_grouping(*routing, *routing_out, counters, place)
     grouping = opening if counters is None else native_grouping(*routing, *routing_out, None, ())
     draws = ids.new_empty(2)
@@ -166,7 +173,7 @@ def wgmma_pairs(
     )  # fmt: skip
     if gated is not middle:
         native.convert_inputs(
-            None, gated.values.data_ptr(), *middle.addresses(), groups.num_live.data_ptr(), 0,
+            None, gated.values.data_ptr(), *middle.addresses(), num_live.data_ptr(), 0,
             pairs, inner, *common,
         )  # fmt: skip
     native.wgmma_matmul(

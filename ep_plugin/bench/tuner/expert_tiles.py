@@ -28,10 +28,10 @@ class ExpertTiles:
 
         def make_weights() -> str | None:
             try:
-                self._bench  # noqa: B018
+                has_tiles = self._bench.has_tiles
             except InputError as error:
                 return f"no tiles are tuned: {error}"
-            return None
+            return None if has_tiles else "these experts run Hopper's kernels, which have no tiles"
 
         if self._crew.world.device.type != "cuda":
             return "experts have no tiles on a CPU"

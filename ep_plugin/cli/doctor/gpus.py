@@ -54,6 +54,7 @@ def devices(check: Check, request: Request, facts: Facts) -> Findings:
 
 
 def extension(check: Check, request: Request, facts: Facts) -> Findings:
+    from ep_plugin.ops import wgmma
     from ep_plugin.ops.extension import load
 
     if not facts.gpus and not {"hip", "cuda"} & set(facts.versions):
@@ -77,6 +78,8 @@ def extension(check: Check, request: Request, facts: Facts) -> Findings:
     elif lacking := [arch for arch in archs if found[arch] == "ptx"]:
         text += f"; for {', '.join(lacking)} the driver must compile an older GPU's PTX"
         yield check.warning(text, rebuild_for(archs))
+    elif "sm_90" in archs and not wgmma.is_built():
+        yield check.warning(f"{text}; {wgmma.NOT_BUILT}", wgmma.TO_BUILD)
     else:
         yield check.ok(text)
 

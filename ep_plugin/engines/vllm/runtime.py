@@ -18,8 +18,9 @@ from ep_plugin.engines.vllm.telemetry import Telemetry
 from ep_plugin.experts.engine import EngineExperts
 from ep_plugin.experts.tilings import Tuned
 from ep_plugin.experts.traits import AnyExperts, traits
+from ep_plugin.experts.wgmma import fits as fits_wgmma
 from ep_plugin.layer import RoutedLayer
-from ep_plugin.ops import extension
+from ep_plugin.ops import extension, wgmma
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.self_check import self_check
@@ -145,6 +146,12 @@ class Runtime:
         if self._options.profile is not None:
             file = profile_path(self._options.profile)
             prove_tiles(index, experts, spans, transport, ranks, file)
+            if spans and fits_wgmma(experts, shape.dtype):
+                logger.warning(
+                    "ep-plugin: the tiles of %s are Triton's, and replace the Hopper kernels, "
+                    "which are usually faster. Tune again, or remove its `tiles`.",
+                    file,
+                )
         return tuple(as_tuned(span, connection.keys[0].ranks) for span in spans)
 
     def _choose(self, connection: Connection, moe: Any, experts: AnyExperts) -> tuple[Choice, ...]:
@@ -191,5 +198,8 @@ class Runtime:
             connection.transport.shape.capacity,
             "on" if self._options.metrics_settings.enabled else "off",
         )
+        on_hopper = describe(known.device).sm == 90
+        if on_hopper and known.format in wgmma.FORMATS and not wgmma.is_built():
+            logger.warning("ep-plugin: %s. %s", wgmma.NOT_BUILT, wgmma.TO_BUILD)
         if torch.version.hip:
             logger.warning("ep-plugin: this release has never run on an AMD GPU; check its output.")
