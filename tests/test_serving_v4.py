@@ -11,6 +11,7 @@ from integration.demo.server import plugin_flag, serve
 pytestmark = [pytest.mark.vllm, pytest.mark.serve, pytest.mark.gpu]
 
 ARGUMENTS = ["--kv-cache-dtype=fp8", "--block-size=256", "--tokenizer-mode=hf"]
+ARGUMENTS += ["--cudagraph-capture-sizes", "1", "16"]  # DeepGEMM compiles for each
 WITHOUT_TILELANG = [
     "--worker-cls=support.v4_streams.Worker",
     '--kernel-config={"enable_jit_warmup": false, "enable_cutedsl_warmup": false}',
@@ -25,17 +26,18 @@ def test_v4_is_as_close_to_transformers_as_stock_vllm_is(tiny_v4, tmp_path, name
 
     def start(label, flag):
         environment = serving.environment(tmp_path / label) | DEEP_GEMM
+        environment["DG_JIT_CACHE_DIR"] = str(tmp_path / "deep_gemm")
         return serve(tiny_v4(name), arguments + flag, tmp_path / f"{label}.log", environment, False)
 
     with start("stock", []) as stock, start("ours", plugin_flag(experts="plugin")) as ours:
-        gaps = []
-        for server in (stock, ours):
+        gaps = {}
+        for label, server in (("ours", ours), ("stock", stock)):
             server.wait_until_ready()
-            gaps.append(measure_agreement(server, tiny_v4(f"{name}-dequantized")))
+            gaps[label] = measure_agreement(server, tiny_v4(f"{name}-dequantized"))
+            print(label, gaps[label])
         scrape = ours.get("/metrics")
-    print(gaps)
     assert f"experts=plugin ({format}," in ours.log.read_text() and "ep_plugin_" in scrape
     assert "ep-plugin:" not in stock.log.read_text()
     # Unrelated log-probabilities would be about 1 apart, and then stock would be no yardstick.
-    assert all(stage.median < 0.25 for stage in gaps[0].values())
-    assert not serving.disagreements(gaps[1], gaps[0], fp8=True)
+    assert all(stage.median < 0.25 for stage in gaps["stock"].values())
+    assert not serving.disagreements(gaps["ours"], gaps["stock"], fp8=True)

@@ -268,6 +268,45 @@ def a_method_without_a_modular_kernel_runs(worker):
         assert not calls
 
 
+def layers_that_differ_only_in_layout_are_each_checked(worker):
+    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod as Method
+
+    from ep_plugin.experts.traits import traits
+
+    create = Method.create_weights
+
+    def traits_with(groups):
+        def create_with_scales(self, layer, **sizes):
+            create(self, layer, **sizes)
+            layer.group_scales = torch.nn.Parameter(torch.ones(groups), requires_grad=False)
+
+        with (
+            mock.patch.object(Method, "create_weights", create_with_scales),
+            mock.patch("ep_plugin.engines.vllm.runtime.self_check") as check,
+            stand_in(worker, "Padded"),
+        ):
+            return traits(check.call_args.args[1])
+
+    assert traits_with(2) == traits_with(2) != traits_with(4)
+
+
+def quantizing_behind_a_loader_that_broadcasts_is_refused(worker):
+    from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod as Method
+    from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+
+    def build(quantizes, name, **extra):
+        config = worker.config(ENGINE, load_format=name, model_loader_extra_config=extra)
+        config.parallel_config.enable_expert_parallel = True
+        with mock.patch.object(Method, "uses_meta_device", quantizes), worker.building(config):
+            FusedMoEFactory(EXPERTS, TOPK, HIDDEN, INNER, prefix="layers.1.experts")
+
+    build(False, "fastsafetensors")
+    build(True, "runai_streamer")
+    for name, extra in (("fastsafetensors", {}), ("runai_streamer", {"distributed": True})):
+        with pytest.raises(LoadError, match=f"while --load-format {name} .*--load-format auto"):
+            build(True, name, **extra)
+
+
 def monolithic_experts_are_passed_over(worker):
     with stand_in(worker, "Monolithic", "Padded") as (layer, _, _):
         assert layer.kernels == "Padded"
@@ -300,6 +339,8 @@ def assert_batch_invariant(layer):
         large_steps_run_in_chunks,
         a_reload_keeps_the_transport,
         a_method_without_a_modular_kernel_runs,
+        layers_that_differ_only_in_layout_are_each_checked,
+        quantizing_behind_a_loader_that_broadcasts_is_refused,
         monolithic_experts_are_passed_over,
         a_token_has_the_same_bits_in_any_batch,
     ],

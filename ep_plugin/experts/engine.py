@@ -46,6 +46,7 @@ class EngineExperts:
     topk: int
     chunk_rows: int
     warms_up: bool = True  # if not, compile() only sizes the kernel's workspace
+    layout: tuple[object, ...] = ()  # tells apart the formats that share a name
 
     @property
     def input_encoding(self) -> torch.dtype | None:

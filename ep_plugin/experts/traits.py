@@ -24,7 +24,8 @@ class Traits(NamedTuple):
 def traits(experts: AnyExperts) -> Traits:
     if isinstance(experts, EngineExperts):
         sizes = (experts.num_local, experts.inner)
-        return Traits(experts.device, *sizes, experts.quantized, "engine", (experts.name,))
+        details = (experts.name, experts.needs, experts.layout)
+        return Traits(experts.device, *sizes, experts.quantized, "engine", details)
     gate, formats = experts.gate, [m.format for m in (experts.gate, experts.up, experts.down)]
     return Traits(
         gate.data.device, gate.num_experts, gate.rows, formats != ["dense"] * 3, experts.format,

@@ -24,7 +24,7 @@ from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 from ep_plugin.engines.vllm import deep_gemm
 from ep_plugin.engines.vllm.attachment import Attachment
 from ep_plugin.engines.vllm.declaration import declare_kernel
-from ep_plugin.engines.vllm.support import refuse_any
+from ep_plugin.engines.vllm.support import check_quantizing_load, refuse_any
 from ep_plugin.errors import LoadError
 from ep_plugin.experts.engine import EngineExperts, Needs, rows_within_scratch
 from ep_plugin.ops.device import describe
@@ -81,6 +81,8 @@ class EngineLayer:
                 f"({error}). {_OTHER_BACKEND} or checkpoint, or leave the ep_plugin flag out."
             ) from error
         _refuse_monolithic(method, getattr(method, "experts_cls", None))
+        if self.attachment.dispatches and method.uses_meta_device:
+            check_quantizing_load(config)
         prepare_weights = method.process_weights_after_loading
 
         def process_weights_after_loading(layer: Any) -> None:
@@ -146,6 +148,7 @@ class EngineLayer:
             moe.num_experts,
             layer._expert_map,  # the public one may be AITER's mask
             *sizes, chunk_rows, bool(warms_up),
+            tuple((name, tuple(p.shape), p.dtype) for name, p in layer.named_parameters()),
         )  # fmt: skip
 
     def _needs(self, layer: Any, kernels: Any, device: torch.device) -> Needs:

@@ -143,6 +143,20 @@ def check_gguf(config: Any, options: Options, layer: Any, moe: Any) -> None:
     require_our_experts(config, layer, moe, "Serve a safetensors checkpoint")
 
 
+def check_quantizing_load(config: Any) -> None:
+    """A method that quantizes as it loads finishes a layer when this rank's last weight arrives,
+    and the rank then waits for the others. They would wait for it in the loader's broadcast."""
+    name, extra = config.load_config.load_format, config.load_config.model_loader_extra_config
+    streams_together = name == "runai_streamer" and extra.get("distributed")
+    refuse_any(
+        (
+            name in ("fastsafetensors", "instanttensor") or streams_together,
+            f"quantizing while --load-format {name} shares the weights out among the ranks",
+            "Use --load-format auto or a quantized checkpoint",
+        )
+    )
+
+
 def check_placement(config: Any, layer: Any, moe: Any) -> None:
     """vLLM's weight filter skips experts by the placement asked for, also where the layer has
     fallen back to another. Those that it skips wrongly stay uninitialized, with no error."""
