@@ -134,6 +134,27 @@ def cluster(request, tmp_path_factory):
         processes.close()
 
 
+@pytest.fixture(scope="module")
+def vllm_ranks(tiny, tmp_path_factory):
+    """vllm_ranks(tp, dp) gives running workers. Tests share them; one set runs at a time."""
+    from support.in_vllm import become_worker
+    from support.processes import Processes
+
+    running = {}
+
+    def get(tp, dp):
+        if not ((tp, dp) in running and running[tp, dp].alive):
+            while running:
+                running.popitem()[1].close()
+            store = tmp_path_factory.mktemp("ranks") / "store"
+            running[tp, dp] = Processes(dp * tp, become_worker, tiny("v3"), store, dp, tp)
+        return running[tp, dp]
+
+    yield get
+    for processes in running.values():
+        processes.close()
+
+
 @pytest.fixture(scope="session")
 def tiny(made_once):
     """tiny(name) is the folder of a tiny model: v3, v2-lite, mtp, fp8 or fp8-dequantized."""
