@@ -18,6 +18,8 @@ class SlimCpu(CpuPlatform):
     @classmethod
     def import_kernels(cls) -> None:
         torch.ops.load_library(str(Path(vllm.__file__).with_name("_C_AVX2.abi3.so")))
+        # Where the processor has AMX, vLLM gives small BF16 layers to ops that this build lacks.
+        torch.cpu._is_amx_tile_supported = lambda: False
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
