@@ -1,10 +1,9 @@
 """The slim CPU build of vLLM, on processors that offer more than it was compiled for."""
 
-import subprocess
-import sys
 from importlib.util import find_spec
 
 import pytest
+from support.commands import finish, started
 
 pytestmark = [
     pytest.mark.vllm,
@@ -31,7 +30,6 @@ torch.testing.assert_close(gate.cpu_linear(x, gate.weight, None), expected)
 
 
 def test_a_bf16_gate_runs_on_a_processor_with_amx():
-    done = subprocess.run(
-        [sys.executable, "-c", GATE_WITH_AMX], capture_output=True, text=True, timeout=300
-    )
-    assert done.returncode == 0, done.stderr
+    with started("-c", GATE_WITH_AMX) as process:
+        done = finish(process)
+    assert done.status == 0, done.stderr
