@@ -110,10 +110,8 @@ def assert_all_work_is_counted(run, samples, ranks, transport, drafts):
         brought = list(totals(samples, "tokens_total").values())
         if transport == "local":
             assert brought == [tokens] * ranks
-        elif ranks == 2:
+        else:
             assert sum(brought) == tokens
-        else:  # vLLM marks only some of the padding of a batch that TP ranks share out
-            assert sum(brought) >= tokens
 
 
 def mode(name, model, ranks, transport, arguments, /, *marks, **options):

@@ -208,9 +208,9 @@ def refused(worker, name, invariant, message):
     ("name", "invariant", "message"),
     [
         ("Monolithic", False, "no experts for this layer that can run behind the plugin's"),
-        ("IgnoresTheMap", False, "self-check of layer 3 .* the experts' result"),
+        ("IgnoresTheMap", False, "self-check of layer 2 .* the experts' result"),
         ("TensorFp8", True, "VLLM_BATCH_INVARIANT with TensorFp8 of UnquantizedFusedMoEMethod"),
-        ("DependsOnTheBatch", True, "self-check of layer 3 .* is not batch-invariant"),
+        ("DependsOnTheBatch", True, "self-check of layer 2 .* is not batch-invariant"),
     ],
 )
 def test_experts_that_would_be_wrong_stop_the_load(vllm_ranks, name, invariant, message):

@@ -53,9 +53,11 @@ class FakeStreams:
 
 
 class Layer:
-    """A function of (x, weights, ids, tokens of each engine)."""
+    """A function of (x, weights, ids, tokens of each engine). Layer 3 is a draft's."""
 
-    def __init__(self, worker, ep, checkpoint, flag, quant_config=None, shared=0.0, backend="auto"):
+    def __init__(
+        self, worker, ep, checkpoint, flag, quant_config=None, shared=0.0, backend="auto", index=2
+    ):
         from vllm.model_executor.layers.fused_moe import layer as factory
 
         self.worker, self.config = worker, worker.config(flag)
@@ -68,7 +70,7 @@ class Layer:
         allow_eager = mock.patch("ep_plugin.engines.vllm.support.check_sequence_parallelism")
         with allow_eager, worker.building(self.config):
             self.runner = factory.FusedMoEFactory(
-                EXPERTS, TOPK, HIDDEN, INNER, prefix="model.layers.3.mlp.experts",
+                EXPERTS, TOPK, HIDDEN, INNER, prefix=f"model.layers.{index}.mlp.experts",
                 quant_config=quant_config, shared_experts=self.shared,
                 custom_routing_function=route_as_given, is_sequence_parallel=self.split,
                 routed_scaling_factor=SCALING, routed_scale_mode=factory.RoutedScaleMode.OUTPUT,
@@ -81,14 +83,17 @@ class Layer:
     def kernels(self):
         return type(self.method.moe_kernel.fused_experts).__name__
 
-    def __call__(self, x, weights, ids, counts):
+    def __call__(self, x, weights, ids, counts, is_padding=None):
         from vllm.forward_context import set_forward_context
 
         worker = self.worker
         routing = torch.cat([weights, ids, torch.zeros(len(x), EXPERTS - 2 * TOPK)], dim=1)
         across = torch.tensor(counts, dtype=torch.int32)
         total = counts[worker.rank // worker.tp]
-        with set_forward_context(None, self.config, num_tokens=total, num_tokens_across_dp=across):
+        marks = None if is_padding is None else is_padding.to(worker.device)
+        with set_forward_context(
+            None, self.config, num_tokens=total, num_tokens_across_dp=across, is_padding=marks
+        ):
             return self.runner(x.to(worker.device), routing.to(worker.device)).cpu()
 
     def check(self, matrices, kind, steps=([7, 2], [1, 9])):

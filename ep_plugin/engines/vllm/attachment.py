@@ -5,9 +5,9 @@ from typing import Any
 from torch import Tensor
 from vllm.distributed.eplb.eplb_state import EplbState
 from vllm.forward_context import get_forward_context
-from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 
 from ep_plugin.engines.vllm.overlap import overlap_at_every_size
+from ep_plugin.engines.vllm.padding import Padding, is_draft
 from ep_plugin.engines.vllm.runtime import Runtime
 from ep_plugin.experts.tilings import Tuned
 from ep_plugin.experts.traits import AnyExperts
@@ -21,7 +21,7 @@ class Attachment:
     def __init__(self, config: Any, options: Options, moe: Any) -> None:
         self._runtime = Runtime.of(config, options)
         self._runners = config.compilation_config.static_forward_context
-        self._moe = moe
+        self._config, self._moe = config, moe
         self.dispatches: bool = moe.moe_parallel_config.use_all2all_kernels
         self._runtime.check_profile(self.dispatches)
         # The logical expert that each physical one is loaded with.
@@ -40,7 +40,12 @@ class Attachment:
         self._routed, tuned = self._runtime.add_layer(
             layer.layer_name, self._moe, experts, self.dispatches, weights, reason
         )
-        self._masks_padding = self.router_masks_padding(layer)
+        self._padding = Padding(
+            router_masks=self.router_masks_padding(layer),
+            in_draft=is_draft(self._config, layer.layer_name),
+            shares=self._moe.sp_size,
+            engine=self._moe.dp_rank,
+        )
         if self.dispatches:
             overlap_at_every_size(self._runners[layer.layer_name].shared_experts)
         return tuned
@@ -52,12 +57,10 @@ class Attachment:
         if self.dispatches:
             # These sizes are the same on all ranks, and already divided under sequence parallelism.
             bound = max(get_forward_context().dp_metadata.get_chunk_sizes_across_dp_rank())
-        if not self._masks_padding and (is_padding := get_moe_padding_mask(len(x))) is not None:
-            topk_ids = topk_ids.masked_fill(is_padding[:, None], -1)
         return self._routed(
             experts,
             x.contiguous(),
             topk_weights.float().contiguous(),
-            topk_ids.int().contiguous(),
+            self._padding.mask(x, topk_ids.int()).contiguous(),
             bound,
         )

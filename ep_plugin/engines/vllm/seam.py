@@ -96,6 +96,8 @@ _SEAM: dict[str, str | None] = {
     f"{_MOE}.modular_kernel:FusedMoEKernel.output_is_reduced": "self",
     f"{_MOE}.router.base_router:get_moe_padding_mask": "num_tokens",
     f"{_MOE}.router.fused_moe_router:FusedMoERouter.masks_padding": None,
+    "vllm.forward_context:ForwardContext.is_padding": None,
+    "vllm.forward_context:DPMetadata.num_tokens_across_dp_cpu": None,
     "vllm.forward_context:DPMetadata.get_chunk_sizes_across_dp_rank": "self",
     "vllm.model_executor.custom_op:PluggableLayer.register_oot": None,
     f"{_CORE}:EngineCoreProc._send_engine_dead": "self",
