@@ -130,6 +130,10 @@ struct GroupArgs {
   Span span;  // opened
 };
 
+// Up to this many pairs, each block of a narrow Hopper matmul sorts them for itself, and the sum
+// that follows has a kernel of its own.
+constexpr int kFewPairs = 64;
+
 struct SumArgs {
   const void* pair_rows;       // [num_tokens * topk, hidden]
   const int32_t* pair_expert;  // [num_tokens * topk]

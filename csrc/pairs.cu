@@ -11,6 +11,8 @@
 namespace ep {
 namespace {
 
+constexpr int kThreads = 128;  // of a sum
+
 EP_KERNEL void group_kernel(GroupArgs args) {
   if (blockIdx.x == 0 && threadIdx.x == 0) open_span(args.span);
   sort_pairs(args, gridDim.x);
@@ -95,9 +97,74 @@ EP_KERNEL void sum_kernel(SumArgs args) {
   if (finishes) record_layer(args.span, time_layer(args.span, moments));
 }
 
+constexpr int kFewSlots = 8;
+using TwoItems = Pack<BFloat16, 2>;
+
+// The same bits for a decode step, whose time is latency. The ids and weights were complete before
+// the matmuls began, so all but one round of loads is done while the last of those runs.
+EP_KERNEL void sum_few_kernel(SumArgs args) {
+  see_ended_kernels();
+  if (static_cast<int>(blockIdx.x) < args.census_blocks) {
+    take_census(args);
+    wait_for_last_kernel();
+    // Beside the sum, which ends within a microsecond of this.
+    if (args.span.alone && args.route >= 0 && threadIdx.x < kTimed) {
+      record_layer(args.span, time_layer(args.span, load_moments(*args.span.counters)));
+    }
+    return;
+  }
+  const int block = blockIdx.x - args.census_blocks, width = args.hidden / TwoItems::kSize;
+  const int token = block / args.parts, column = block % args.parts * blockDim.x + threadIdx.x;
+  const int first = token * args.topk, own = first + min_of(team_lane(), args.topk - 1);
+  const float own_weight = args.pair_weights[own];
+  const bool own_is_live = local_expert(args.routing, own) >= 0 && team_lane() < args.topk;
+  const auto live = static_cast<uint32_t>(wave_ballot(own_is_live));
+  float weights[kFewSlots];
+#pragma unroll
+  for (int i = 0; i < kFewSlots; ++i) {
+    weights[i] = bits_to_float(team_read(float_to_bits(own_weight), i));
+  }
+  const auto* rows = static_cast<const TwoItems*>(args.pair_rows) + first * width + column;
+  wait_for_last_kernel();
+  if (column >= width) return;
+
+  TwoItems loaded[kFewSlots] = {};
+#pragma unroll
+  for (int i = 0; i < kFewSlots; ++i) {
+    if (live >> i & 1) loaded[i] = rows[i * width];
+  }
+  TwoItems result;
+#pragma unroll
+  for (int j = 0; j < TwoItems::kSize; ++j) {
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kFewSlots; ++i) {
+      if (live >> i & 1) sum = fmaf(weights[i], BFloat16::widen(loaded[i].items[j]), sum);
+    }
+    result.items[j] = BFloat16::narrow(sum);
+  }
+  static_cast<TwoItems*>(args.out)[token * width + column] = result;
+  if (args.span.alone) add_if_any(&args.span.counters->nonfinite, count_nonfinite(result));
+}
+
+// Only the Hopper route leaves the weights to the sum. After a kernel that does not let it start
+// early, sum_few_kernel would be the slower one.
+bool is_few(const SumArgs& args, DType dtype) {
+  const int64_t pairs = int64_t{args.num_tokens} * args.topk;
+  return args.pair_weights && args.routing.ids && dtype == DType::kBFloat16 && pairs > 0 &&
+         pairs <= kFewPairs && args.topk <= kFewSlots;
+}
+
+void launch_sum_few(SumArgs args, uintptr_t stream) {
+  args.parts = ceil_div(args.hidden / TwoItems::kSize, kThreads);
+  args.census_blocks = args.span.counters ? 1 : 0;
+  const int blocks = args.census_blocks + args.num_tokens * args.parts;
+  launch_early(sum_few_kernel, blocks, kThreads, stream, args);
+}
+
 template <class Type, int N>
 void launch_sum(SumArgs args, uintptr_t stream) {
-  constexpr int kThreads = 128, kManyTokens = 1024, kMaxBlocks = 8192, kMaxCensusBlocks = 64;
+  constexpr int kManyTokens = 1024, kMaxBlocks = 8192, kMaxCensusBlocks = 64;
   args.parts = args.num_tokens < kManyTokens ? ceil_div(args.hidden / N, kThreads) : 1;
   const int64_t jobs = int64_t{args.num_tokens} * args.parts;
   const auto blocks = static_cast<int>(std::clamp<int64_t>(jobs, 1, kMaxBlocks));
@@ -118,10 +185,12 @@ void sum_pairs(SumArgs args, DType dtype, uintptr_t stream) {
     constexpr int kSize = Pack<Type>::kSize;
     const auto addresses =
         reinterpret_cast<uintptr_t>(args.pair_rows) | reinterpret_cast<uintptr_t>(args.out);
-    if (args.hidden % kSize == 0 && addresses % kPackBytes == 0) {
-      launch_sum<Type, kSize>(args, stream);
-    } else {
+    if (args.hidden % kSize || addresses % kPackBytes) {
       launch_sum<Type, 1>(args, stream);
+    } else if (is_few(args, dtype)) {
+      launch_sum_few(args, stream);
+    } else {
+      launch_sum<Type, kSize>(args, stream);
     }
   });
 }

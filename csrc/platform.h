@@ -82,6 +82,7 @@ EP_DEVICE Bytes load_once(const Bytes* source) {
 // See launch_early().
 EP_DEVICE void let_next_kernel_start() {}
 EP_DEVICE void wait_for_last_kernel() {}
+EP_DEVICE void see_ended_kernels() {}
 
 EP_DEVICE uint64_t wave_ballot(bool vote) { return __ballot(vote); }
 EP_DEVICE int wave_shift_up(int value, int lanes) { return __shfl_up(value, lanes); }
@@ -160,9 +161,11 @@ EP_DEVICE void let_next_kernel_start() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
 EP_DEVICE void wait_for_last_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+EP_DEVICE void see_ended_kernels() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 #else
 EP_DEVICE void let_next_kernel_start() {}
 EP_DEVICE void wait_for_last_kernel() {}
+EP_DEVICE void see_ended_kernels() {}
 #endif
 
 EP_DEVICE uint64_t wave_ballot(bool vote) { return __ballot_sync(~0u, vote); }
@@ -270,7 +273,8 @@ int ptx_version(void (*kernel)(Args)) {
 
 // From Hopper on, the kernel may start while the last one in the stream still runs, once all blocks
 // of that have called let_next_kernel_start(). Each of its blocks must call wait_for_last_kernel(),
-// before it writes global memory or reads what that kernel writes.
+// before it reads what that kernel writes, or writes global memory other than by adding to a count.
+// Until then, see_ended_kernels() drops from L1 what kernels that have ended may have overwritten.
 template <class Args>
 void launch_early(void (*kernel)(Args), int blocks, int threads, uintptr_t stream, Args args,
                   size_t shared_bytes = 0) {

@@ -5,6 +5,8 @@ import torch
 from support.oracle import generator
 
 from ep_plugin.ops.pairs import TILE_WORDS, group_pairs, max_tiles, sum_pairs
+from ep_plugin.ops.stamps import stamp
+from ep_plugin.ops.timers import Timers
 
 GUARD = 0x5A5A5A5A
 
@@ -91,6 +93,42 @@ def test_the_sum_can_apply_the_weights(kernel_device, tokens):
     rows, experts, weights = (t.to(kernel_device) for t in (rows.flatten(0, 1), experts, weights))
     sum_pairs(rows, experts, out, pair_weights=weights)
     torch.testing.assert_close(out.cpu(), wanted.float())
+
+
+@pytest.mark.parametrize(
+    ("tokens", "topk", "hidden"),
+    [(1, 6, 2048), (8, 8, 264), (9, 8, 264), (64, 1, 8), (3, 9, 64), (2, 3, 6)],
+)
+def test_a_sum_of_few_pairs_has_the_same_bits_and_counts(kernel_device, tokens, topk, hidden):
+    """Given the ids, a sum of up to 64 pairs and 8 slots finds the live ones from those."""
+    rng = generator(hidden)
+    places = torch.tensor([1, -1, 0, 2], dtype=torch.int32)
+    ids = torch.randint(-2, 5, (tokens, topk), generator=rng, dtype=torch.int32)
+    ids[0, -1], ids[1:2] = 0, -1
+    valid = (ids >= 0) & (ids < len(places))
+    experts = torch.where(valid, places[ids.clamp(0, 3)], -1)
+    weights = torch.randn(tokens, topk, generator=rng).masked_fill(experts < 0, torch.nan)
+    rows = torch.randn(tokens, topk, hidden, generator=rng).bfloat16()
+    rows[experts < 0], rows[0, -1, -1] = torch.nan, torch.inf
+    terms = rows.double() * weights[..., None]
+    wanted = torch.where(experts[..., None] >= 0, terms, 0).sum(1)
+
+    timers = Timers(kernel_device, per_expert=3)
+    span = timers.span("experts", tokens, layer=5, alone=True)
+    pairs = [tensor.to(kernel_device) for tensor in (rows.flatten(0, 1), experts)]
+    routing, weights = (ids.to(kernel_device), places.to(kernel_device)), weights.to(kernel_device)
+    got, plain = torch.full((2, tokens + 1, hidden), 7, dtype=rows.dtype, device=kernel_device)
+    stamp(span.counters, span.place)
+    sum_pairs(*pairs, got[:-1], span.counters, span.place, *routing, 3, 0, weights)
+    sum_pairs(*pairs, plain[:-1], pair_weights=weights)
+    assert torch.equal(got.view(torch.int16), plain.view(torch.int16))
+    torch.testing.assert_close(got[:-1].cpu().double(), wanted, rtol=2**-8, atol=1e-6)
+
+    counted = timers.read()
+    assert (counted.tokens, counted.nonfinite) == (valid.any(1).sum(), 1)
+    assert counted.invalid_ids == (~valid & (ids != -1)).sum()
+    assert counted.per_expert[5].tolist() == [(experts == place).sum() for place in range(3)]
+    assert counted.routes.sum() == counted.layer_calls[5] == 1 and not counted.is_inside_a_layer
 
 
 def test_an_op_refuses_a_tensor_of_the_wrong_layout(kernel_device):

@@ -8,9 +8,6 @@ namespace ep {
 // The weights. Activations are BF16 with each.
 enum class WgmmaFormat : int { kDense, kFp8Block, kMxfp4 };
 
-// Up to this many pairs, each block of a narrow matmul sorts them for itself.
-constexpr int kFewPairs = 64;
-
 struct ConvertArgs {
   GroupArgs grouping;       // with ids, the rows are tokens; with tiles too, the pairs are sorted
   const void* x;            // [rows, cols]

@@ -118,6 +118,7 @@ Bytes load_once(const Bytes* source) {
 
 inline void let_next_kernel_start() {}
 inline void wait_for_last_kernel() {}
+inline void see_ended_kernels() {}
 inline void backoff() { simt::spin(); }
 inline void barrier_after_writes() { block_barrier(); }
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
