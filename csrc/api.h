@@ -140,7 +140,7 @@ struct SumArgs {
   void* out;                   // [num_tokens, hidden]
   int num_tokens, topk, hidden;
   Span span;
-  Routing routing;  // is counted
+  Routing routing;  // what pair_expert came from; is counted, and may stand in for it
   int route;        // in a call's last chunk, which counts it and may end the layer; else -1
   const float* pair_weights;  // [num_tokens * topk], or null where the rows are weighted
   int census_blocks, parts;   // set by sum_pairs()

@@ -136,3 +136,11 @@ def test_an_op_refuses_a_tensor_of_the_wrong_layout(kernel_device):
     experts = torch.zeros(4, 1, dtype=torch.int64, device=kernel_device)
     with pytest.raises(ValueError, match=r"pair_expert must be contiguous torch.int32 \[4, 1\]"):
         torch.ops.ep_plugin.sum_pairs(rows, experts, out)
+
+
+@pytest.mark.parametrize(("tokens", "num_local"), [(4, 0), (3, 2)])
+def test_a_sum_refuses_ids_that_its_pairs_cannot_have_come_from(tokens, num_local):
+    rows, out = torch.zeros(2, 4, 8)
+    experts = torch.zeros(4, 1, dtype=torch.int32)
+    with pytest.raises(ValueError, match=rf"pair_expert came from, not \[{tokens}, 1\] and"):
+        sum_pairs(rows, experts, out, ids=experts[:tokens], num_local=num_local)

@@ -41,8 +41,8 @@ EP_DEVICE void convert_rows(const ConvertArgs& args, int wave, int waves) {
   }
 }
 
-// A matmul reads ids as soon as it starts, so the layer's first kernel holds it back until they
-// are written. Between the matmuls there is no need.
+// A matmul reads ids as soon as it starts, and the sum router weights too, so the layer's first
+// kernel holds the others back until those are written. Between the matmuls there is no need.
 template <class Format>
 EP_KERNEL void convert_kernel(ConvertArgs args) {
   const GroupArgs& grouping = args.grouping;

@@ -103,8 +103,16 @@ def sum_pairs(
 
     With `counters`, it counts the ids [T, k] that the pairs came from. In a call's last chunk it
     also counts one of ROUTES[route], and ends a layer that has only experts.
+
+    Given ids and pair_weights, it may find the live pairs from the ids and their placement, and
+    read all of those while the last kernel still runs.
     """
     (num_tokens, topk), hidden = pair_expert.shape, out.shape[-1]
+    if ids is not None and (ids.shape != pair_expert.shape or num_local < 1):
+        raise ValueError(
+            f"give the ids [{num_tokens}, {topk}] and the num_local that pair_expert came from, "
+            f"not {list(ids.shape)} and {num_local}"
+        )
     if not -1 <= route < len(ROUTES):
         raise ValueError(f"there is no route {route}")
     extension.load().sum_pairs(

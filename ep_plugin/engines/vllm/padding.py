@@ -17,7 +17,7 @@ from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padd
 
 
 def is_draft(config: Any, layer_name: str) -> bool:
-    """A draft's layers follow the target's in number."""
+    """A DeepSeek draft's layers follow the target's in number."""
     number = re.search(r"\d+", layer_name)
     layers = config.model_config.hf_text_config.num_hidden_layers
     return number is not None and int(number[0]) >= layers
