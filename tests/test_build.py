@@ -10,7 +10,7 @@ from support.toolchains import NOWHERE, ROOT, build_wheel, need_hip, need_nvcc, 
 
 pytestmark = pytest.mark.build
 AMD = ["gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"]
-KERNELS = {"dispatch", "combine", "group", "sum", "open", "tally", "prepare"}
+KERNELS = {"dispatch", "combine", "group", "sum", "sum_few", "open", "tally", "prepare"}
 KERNELS |= {"meet", "mark", "quantize", "dequantize"}
 KERNELS |= {f"{unit}_{job}" for unit in ("matvec", "mma") for job in ("swiglu", "product")}
 

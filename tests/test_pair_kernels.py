@@ -139,8 +139,8 @@ def test_an_op_refuses_a_tensor_of_the_wrong_layout(kernel_device):
 
 
 @pytest.mark.parametrize(("tokens", "num_local"), [(4, 0), (3, 2)])
-def test_a_sum_refuses_ids_that_its_pairs_cannot_have_come_from(tokens, num_local):
-    rows, out = torch.zeros(2, 4, 8)
-    experts = torch.zeros(4, 1, dtype=torch.int32)
+def test_a_sum_refuses_ids_that_its_pairs_cannot_have_come_from(kernel_device, tokens, num_local):
+    rows, out = torch.zeros(2, 4, 8, device=kernel_device)
+    experts = torch.zeros(4, 1, dtype=torch.int32, device=kernel_device)
     with pytest.raises(ValueError, match=rf"pair_expert came from, not \[{tokens}, 1\] and"):
         sum_pairs(rows, experts, out, ids=experts[:tokens], num_local=num_local)
