@@ -70,7 +70,8 @@ class Options(msgspec.Struct, frozen=True):
     require_profile: bool = False
     geometry: Geometry | None = None
     timeout_s: Seconds = 30.0
-    startup_timeout_s: Seconds = 600.0
+    stall_timeout_s: Seconds | None = None  # None follows the engine's own limits
+    startup_timeout_s: Seconds | None = None
     allow_untested: bool = False
     metrics: Metrics | bool = True
 

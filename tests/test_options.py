@@ -27,8 +27,8 @@ def test_every_option_can_be_written_out_with_its_default():
     written = {
         "transport": "auto", "wire": "auto", "family": "auto", "ll_max_tokens": 512,
         "experts": "auto", "grouped_mmid": "auto", "profile": None, "require_profile": False,
-        "geometry": None, "timeout_s": 30, "startup_timeout_s": 600, "allow_untested": False,
-        "metrics": True,
+        "geometry": None, "timeout_s": 30, "stall_timeout_s": None, "startup_timeout_s": None,
+        "allow_untested": False, "metrics": True,
     }  # fmt: skip
     assert read_options({"ep_plugin": written}) == Options()
 

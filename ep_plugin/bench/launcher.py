@@ -14,6 +14,7 @@ from ep_plugin.bench.errors import InputError
 from ep_plugin.bench.supervisor import Link, Patience, Progress, supervise
 from ep_plugin.bench.torchrun import Place, torchrun_place, under_torchrun
 from ep_plugin.bench.world import World, join
+from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.options import Options
 
 T = TypeVar("T")
@@ -67,4 +68,4 @@ def _count_gpus(_: Link) -> int:
 
 
 def _at_startup(options: Options) -> Patience:
-    return Patience(options.startup_timeout_s, "--startup-timeout")
+    return Patience(Timeouts.for_command(options).startup_s, "--startup-timeout")

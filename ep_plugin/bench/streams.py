@@ -58,7 +58,7 @@ def stream_ranks(
     gpu, topology = describe(device), Topology(("here",) * size, ("one",) * size)
     keys = make_keys(options, "peer", shape, gpu, topology, owners)
     plans = replan(make_plans(options, keys, gpu))
-    deadline = Deadline(options.timeout_s, options.startup_timeout_s, lambda: True)
+    deadline = Deadline(options.timeout_s, options.timeout_s, lambda: True)
     transports = [
         PeerTransport(shape, rank, size, owners, plans, deadline, device, ranks_per_gpu=size)
         for rank in range(size)

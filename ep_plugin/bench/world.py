@@ -15,6 +15,7 @@ from ep_plugin.bench.errors import InputError
 from ep_plugin.bench.supervisor import Patience, Progress
 from ep_plugin.bench.torchrun import Place
 from ep_plugin.errors import LoadError, PeerLostError
+from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.options import Options
 from ep_plugin.transports import Deadline
 from ep_plugin.transports.ranks import Ranks
@@ -35,8 +36,8 @@ class World:
 
     @property
     def deadline(self) -> Deadline:
-        options = self.options
-        return Deadline(options.timeout_s, options.startup_timeout_s, lambda: self.started)
+        timeouts = Timeouts.for_command(self.options)
+        return Deadline(timeouts.stall_s, timeouts.startup_s, lambda: self.started)
 
     def show(self, progress: Progress) -> None:
         if self.ranks.rank == 0:
@@ -80,7 +81,8 @@ def join(
     tell: Callable[[Progress | Patience], None],
     launch: int = 0,
 ) -> World:
-    timeout = timedelta(seconds=max(options.startup_timeout_s, options.timeout_s))
+    timeouts = Timeouts.for_command(options)
+    timeout = timedelta(seconds=max(timeouts.startup_s, timeouts.stall_s))
     try:
         store, *_ = next(rendezvous(place.rendezvous, place.rank, place.size, timeout=timeout))
         store.set_timeout(timeout)
@@ -96,7 +98,7 @@ def join(
         ) from error
     group = dist.group.WORLD
     assert group is not None
-    ranks = Ranks(group, group, options.startup_timeout_s)
+    ranks = Ranks(group, group, timeouts.startup_s)
     ranks.agree({"--device": device.type})
     if device.type == "cuda":
         torch.cuda.set_device(device)

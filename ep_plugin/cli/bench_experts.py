@@ -54,7 +54,7 @@ def experts(
     ] = None,
     timeout: Annotated[
         float, Option(help="Longest wait for a compile or a round, in seconds.")
-    ] = flags.DEFAULTS.startup_timeout_s,
+    ] = flags.STARTUP_TIMEOUT_S,
     as_json: flags.Json = False,
 ) -> None:
     """Check and then time one rank's experts, on random weights."""

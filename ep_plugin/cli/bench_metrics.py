@@ -37,7 +37,7 @@ def metrics(
     warmup: flags.Warmup = 10,
     rounds: flags.Rounds = 100,
     timeout: flags.Timeout = DEFAULTS.timeout_s,
-    startup_timeout: flags.StartupTimeout = DEFAULTS.startup_timeout_s,
+    startup_timeout: flags.StartupTimeout = flags.STARTUP_TIMEOUT_S,
     allow_untested: flags.AllowUntested = False,
     as_json: flags.Json = False,
 ) -> None:

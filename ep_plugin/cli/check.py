@@ -47,7 +47,7 @@ def check(
     profile: flags.Profile = None,
     geometry: flags.Geometry = None,
     timeout: flags.Timeout = DEFAULTS.timeout_s,
-    startup_timeout: flags.StartupTimeout = DEFAULTS.startup_timeout_s,
+    startup_timeout: flags.StartupTimeout = flags.STARTUP_TIMEOUT_S,
     allow_untested: flags.AllowUntested = False,
     as_json: flags.Json = False,
 ) -> None:

@@ -5,9 +5,11 @@ from typing import Annotated, Literal
 from typer import Option
 
 from ep_plugin.bench.models import PRESETS
+from ep_plugin.health.timeouts import COMMAND_STARTUP_S
 from ep_plugin.options import Options
 
 DEFAULTS = Options()
+STARTUP_TIMEOUT_S = COMMAND_STARTUP_S
 
 Model = Annotated[str, Option(help=f"A preset ({', '.join(PRESETS)}), or a model's folder.")]
 Ranks = Annotated[

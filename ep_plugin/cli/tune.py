@@ -71,7 +71,7 @@ def tune(
     rounds: flags.Rounds = 30,
     ll_max_tokens: flags.LlMaxTokens = DEFAULTS.ll_max_tokens,
     timeout: flags.Timeout = DEFAULTS.timeout_s,
-    startup_timeout: flags.StartupTimeout = DEFAULTS.startup_timeout_s,
+    startup_timeout: flags.StartupTimeout = flags.STARTUP_TIMEOUT_S,
     allow_untested: flags.AllowUntested = False,
     as_json: flags.Json = False,
 ) -> None:

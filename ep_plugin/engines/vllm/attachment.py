@@ -52,7 +52,7 @@ class Attachment:
 
     def run(self, experts: AnyExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         """The runner applies the shared experts and the routed scaling factor."""
-        self._runtime.lifecycle.note_step()
+        self._runtime.health.note_layer()
         bound = len(x)
         if self.dispatches:
             # These sizes are the same on all ranks, and already divided under sequence parallelism.

@@ -18,6 +18,7 @@ from ep_plugin.engines.vllm import seam
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.stacks import name_of, other_threads
 from ep_plugin.errors import LoadError
+from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.last_words import exit_with
 from ep_plugin.options import read_options
 
@@ -39,7 +40,7 @@ def _watch_if_inside(wanted: str) -> None:
                 config = frame.f_locals["vllm_config"]
                 options = read_options(config.additional_config)
                 if options is not None and config.parallel_config.data_parallel_size > 1:
-                    watch = partial(_watch, options.startup_timeout_s)
+                    watch = partial(_watch, Timeouts.for_engine(options).startup_s)
                     threading.Thread(target=watch, name="ep-plugin-core-watch", daemon=True).start()
             return
         if name_of(frame) == seam.CORE_START_FRAME:  # this is a worker, forked by its core

@@ -2,16 +2,13 @@
 
 import logging
 import re
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
 import vllm
 from vllm import envs
-from vllm.distributed import get_ep_group
 
-from ep_plugin.engines.vllm.activity import Activity
-from ep_plugin.engines.vllm.lifecycle import Lifecycle
+from ep_plugin.engines.vllm.health import WorkerHealth
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.seam import same_engine
 from ep_plugin.engines.vllm.telemetry import Telemetry
@@ -24,8 +21,7 @@ from ep_plugin.ops import extension, wgmma
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.self_check import self_check
-from ep_plugin.transports import Connection, Deadline, Shape, connect
-from ep_plugin.transports.heartbeat import Heartbeat
+from ep_plugin.transports import Connection, Shape, connect
 from ep_plugin.transports.ranks import Ranks
 from ep_plugin.transports.selection import select_profile
 from ep_plugin.tuned_tiles import as_tuned, expert_key, prove_tiles
@@ -49,25 +45,20 @@ class Runtime:
 
     def __init__(self, config: Any, options: Options) -> None:
         log_as_vllm_does()
-        self.lifecycle = Lifecycle(config)
+        self.health = WorkerHealth(config, options, on_shutdown=self._say_goodbye)
         self._config = config
         self._options = options
-        self._deadline = Deadline(
-            options.timeout_s, options.startup_timeout_s, self.lifecycle.is_serving
-        )
         self._connections: dict[tuple[Shape, tuple[int, ...], bool], Connection] = {}
         self._checked: dict[object, tuple[Tuned, ...]] = {}
         self._announced: set[object] = set()
         self._profile_checked = False
         self._reported: set[Choice] = set()
         self._telemetry: Telemetry | None = None
-        self._activity = Activity(config, on_shutdown=self._say_goodbye)
-        self._heartbeat: Heartbeat | None = None
 
     def check_profile(self, dispatches: bool) -> None:
         """Called on all ranks as they build a layer, so that a bad file costs no weight loading."""
         if not self._profile_checked:
-            select_profile(self._options, self._ranks() if dispatches else None)
+            select_profile(self._options, self.health.ranks() if dispatches else None)
             self._profile_checked = True
 
     def add_layer(
@@ -82,27 +73,18 @@ class Runtime:
         )
         held = tuple(experts.held())
         fp8_experts = self._options.wire == "auto" and experts.input_encoding is not None
-        key, ranks = (shape, held, fp8_experts), self._ranks() if dispatches else None
-        if ranks is not None and self._heartbeat is None:
-            deadline = replace(self._deadline, is_serving=self._activity.is_serving)
-            self._heartbeat = Heartbeat(ranks, deadline, self._activity.sample)
-            if envs.VLLM_KEEP_ALIVE_ON_ENGINE_DEATH and ranks.rank == 0:
-                logger.warning(
-                    "ep-plugin: with VLLM_KEEP_ALIVE_ON_ENGINE_DEATH, a lost rank will not end the "
-                    "server. Unset it in production."
-                )
+        key, ranks = (shape, held, fp8_experts), self.health.ranks() if dispatches else None
         is_new = (key, weights) not in self._announced
         if is_new and ranks is not None:
             facts = {"vLLM's version": vllm.__version__, "weights": weights}
             ranks.agree(facts | {"VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT})
         if key not in self._connections:
             connection = connect(
-                self._options, shape, known.device, ranks, list(held), self._deadline, fp8_experts,
-                invariant=envs.VLLM_BATCH_INVARIANT,
+                self._options, shape, known.device, ranks, list(held), self.health.deadline,
+                fp8_experts, invariant=envs.VLLM_BATCH_INVARIANT,
             )  # fmt: skip
             self._connections[key] = connection
-            if self._heartbeat is not None:
-                self._heartbeat.watch(connection.transport.progress, connection.transport.long_wait)
+            self.health.watch(connection.transport)
         connection = self._connections[key]
         transport = connection.transport
         if is_new:
@@ -119,7 +101,7 @@ class Runtime:
 
         if self._telemetry is None:
             metrics = self._options.metrics_settings
-            self._telemetry = Telemetry(self._config, metrics, moe, experts, self._activity)
+            self._telemetry = Telemetry(self._config, metrics, moe, experts, self.health)
         self._telemetry.add_layer(index, experts, connection, choices)
         return RoutedLayer(index, transport, self._telemetry.timers), self._checked[variant]
 
@@ -133,7 +115,7 @@ class Runtime:
         choices: tuple[Choice, ...],
     ) -> tuple[Tuned, ...]:
         """Compiles the experts' kernels and checks the layer. Gives the tilings that passed."""
-        transport, replay = connection.transport, self.lifecycle.captures
+        transport, replay = connection.transport, self.health.lifecycle.captures
         shape, buffers = transport.shape, transport.buffers()
         if isinstance(experts, EngineExperts):
             size = 1 if ranks is None else ranks.size
@@ -168,14 +150,9 @@ class Runtime:
         return choices
 
     def _say_goodbye(self) -> None:
-        if self._heartbeat is not None:
-            self._heartbeat.close()
+        self.health.close()
         if self._telemetry is not None:
             self._telemetry.stop()
-
-    def _ranks(self) -> Ranks:
-        group = get_ep_group()
-        return Ranks(group.cpu_group, group.device_group, self._options.startup_timeout_s)
 
     def _announce(
         self, connection: Connection, moe: Any, experts: AnyExperts, weights: str, reason: str

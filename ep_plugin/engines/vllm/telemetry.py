@@ -4,7 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from ep_plugin.engines.vllm import seam
-from ep_plugin.engines.vllm.activity import Activity, current_step
+from ep_plugin.engines.vllm.activity import current_step
+from ep_plugin.engines.vllm.health import WorkerHealth
 from ep_plugin.engines.vllm.stacks import caller
 from ep_plugin.experts.traits import AnyExperts, traits
 from ep_plugin.metrics.counters import layer_row
@@ -22,9 +23,9 @@ class Telemetry:
     """Made with a worker's first MoE layer."""
 
     def __init__(
-        self, config: Any, metrics: Metrics, moe: Any, experts: AnyExperts, activity: Activity
+        self, config: Any, metrics: Metrics, moe: Any, experts: AnyExperts, health: WorkerHealth
     ) -> None:
-        self._metrics, self._activity = metrics, activity
+        self._metrics, self._activity = metrics, health.activity
         self._device = traits(experts).device
         # No layer has more local experts than the whole model has. A draft model might.
         self._per_expert = moe.num_experts * metrics.per_expert
