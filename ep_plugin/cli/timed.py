@@ -43,10 +43,9 @@ def set_up(
 
     need_torch()
     from ep_plugin.bench import launcher, payload, streams
-    from ep_plugin.bench.loading import shape_of
     from ep_plugin.bench.setup import Method, Setup
     from ep_plugin.bench.workload import Workload
-    from ep_plugin.transports.peer import why_no_peer
+    from ep_plugin.tuning.limits import why_no_peer
 
     payload.check_fit(model.hidden, capacity)
     workload = Workload(model, routing, seed)
@@ -60,8 +59,8 @@ def set_up(
     num_ranks = num_ranks or default_ranks(model, options.transport, num_gpus)
 
     # Processes on one GPU would take turns, and wait milliseconds for each other.
-    sized = shape_of(model, capacity)
-    on_peer = options.transport in ("auto", "peer") and not why_no_peer(sized, num_ranks)
+    sizes = (model.topk, capacity, model.hidden, 2)
+    on_peer = options.transport in ("auto", "peer") and not why_no_peer(num_ranks, *sizes)
     as_streams = on_peer and num_gpus == 1 < num_ranks and not under_torchrun()
     if as_streams:
         os.environ.update(streams.QUEUES)

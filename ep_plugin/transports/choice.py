@@ -9,8 +9,8 @@ from ep_plugin.ops.device import Device
 from ep_plugin.ops.fp8 import UNIT
 from ep_plugin.options import Geometry
 from ep_plugin.transports.base import Shape
-from ep_plugin.transports.peer import why_no_peer
 from ep_plugin.transports.topology import Topology
+from ep_plugin.tuning.limits import why_no_peer
 
 
 def choose_wire(wanted: str, shape: Shape, device: Device, fp8_experts: bool) -> Shape:
@@ -52,7 +52,8 @@ def choose_transport(
     elif not topology.on_gpus:
         no_peer = "the ranks are on CPUs"
     else:
-        no_peer = why_no_peer(shape, topology.size)
+        sizes = (shape.topk, shape.capacity, shape.hidden, shape.dtype.itemsize)
+        no_peer = why_no_peer(topology.size, *sizes)
     if wanted != "auto":
         if obstacle := {"peer": no_peer, "mori": why_no_mori}.get(wanted):
             raise LoadError(f'"transport": "{wanted}" cannot be used: {obstacle}. Use "auto".')

@@ -12,25 +12,11 @@ from ep_plugin.ops.peer import RECEIVE, SEND
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.arena import Arena
 from ep_plugin.transports.base import Deadline, Delivery, Shape, Step, Transport
-from ep_plugin.transports.watchdog import MAX_CAPACITY, Watchdog, tag_of
+from ep_plugin.transports.watchdog import Watchdog, tag_of
 from ep_plugin.tuning import FAMILIES, Family, Launch, Plan, plan_for
+from ep_plugin.tuning.limits import why_no_peer
 
 _MAX_THREADS = 1024
-
-
-def why_no_peer(shape: Shape, num_ranks: int) -> str | None:
-    """Why the peer kernels cannot carry this shape, or None if they can."""
-    for what, value, most in (
-        ("ranks", num_ranks, peer.MAX_RANKS),
-        ("experts per token", shape.topk, peer.MAX_TOPK),
-        ("tokens per step", shape.capacity, MAX_CAPACITY),
-    ):
-        if value > most:
-            return f"peer takes at most {most} {what}, not {value}"
-    multiple = peer.ROW_ALIGNMENT // shape.dtype.itemsize
-    if shape.hidden % multiple:
-        return f"peer needs a hidden size that is a multiple of {multiple}, not {shape.hidden}"
-    return None
 
 
 class PeerTransport(Transport):
@@ -55,7 +41,8 @@ class PeerTransport(Transport):
         wait_for_all: Callable[[], None] = lambda: None,
     ) -> None:
         super().__init__(shape)
-        if problem := why_no_peer(shape, num_ranks):
+        sizes = (shape.topk, shape.capacity, shape.hidden, shape.dtype.itemsize)
+        if problem := why_no_peer(num_ranks, *sizes):
             raise LoadError(f'{problem}. Set "transport": "collective".')
         with on_device(device):
             extension.load().preload_peer_kernels()

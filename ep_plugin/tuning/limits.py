@@ -1,8 +1,28 @@
-"""What MORI's kernels can be launched with. Its own Python accepts more, and then hangs."""
+"""What the transports' kernels can carry, and be launched with."""
+
+PEER_MAX_RANKS = 16  # ep::kMaxRanks
+PEER_MAX_TOPK = 32  # a lane for each slot, in the narrowest wave
+PEER_MAX_CAPACITY = 2**20 - 1  # a flag has 20 bits for the bound
+PEER_ROW_ALIGNMENT = 16  # bytes
 
 # A block has at most 1,024 threads. MORI's kernels are compiled for that many, so whatever
 # registers they take, a CU holds this many of their waves.
 MORI_MAX_WARPS = 16
+
+
+def why_no_peer(ranks: int, topk: int, capacity: int, hidden: int, itemsize: int) -> str | None:
+    """Why the peer kernels cannot carry this layer, or None if they can."""
+    for what, value, most in (
+        ("ranks", ranks, PEER_MAX_RANKS),
+        ("experts per token", topk, PEER_MAX_TOPK),
+        ("tokens per step", capacity, PEER_MAX_CAPACITY),
+    ):
+        if value > most:
+            return f"peer takes at most {most} {what}, not {value}"
+    multiple = PEER_ROW_ALIGNMENT // itemsize
+    if hidden % multiple:
+        return f"peer needs a hidden size that is a multiple of {multiple}, not {hidden}"
+    return None
 
 
 def mori_resident_blocks(num_cus: int, warps: int) -> int:
@@ -10,6 +30,7 @@ def mori_resident_blocks(num_cus: int, warps: int) -> int:
 
 
 def why_mori_cannot(triple: tuple[int, int, int], num_cus: int) -> str | None:
+    """MORI's own Python accepts more, and then hangs."""
     blocks, rdma_blocks, warps = triple
     if not 1 <= warps <= MORI_MAX_WARPS:
         return f"warps must be from 1 to {MORI_MAX_WARPS}"

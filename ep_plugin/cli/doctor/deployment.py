@@ -73,7 +73,7 @@ def model(check: Check, request: Request, facts: Facts) -> Findings:
 def buffers(check: Check, request: Request, facts: Facts) -> Findings:
     from ep_plugin.experts.swiglu import SCRATCH_BYTES
     from ep_plugin.ops.peer import arena_layout
-    from ep_plugin.transports.peer import why_no_peer
+    from ep_plugin.tuning.limits import why_no_peer
 
     ranks, shape = num_ranks(request, facts), _shape(request, facts)
     if ranks == 1:
@@ -82,7 +82,8 @@ def buffers(check: Check, request: Request, facts: Facts) -> Findings:
         return
     rows, itemsize = ranks * shape.capacity, shape.dtype.itemsize
     needed = arena_layout(rows, shape.hidden, itemsize, shape.topk, bool(shape.fp8)).size
-    no_peer = "peer is for one host" if request.hosts > 1 else why_no_peer(shape, ranks)
+    sizes = (shape.topk, shape.capacity, shape.hidden, itemsize)
+    no_peer = "peer is for one host" if request.hosts > 1 else why_no_peer(ranks, *sizes)
     facts.buffers = Buffers(
         request.model.name, ranks, shape.capacity, shape.wire, needed, exact=no_peer is None
     )
