@@ -1,5 +1,6 @@
 """The four gates, the CSV of trials, and `ep-plugin profiles audit`."""
 
+import csv
 import math
 import re
 
@@ -10,8 +11,9 @@ from msgspec.structs import replace
 from support.commands import finish, run, started
 
 from ep_plugin.bench.errors import InputError
-from ep_plugin.bench.tuner.gates import Trial, judge
-from ep_plugin.bench.tuner.trials import Point, encode_trials, read_trials
+from ep_plugin.bench.tuner.evidence import Pair, Runs
+from ep_plugin.bench.tuner.gates import Trial, impossible_figure, judge
+from ep_plugin.bench.tuner.trials import MAX_BYTES, Point, encode_trials, read_trials
 
 GOOD = Trial(200.0, 160.5, 230.0, 190.0, -40.0, 210.0, 300.3, 250.0)
 SHORT = Trial(20.0, 15.0, 23.0, 19.0, -5.0, 21.0, 30.0, 25.0)  # its margin is 1.5 us, not 2%
@@ -83,13 +85,70 @@ def test_the_columns():
     assert ROWS[1] == "r1,fp8,ll,64,1,201.0,160.5,230.0,190.0,-40.0,210.0,300.3,250.0"
 
 
+def _exactly(count, each):
+    return st.lists(each, min_size=count, max_size=count)
+
+
+_RUN = _exactly(2, _exactly(2, st.floats(0.01, 1e7)))
+_PAIR = st.builds(Pair, st.just("reference"), _RUN, _RUN)
+MEASURED = st.builds(Runs, st.just(1), _exactly(5, _PAIR), _PAIR).map(Runs.trial)
+
+
 @settings(max_examples=25, deadline=None)
-@given(st.lists(st.builds(Trial, *[st.floats(1e-9, 1e20)] * 8), min_size=3, max_size=4))
-def test_every_bit_reads_back(tmp_path_factory, measured):
+@given(st.lists(MEASURED, min_size=3, max_size=4))
+def test_whatever_is_measured_is_possible_and_every_bit_reads_back(tmp_path_factory, measured):
     trials = {Point('/models/a, "b"; é', "bf16", "ht", 1): measured} | TRIALS
     path = tmp_path_factory.mktemp("trials") / "trials.csv"
     path.write_bytes(encode_trials(trials))
     assert read_trials(path) == trials
+
+
+@pytest.mark.parametrize(
+    ("model", "cell"),
+    [
+        *[(name, f"'{name}") for name in ("=1+1", "+1", "-v3", "@SUM(A1)", " =1", "\uff1d1+1")],
+        *[(name, f"'{name}") for name in ("'=1", "'v3", "0324", "1e5", "2025-03-24", "3.1")],
+        *[(name, name) for name in ("r1", "8x7b", "a=1", "a;=1+1", "模型")],
+    ],
+)
+def test_a_models_name_is_text_in_a_spreadsheet_and_reads_back(read, model, cell):
+    trials = {POINT._replace(model=model): TRIALS[POINT]}
+    lines = encode_trials(trials).decode().splitlines()
+    assert [row[0] for row in csv.reader(lines[1:])] == [cell] * 3
+    assert all(len(row) == 1 for row in csv.reader(lines, delimiter=";"))
+    assert read("\n".join(lines)) == trials
+    assert read(TEXT.replace("r1", '"=1+1"')).keys() == {POINT._replace(model="=1+1")}  # as saved
+
+
+def test_control_characters_in_a_models_name_are_spelled_out(read):
+    trials = {POINT._replace(model="\t=a\n\x1b[2J\udcff"): TRIALS[POINT]}
+    assert [point.model for point in read(encode_trials(trials))] == [r"\t=a\n\x1b[2J\udcff"]
+
+
+@pytest.mark.parametrize("worst_us", [321.301, 330.0, 2500.0, 25000.0])
+def test_no_cut_turns_a_rejection_into_an_acceptance(read, worst_us):
+    whole = encode_trials({POINT: [GOOD, GOOD, replace(GOOD, paired_candidate_worst_us=worst_us)]})
+    for size in range(len(whole) + 1):
+        try:
+            trials = read(whole[:size])
+        except InputError:
+            assert size < len(whole) - 1
+        else:
+            assert judge(trials[POINT]).failed_gates == ("worst",)
+
+
+def test_rounded_figures_and_a_mean_over_the_p95_are_possible():
+    assert impossible_figure(Trial(20, 15, 20, 15, -4, 21, 20, 16)) is None
+    assert impossible_figure(replace(GOOD, candidate_rank_max_p95_us=100.0)) is None
+
+
+def test_a_file_past_the_limit_is_not_read(tmp_path, read):
+    with (path := tmp_path / "zeros.csv").open("wb") as file:
+        file.truncate(4 << 30)
+    for endless in (path, type(path)("/dev/zero")):
+        with pytest.raises(InputError, match="too large, at over 2 MB"):
+            read_trials(endless)
+    assert read(TEXT.ljust(MAX_BYTES, " ").replace(" " * 1000, " " * 999 + "\n")) == TRIALS
 
 
 FORMS = {
@@ -128,17 +187,24 @@ FAULTS = [
     (TEXT[:-15], "line 4: 11 cell(s), but the header has 13"),
     (_second_row("160.5", "160,5"), "line 3: 14 cell(s)"),
     (_second_row("160.5", ""), _TOTAL + "it is empty"),
-    (_second_row("160.5", "0"), _TOTAL + "a time must be above zero"),
-    (_second_row("160.5", "-160.5"), _TOTAL + "a time must be above zero"),
+    *[
+        (_second_row("160.5", text), f"{_TOTAL}impossible, as it must be from 0.001 to 1e+11 us")
+        for text in ("0", "-160.5", "1e-300", "1e308", "1e999", "9" * 30_000)
+    ],
+    (TEXT[:-4], "line 4, column paired_candidate_worst_us: impossible, as the worst round, 25 us"),
+    (_second_row("300.3", "200"), "reference_worst_us: impossible, as the worst round, 200 us"),
+    (_second_row("-40.0", "-210"), "delta_us: impossible, as a run of 210 us cannot gain all"),
+    (TEXT[:-3], "line 4, column paired_candidate_worst_us: the file may be cut short at '250'"),
+    (_second_row("160.5", "9" * 130_000 + "x"), _TOTAL + "'999999999999...999999999999x' is not"),
     *[
         (_second_row("160.5", text), f"{_TOTAL}'{text}' is not a finite number")
-        for text in ("nan", "inf", "1e999", "1_60", "160 us")
+        for text in ("nan", "inf", "1_60", "160 us")
     ],
     (_second_row("-40.0", "-inf"), "column paired_median_delta_us: '-inf' is not a finite"),
     (_second_row("160.5", '"160,5"'), _TOTAL + "'160,5' is ambiguous"),
     (re.sub(r"\.\d", ",125", FORMS["semicolons"]), "'200,125' is ambiguous"),
     (_second_row(",64,", ",1.000,"), "line 3, column tokens: '1.000' is not a count"),
-    (_second_row("r1", '"r\n1"'), "column model: 'r\\n1' holds a control character"),
+    (_second_row("r1", '"r\n1"'), "column model: 'r\\n1' has a line break"),
     (_second_row("r1", "r" * 200_000), "line 3: field larger"),
 ]
 
@@ -178,5 +244,14 @@ def test_the_command_without_torch(tmp_path):
     assert audit("--json").document["median_gain_percent"] is None
 
 
-def test_the_command_on_a_missing_file(tmp_path):
-    assert "cannot be read" in run("profiles", "audit", tmp_path / "none.csv", "--json").error(2)
+def test_what_a_terminal_would_act_on_is_shown_as_text(tmp_path):
+    name, spelled = "\x1b]0;x\x07\x9b2J\x7f\u202e[red]:smile:", r"\x1b]0;x\x07\x9b2J\x7f\u202e"
+    (path := tmp_path / "trials.csv").write_text(TEXT.replace("r1", name))
+    table, report = run("profiles", "audit", path), run("profiles", "audit", path, "--json")
+    assert f"{spelled}[red]:smile:" in table.stdout
+    assert report.document["points"][0]["model"] == name
+    missing = run("profiles", "audit", tmp_path / f"{name}\udcff", "--json")
+    assert missing.status == 2 and spelled in missing.stderr
+    assert "cannot be read" in missing.document["error"]
+    for outcome in (table, report, missing):
+        assert (outcome.stdout + outcome.stderr).replace("\n", "").isprintable()

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from PIL import Image
 
 from ep_plugin.bench.errors import InputError
-from ep_plugin.bench.tuner.plot import draw, plot_profile, why_no_plot
+from ep_plugin.bench.tuner.plot import MAX_PANELS, draw, plot_profile, why_no_plot
 from ep_plugin.tuning.files import load_profile
 from ep_plugin.tuning.profile import Entry, ExpertEntry, LaunchRange, Profile, Provenance, TileRange
 from ep_plugin.tuning.settings import Key
@@ -79,7 +79,19 @@ def test_svg(tmp_path):
     assert list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.filterwarnings("error")  # matplotlib's would hold the character that has no glyph
+def test_a_profiles_words_stay_text_and_leave_room_for_the_panels(tmp_path):
+    words = "\x1b[2J\x00$x^$" + "y" * 100_000
+    entry = replace(ENTRY, model=words, key=replace(KEY, gpu=words))
+    plot_profile(replace(profile(entry), description=words), path := tmp_path / "plot.svg")
+    ElementTree.parse(path)
+    assert path.read_text().count(r"\x1b[2J\x00$x^$") == 4  # two panels, the title and the caption
+
+
 def test_what_cannot_be_plotted(tmp_path, monkeypatch):
+    many = [replace(ENTRY, model=f"m{n}", experts=()) for n in range(MAX_PANELS + 1)]
+    with pytest.raises(InputError, match=f"too large to plot, with {len(many)} panels"):
+        plot_profile(profile(*many), tmp_path / "plot.png")
     with pytest.raises(InputError, match=r"\.png or \.svg"):
         plot_profile(profile(ENTRY), tmp_path / "plot.pdf")
     with pytest.raises(InputError, match="nothing to plot"):

@@ -1,23 +1,29 @@
 """Writes a file so that a reader, or a crash, finds either the old one or the new one."""
 
 import os
+import shutil
+from contextlib import suppress
 from pathlib import Path
 
 from ep_plugin.bench.errors import InputError
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    """A link that the user has put there stays, and so do the permissions of the old file."""
+    target = Path(os.path.realpath(path))
+    draft = target.parent / f".{target.name}.{os.getpid()}.draft"
     try:
         with draft.open("wb") as file:
+            with suppress(OSError):  # there is no old file, or the file system has no modes
+                shutil.copymode(target, draft)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        draft.replace(target)
     except OSError as error:
         raise InputError(
             f"{path} cannot be written ({error.strerror}). Mend that, or choose another place."
         ) from None
     finally:
-        if draft.exists():
+        with suppress(OSError):
             draft.unlink()

@@ -6,15 +6,13 @@ from statistics import median
 from typing import Annotated
 
 from msgspec.structs import asdict
-from rich.console import Console
-from rich.table import Table
 from typer import Argument
 
 from ep_plugin.bench.torchrun import is_first
 from ep_plugin.bench.tuner.gates import Verdict, judge
 from ep_plugin.bench.tuner.trials import Point, read_trials
 from ep_plugin.cli import flags
-from ep_plugin.cli.output import print_document
+from ep_plugin.cli.output import print_document, print_table
 
 
 def audit(
@@ -44,17 +42,15 @@ def audit(
 
 
 def _print_points(verdicts: Mapping[Point, Verdict]) -> None:
-    table = Table(box=None, pad_edge=False)
-    for title in (*Point._fields, "reference us", "candidate us", "gain"):
-        table.add_column(title, justify="right")
-    table.add_column("verdict")
-    for point, verdict in verdicts.items():
-        table.add_row(
+    figures = (*Point._fields, "reference us", "candidate us", "gain")
+    rows = [
+        (
             *map(str, point),
             f"{verdict.reference_us:.1f}",
             f"{verdict.candidate_us:.1f}",
             f"{verdict.gain_percent:.1f}%",
             "accepted" if verdict.accepted else f"failed {', '.join(verdict.failed_gates)}",
         )
-    # Wide, so that no cell is cut short or wrapped.
-    Console(highlight=False, markup=False, emoji=False, width=1000).print(table)
+        for point, verdict in verdicts.items()
+    ]
+    print_table((*figures, "verdict"), rows, right=figures)

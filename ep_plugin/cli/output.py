@@ -1,17 +1,20 @@
 """Results go to stdout, and all else to stderr. Under torchrun, rank 0 alone prints results."""
 
+import json
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
 
 import msgspec
 import rich.progress
 from rich.console import Console
+from rich.table import Table
 
 from ep_plugin.bench.supervisor import Progress
 from ep_plugin.bench.torchrun import is_first
+from ep_plugin.text import printable
 
 LINE_EVERY_S = 10.0
 
@@ -23,21 +26,34 @@ def print_document(document: object) -> None:
     global _answered
     if is_first() and not _answered:
         _answered = True
-        sys.stdout.flush()
-        sys.stdout.buffer.write(msgspec.json.format(msgspec.json.encode(document)) + b"\n")
-        sys.stdout.flush()
+        # NaN becomes null. Unlike msgspec, json escapes every character that a terminal acts on.
+        plain = json.loads(json.dumps(msgspec.to_builtins(document)), parse_constant=lambda _: None)
+        print(json.dumps(plain, indent=2), flush=True)
+
+
+def print_table(
+    titles: Sequence[str], rows: Iterable[Sequence[str]], right: Container[str]
+) -> None:
+    """`right` has the titles of the columns that are aligned to the right."""
+    table = Table(box=None, pad_edge=False)
+    for title in titles:
+        table.add_column(title, justify="right" if title in right else "left", no_wrap=True)
+    for row in rows:
+        table.add_row(*map(printable, row))
+    # Wide, so that no cell is cut short or wrapped.
+    Console(highlight=False, markup=False, emoji=False, width=1000).print(table)
 
 
 def print_error(message: str) -> None:
     # In one write, so that the lines of torchrun's ranks do not mix.
-    sys.stderr.write(f"ep-plugin: {message}\n")
+    sys.stderr.write(f"ep-plugin: {_printable_lines(message)}\n")
     sys.stderr.flush()
 
 
 @contextmanager
 def showing_progress(time_left: bool = False) -> Iterator[Callable[[Progress], None]]:
     """A bar on a terminal. Elsewhere a line for each quarter of the work, and now and then."""
-    console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False)
+    console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
     # With no thread and no redirection of its own, as ranks are forked while it is open.
     bar = rich.progress.Progress(
         rich.progress.BarColumn(),
@@ -57,6 +73,7 @@ def showing_progress(time_left: bool = False) -> Iterator[Callable[[Progress], N
     def show(progress: Progress) -> None:
         nonlocal first, printed
         (text, done, total), now = progress, time.monotonic()
+        text = _printable_lines(text)
         if total is None:
             console.print(text)
             return
@@ -75,3 +92,7 @@ def showing_progress(time_left: bool = False) -> Iterator[Callable[[Progress], N
             yield show
     else:
         yield show
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))

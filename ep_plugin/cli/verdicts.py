@@ -6,14 +6,12 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.table import Table
-
 from ep_plugin.bench.supervisor import Progress
 from ep_plugin.bench.torchrun import is_first
 from ep_plugin.bench.tuner.outcome import Judged, judged, label_of, profile_of
-from ep_plugin.cli.output import print_document, showing_progress
+from ep_plugin.cli.output import print_document, print_table, showing_progress
 from ep_plugin.options import Options
+from ep_plugin.text import printable
 
 if TYPE_CHECKING:
     from ep_plugin.bench.tuner.request import Request
@@ -42,10 +40,11 @@ def measure_and_report(
         if not is_first():
             return
         profile = profile_of(evidence, profile_name, model) if profile_name else None
-        files = folder.publish(evidence, label_of(model), profile) if folder else []
+        files, kept = folder.publish(evidence, label_of(model), profile) if folder else ([], [])
 
     points, seconds = [judged(study) for study in evidence.studies], time.monotonic() - start
     accepted, notes = sum(point.accepted for point in points), list(evidence.notes)
+    notes += [f"{file} was changed, and is kept. Move it away to get a new one" for file in kept]
     if profile and any(entry.key.ranks_per_gpu > 1 for entry in profile.entries):
         notes.append("the ranks shared a GPU, so this profile matches only ranks that do the same")
     if profile and evidence.overridden:
@@ -70,21 +69,21 @@ def measure_and_report(
         return
     _print_table(points)
     where = evidence.provenance.gpu
-    print(f"{accepted} of {len(points)} accepted on {where}, in {seconds:.0f} s")
-    for note in notes:
-        print(f"note: {note}")
+    lines = [f"{accepted} of {len(points)} accepted on {where}, in {seconds:.0f} s"]
+    lines += [f"note: {note}" for note in notes]
     if files:
-        print(f"{out} has {', '.join(file.name for file in files)}")
+        lines.append(f"{out} has {', '.join(file.name for file in files)}")
     if path:
-        print(f"vLLM's flags for it: ep-plugin profiles export {shlex.quote(str(path))}")
+        # Not to be taken for an option, or for a home folder.
+        argument = path.absolute() if str(path).startswith(("-", "~")) else path
+        lines.append(f"vLLM's flags for it: ep-plugin profiles export {shlex.quote(str(argument))}")
+    print(*map(printable, lines), sep="\n")
 
 
 def _print_table(points: list[Judged]) -> None:
-    table = Table(box=None, pad_edge=False)
-    for title in ("part", "tokens", "reference", "us", "candidate", "us", "gain", "verdict"):
-        table.add_column(title, justify="right" if title in ("tokens", "us", "gain") else "left")
-    for point in sorted(points, key=lambda point: point.part, reverse=True):
-        table.add_row(
+    titles = ("part", "tokens", "reference", "us", "candidate", "us", "gain", "verdict")
+    rows = [
+        (
             point.part,
             f"{point.tokens} ({point.family})",
             f"{point.reference} ({point.reference_source})",
@@ -94,4 +93,6 @@ def _print_table(points: list[Judged]) -> None:
             f"{point.gain_percent:.1f}%",
             "accepted" if point.accepted else f"rejected: {', '.join(point.failed_gates)}",
         )
-    Console(highlight=False, markup=False, width=240).print(table)
+        for point in sorted(points, key=lambda point: point.part, reverse=True)
+    ]
+    print_table(titles, rows, right=("tokens", "us", "gain"))

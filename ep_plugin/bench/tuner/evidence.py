@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from ep_plugin.bench.stats import Samples, Stats
-from ep_plugin.bench.tuner.gates import TRIALS, Trial, Verdict, judge
+from ep_plugin.bench.tuner.gates import LONGEST_US, TRIALS, Trial, Verdict, impossible_figure, judge
 from ep_plugin.tuning.plans import show_bucket
 from ep_plugin.tuning.profile import Provenance
 from ep_plugin.tuning.settings import Bucket, Key, Launch, Tiles
@@ -126,10 +126,41 @@ class Evidence(msgspec.Struct, kw_only=True):
         return self.stage > TRIALS
 
 
+def first_flaw(evidence: Evidence) -> str | None:
+    """What a well-typed file can hold, and no run can have measured."""
+    if not evidence.studies:
+        return "it has no studies"
+    for study in evidence.studies:
+        if study.point.part == "experts" and evidence.expert_format is None:
+            return f"{study.point} has no expert_format"
+        if study.trials and study.candidate is None:
+            return f"{study.point} has trials of no candidate"
+        for choice in filter(None, (study.point.reference, study.candidate)):
+            if (choice.dispatch is None) != (choice.combine is None):
+                return f"{study.point} has settings for only one of dispatch and combine"
+        for number, runs in enumerate(study.trials, 1):
+            if flaw := _flaw_in(runs):
+                return f"in trial {number} of {study.point}, {flaw}"
+    return None
+
+
 def first_with_same(reference: Callable[[int], object], lowest: int, tokens: int) -> int:
     """Where a point's range starts: a candidate replaces only the reference that it has beaten."""
     beaten, lower = reference(tokens), range(tokens - 1, lowest - 1, -1)
     return next((count + 1 for count in lower if reference(count) != beaten), lowest)
+
+
+def _flaw_in(runs: Runs) -> str | None:
+    sides = [
+        side for pair in (*runs.pairs, runs.alone) for side in (pair.reference, pair.candidate)
+    ]
+    shapes = {tuple(map(len, side)) for side in sides}
+    if not runs.pairs or len(shapes) > 1 or not min(shapes.pop(), default=0):
+        return "runs or rounds are missing"
+    if not all(min(own) >= 0 and max(own) <= LONGEST_US for side in sides for own in side):
+        return "a round has an impossible time"
+    found = impossible_figure(runs.trial())
+    return found and f"{found[0]} is impossible, as {found[1]}"
 
 
 def _mean(samples: Samples) -> float:

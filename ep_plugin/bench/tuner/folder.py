@@ -1,26 +1,32 @@
-"""The folder of a tuning run. Each file in it is whole or absent."""
+"""The folder of a tuning run. Each file in it is whole or absent, and no edit is overwritten."""
 
+import codecs
 import fcntl
 import os
+import reprlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from ep_plugin.bench.atomic import write_atomically
 from ep_plugin.bench.errors import InputError
 from ep_plugin.bench.supervisor import Progress
-from ep_plugin.bench.tuner.evidence import FORMAT_VERSION, Evidence, Part
+from ep_plugin.bench.tuner.evidence import FORMAT_VERSION, Evidence, Part, first_flaw
 from ep_plugin.bench.tuner.gates import Trial
 from ep_plugin.bench.tuner.plot import plot_profile, why_no_plot
 from ep_plugin.bench.tuner.trials import Point, encode_trials
-from ep_plugin.tuning.files import encode_profile
-from ep_plugin.tuning.profile import Profile
+from ep_plugin.errors import LoadError
+from ep_plugin.text import printable
+from ep_plugin.tuning.files import encode_profile, load_profile
+from ep_plugin.tuning.profile import Profile, Provenance
 
 SAMPLES, PROVENANCE, PROFILE, PLOT = "samples.json", "provenance.json", "profile.json", "plot.png"
 TABLES: dict[Part, str] = {"transport": "trials.csv", "experts": "expert_trials.csv"}
+MAX_BYTES = 1 << 30  # of samples.json: 16 ranks and 20 points, at the most --rounds
 
 _ELSEWHERE = "Give another --out, or delete that folder to start again."
 
@@ -52,18 +58,23 @@ class Folder:
 
     def resume(self, planned: Evidence, show: Callable[[Progress], None]) -> Evidence:
         """What an earlier run of the same command left here, or else `planned`."""
-        if not (self.path / SAMPLES).exists():
+        saved = self._load() if (self.path / SAMPLES).exists() else None
+        if saved is None or not saved.finished:  # so no result here is its own
             for name in (PROFILE, PROVENANCE, PLOT, *TABLES.values()):
                 if (self.path / name).exists():
-                    raise InputError(f"{self.path / name} would be overwritten. {_ELSEWHERE}")
-            self.save(planned)
+                    raise InputError(
+                        f"{self.path / name} would be overwritten. Move it away, or give another "
+                        "--out."
+                    )
+        if saved is None or not any(study.stage for study in saved.studies):
+            self.save(planned)  # nothing has been measured
             return planned
-        saved = self._load()
         if difference := next(_differences(saved, planned), None):
-            if not any(study.stage for study in saved.studies):
-                self.save(planned)  # it had measured nothing
-                return planned
-            raise InputError(f"{self.path} holds a run with {difference}. {_ELSEWHERE}")
+            raise InputError(f"{self.path} holds a run with {printable(difference)}. {_ELSEWHERE}")
+        then, now = (_build(evidence.provenance) for evidence in (saved, planned))
+        note = f"this run was begun by ep-plugin {then}, and resumed by {now}"
+        if then != now and not saved.finished and note not in saved.notes:
+            saved.notes.append(note)
         state = "is complete, and nothing is measured again" if saved.finished else "is resumed"
         show(Progress(f"the run in {self.path} {state}"))
         return saved
@@ -71,26 +82,32 @@ class Folder:
     def save(self, evidence: Evidence) -> None:
         write_atomically(self.path / SAMPLES, msgspec.json.encode(evidence))
 
-    def publish(self, evidence: Evidence, model: str, profile: Profile | None) -> list[Path]:
-        """The profile comes after its evidence."""
+    def publish(
+        self, evidence: Evidence, model: str, profile: Profile | None
+    ) -> tuple[list[Path], list[Path]]:
+        """Writes the results that are missing, the profile after its evidence, and replaces none.
+        Returns the run's files, and those of them that somebody has changed."""
         provenance = {n: getattr(evidence, n) for n in ("format_version", "provenance", "asked")}
         files = {PROVENANCE: msgspec.json.format(msgspec.json.encode(provenance)) + b"\n"}
         for part, name in TABLES.items():
             if trials := _trials(evidence, part, model):
                 files[name] = encode_trials(trials)
+        changed = [self.path / name for name in files if _differs(self.path / name, files[name])]
         if profile is not None:
             files[PROFILE] = encode_profile(profile)
-            if (path := self.path / PROFILE).exists() and path.read_bytes() != files[PROFILE]:
+            # Other evidence only gets a note, but this is the file that a server would load.
+            if (path := self.path / PROFILE).exists() and not _holds(path, profile):
                 raise InputError(
                     f"{path} is not what this run would write, and is kept. Move it away to have "
                     "it written again."
                 )
         for name, data in files.items():
-            write_atomically(self.path / name, data)
-        plotted = profile is not None and not why_no_plot()
-        if profile is not None and plotted:
-            plot_profile(profile, self.path / PLOT)
-        return [self.path / name for name in (SAMPLES, *files, *[PLOT] * plotted)]
+            if not (self.path / name).exists():
+                write_atomically(self.path / name, data)
+        plot = self.path / PLOT
+        if profile is not None and not plot.exists() and not why_no_plot():
+            plot_profile(profile, plot)
+        return [self.path / name for name in (SAMPLES, *files, *[PLOT] * plot.exists())], changed
 
     def _lock(self, descriptor: int) -> None:
         try:
@@ -103,25 +120,76 @@ class Folder:
     def _load(self) -> Evidence:
         path = self.path / SAMPLES
         try:
-            data = path.read_bytes()
-            version = msgspec.json.decode(data, type=_Version).format_version
-            if version > FORMAT_VERSION:
-                raise InputError(
-                    f"{path} has format_version {version}, and this ep-plugin reads up to "
-                    f"{FORMAT_VERSION}. Upgrade it, or give another --out."
-                )
-            return msgspec.json.decode(data, type=Evidence)
-        except (OSError, UnicodeDecodeError, msgspec.DecodeError) as error:
-            raise InputError(f"{path} cannot be resumed ({error}). {_ELSEWHERE}") from None
+            return _read_evidence(path)
+        except (OSError, ValueError, RecursionError, msgspec.DecodeError) as error:
+            cause = printable(str(error)[:300])
+            raise InputError(f"{path} cannot be resumed ({cause}). {_ELSEWHERE}") from None
+
+
+def _read_evidence(path: Path) -> Evidence:
+    if not path.is_file():  # a pipe would be waited for
+        raise ValueError("it is not a regular file")
+    if path.stat().st_size > MAX_BYTES:
+        raise ValueError(f"it is too large, at over {MAX_BYTES >> 30} GB")
+    data = path.read_bytes().removeprefix(codecs.BOM_UTF8)
+    version = msgspec.json.decode(data, type=_Version).format_version
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{path} has format_version {version}, and this ep-plugin reads up to "
+            f"{FORMAT_VERSION}. Upgrade it, or give another --out."
+        )
+    evidence = msgspec.json.decode(data, type=Evidence)
+    if flaw := first_flaw(evidence):
+        raise ValueError(flaw)
+    if not evidence.finished:  # so it will be saved again
+        for name in _added_keys(msgspec.json.decode(data), msgspec.to_builtins(evidence)):
+            raise InputError(
+                f"{path} has the key {reprlib.repr(name)}, which resuming would lose. Move that "
+                "to a file of its own, and run the command again."
+            )
+    return evidence
+
+
+def _added_keys(stored: object, kept: Any) -> Iterator[str]:
+    if isinstance(stored, dict):
+        for name, value in stored.items():
+            if name in kept:
+                yield from _added_keys(value, kept[name])
+            elif value is not None:
+                yield name
+    elif isinstance(stored, list) and stored and isinstance(stored[0], dict):
+        for item, other in zip(stored, kept, strict=True):
+            yield from _added_keys(item, other)
+
+
+def _differs(path: Path, data: bytes) -> bool:
+    try:
+        return path.exists() and (path.stat().st_size != len(data) or path.read_bytes() != data)
+    except OSError:
+        return True
+
+
+def _holds(path: Path, profile: Profile) -> bool:
+    """However it is laid out."""
+    try:
+        return load_profile(path) == profile
+    except LoadError:
+        return False
+
+
+def _build(provenance: Provenance) -> str:
+    return f"{provenance.ep_plugin} ({(provenance.commit or 'no commit')[:12]})"
 
 
 def _differences(saved: Evidence, planned: Evidence) -> Iterator[str]:
-    """Trials are judged together, so they must be of the same thing on the same system."""
+    """Trials are judged together, so they must be of the same thing on the same system. Our own
+    version may differ, as each trial times both sides with the same one."""
     for name, value in planned.asked.items():
-        if saved.asked.get(name) != value:
-            yield f"{name} {saved.asked.get(name)}, not {value}"
+        if not _agrees(then := saved.asked.get(name, value), value):
+            yield f"{name} {then}, not {value}"
     for name, now in msgspec.structs.asdict(planned.provenance).items():
-        if name != "date" and (then := getattr(saved.provenance, name)) != now:
+        then = getattr(saved.provenance, name)
+        if name not in ("date", "ep_plugin", "commit") and then != now:
             yield f"{name} {then}, not {now}"
     points = [[study.point for study in evidence.studies] for evidence in (saved, planned)]
     for then, now in zip(*points, strict=False):
@@ -129,6 +197,13 @@ def _differences(saved: Evidence, planned: Evidence) -> Iterator[str]:
             yield f"the reference {then.reference} for {then}, not {now.reference}"
     if points[0] != points[1]:
         yield "other hosts, GPUs or points"
+
+
+def _agrees(then: object, now: object) -> bool:
+    """A field that only one of two versions records is no difference."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return all(_agrees(then[name], now[name]) for name in then.keys() & now.keys())
+    return then == now
 
 
 def _trials(evidence: Evidence, part: Part, model: str) -> dict[Point, list[Trial]]:

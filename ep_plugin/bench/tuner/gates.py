@@ -10,6 +10,7 @@ import msgspec
 
 TRIALS = 3
 GATES = ("paired", "worst", "mean", "tail")
+SHORTEST_US, LONGEST_US = 1e-3, 1e11  # a nanosecond, and over a day
 
 
 class Trial(msgspec.Struct, frozen=True):
@@ -35,6 +36,30 @@ class Verdict(msgspec.Struct, frozen=True):
 
 def margin(us: float) -> float:
     return max(1.5, 0.02 * us)
+
+
+def impossible_figure(trial: Trial) -> tuple[str, str] | None:
+    """A column whose figure no measurement can give, and why. The margin allows for rounding.
+
+    A p95 says nothing of the mean, which one slow round can lift above it.
+    """
+    for column, us in msgspec.structs.asdict(trial).items():
+        lowest = -LONGEST_US if column == "paired_median_delta_us" else SHORTEST_US
+        if not lowest <= us <= LONGEST_US:
+            return column, f"it must be from {lowest:g} to {LONGEST_US:g} us, not {us:g}"
+    # Over half of the pairs are at or above each median, so one pair is at or above both. The
+    # same holds below. So the candidate has a run that is this slow, and one that is this fast.
+    reference_us = trial.paired_reference_median_us
+    candidate_us = reference_us + trial.paired_median_delta_us
+    if candidate_us <= 0:
+        return "paired_median_delta_us", f"a run of {reference_us:g} us cannot gain all its time"
+    for column, mean_us in (
+        ("paired_reference_worst_us", reference_us),
+        ("paired_candidate_worst_us", candidate_us),
+    ):
+        if (us := getattr(trial, column)) < mean_us - margin(mean_us):
+            return column, f"the worst round, {us:g} us, cannot be below a mean of {mean_us:g} us"
+    return None
 
 
 def judge(trials: Sequence[Trial]) -> Verdict:

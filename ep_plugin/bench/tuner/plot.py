@@ -10,12 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ep_plugin.bench.atomic import write_atomically
 from ep_plugin.bench.errors import InputError
+from ep_plugin.text import printable
 from ep_plugin.tuning.profile import Profile, Range
 from ep_plugin.tuning.settings import Key
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+
+MAX_PANELS, MAX_LINES, MAX_DOTS = 36, 32, 10_000
 
 _LAUNCHES, _TILES = "dispatch + combine", "expert tiles"
 _COLUMNS = 3
@@ -26,6 +29,7 @@ _MARKERS, _DASHES = "os^DvPX", ("-", "--", "-.", ":")
 
 class _Dot(NamedTuple):
     panel: tuple[str, str]  # kind and model
+    setup: str
     line: str
     capacity: int
     tokens: int
@@ -63,6 +67,12 @@ def draw(profile: Profile) -> "Figure":
         )
     panels = sorted(dict.fromkeys(dot.panel for dot in dots), key=lambda panel: panel[0])
     lines = sorted({dot.line for dot in dots})
+    if len(panels) > MAX_PANELS or len(lines) > MAX_LINES or len(dots) > MAX_DOTS:
+        raise InputError(
+            f"profile {profile.name} is too large to plot, with {len(panels)} panels, {len(lines)} "
+            f"lines and {len(dots)} points. The limits are {MAX_PANELS}, {MAX_LINES} and "
+            f"{MAX_DOTS}. Plot a copy with fewer entries."
+        )
     looks = zip(cycle(_COLOURS), cycle(_MARKERS), cycle(_DASHES))
     styles: dict[str, dict[str, Any]] = {
         line: {"color": colour, "marker": marker, "linestyle": dashes, "linewidth": 1.3}
@@ -88,7 +98,7 @@ def draw(profile: Profile) -> "Figure":
     body.legend(
         handles=handles, loc="outside upper center", ncols=across, frameon=False, handlelength=3.5
     )
-    setups = dict.fromkeys(_setup(entry.key) for entry in profile.entries)
+    setups = dict.fromkeys(dot.setup for dot in dots)
     title = "\n".join(textwrap.fill(setup, int(9 * width)) for setup in setups)
     figure.suptitle(title, fontweight="bold", parse_math=False)
     if caption := textwrap.fill(_caption(profile), int(15 * width), max_lines=6):
@@ -137,17 +147,18 @@ def _draw_panel(axes: "Axes", dots: list[_Dot], styles: dict[str, dict[str, Any]
 def _dots(profile: Profile) -> Iterator[_Dot]:
     mixed = len({_setup(entry.key) for entry in profile.entries}) > 1
     for entry in profile.entries:
-        key, model = entry.key, Path(entry.model).name or entry.model
-        model += "\n" + textwrap.fill(_setup(key), 45) if mixed else ""
+        key, model = entry.key, _label(Path(entry.model).name or entry.model)
+        setup = _setup(key)
+        model += "\n" + textwrap.fill(setup, 45) if mixed else ""
         spans: list[tuple[str, Range]] = [(_LAUNCHES, span) for span in entry.launches]
-        spans += [(f"{_TILES}, {e.format}", span) for e in entry.experts for span in e.ranges]
+        spans += [
+            (_label(f"{_TILES}, {e.format}"), span) for e in entry.experts for span in e.ranges
+        ]
         for kind, span in spans:
             if span.measured_tokens and span.reference_us and span.candidate_us:
                 gain = 100 * (1 - span.candidate_us / span.reference_us)
-                line = f"{key.wire}, {key.family}"
-                yield _Dot(
-                    (kind, model), line, key.capacity, span.measured_tokens, gain, span.accepted
-                )
+                line, tokens = f"{key.wire}, {key.family}", span.measured_tokens
+                yield _Dot((kind, model), setup, line, key.capacity, tokens, gain, span.accepted)
 
 
 def _split_by_capacity(dots: list[_Dot]) -> list[_Dot]:
@@ -158,13 +169,19 @@ def _split_by_capacity(dots: list[_Dot]) -> list[_Dot]:
 
 
 def _setup(key: Key) -> str:
-    text = f"{key.gpu}, {key.transport} transport, {key.ranks} rank{'s' * (key.ranks > 1)}"
+    text = f"{_label(key.gpu)}, {key.transport} transport, {key.ranks} rank{'s' * (key.ranks > 1)}"
     return text + (f" ({key.ranks_per_gpu} sharing one GPU)" if key.ranks_per_gpu > 1 else "")
 
 
 def _caption(profile: Profile) -> str:
     who = profile.provenance.measured_by
-    return (f"Measured by {who}. " if who else "") + profile.description
+    return _label((f"Measured by {who}. " if who else "") + profile.description, 1500)
+
+
+def _label(text: str, most: int = 60) -> str:
+    """A control character would spoil an SVG, and reach the terminal in matplotlib's warning."""
+    text = printable(" ".join(text[: most + 1].split()))
+    return text if len(text) <= most else f"{text[: most - 3]}..."
 
 
 def _with_palette(png: io.BytesIO) -> bytes:
