@@ -1,16 +1,21 @@
 """Gets the text of /metrics from the addresses that were given, and from no others."""
 
+import re
+import socket
 import time
-from collections.abc import Sequence
-from contextlib import closing
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
-from threading import Thread
+from threading import Thread, Timer
 from urllib.parse import urlsplit
 
 from ep_plugin.bench.errors import InputError
 
 MAX_BYTES = 64 << 20
+MAX_LINE = 8192  # of our own series; the parser takes quadratic time in a line's labels
 GIVE_THE_PORT = "Give the port of vLLM's API server, or the one in the option metrics.port."
+
+_LONG_LINE = re.compile(rb"^ep_plugin_.{%d}" % MAX_LINE, re.MULTILINE)
 
 
 class ScrapeError(Exception):
@@ -58,7 +63,7 @@ def _fetch(url: str, timeout_s: float) -> str:
     connect = HTTPSConnection if parts.scheme == "https" else HTTPConnection
     target = f"{parts.path}?{parts.query}" if parts.query else parts.path
     try:
-        with closing(connect(parts.netloc, timeout=timeout_s)) as connection:
+        with _for_at_most(2 * timeout_s, connect(parts.netloc, timeout=timeout_s)) as connection:
             connection.request("GET", target, headers={"Accept": "text/plain; version=0.0.4"})
             with connection.getresponse() as reply:
                 if reply.status != 200:
@@ -75,7 +80,27 @@ def _fetch(url: str, timeout_s: float) -> str:
         raise ScrapeError(f"cannot be reached ({cause}). Is the server up?") from None
     except HTTPException as error:
         raise ScrapeError(f"gave no HTTP reply ({type(error).__name__}). {GIVE_THE_PORT}") from None
+    if _LONG_LINE.search(body):
+        raise ScrapeError(f"sends a series of more than {MAX_LINE} bytes. {GIVE_THE_PORT}")
     return body.decode(errors="replace")
+
+
+@contextmanager
+def _for_at_most(seconds: float, connection: HTTPConnection) -> Iterator[HTTPConnection]:
+    """Or an endless reply would cost a thread and a socket for each scrape that was left behind."""
+
+    def cut(sock: socket.socket) -> None:
+        with suppress(OSError):
+            sock.shutdown(socket.SHUT_RDWR)
+
+    with closing(connection):
+        connection.connect()
+        timer = Timer(seconds, cut, [connection.sock])
+        timer.start()
+        try:
+            yield connection
+        finally:
+            timer.cancel()
 
 
 def _too_slow(timeout_s: float) -> ScrapeError:
