@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Installs vLLM for an x86-64 CPU with AVX2 into the active virtual environment (5 minutes, 2 GB).
 # It is the official wheel, plus the few CPU ops that an MLA model needs, compiled from the official
-# source package. Upstream does not support this build: it is for the demo and the tests.
+# source package. Other models get attention in plain torch, from platform/. Upstream does not
+# support this build: it is for the demo and the tests.
 set -euo pipefail
 
 vllm=0.35.0 torch=2.13.0

@@ -22,6 +22,13 @@ class SlimCpu(CpuPlatform):
         torch.cpu._is_amx_tile_supported = lambda: False
 
     @classmethod
+    def get_attn_backend_cls(
+        cls, selected_backend: Any, attn_selector_config: Any, num_heads: int | None = None
+    ) -> str:
+        vllms = super().get_attn_backend_cls(selected_backend, attn_selector_config, num_heads)
+        return vllms if attn_selector_config.use_mla else "slim_cpu.attention.Backend"
+
+    @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
         super().check_and_update_config(vllm_config)
         os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # imports vLLM once, not per process
