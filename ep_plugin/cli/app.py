@@ -14,6 +14,7 @@ from ep_plugin.cli.bench_experts import experts
 from ep_plugin.cli.bench_metrics import metrics
 from ep_plugin.cli.check import check
 from ep_plugin.cli.compare import compare
+from ep_plugin.cli.compare_servers.command import compare_servers
 from ep_plugin.cli.doctor.command import doctor
 from ep_plugin.cli.output import print_document, print_error
 from ep_plugin.cli.profiles import profiles
@@ -31,6 +32,7 @@ app.command()(doctor)
 app.command()(check)
 app.command()(tune)
 app.command()(compare)
+app.command()(compare_servers)
 app.command()(top)
 bench = typer.Typer(help="Time dispatch and combine, the experts, or the metrics.")
 bench.command()(dispatch)
