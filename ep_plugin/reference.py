@@ -7,7 +7,7 @@ route approximates that product in its own way.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.nn.functional as F
@@ -54,7 +54,16 @@ def dequantize_mxfp4(data: Tensor, scales: Tensor) -> Tensor:
 def project(matrix: ExpertMatrix, expert: int, x: Tensor) -> Tensor:
     """x [n, cols] times one expert's matrix, as FP32 [n, rows]."""
     x = round_to_fp8(x, matrix.data.dtype) if matrix.format == "fp8_block" else x.float()
-    return x @ matrix.dequantize(expert).T
+    dtype = _exact_matmul_type(x.device)
+    with torch.autocast(x.device.type, enabled=False):
+        return (x.to(dtype) @ matrix.dequantize(expert).to(dtype).T).float()
+
+
+def _exact_matmul_type(device: torch.device) -> torch.dtype:
+    """FP64 if the caller lets torch round FP32 factors to TF32 or BF16. That setting belongs to the
+    whole process, so changing it for one call would change other threads' results."""
+    backend: Any = torch.backends.cuda if device.type == "cuda" else torch.backends.mkldnn
+    return torch.float32 if backend.matmul.fp32_precision in ("none", "ieee") else torch.float64
 
 
 def swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:

@@ -8,6 +8,7 @@ from ep_plugin.experts import q8, routes, tiled
 from ep_plugin.experts.matrix import ExpertMatrix, show
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ops.library import FLOAT_TYPES
+from ep_plugin.ops.no_gradient import without_gradient
 from ep_plugin.ops.timers import UNTIMED
 
 _INDEX_TYPES = (torch.int32, torch.int64)
@@ -24,8 +25,12 @@ def mul_mat_id(matrix: ExpertMatrix, x: Tensor, ids: Tensor) -> Tensor:
     _check("ids", ids, _INDEX_TYPES, device, "T", "k")
     leading = ids.shape if isinstance(x, Tensor) and x.ndim == 3 else ids.shape[:1]
     _check("x", x, FLOAT_TYPES, device, *leading, matrix.cols)
+    out = _mul_mat_id(matrix, x.detach().contiguous(), _to_int32(ids))
+    return without_gradient(out, x, *matrix.sources)
+
+
+def _mul_mat_id(matrix: ExpertMatrix, x: Tensor, ids: Tensor) -> Tensor:
     setting = routes.resolve_setting("auto")
-    x, ids = x.detach().contiguous(), _to_int32(ids)
     shape = (*ids.shape, matrix.rows)
     if ids.numel() == 0:
         return x.new_zeros(shape, dtype=torch.float32)
@@ -75,7 +80,7 @@ def fused_moe(
     out = torch.empty(x.shape, dtype=x.dtype, device=device)
     weights = topk_weights.detach().float().contiguous()
     experts.run(x.detach().contiguous(), weights, _to_int32(topk_ids), out, UNTIMED)
-    return out
+    return without_gradient(out, x, topk_weights, *gate.sources, *up.sources, *down.sources)
 
 
 def _check_matrix(name: str, value: object) -> None:

@@ -45,6 +45,7 @@ class ExpertMatrix:
 
     data: Tensor
     scales: Tensor | None
+    sources: tuple[Tensor, ...] = ()  # the given tensors that autograd may ask about
 
     def __init__(self, data: Tensor, format: str = "dense", scales: Tensor | None = None) -> None:
         _check_data(data, format)
@@ -57,11 +58,19 @@ class ExpertMatrix:
         if format in gguf.FORMATS:
             self.data = gguf.pack(data, format, cols)
         elif self.scales is not None and fnuz.is_needed(data, self.device_info):
-            self.scales = self.scales.clone()
+            self.scales = self.scales.detach().clone()
             copy = data.detach().clone(memory_format=torch.contiguous_format)
             self.data = fnuz.convert_in_place(copy, self.scales)
         else:
-            self.data = (data if data.stride(2) == 1 else data.contiguous()).detach()
+            self.data = data if data.stride(2) == 1 else data.contiguous()
+        # A tensor that was copied is let go, unless it requires a gradient.
+        self.sources = tuple(
+            given
+            for given, used in ((data, self.data), (scales, self.scales))
+            if given is not None and (given is used or given.requires_grad)
+        )
+        self.data = self.data.detach()
+        self.scales = None if self.scales is None else self.scales.detach()
         self.fits_wgmma = self.device_info.sm == 90 and wgmma.takes(self.data, format, self.scales)
 
     @classmethod
@@ -117,7 +126,7 @@ class ExpertMatrix:
                 f"{self.format} scales must be {dtype} {shape} on {device}, one for "
                 f"each {covered}, not {show(scales)}"
             )
-        return (scales if scales[0].is_contiguous() else scales.contiguous()).detach()
+        return scales if scales[0].is_contiguous() else scales.contiguous()
 
     @property
     def shape(self) -> list[int]:
