@@ -193,7 +193,7 @@ def test_memory_stays_flat_over_a_million_steps(tmp_path):
 
 def test_the_reference_lists_exactly_what_is_exported():
     worker = Worker(per_layer=True, per_expert=True, profile_statuses=STATUSES)
-    worker.counters.routes[0] = 1
+    worker.counters.routes[0], worker.late = 1, [(1, 12.5, "vLLM's sample_tokens")]
     worker.refresh()
     exported = {}
     for family in text_string_to_metric_families(directory.scrape().decode()):

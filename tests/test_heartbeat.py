@@ -1,10 +1,12 @@
 """The heartbeat across processes: what must end them, and what must not."""
 
+import ctypes
 import logging
 import multiprocessing
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -18,15 +20,17 @@ from support import scrapes
 from support.processes import share_the_gpu
 
 from ep_plugin.errors import LoadError, PeerLostError
-from ep_plugin.ops.timers import UNTIMED
-from ep_plugin.transports import Deadline, Shape, Step, liveness, mesh
+from ep_plugin.health import sockets
+from ep_plugin.health.heartbeat import Heartbeat
+from ep_plugin.health.messages import Call
+from ep_plugin.health.timeouts import Timeouts
+from ep_plugin.transports import Shape, Step
+from ep_plugin.transports.base import NO_DEADLINE
 from ep_plugin.transports.collective import CollectiveTransport
-from ep_plugin.transports.heartbeat import Heartbeat
-from ep_plugin.transports.progress import Progress
 from ep_plugin.transports.ranks import Ranks
 
-TIMEOUT_S, MARGIN_S = 1.5, 1.0
-PAST_THE_DEADLINE_S = TIMEOUT_S + MARGIN_S + 1
+TIMEOUT_S = 3
+PAST_THE_TIMEOUT_S = TIMEOUT_S + 2
 PATIENCE_S = 120
 STEP = Step(7, 4)
 CPU = torch.device("cpu")
@@ -37,8 +41,8 @@ class Rank:
 
     def __init__(self, index, size, folder):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        liveness.MARGIN_S, liveness.DEATH_S = MARGIN_S, 0.5
         self.index, self.folder = index, folder
+        os.dup2(os.open(folder / "stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
         self.log = logging.FileHandler(folder / f"log{index}")
         self.log.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
         logging.getLogger("ep_plugin").addHandler(self.log)
@@ -47,18 +51,25 @@ class Rank:
         self.serving, self.call = True, None
         scrapes.export_to(folder, index)
 
-    def start(self, progress=None, startup_timeout_s=PATIENCE_S, deadline=None):
-        deadline = deadline or Deadline(TIMEOUT_S, startup_timeout_s, lambda: self.serving)
-        self.heartbeat = Heartbeat(self.ranks, deadline, lambda: self.call)
-        self.heartbeat.watch(progress)
+    def start(self, transport=None, stall_s=PATIENCE_S, **more):
+        timeouts = Timeouts(TIMEOUT_S, stall_s, PATIENCE_S)
+        self.heartbeat = Heartbeat(self.ranks, timeouts, self.sample, **more)
+        if transport is not None:
+            self.heartbeat.watch(transport)
+        time.sleep(1)  # until the monitors have heard each other
         self.ranks.wait_for_all()
+
+    def sample(self):
+        return self.serving, self.call
 
     def transport(self, device=CPU, group=None):
         shape = Shape(8, 2, 4, STEP.bound, torch.float32)
-        deadline = Deadline(TIMEOUT_S, PATIENCE_S, lambda: self.serving)
         with device:
             self.batch = torch.ones(4, 8), torch.ones(4, 2), torch.zeros(4, 2, dtype=torch.int32)
-        return CollectiveTransport(shape, group or dist.group.WORLD, deadline, device)
+        return CollectiveTransport(shape, group or dist.group.WORLD, NO_DEADLINE, device)
+
+    def monitor(self):
+        return psutil.Process(self.heartbeat._monitor.pid)
 
     def signal_self(self, number):
         os.kill(os.getpid(), number)
@@ -66,6 +77,11 @@ class Rank:
 
 def hang():
     threading.Event().wait()
+
+
+def hold_the_gil(seconds):
+    """As a compiler's native code may."""
+    ctypes.PyDLL(None).sleep(seconds)
 
 
 def _play(scenario, index, size, folder, arguments):
@@ -97,9 +113,9 @@ class Job:
         assert line.endswith(f"Rank {index} exits.")
         return line
 
-    def assert_ends_quietly(self):
+    def assert_ends_well(self):
         indices = range(len(self.processes))
-        assert [(self.status(i), self.lines(i, "")) for i in indices] == [(0, [])] * len(indices)
+        assert [(self.status(i), self.lines(i)) for i in indices] == [(0, [])] * len(indices)
 
 
 @pytest.fixture
@@ -114,6 +130,7 @@ def job(tmp_path):
     for process in (process for job in jobs for process in job.processes):
         process.kill()
         process.join()
+    print((tmp_path / "stderr").read_text())
 
 
 def last_rank_gets(rank, number):
@@ -125,28 +142,56 @@ def last_rank_gets(rank, number):
 
 
 @pytest.mark.parametrize("size", [2, 3])
-def test_a_stopped_peer_ends_all_the_others(job, size):
+def test_a_stopped_peer_ends_all_the_others_and_is_killed(job, size):
     ranks = job(size, last_rank_gets, signal.SIGSTOP)
+    pid = ranks.processes[-1].pid
     for index in range(size - 1):
-        wanted = f"gave up waiting for rank {size - 1} (timeout_s = 1.5 s): no heartbeat."
+        wanted = f"rank {size - 1} is lost: its process (pid {pid}) has been stopped for timeout_s"
         assert wanted in ranks.verdict(index)
-    *waiters, stopped = scrapes.timeouts_in(ranks.folder)
-    assert any(waiters) and not stopped  # the others may hear the verdict before their own is due
+    assert ranks.status(size - 1) == -signal.SIGKILL
+    assert scrapes.timeouts_in(ranks.folder) == [1] * (size - 1) + [0]
+
+
+def host_freezes(rank):
+    rank.start()
+    if rank.index == 1:
+        (rank.folder / "monitor").write_text(str(rank.monitor().pid))
+        rank.monitor().suspend()
+        rank.signal_self(signal.SIGSTOP)
+    hang()
+
+
+def test_a_silent_host_ends_the_others(job, tmp_path):
+    try:
+        line = job(2, host_freezes).verdict(0)
+    finally:
+        os.kill(int((tmp_path / "monitor").read_text()), signal.SIGKILL)
+    assert "rank 0 gave up waiting for rank 1 (timeout_s = 3 s): no heartbeat." in line
+
+
+def engine_core_stops(rank):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as core:
+        rank.start(engine_pid=core.pid if rank.index == 1 else None)
+        if rank.index == 1:
+            core.send_signal(signal.SIGSTOP)
+        hang()
+
+
+def test_so_does_a_stopped_engine_core(job):
+    assert "rank 1 is lost: its engine core (pid " in job(2, engine_core_stops).verdict(0)
 
 
 def test_a_killed_peer_ends_all_the_others(job):
     ranks = job(3, last_rank_gets, signal.SIGKILL)
     for index in (0, 1):
         assert "lost rank 2: its process died." in ranks.verdict(index)
-        assert ranks.lines(index, "WARNING") == [
-            f"WARNING ep-plugin: rank {index} saw rank 2 disappear."
-        ]
+        assert f"rank {index} saw rank 2 disappear." in (ranks.folder / "stderr").read_text()
     assert scrapes.timeouts_in(ranks.folder) == [0, 0, 0]
 
 
 def killed_in_a_step(rank):
     transport = rank.transport()
-    rank.start(transport.progress)
+    rank.start(transport)
     delivery = transport.dispatch(*rank.batch, STEP)
     if rank.index == 1:
         time.sleep(0.5)
@@ -163,11 +208,14 @@ def test_a_rank_that_outlives_a_killed_peer_does_not_exit_as_if_all_were_well(jo
 def close_while_a_peer_is_dying(rank):
     pids = rank.ranks.share(os.getpid())
     rank.start()
+    monitors = rank.ranks.share(rank.monitor().pid)
     if rank.index == 1:
+        rank.monitor().suspend()
         rank.signal_self(signal.SIGSTOP)
     while psutil.Process(pids[1]).status() != psutil.STATUS_STOPPED:
         time.sleep(0.01)
-    threading.Timer(0.5, os.kill, [pids[1], signal.SIGKILL]).start()
+    os.kill(pids[1], signal.SIGKILL)
+    threading.Timer(0.5, os.kill, [monitors[1], signal.SIGCONT]).start()
     rank.heartbeat.close()
 
 
@@ -177,33 +225,86 @@ def test_nor_does_one_that_learns_of_the_death_as_it_leaves(job):
 
 def rank_1_misses(rank, phase, how):
     transport = rank.transport()
-    rank.start(transport.progress)
+    rank.start(transport, stall_s=TIMEOUT_S + 1)
     if phase == "combine" or rank.index != 1:
         delivery = transport.dispatch(*rank.batch, STEP)
     if rank.index != 1:
         transport.combine(delivery)
-    elif how == "stop":
-        rank.signal_self(signal.SIGSTOP)
     elif how == "close":
         rank.heartbeat.close()
     hang()
 
 
-@pytest.mark.parametrize(
-    ("size", "phase", "how", "sign"),
-    [
-        (2, "dispatch", "hang", "alive, but behind"),
-        (3, "combine", "hang", "alive, but behind"),
-        (3, "dispatch", "stop", "no heartbeat"),
-        (2, "combine", "close", "it has shut down"),
-    ],
-)
-def test_a_phase_that_does_not_end_names_layer_and_rank(job, size, phase, how, sign):
-    ranks = job(size, rank_1_misses, phase, how)
+@pytest.mark.parametrize(("size", "phase"), [(2, "dispatch"), (3, "combine")])
+def test_a_phase_that_outlasts_the_stall_deadline_names_layer_and_rank(job, size, phase):
+    ranks = job(size, rank_1_misses, phase, "hang")
     for index in range(size):
-        if index != 1 or how == "hang":
-            wanted = f"waiting for rank 1 in {phase} of layer 7 (timeout_s = 1.5 s): {sign}."
-            assert wanted in ranks.verdict(index)
+        line = ranks.verdict(index)
+        assert "(stall_timeout_s = 4 s): rank 1 is late in no step; rank 0" in line
+        assert f" in {phase} of layer 7." in line
+
+
+def test_a_rank_that_has_shut_down_is_not_waited_for(job):
+    line = job(2, rank_1_misses, "combine", "close").verdict(0)
+    assert "waiting for rank 1 in combine of layer 7 (timeout_s = 3 s): it has shut down." in line
+
+
+def rank_1_is_late(rank, wait):
+    transport = rank.transport()
+    rank.start(transport)
+    delivery = transport.dispatch(*rank.batch, STEP)
+    if rank.index == 1:
+        wait(PAST_THE_TIMEOUT_S)
+    delivery.results.copy_(delivery.x)
+    assert (transport.combine(delivery) == 2).all()
+
+
+@pytest.mark.parametrize("wait", [time.sleep, hold_the_gil], ids=["sleeps", "holds-the-gil"])
+def test_a_rank_that_is_late_for_longer_than_the_timeout_ends_nothing(job, wait):
+    job(2, rank_1_is_late, wait).assert_ends_well()
+
+
+def peer_dies_while_the_gil_is_held(rank):
+    rank.start()
+    if rank.index == 1:
+        time.sleep(0.5)
+        rank.signal_self(signal.SIGKILL)
+    hold_the_gil(10 * PATIENCE_S)
+
+
+def test_a_rank_that_cannot_exit_by_itself_is_killed(job):
+    assert job(2, peer_dies_while_the_gil_is_held).status(0) == -signal.SIGKILL
+
+
+def monitor_is_killed(rank):
+    rank.start()
+    if rank.index == 1:
+        rank.monitor().kill()
+    time.sleep(PAST_THE_TIMEOUT_S)
+    rank.ranks.wait_for_all()
+    if rank.index == 1:
+        rank.signal_self(signal.SIGKILL)
+    hang()
+
+
+def test_a_monitor_that_is_killed_is_replaced(job):
+    ranks = job(2, monitor_is_killed)
+    assert "rank 0 lost rank 1: its process died." in ranks.verdict(0)
+    assert ranks.lines(1, "") == ["WARNING ep-plugin: rank 1 starts its monitor again (status -9)."]
+
+
+def monitor_cannot_start(rank):
+    if rank.index == 1:
+        sys.executable = "/bin/false"
+    with pytest.raises(LoadError, match=r"on rank 1: the heartbeat's monitor did not start"):
+        rank.start()
+    (rank.folder / f"refused{rank.index}").touch()
+
+
+def test_one_that_cannot_start_stops_the_load(job, tmp_path):
+    ranks = job(2, monitor_cannot_start)
+    assert None not in (ranks.status(0), ranks.status(1))
+    assert len(list(tmp_path.glob("refused*"))) == 2
 
 
 def rank_1_misses_a_replay(rank):
@@ -217,7 +318,7 @@ def rank_1_misses_a_replay(rank):
         return transport.combine(delivery)
 
     rank.serving = False
-    rank.start(transport.progress)
+    rank.start(transport, stall_s=TIMEOUT_S)
     run().cpu()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, capture_error_mode="thread_local"):
@@ -238,29 +339,9 @@ def rank_1_misses_a_replay(rank):
 def test_a_phase_that_does_not_end_inside_a_replayed_graph(job, tmp_path):
     ranks = job(2, rank_1_misses_a_replay)
     for index in (0, 1):
-        wanted = "rank 0 gave up waiting for rank 1 in dispatch of layer 7 (timeout_s = 1.5 s)"
+        wanted = "rank 1 is late in no step; rank 0 is in dispatch of layer 7."
         assert wanted in ranks.verdict(index)
     assert not (tmp_path / "result").exists()
-
-
-def rank_1_hangs_outside(rank, its_call):
-    rank.start()
-    if rank.index == 1:
-        time.sleep(0.5)
-        rank.call = its_call
-        hang()
-    rank.call = "the all-reduce"
-    with suppress(RuntimeError):
-        dist.all_reduce(torch.ones(1))
-
-
-@pytest.mark.parametrize(("size", "its_call"), [(2, None), (3, "the sampler")])
-def test_a_stall_outside_our_phases_says_where_each_rank_is(job, size, its_call):
-    ranks = job(size, rank_1_hangs_outside, its_call)
-    for index in range(size):
-        line = ranks.verdict(index)
-        assert "is stuck in the all-reduce (timeout_s = 1.5 s)" in line
-        assert f"rank 1 in {its_call or 'no step'}" in line
 
 
 def logging_blocks(rank):
@@ -274,69 +355,21 @@ def test_the_exit_does_not_wait_for_a_blocked_log(job):
 
 
 def engine_fails(rank):
-    def is_serving():
-        return rank.call is None or 1 / 0
-
-    rank.start(deadline=Deadline(TIMEOUT_S, PATIENCE_S, is_serving))
-    rank.call = "a step" if rank.index == 0 else None
-    hang()
-
-
-def test_an_error_in_the_heartbeat_does_not_leave_the_ranks_unwatched(job):
-    assert "the heartbeat of rank 0 failed: ZeroDivisionError" in job(2, engine_fails).verdict(1)
-
-
-def stopped_while_starting(rank):
-    rank.serving = rank.index == 0
-    rank.start(startup_timeout_s=2)
+    if rank.index == 0:
+        rank.sample = lambda: 1 / 0
+    rank.start()
+    time.sleep(PAST_THE_TIMEOUT_S)
+    rank.ranks.wait_for_all()
     if rank.index == 1:
-        rank.signal_self(signal.SIGSTOP)
+        rank.signal_self(signal.SIGKILL)
     hang()
 
 
-def test_start_up_has_a_deadline_too(job):
-    assert "rank 1 (startup_timeout_s = 2 s)" in job(2, stopped_while_starting).verdict(0)
-
-
-def busy_then_idle(rank):
-    progress = Progress(CPU)
-    rank.start(progress)
-    # Many short steps, one long step whose phases end, and then nothing.
-    for step in range(round(PAST_THE_DEADLINE_S * 10)):
-        rank.call = step
-        time.sleep(0.1)
-    for _ in range(round(PAST_THE_DEADLINE_S * 10)):
-        with progress.inside("dispatch", STEP, UNTIMED):
-            time.sleep(0.1)
-    rank.call = None
-    time.sleep(PAST_THE_DEADLINE_S)
-
-
-def test_neither_work_nor_rest_trips_it(job):
-    job(2, busy_then_idle).assert_ends_quietly()
-
-
-def slow_start(rank):
-    progress = Progress(CPU)
-    rank.serving = rank.index != 2
-    rank.start(progress)
-    if rank.index == 2:
-        sys.setswitchinterval(60)  # silent as well: it holds the GIL, as a compiler may
-        until = time.monotonic() + PAST_THE_DEADLINE_S
-        while time.monotonic() < until:
-            pass
-        sys.setswitchinterval(0.005)
-        rank.serving = True
-        time.sleep(0.4)  # the wait so far does not count against timeout_s
-        dist.barrier()
-    else:
-        rank.call = "the first step"
-        with progress.inside("dispatch", STEP, UNTIMED):
-            dist.barrier()
-
-
-def test_timeout_s_does_not_apply_while_any_rank_starts(job):
-    job(3, slow_start).assert_ends_quietly()
+def test_an_error_in_sampling_the_engine_neither_ends_the_ranks_nor_leaves_them_unwatched(job):
+    ranks = job(2, engine_fails)
+    assert "rank 0 lost rank 1: its process died." in ranks.verdict(0)
+    (error,) = ranks.lines(0, "ERROR")
+    assert "rank 0 cannot tell where it is: ZeroDivisionError" in error
 
 
 def leave_early(rank):
@@ -345,17 +378,17 @@ def leave_early(rank):
         rank.heartbeat.close()
         os._exit(0)
     if rank.index == 0:  # rank 2 just returns
-        time.sleep(PAST_THE_DEADLINE_S)
+        time.sleep(PAST_THE_TIMEOUT_S)
 
 
 def test_ranks_may_finish_long_before_another(job):
-    job(3, leave_early).assert_ends_quietly()
+    job(3, leave_early).assert_ends_well()
 
 
 def pause_within_a_step(rank):
     transport = rank.transport()
-    rank.start(transport.progress)
-    rank.call = "a step"
+    rank.start(transport, stall_s=TIMEOUT_S)
+    rank.call = Call("a step")
     if rank.index == 1:
         time.sleep(0.2)
         rank.signal_self(signal.SIGSTOP)
@@ -370,11 +403,13 @@ def test_all_ranks_may_be_paused_together(job):
     while second.status() != psutil.STATUS_STOPPED:
         assert time.monotonic() < give_up
         time.sleep(0.01)
-    first.suspend()
-    time.sleep(TIMEOUT_S + liveness.MARGIN_S + 1)
-    first.resume()
-    second.resume()
-    ranks.assert_ends_quietly()
+    paused = [second, first, *first.children(), *second.children()]
+    for process in paused:
+        process.suspend()
+    time.sleep(PAST_THE_TIMEOUT_S)
+    for process in paused:
+        process.resume()
+    ranks.assert_ends_well()
 
 
 def in_a_subgroup(rank):
@@ -394,20 +429,20 @@ def test_the_ranks_may_be_a_subgroup(job):
     assert ranks.status(1) == 0
 
 
-def sockets(rank):
+def listen(rank):
     def connections():
         return set(psutil.Process().net_connections("tcp"))
 
-    listen = mesh._listen
+    stock = sockets._listen
 
     def listen_and_get_a_stray_call():
-        listener = listen()
+        listener = stock()
         assert listener.getsockname()[0] == "127.0.0.1"
         with socket.create_connection(listener.getsockname()) as stray:
             stray.sendall(b"GET / HTTP/1.0\r\nHost: localhost\r\n\r\n")
         return listener
 
-    mesh._listen = listen_and_get_a_stray_call
+    sockets._listen = listen_and_get_a_stray_call
     before = connections()
     rank.start()
     added = [(c.laddr.ip, c.status) for c in connections() - before]
@@ -421,4 +456,4 @@ def sockets(rank):
 
 
 def test_it_listens_where_gloo_does_and_only_at_load(job):
-    job(2, sockets).assert_ends_quietly()
+    job(2, listen).assert_ends_well()

@@ -1,6 +1,11 @@
-"""Real `vllm serve` with DP=2 loses a worker: the server must end, and return no wrong token."""
+"""Real `vllm serve` with default options. A late worker must be named and waited for. A lost one
+must end the server, with an error status and no wrong token."""
 
+import json
+import os
 import re
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -9,21 +14,20 @@ import psutil
 import pytest
 import torch
 from support import mishap, serving
-from support.scrapes import samples, totals
+from support.scrapes import samples
 
-from ep_plugin.transports.liveness import MARGIN_S
-from integration.demo.server import ServerError, plugin_flag
+from integration.demo.server import ServerError, free_port, plugin_flag
 
 pytestmark = [pytest.mark.vllm, pytest.mark.serve]
 gpu = pytest.mark.gpu
 ON_GPU = torch.cuda.is_available()
 
-TIMEOUT_S = 20 if ON_GPU else 10  # a first request may compile, on a GPU that other servers share
-LIMIT_S = TIMEOUT_S + 30
+HOLD_S = int(os.environ.get("EP_PLUGIN_TEST_HOLD_S", 36))  # past timeout_s
+PATIENCE_S = 60  # after which a server that should have ended is taken to hang
 PROMPT, NUM_TOKENS = [5, 17, 101, 33, 250, 8], 2 * mishap.STEPS
-DEADLINE = rf"\(timeout_s = {TIMEOUT_S} s\)"
 # On a GPU, work that rank 1 had queued may be what is left undone.
 PHASE = r"(dispatch|combine) of layer [12]" if ON_GPU else "dispatch of layer 1"
+STOPPED = r"CRITICAL.*rank 1 is lost: its process \(pid \d+\) has been stopped for timeout_s"
 SHOWN = re.compile(r"ep-plugin: |\[shutdown\]|Error: (?!Too many)")
 
 
@@ -33,146 +37,204 @@ def is_running(process):
     return False
 
 
+def plan(folder, what):
+    (folder / "struck").unlink(missing_ok=True)
+    (folder / "draft").write_text(what)
+    (folder / "draft").rename(folder / "plan")
+
+
 class Replica:
-    def __init__(self, server, folder):
-        self.server, self.folder = server, folder
+    def __init__(self, server, folder, note):
+        self.server, self.folder, self.note = server, folder, note
         self.right_tokens = list(self.ask())
         assert len(self.right_tokens) == NUM_TOKENS
-        top = psutil.Process(server.process.pid)
-        self.processes = {process.pid: process for process in [top, *top.children(recursive=True)]}
-        self.workers = [self.processes[int((folder / f"pid{i}").read_text())] for i in (0, 1)]
+        self.top = psutil.Process(server.process.pid)
+        self.processes = [self.top, *self.top.children(recursive=True)]
+        self.workers = [psutil.Process(int((folder / f"pid{i}").read_text())) for i in (0, 1)]
 
     def ask(self):
         return self.server.stream(PROMPT, NUM_TOKENS, engine=0, temperature=0)
 
-    def plan(self, what):
-        (self.folder / "draft").write_text(what)
-        (self.folder / "draft").rename(self.folder / "plan")
+    def since_struck_s(self):
+        return time.time() - (self.folder / "struck").stat().st_mtime
 
-    def stop(self, process):
-        process.suspend()
+    def strike(self, action):
         (self.folder / "struck").touch()
+        action()
+
+    def is_held_up(self, how, warning, place=None):
+        """`place` is what the gauge and `top` must show."""
+        plan(self.folder, f"{how} {HOLD_S}")
+        start = len(self.log())
+        with ThreadPoolExecutor() as pool:
+            answer = pool.submit(lambda: list(self.ask()))
+
+            def wait_for(shown):
+                while not shown():
+                    assert not answer.done(), answer.result()
+                    time.sleep(0.2)
+                return self.since_struck_s()
+
+            line = rf"WARNING.*no progress for \d+ s: rank 1 is late in {warning}"
+            seen = f"warned after {wait_for(lambda: re.search(line, self.log()[start:])):.0f} s"
+            if place is not None:
+                seen += f", gauge after {wait_for(lambda: self.late() == {('1', place)}):.0f} s"
+                assert self.top_shows() == [(1, place)]
+            assert answer.result() == self.right_tokens
+        assert self.since_struck_s() >= HOLD_S and "CRITICAL" not in self.log()
+        self.note(f"held up for {HOLD_S} s ({how}): {seen}, and the tokens were right")
+
+    def late(self):
+        found = samples(self.server.get("/metrics"))
+        late = (sample.labels for sample in found if sample.name == "ep_plugin_late_seconds")
+        return {(labels["peer"], labels["place"]) for labels in late}
+
+    def top_shows(self):
+        command = [sys.executable, "-m", "ep_plugin", "top", f"127.0.0.1:{self.server.port}"]
+        view = json.loads(subprocess.check_output([*command, "--json", "--interval=1"]))
+        return [(one["rank"], one["place"]) for one in view["held_up_by"]]
 
     def tokens_before_the_error(self):
         tokens = []
-        with pytest.raises(ServerError):
+        with pytest.raises(ServerError, match=r"^(ep-plugin: .*rank 1|Worker proc .* died)"):
             for token in self.ask():
                 tokens.append(token)
         assert tokens == self.right_tokens[: len(tokens)]
         return len(tokens)
 
-    def see_the_hang_in_the_metrics(self):
-        """Rank 1 is stopped, after a rest. If no stall ever shows, a scrape fails at the end."""
-        while totals(found := samples(self.server.get("/metrics")), "stall_seconds")["0"] < 3:
-            time.sleep(0.2)
-        written = totals(found, "last_export_timestamp_seconds")
-        progress = totals(found, "last_progress_timestamp_seconds")
-        assert written["0"] - written["1"] >= 2 and written["0"] - progress["0"] > TIMEOUT_S
+    def is_lost_in_a_step(self, how):
+        plan(self.folder, how)
+        assert 0 < self.tokens_before_the_error() <= mishap.STEPS + 1
+        self.ends(how)
 
-    def seconds_to_the_end(self):
-        """From the fault until every process of the server is gone, a stopped one too."""
-        struck = (self.folder / "struck").stat().st_mtime
-        while (left := list(filter(is_running, self.processes.values()))) and (
-            time.time() - struck < LIMIT_S
-        ):
+    def ends(self, how):
+        """Every process of the server goes, a stopped one too."""
+        status = self.server.process.wait(PATIENCE_S)
+        seconds = self.since_struck_s()
+        while left := list(filter(is_running, self.processes)):
+            assert self.since_struck_s() < seconds + PATIENCE_S, f"these are left: {left}"
             time.sleep(0.1)
-        seconds = time.time() - struck
-        assert not left and seconds <= LIMIT_S, f"after {seconds:.0f} s, these are left: {left}"
-        return seconds
+        self.note(
+            f"{how}: status {status} after {seconds:.1f} s, and no process left after "
+            f"{self.since_struck_s():.1f} s"
+        )
+        assert status == 1 and not serving.directories_of(self.top)
 
-    def exit_status(self, rank):
-        """None if a signal or an exception ended the worker."""
-        path = self.folder / f"status{rank}"
-        return int(path.read_text()) if path.exists() else None
+    def log(self):
+        return self.server.log.read_text(errors="replace")
 
     def logged(self, pattern):
-        return re.search(pattern, self.server.log.read_text(errors="replace"))
+        return re.search(pattern, self.log())
 
 
 @pytest.fixture
-def replica(tiny, tmp_path, monkeypatch, request, record_property):
-    """Leaving `with replica(...)` checks that the server ends in time."""
+def launch(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv(mishap.FOLDER, str(tmp_path))
 
     @contextmanager
-    def start(api_servers, transport="auto", flags=()):
-        arguments = serving.parallel(dp=2) + plugin_flag(timeout_s=TIMEOUT_S, transport=transport)
-        arguments += [f"--api-server-count={api_servers}", *flags]
-        arguments += ["--worker-extension-cls=support.mishap.Mishap"]
-        with serving.start(tiny("v3"), arguments, tmp_path) as server:
+    def start(flags, wait=True, **options):
+        flags = [*flags, *plugin_flag(**options), "--worker-extension-cls=support.mishap.Mishap"]
+        with serving.start(tiny("v3"), flags, tmp_path, wait) as server:
             try:
-                running = Replica(server, tmp_path)
-                chosen = "peer" if ON_GPU and transport == "auto" else "collective"
-                assert running.logged(f"ep-plugin: transport={chosen} ")
-                yield running
-                seconds, status = running.seconds_to_the_end(), server.process.wait()
+                yield server
             finally:
                 lines = server.log.read_text(errors="replace").splitlines()
                 print(*(line for line in lines if SHOWN.search(line)), sep="\n")
-        record_property(
-            "summary",
-            f"{request.node.name}: with timeout_s = {TIMEOUT_S} and {api_servers} API server(s), "
-            f"vllm serve ended after {seconds:.0f} s with status {status}",
-        )
 
     return start
 
 
-@pytest.mark.parametrize("transport", ["auto", pytest.param("collective", marks=gpu)])
-def test_a_worker_stops_within_a_step(replica, transport):
-    with replica(api_servers=2, transport=transport) as server:
-        server.plan("SIGSTOP")
-        assert 0 < server.tokens_before_the_error() <= mishap.STEPS + 1
-    assert server.logged(f"CRITICAL.*rank 0 gave up waiting for rank 1 in {PHASE} {DEADLINE}")
-    if ON_GPU and transport == "auto" and server.exit_status(0) is None:  # the kernel's trap
-        assert server.logged("EngineCore encountered a fatal error|died unexpectedly")
-    else:
-        assert server.exit_status(0) == 1
+@pytest.fixture
+def replica(launch, tmp_path, request, record_property):
+    def note(text):
+        record_property("summary", f"{request.node.name}: {text}")
+
+    @contextmanager
+    def start(api_servers=1, dp=2, tp=1, ep=True, flags=(), **options):
+        flags = [*serving.parallel(dp, tp, ep), f"--api-server-count={api_servers}", *flags]
+        with launch(flags, **options) as server:
+            running = Replica(server, tmp_path, note)
+            transport = options.get("transport", "peer" if ON_GPU else "collective")
+            assert running.logged(f"ep-plugin: transport={transport if dp > 1 else 'local'} ")
+            yield running
+
+    return start
 
 
-def test_a_worker_stops_between_steps_after_a_long_rest(replica):
-    with replica(api_servers=1) as server:
-        time.sleep(TIMEOUT_S + MARGIN_S + 5)
-        assert not server.logged("(CRITICAL|WARNING).*ep-plugin: rank")
-        assert all(map(is_running, server.workers))
-        server.server.get("/health")
-        server.stop(server.workers[1])
-        with ThreadPoolExecutor() as pool:
-            request = pool.submit(server.tokens_before_the_error)
-            server.see_the_hang_in_the_metrics()
-        assert request.result() == 0
-    assert server.logged(f"CRITICAL.*rank 0 gave up waiting for rank 1 .*{DEADLINE}: no heartbeat")
-    assert server.exit_status(0) == 1
+@pytest.mark.parametrize("transport", [None, pytest.param("collective", marks=gpu)])
+def test_a_late_worker_is_waited_for_and_a_killed_one_is_not(replica, transport):
+    with replica(**{"transport": transport} if transport else {}) as server:
+        step = "vLLM's execute_dummy_batch"
+        server.is_held_up("outside", rf"{step} at step .*; rank 0 is in {PHASE}\.", step)
+        server.is_held_up("inside", r"vLLM's .*; rank 0 is in combine of layer [12]\.")
+        server.is_lost_in_a_step("SIGKILL")
+    assert server.logged(f"ep-plugin: rank 0 (saw|lost) rank 1 (disappear )?in {PHASE}")
+
+
+def test_so_is_one_that_holds_the_gil_with_metrics_off_and_a_stopped_one_is_not(replica):
+    with replica(api_servers=2, metrics=False) as server:
+        server.is_held_up("gil", "code that holds Python's GIL")
+        server.is_lost_in_a_step("SIGSTOP")
+    assert server.logged(STOPPED)
+
+
+def test_under_tp_alone_a_late_worker_is_waited_for_and_a_stopped_one_is_not(replica):
+    with replica(dp=1, tp=2) as server:
+        server.is_held_up("gil", "code that holds Python's GIL", "code that holds Python's GIL")
+        server.is_lost_in_a_step("SIGSTOP")
+    assert server.logged(STOPPED)
+
+
+def test_under_tp_without_ep_a_worker_is_killed(replica):
+    with replica(dp=1, tp=2, ep=False) as server:
+        server.is_lost_in_a_step("SIGKILL")
+    assert server.logged("ep-plugin: rank 0 (saw|lost) rank 1")
+
+
+def test_a_worker_of_an_idle_server_with_two_api_servers_is_killed(replica):
+    with replica(api_servers=2) as server:
+        time.sleep(5)  # for the last wave to end
+        server.strike(server.workers[1].kill)
+        server.ends("SIGKILL while idle")
+    assert server.logged("ep-plugin: rank 0 (saw|lost) rank 1")
 
 
 def test_a_worker_stops_while_the_other_engine_waits_in_the_all_reduce_of_the_cores(replica):
     """The cores meet after the first step of a wave, and see no worker die while they do."""
-    with replica(api_servers=1) as server:
-        time.sleep(5)  # for the last wave to end
-        (server.folder / "stop_after").touch()
+    with replica(timeout_s=8) as server:
+        time.sleep(5)
+        plan(server.folder, "after")
         assert server.tokens_before_the_error() <= 1
-    assert server.logged(f"CRITICAL.*rank 0 gave up waiting for rank 1 .*{DEADLINE}: no heartbeat")
-    assert server.logged("CRITICAL.*engine 0 has lost its workers")
-    assert server.exit_status(0) == 1
+        server.ends("SIGSTOP between steps, with timeout_s = 8")
+    assert server.logged(STOPPED)
 
 
-def test_a_worker_is_killed(replica):
-    """The API server looks for dead engines every 5 s, and by default then kills all that is left.
-    Whether rank 0 had the time to speak would depend on when it looks."""
-    with replica(api_servers=1, flags=["--shutdown-timeout=10"]) as server:
-        server.plan("SIGKILL")
-        assert 0 < server.tokens_before_the_error() <= mishap.STEPS + 1
-    assert server.logged(f"ep-plugin: rank 0 (saw|lost) rank 1 (disappear )?in {PHASE}")
-    if not ON_GPU or server.exit_status(0) is not None:  # there, vLLM may kill it first
-        assert server.logged(r"CRITICAL.*rank 0 lost rank 1.*: its process died")
-        assert server.exit_status(0) == 1
+def test_a_hang_during_warm_up_is_named_and_ends_the_load_at_the_users_deadline(launch, tmp_path):
+    plan(tmp_path, "warm-up 3600")
+    flags = [*serving.parallel(dp=2), "--api-server-count=1"]
+    with launch(flags, wait=False, startup_timeout_s=240 if ON_GPU else 40) as server:
+        assert server.process.wait(900) == 1
+    late = r"rank 1 is late in vLLM's (determine_available_memory|compile_or_warm_up_model) at step"
+    log = server.log.read_text()
+    assert re.search(rf"WARNING.*no progress for \d+ s: {late}", log)
+    assert re.search(rf"CRITICAL.*gave up waiting \(startup_timeout_s = \d+ s\): {late}", log)
 
 
-@gpu
-def test_a_worker_hangs_while_its_peer_waits_in_vllms_all_reduce(replica):
-    with replica(api_servers=2) as server:
-        server.plan("hang")
-        assert 0 < server.tokens_before_the_error() <= mishap.STEPS
-    assert server.logged(rf"CRITICAL.*rank [01] is stuck in vLLM's .*{DEADLINE}")
-    assert server.logged(r"CRITICAL.*rank 1 (is stuck )?in vLLM's \w+ at wait \(threading.py")
-    assert 1 in (server.exit_status(0), server.exit_status(1))
+def test_both_hosts_of_a_group_exit_with_an_error(tiny, tmp_path, launch):
+    """The lost worker is the headless host's, so the head has only the heartbeat's word."""
+    flags = [*serving.parallel(dp=2), "--data-parallel-size-local=1"]
+    flags += ["--data-parallel-address=127.0.0.1", f"--data-parallel-rpc-port={free_port()}"]
+    second = [*flags, *plugin_flag(), "--headless", "--data-parallel-start-rank=1"]
+    (tmp_path / "headless").mkdir()
+    with (
+        serving.start(
+            tiny("v3"),
+            [*second, "--worker-extension-cls=support.mishap.Mishap"],
+            tmp_path / "headless",
+            wait=False,
+        ) as headless,
+        launch([*flags, "--api-server-count=1"]) as head,
+    ):
+        psutil.Process(int((tmp_path / "pid1").read_text())).kill()
+        assert [server.process.wait(PATIENCE_S) for server in (head, headless)] == [1, 1]
+    assert re.search("CRITICAL.*rank 0 lost rank 1: its process died", head.log.read_text())

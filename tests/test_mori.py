@@ -26,10 +26,11 @@ from ep_plugin.bench.models import Model
 from ep_plugin.bench.report import Request
 from ep_plugin.bench.world import World
 from ep_plugin.errors import LoadError
+from ep_plugin.health.heartbeat import Heartbeat
+from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.options import Options
 from ep_plugin.self_check import self_check
 from ep_plugin.transports import Shape, Step
-from ep_plugin.transports.heartbeat import Heartbeat
 from ep_plugin.transports.mori import connect_mori, geometry, guard, library, support, why_no_mori
 from ep_plugin.transports.mori import transport as mori_transport
 from ep_plugin.transports.topology import Topology
@@ -639,7 +640,7 @@ def test_more_rows_than_the_bound_allows_are_an_error_and_not_a_drop(hosts):
 def stall(rank, phase, folder):
     logging.basicConfig(filename=folder / f"{rank.index}.log")
     layer = Layer(rank)
-    Heartbeat(rank.ranks, cluster.deadline(1)).watch(layer.transport.progress)
+    Heartbeat(rank.ranks, Timeouts(30, 2, 600), lambda: (True, None)).watch(layer.transport)
     inputs = layer.batch(2)
     if rank.index == 0:
         layer(*inputs, 2)
@@ -654,5 +655,5 @@ def test_the_heartbeat_ends_a_kernel_that_never_returns(hosts, tmp_path, phase):
     with hosts() as ranks:
         assert ranks.run_to_exit(stall, phase, tmp_path, timeout=60) == [1, 1]
     log = (tmp_path / "0.log").read_text()
-    assert f"waiting for rank 1 in {phase} of layer 7 (timeout_s = 1 s)" in log
+    assert f"(stall_timeout_s = 2 s): rank 1 is late in no step; rank 0 is in {phase} of" in log
     assert not (tmp_path / "returned").exists()

@@ -167,7 +167,7 @@ def scraped(seen):
 def test_prometheus_lint_accepts_the_plugins_metrics(seen):
     # vLLM's own names have colons, which promtool objects to.
     ours = re.findall(r"^(?:# \w+ )?ep_plugin_.*\n", seen["scrape"], re.MULTILINE)
-    assert sum(line.startswith("# TYPE") for line in ours) == len(METRICS)
+    assert sum(line.startswith("# TYPE") for line in ours) == len(METRICS) - 1  # none is late
     command = [need("promtool"), "check", "metrics"]
     done = subprocess.run(command, input="".join(ours), capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

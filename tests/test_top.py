@@ -216,7 +216,23 @@ def test_a_silent_rank_and_those_that_stall_for_it():
         ("stalled", 0),
         ("silent", None),
     ]
-    assert "stopped or dead: rank 1." in shown(view) and "inside a step: rank 0." in shown(view)
+    assert "stopped, dead or busy: rank 1." in shown(view) and "inside a step: rank 0." in shown(
+        view
+    )
+
+
+def test_a_rank_that_holds_the_group_up_is_named_with_its_place_until_it_goes_on():
+    def late(rank):
+        labels = f'model_name="m",engine="{rank}",ep_rank="{rank}",peer="1",place="a step"'
+        return f"ep_plugin_late_seconds{{{labels}}} 42.5\n"
+
+    view = view_of(
+        *(exported(0, at, busy=10, stall=42) + late(0) + exported(1, 10) for at in (10, 12, 14))
+    )
+    assert "Rank 1 is late: it has held the group up for 42 s, in a step." in shown(view)
+    assert [(one.rank, one.seconds) for one in view.held_up_by] == [(1, 42.5)]
+    stale = view_of(*(exported(0, at) + exported(1, 10) + late(1) for at in (10, 12, 14)))
+    assert stale.held_up_by == []
 
 
 def test_a_restart_gives_no_negative_rate():

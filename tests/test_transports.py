@@ -1,6 +1,7 @@
 """The whole routed layer across processes, over each transport, against float64."""
 
 import logging
+import resource
 import threading
 import time
 from contextlib import suppress
@@ -16,6 +17,7 @@ from ep_plugin.errors import PeerLostError
 from ep_plugin.ops.pairs import sum_pairs
 from ep_plugin.ops.peer import SEND
 from ep_plugin.transports import Deadline, Step, watchdog
+from ep_plugin.transports.base import NO_DEADLINE
 
 PEER = ["peer-wave32", "peer-wave64", pytest.param("peer-gpu", marks=pytest.mark.gpu)]
 EVERY = [*PEER, "collective-cpu", pytest.param("collective-gpu", marks=pytest.mark.gpu)]
@@ -246,9 +248,11 @@ class Lines(logging.Handler):
 
 
 def expect_trap(function):
-    log = Lines()
+    log, (_, most) = Lines(), resource.getrlimit(resource.RLIMIT_CORE)
+    resource.setrlimit(resource.RLIMIT_CORE, (most, most))
     with pytest.raises(RuntimeError):
         function().cpu()
+    assert resource.getrlimit(resource.RLIMIT_CORE)[0] == 0  # or ROCm would dump the GPU's memory
     (line,) = log.lines
     return line
 
@@ -332,12 +336,12 @@ def test_the_serving_deadline_does_not_apply_during_start_up(cluster, kind):
 
 
 def wait_long(rank):
-    model, seen = Model(rank), set()
+    model, seen = Model(rank, wait=NO_DEADLINE), set()
     if rank.index == 0:
         step = threading.Thread(target=model.check, args=(*model.batch(1), 1))
         step.start()
         while step.is_alive() and len(seen) < 2:
-            seen.add(model.transport.long_wait())
+            seen.add(model.transport.current_wait())
             time.sleep(0.01)
         rank.ranks.wait_for_all()
         step.join()
@@ -346,7 +350,7 @@ def wait_long(rank):
         rank.ranks.wait_for_all()
         model.check(*model.batch(1), 1)
     time.sleep(10 * watchdog.POLL_S)
-    assert model.transport.long_wait() is None
+    assert model.transport.current_wait() is None
 
 
 @pytest.mark.parametrize("kind", PEER)
@@ -357,7 +361,7 @@ def test_a_long_wait_says_where_it_is_for_as_long_as_it_lasts(cluster, kind):
 def lose_collective_peer(rank):
     model = Model(rank, wait=deadline(0.5))
     if rank.index == 0:
-        with pytest.raises(PeerLostError, match=r"dispatch of layer 7 \(timeout_s = 0.5 s\)"):
+        with pytest.raises(PeerLostError, match=r"dispatch of layer 7: .*\(timeout_s = 0.5 s\)"):
             model(*model.batch(1), 1)
 
 

@@ -324,23 +324,3 @@ def gpu_without_the_extension(worker):
 )
 def test_a_flag_that_cannot_take_effect_stops_the_load(in_worker, case):
     in_worker(case)
-
-
-def eager_start(worker):
-    from ep_plugin.engines.vllm.lifecycle import Lifecycle
-
-    lifecycle = Lifecycle(worker.config({}))
-
-    def execute_model():
-        lifecycle.note_step()
-        return lifecycle.is_serving()
-
-    def compile_or_warm_up_model():
-        return execute_model()
-
-    lifecycle.note_step()
-    return [lifecycle.is_serving(), compile_or_warm_up_model(), execute_model()]
-
-
-def test_a_warm_up_step_does_not_start_the_serving_deadline(in_worker):
-    assert in_worker(eager_start) == [False, False, True]

@@ -13,9 +13,10 @@ from ep_plugin.bench.report import EXPERTS, Case, Mismatch, Report, Request, Row
 from ep_plugin.bench.routings import Router, Routing, generator, place_experts, seed_of
 from ep_plugin.bench.supervisor import Progress
 from ep_plugin.bench.world import World
+from ep_plugin.health.heartbeat import Heartbeat
+from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.ops.device import describe
 from ep_plugin.transports import Transport
-from ep_plugin.transports.heartbeat import Heartbeat
 from ep_plugin.tuning.plans import plan_for
 
 ROUTINGS: dict[str, Routing] = {
@@ -33,10 +34,10 @@ def check(request: Request, world: World) -> Report:
     asked = msgspec.structs.asdict(request) | {"model": msgspec.structs.astuple(model)[1:]}
     ranks.agree({f"--{name}": value for name, value in asked.items()})
     owners = place_experts(model.num_experts, ranks.size, request.placement)
-    heartbeat = Heartbeat(ranks, world.deadline)
+    heartbeat = Heartbeat(ranks, Timeouts.for_command(world.options), lambda: (world.started, None))
     connection = connect_rank(world, world.options, model, request.capacity, owners)
     transport = connection.transport
-    heartbeat.watch(transport.progress, transport.long_wait)
+    heartbeat.watch(transport)
     world.show(Progress(str(connection)))
     if world.options.family != "auto" and not transport.plans:
         world.show(Progress(f"{transport.name} has no families, so --family has no effect"))

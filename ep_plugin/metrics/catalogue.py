@@ -71,6 +71,10 @@ STALL = _metric(
     "stall_seconds", "gauge", "",
     "How long this rank has been inside a step without progress. Zero while it is idle.",
 )
+LATE = _metric(
+    "late_seconds", "gauge", "peer place",
+    "How long a rank has held the group up, and where. It is there only while that rank is late.",
+)
 LAST_EXPORT = _metric(
     "last_export_timestamp_seconds", "gauge", "",
     "When this rank last wrote its metrics, which a healthy one does each second.",

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from weakref import WeakSet
 
 import numpy as np
@@ -32,8 +32,9 @@ class Exporter:
         read: Callable[[], Counters],
         current_step: Callable[[], object] = lambda: None,
         clock: Callable[[], float] = time.monotonic,
+        late_ranks: Callable[[], Sequence[tuple[int, float, str]]] = tuple,
     ) -> None:
-        self.rank = rank
+        self.rank, self._late_ranks = rank, late_ranks
         self._read, self._current_step, self._clock = read, current_step, clock
         self._step: object = None
         self._baseline = self._latest = read()
@@ -94,7 +95,8 @@ class Exporter:
                 self._busy_since = now
         counters = latest.since(self._baseline)
         quantiles = self._window.quantiles(now, counters.buckets[:WHOLE_LAYER])
-        return Reading(counters, quantiles, self._last_progress, now - self._busy_since, 0, wall)
+        stall_s, late = now - self._busy_since, self._late_ranks()
+        return Reading(counters, quantiles, self._last_progress, stall_s, 0, wall, late)
 
     def _write(self) -> None:
         with self._writing:

@@ -18,7 +18,7 @@ from ep_plugin.metrics.counters import BATCHES, EDGES_NS, PHASES, WHOLE_LAYER, C
 from ep_plugin.metrics.routes import ROUTES
 from ep_plugin.metrics.window import QUANTILES
 
-# Up to 33.6 s, which is past the default timeout.
+# Up to 33.6 s, which is past the default silence timeout.
 PHASE_EDGES_NS = [4000 << doublings for doublings in range(24)]
 LAYER_EDGES_NS = PHASE_EDGES_NS[2:]
 
@@ -45,6 +45,7 @@ class Reading(NamedTuple):
     stall_s: float
     timeouts: int
     now: float
+    late: Sequence[tuple[int, float, str]] = ()  # rank, seconds and place
 
 
 Values = Callable[[Reading], ArrayLike]
@@ -63,13 +64,19 @@ class Page:
 
     def render(self, reading: Reading) -> dict[str, str]:
         """Each metric's lines, by its name."""
-        return {
+        page = {
             name: "".join(
                 f"{start}{value if value == value else 'NaN'}\n"
                 for start, value in zip(starts, np.ravel(values(reading)).tolist(), strict=True)
             )
             for name, starts, values in self._parts
         }
+        if reading.late:
+            page[m.LATE.name] = "".join(
+                f"{self._start(m.LATE.name, {'peer': peer, 'place': place})}{seconds}\n"
+                for peer, seconds, place in reading.late
+            )
+        return page
 
     def _add_times(self) -> None:
         rank = self.rank
@@ -154,12 +161,11 @@ class Page:
         self._add_rows(metric, [("", labels) for labels in series], values)
 
     def _add_rows(self, metric: m.Metric, rows: Sequence[Row], values: Values) -> None:
-        starts = [
-            f"{metric.name}{suffix}{{{_spell({**self.rank.labels, **labels})}}} "
-            for suffix, labels in rows
-        ]
-        if starts:
+        if starts := [self._start(metric.name + suffix, labels) for suffix, labels in rows]:
             self._parts.append((metric.name, starts, values))
+
+    def _start(self, name: str, labels: Mapping[str, object]) -> str:
+        return f"{name}{{{_spell({**self.rank.labels, **labels})}}} "
 
 
 def _grid(**choices: Iterable[object]) -> list[dict[str, Any]]:

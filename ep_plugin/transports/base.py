@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import torch
@@ -56,7 +57,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Deadline:
-    """The longest wait for a peer: generous while the engine starts, short once it serves."""
+    """A transport's own longest wait for a peer: generous at the start, and then short."""
 
     timeout_s: float
     startup_timeout_s: float
@@ -72,6 +73,10 @@ class Deadline:
 
     def __str__(self) -> str:
         return f"{self.option} = {self.seconds:g} s"
+
+
+# For a transport under a heartbeat, which tells a late peer from a lost one and ends the process.
+NO_DEADLINE = Deadline(inf, inf, lambda: True)
 
 
 @dataclass(frozen=True)
@@ -123,10 +128,11 @@ class Transport(ABC):
         """What a delivery's x, weights and scales are the first rows of, if they are views."""
         return None
 
-    def long_wait(self) -> str | None:
-        """The phase and layer of a wait that has lasted long, where there is no `progress` to say
-        so. For any thread."""
-        return None
+    def current_wait(self) -> str | None:
+        """The phase and layer that this rank is in, at least if it has been there for long. For any
+        thread."""
+        position = None if self.progress is None else self.progress.read()
+        return str(position) if position and position.waiting else None
 
     def close(self) -> None:  # noqa: B027
         """Frees the buffers. All ranks call it, with no step under way."""

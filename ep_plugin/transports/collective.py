@@ -22,10 +22,10 @@ from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.base import Deadline, Delivery, Shape, Step, Transport
-from ep_plugin.transports.liveness import MARGIN_S
 from ep_plugin.transports.progress import Progress
 
 SLICE_S = 0.25
+MARGIN_S = 3.0
 
 
 class CollectiveTransport(Transport):
@@ -113,8 +113,7 @@ class CollectiveTransport(Transport):
             self._wait(collective(out, given, group=self._group, async_op=True))
         except RuntimeError as error:
             raise PeerLostError(
-                f"rank {self._group.rank()} lost a peer in {phase} of layer {step.layer} "
-                f"({self._deadline}): {error}"
+                f"rank {self._group.rank()} lost a peer in {phase} of layer {step.layer}: {error}"
             ) from error
 
     def _wait(self, work: dist.Work) -> None:
@@ -124,7 +123,7 @@ class CollectiveTransport(Transport):
         while not work.is_completed():
             if waited_s > self._deadline.seconds + MARGIN_S:
                 count_timeout()
-                raise RuntimeError("timed out")
+                raise RuntimeError(f"timed out ({self._deadline})")
             with suppress(RuntimeError):  # the slice is over, or the work has failed
                 work.wait(timedelta(seconds=SLICE_S))
             waited_s += SLICE_S

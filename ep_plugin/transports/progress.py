@@ -26,6 +26,9 @@ class Position(NamedTuple):
     def waiting(self) -> bool:
         return self.count % 2 == 1
 
+    def __str__(self) -> str:
+        return f"{self.phase} of layer {self.layer}"
+
 
 class Progress:
     """On a GPU, tiny kernels write the position to pinned host memory, also under graph replay."""

@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import os
+import resource
 import threading
 
 import torch
@@ -16,7 +17,7 @@ from ep_plugin.transports.base import Deadline, Step
 from ep_plugin.tuning import FAMILIES, Family
 
 POLL_S = 0.05
-GRACE_S = 2.0  # a faulted kernel waits this long for its report before it traps regardless
+GRACE_S = 30.0  # a faulted kernel waits this long for its report before it traps regardless
 EXIT_AFTER_S = 10.0  # after a fault, the process has this long to report its error
 
 # The low half of a flag: 11 bits of layer, one of family (zero for `ll`) and 20 of bound.
@@ -24,6 +25,7 @@ _LAYER_SHIFT, _BOUND_BITS = 21, 20
 MAX_CAPACITY = 2**_BOUND_BITS - 1
 
 _TIMEOUT = 1  # ep::Fault
+_MOST_TICKS = 2**63 - 1
 
 logger = logging.getLogger(__name__)
 
@@ -88,6 +90,8 @@ class Watchdog:
         while not self._closing.wait(POLL_S):
             if self._mailbox.fault:
                 self._exit.start()  # first, as logging can block
+                # On a trap ROCm writes all GPU memory to a core file, unless this limit is then 0.
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
                 logger.critical(
                     "ep-plugin: %s This step returns no token, and the worker will exit.",
                     self._describe_fault(),
@@ -101,7 +105,7 @@ class Watchdog:
             self.long_wait = _place(phase - 1, tag) if phase else None
 
     def _set_deadline(self) -> None:
-        self._mailbox.timeout_ticks = int(self._deadline.seconds * self._clock_hz)
+        self._mailbox.timeout_ticks = int(min(self._deadline.seconds * self._clock_hz, _MOST_TICKS))
 
     def _describe_fault(self) -> str:
         box = self._mailbox

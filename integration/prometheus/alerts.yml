@@ -2,7 +2,7 @@
 
 groups:
   # A lost rank ends the server within timeout_s, 30 s by default, and its metrics with it. So these
-  # fire at once, and go on firing for long enough to be delivered.
+  # fire at once, and go on firing for long enough to be delivered. A late rank ends nothing.
   - name: ep-plugin-faults
     rules:
       - alert: EpPluginStalled
@@ -15,6 +15,18 @@ groups:
             {{ $labels.ep_group }} has been in a step without progress for
             {{ $value | humanizeDuration }}.
           runbook: docs/runbook.md#eppluginstalled
+
+      # The series exists only from 10 s of lateness on.
+      - alert: EpPluginRankLate
+        expr: max by (ep_group, peer, place) (ep_plugin_late_seconds{ep_group!=""})
+        keep_firing_for: 1m
+        labels:
+          severity: warning
+        annotations:
+          summary: >-
+            Rank {{ $labels.peer }} has held {{ $labels.ep_group }} up for
+            {{ $value | humanizeDuration }}, in {{ $labels.place }}.
+          runbook: docs/runbook.md#eppluginranklate
 
       # Two scrapes with one value, since the worker's clock may differ from Prometheus's.
       - alert: EpPluginRankSilent

@@ -140,6 +140,23 @@ tests:
         eval_time: 6m
         exp_samples: []
 
+  - name: a late rank is named once, with its place, from the first scrape that shows it
+    interval: 5s
+    input_series:
+      - series: ep_plugin_late_seconds{ep_group="a", ep_rank="0", peer="1", place="vLLM's sample_tokens"}
+        values: _ _ _ 12+5x20 stale
+      - series: ep_plugin_late_seconds{ep_group="a", ep_rank="1", peer="1", place="vLLM's sample_tokens"}
+        values: _ _ _ 12+5x20 stale
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 15s
+        exp_samples:
+          - labels: ALERTS{alertname="EpPluginRankLate", alertstate="firing", severity="warning", ep_group="a", peer="1", place="vLLM's sample_tokens"}
+            value: 1
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 4m
+        exp_samples: []
+
   - name: a silent rank is named; a clock that is an hour slow, or a scrape each 30 s, is no silence
     interval: 5s
     input_series:

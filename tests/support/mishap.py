@@ -1,17 +1,26 @@
-"""Lets a test lose a vLLM worker at an exact point: --worker-extension-cls support.mishap.Mishap
+"""Lets a test hold up or lose a vLLM worker at an exact point:
+--worker-extension-cls support.mishap.Mishap
 
-In the folder that FOLDER names, each worker writes `pid<rank>`, and `status<rank>` if it leaves by
-os._exit(). Once the test writes `plan`, rank 1 takes STEPS more steps, touches `struck` and does as
-planned. A signal from outside would be too late on a GPU, and at no known point of a step.
-Once it writes `stop_after`, rank 1 stops at the end of its next dummy step.
+In the folder that FOLDER names, each worker writes `pid<rank>`. Once the test writes `plan`, rank 1
+takes STEPS more steps, touches `struck` and does as planned. A signal from outside would be too
+late on a GPU, and at no known point of a step.
+
+| plan | rank 1 |
+| SIGKILL, SIGSTOP | sends itself that signal, while its peer goes on into the step |
+| outside S, gil S | sleeps there for S seconds, the second without releasing the GIL |
+| inside S | takes S seconds more for one layer's experts, on a GPU within its graph |
+| after | stops at the end of its next dummy step |
+| warm-up S | sleeps that long in its warm-up |
 """
 
-import itertools
+import ctypes
 import os
 import signal
 import threading
 import time
 from pathlib import Path
+
+import torch
 
 FOLDER = "EP_PLUGIN_TEST_MISHAP_FOLDER"
 STEPS = 32  # engines run up to 16 more after a request
@@ -23,53 +32,78 @@ class Mishap:
         from vllm.v1.worker import dp_utils as on_cpu
         from vllm.v1.worker.gpu import dp_utils as on_gpu
 
+        from ep_plugin.experts import Experts
+
         folder, rank = Path(os.environ[FOLDER]), get_ep_group().rank_in_group
         (folder / f"pid{rank}").write_text(str(os.getpid()))
-        _record_exit(folder / f"status{rank}")
-        if rank == 1:
+        if rank != 1:
+            return
+        plan = _Plan(folder)
+        if self.parallel_config.data_parallel_size > 1:
             # Each step starts with one of these all-reduces, also a step that replays a graph.
-            on_cpu._run_ar = _with_mishap(on_cpu._run_ar, folder)
-            on_gpu.sync_cudagraph_and_dp_padding = _with_mishap(
-                on_gpu.sync_cudagraph_and_dp_padding, folder
-            )
-            self.execute_dummy_batch = _then_stop(self.execute_dummy_batch, folder)
+            _after(on_cpu, "_run_ar", plan.step)
+            _after(on_gpu, "sync_cudagraph_and_dp_padding", plan.step)
+        else:
+            _after(self, "sample_tokens", plan.step)
+        _after(Experts, "run", plan.layer)
+        _after(self, "execute_dummy_batch", plan.dummy_step_ended)
 
 
-def _then_stop(step, folder):
-    def wrapped():
-        result = step()
-        if (folder / "stop_after").exists():
-            time.sleep(1)  # for the GPU to finish the step
-            (folder / "struck").touch()
-            os.kill(os.getpid(), signal.SIGSTOP)
-        return result
-
-    return wrapped
-
-
-def _record_exit(path):
-    leave, pid = os._exit, os.getpid()
-
-    def recorded(status):
-        if os.getpid() == pid:
-            path.write_text(str(status))
-        leave(status)
-
-    os._exit = recorded
-
-
-def _with_mishap(all_reduce, folder):
-    steps = itertools.count()
+def _after(owner, name, action):
+    stock = getattr(owner, name)
 
     def wrapped(*args, **kwargs):
-        if not (folder / "plan").exists() or next(steps) != STEPS:
-            return all_reduce(*args, **kwargs)
-        plan = (folder / "plan").read_text()
-        if plan != "hang":
-            all_reduce(*args, **kwargs)  # so the peer goes on, to wait in a phase of ours
-        (folder / "struck").touch()
-        if plan != "hang":
-            os.kill(os.getpid(), signal.Signals[plan])
-        threading.Event().wait()
+        result = stock(*args, **kwargs)
+        action()
+        return result
 
-    return wrapped
+    setattr(owner, name, wrapped)
+
+
+class _Plan:
+    def __init__(self, folder):
+        self.folder, self.steps = folder, 0
+        self.hold = torch.zeros(1, dtype=torch.int32, pin_memory=torch.cuda.is_available())
+
+    def read(self):
+        path = self.folder / "plan"
+        what, _, seconds = (path.read_text() if path.exists() else "").partition(" ")
+        return what, int(seconds or 0)
+
+    def strike(self):
+        (self.folder / "plan").unlink()
+        (self.folder / "struck").touch()
+        self.steps = 0
+
+    def step(self):
+        what, seconds = self.read()
+        if what == "warm-up":
+            self.strike()
+            time.sleep(seconds)
+        self.steps += what not in ("", "after", "warm-up")
+        if self.steps <= STEPS:
+            return
+        self.strike()
+        if what == "outside":
+            time.sleep(seconds)
+        elif what == "gil":
+            ctypes.PyDLL(None).sleep(seconds)
+        elif what == "inside":
+            self.hold.numpy()[0] = 1
+            threading.Timer(seconds, self.hold.numpy().fill, [0]).start()
+        else:
+            os.kill(os.getpid(), signal.Signals[what])
+
+    def layer(self):
+        if torch.cuda.is_available():
+            from support.delay import wait_while
+
+            return wait_while(self.hold)
+        while self.hold.item():
+            time.sleep(0.1)
+
+    def dummy_step_ended(self):
+        if self.read()[0] == "after":
+            time.sleep(1)  # for the GPU to finish the step
+            self.strike()
+            os.kill(os.getpid(), signal.SIGSTOP)

@@ -48,11 +48,14 @@ class Worker:
         words = np.zeros(WORDS + 2 * MAX_LAYERS, dtype=np.int64)
         words[OFFSETS["ns_per_tick_q16"]] = 10 << 16
         self.counters, self.now, self.step = Counters(words), 0.0, None
+        self.late = []
         self.rank = describe(*arguments, **more)
         self.begin()
 
     def begin(self):
-        self.exporter = Exporter(self.rank, self.read, lambda: self.step, lambda: self.now)
+        self.exporter = Exporter(
+            self.rank, self.read, lambda: self.step, lambda: self.now, lambda: self.late
+        )
 
     def read(self):
         return Counters(self.counters.words.copy())

@@ -50,7 +50,7 @@ def stop_and_see_no_directory_left(server):
     modes = [path.stat().st_mode & 0o777 for path in directories_of(server.process)]
     assert modes == [0o700] * with_metrics
     server.process.terminate()
-    server.process.wait(120)
+    assert server.process.wait(120) == 0
     assert not directories_of(server.process)
 
 

@@ -30,7 +30,10 @@ _COUNTERS = {
         )
     },
 }
-_GAUGES = (QUANTILES, catalogue.LAST_EXPORT.name, catalogue.STALL.name, catalogue.INFO.name)
+_GAUGES = (
+    QUANTILES,
+    *(m.name for m in (catalogue.LAST_EXPORT, catalogue.STALL, catalogue.LATE, catalogue.INFO)),
+)
 _PREFIXES = tuple(f"{name}{{" for name in (*_COUNTERS, *_GAUGES))
 
 Series = tuple[str, ...]  # a name, and the values of its labels
@@ -43,6 +46,7 @@ class Reading:
     engine: str
     exported_at: float = math.nan  # by the clock of the rank's own host
     stall_s: float = 0.0
+    late: dict[int, tuple[float, str]] = field(default_factory=dict)  # seconds and place, by rank
     group_size: int = 0
     info: dict[str, str] = field(default_factory=dict)
     counters: dict[Series, float] = field(default_factory=dict)
@@ -62,6 +66,8 @@ class Reading:
             self.exported_at = value
         elif name == catalogue.STALL.name:
             self.stall_s = value
+        elif name == catalogue.LATE.name:
+            self.late[int(labels["peer"])] = value, labels["place"]
         else:
             self.info, self.group_size = labels, int(labels["ranks"])
 

@@ -33,7 +33,11 @@ def _lines(view: View) -> Iterator[tuple[str, str]]:
 
 def _verdicts(view: View) -> Iterator[tuple[str, str]]:
     states = {row.state for row in view.ranks}
-    if view.late_rank is not None:
+    if view.held_up_by:
+        for one in view.held_up_by:
+            held = f"it has held the group up for {one.seconds:.0f} s, in {one.place}"
+            yield f"Rank {one.rank} is late: {held}.", _ALARM
+    elif view.late_rank is not None:
         late = f"Rank {view.late_rank} is late: the others wait for it {view.late_share:.0%}"
         how = " (inferred: its dispatch and combine are shortest)"
         yield f"{late} of the time{how if view.late_basis == 'inferred' else ''}.", _ALARM
@@ -47,7 +51,7 @@ def _verdicts(view: View) -> Iterator[tuple[str, str]]:
 
     rows = view.ranks
     for what, ranks in (
-        ("Silent, so stopped or dead", [row.rank for row in rows if row.state == "silent"]),
+        ("Silent, so stopped, dead or busy", [row.rank for row in rows if row.state == "silent"]),
         ("Stalled inside a step", [row.rank for row in rows if row.state == "stalled"]),
         ("Gave up waiting for a peer", [row.rank for row in rows if row.timeouts]),
         ("Had non-finite outputs", [row.rank for row in rows if row.nonfinite_outputs]),
@@ -68,12 +72,13 @@ def _table(view: View) -> Table:
         table.add_column(title, justify="right", overflow="fold")
     table.add_column("state", overflow="fold")
     for row in view.ranks:
-        late = row.rank == view.late_rank
+        holds_up = any(one.rank == row.rank for one in view.held_up_by)
+        late = holds_up or row.rank == view.late_rank
         table.add_row(
             str(row.rank),
             *(_latency(row.phases.get(phase)) for phase in phases),
             *_figures(row, "~" if view.late_basis == "inferred" else ""),
-            "late" if late and row.state == "active" else row.state,
+            "late" if holds_up or (late and row.state == "active") else row.state,
             style=_ALARM if late or row.state in ("silent", "stalled") else None,
         )
     if view.batch:

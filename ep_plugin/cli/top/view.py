@@ -38,12 +38,21 @@ class Row(msgspec.Struct):
     timeouts: int
 
 
+class HoldUp(msgspec.Struct):
+    """A rank because of which the group makes no progress at all."""
+
+    rank: int
+    seconds: float
+    place: str
+
+
 class View(msgspec.Struct):
     ok: bool
     error: str | None
     late_rank: int | None
     late_share: float | None
     late_basis: Basis | None
+    held_up_by: list[HoldUp]
     model: str | None
     transport: str | None
     wire: str | None
@@ -70,12 +79,19 @@ def make_view(trends: Sequence[Trend], errors: Sequence[str], batch: str | None)
         layer for one in readings for layer in by_label(one.counters, catalogue.EXPERT_TOKENS.name)
     }
     size = max((reading.group_size for reading in readings), default=0)
+    late = {
+        rank: hold
+        for trend in trends
+        if trend.state != "silent"
+        for rank, hold in trend.reading.late.items()
+    }
     return View(
         ok=not errors,
         error=" ".join(errors) or None,
         late_rank=lateness.late_rank,
         late_share=lateness.share,
         late_basis=lateness.basis,
+        held_up_by=[HoldUp(rank, *late[rank]) for rank in sorted(late)],
         model=_distinct([reading.model for reading in readings]),
         transport=_distinct([reading.info.get("transport") for reading in readings]),
         wire=_distinct([reading.info.get("wire") for reading in readings]),

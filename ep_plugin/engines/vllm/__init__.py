@@ -16,10 +16,12 @@ def register() -> None:
 
     from ep_plugin.engines.vllm.core_watch import watch_engine_cores
     from ep_plugin.engines.vllm.front_end import watch_front_end
+    from ep_plugin.engines.vllm.server_exit import watch_serve_command
     from ep_plugin.engines.vllm.switch import Switch
     from ep_plugin.metrics import directory
 
     Switch().install()
     watch_front_end()
+    watch_serve_command()
     watch_engine_cores()
     directory.reserve()

@@ -1,78 +1,60 @@
-"""Tells the heartbeat what a worker is doing. vLLM has no hook for that, and under graph replay our
-Python never runs, so this samples the threads' stacks."""
+"""Tells what a worker or an engine core is doing. vLLM has no hook for that, and under graph replay
+our Python never runs, so this samples the threads' stacks."""
 
-import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from pathlib import Path
 from types import FrameType
-from typing import Any
-
-from torch.autograd import profiler
 
 from ep_plugin.engines.vllm import seam
 from ep_plugin.engines.vllm.stacks import name_of, other_threads
-from ep_plugin.metrics.counters import Counters
+from ep_plugin.health.messages import Call
 
+Stack = list[FrameType]
 
-@dataclass(frozen=True)
-class Call:
-    """It holds the frames, since the next step's would reuse their ids."""
-
-    frames: frozenset[FrameType]
-    device_work: int
-    place: str = field(compare=False)
-
-    def __str__(self) -> str:
-        return self.place
+# Our own part of a load, in which a rank compiles, checks itself and meets the others.
+_SET_UP_FRAMES = {
+    "ep_plugin.engines.vllm.runtime:Runtime.check_profile",
+    "ep_plugin.engines.vllm.runtime:Runtime.add_layer",
+    "ep_plugin.health.heartbeat:Heartbeat.__init__",
+}
+_WAITING_MODULES = (
+    "torch.distributed.",
+    "vllm.distributed.device_communicators.",
+    "vllm.distributed.parallel_state",
+    "ep_plugin.transports.ranks",
+)
 
 
 class Activity:
-    def __init__(self, config: Any, on_shutdown: Callable[[], None]) -> None:
-        self._cache_config = config.cache_config
-        self._on_shutdown = on_shutdown
-        self._serving = False
-        self._device_work = 0
+    """For one thread. The last sample's findings are its attributes."""
 
-    def is_serving(self) -> bool:
-        """As of the last sample. A worker that profiles or moves its weights may keep its peers
-        waiting for minutes, so it counts as starting."""
-        return self._serving
+    def __init__(self) -> None:
+        self.is_slow = False  # it loads, warms up, profiles or moves weights, which takes minutes
+        self.is_shutting_down = False
+        # It holds the frames, since the next step's would reuse their ids.
+        self._mark: tuple[list[FrameType], object] = ([], None)
+        self._progress = 0
 
-    def note_counters(self, counters: Counters) -> Counters:
-        """Passes the metrics on. While they move, a host that waits for its GPU is not stuck."""
-        self._device_work = sum(counters.moments.tolist()) + int(counters.ended)
-        return counters
-
-    def sample(self) -> Call | None:
-        stacks = other_threads()
-        names = {name_of(frame) for stack in stacks for frame in stack}
-        if names & seam.SHUTDOWN_FRAMES:  # vLLM may kill the process before that has ended
-            self._on_shutdown()
+    def sample(self, work: object = None) -> Call | None:
+        """A call gets on when its frames are new, or when `work` has changed."""
+        found = [(stack, calls) for stack in other_threads() if (calls := _known_calls(stack))]
+        frames = [frame for _, calls in found for frame in calls]
+        self.is_shutting_down = any(name_of(frame) in seam.SHUTDOWN_FRAMES for frame in frames)
+        self.is_slow = any(name_of(frame) not in seam.STEP_FRAMES for frame in frames)
+        self._progress += self._mark != (frames, work)
+        self._mark = (frames, work)
+        if not found:
             return None
-        started = self._cache_config.num_gpu_blocks is not None and not any(
-            name.rpartition(".")[2] in seam.STARTING_CALLS for name in names
+        # While one thread waits for the last step's result, another may be what holds it up.
+        stack, calls = min(found, key=lambda one: _waits(one[0]))
+        call = next((frame for frame in calls if name_of(frame) not in seam.STEP_FRAMES), calls[0])
+        ours, code = name_of(call) in _SET_UP_FRAMES, stack[0].f_code
+        return Call(
+            place="the plugin's set-up" if ours else f"vLLM's {call.f_code.co_name}",
+            line=f"{code.co_name} ({Path(code.co_filename).name}:{stack[0].f_lineno})",
+            progress=self._progress,
+            must_end=any(_must_end(frame) for frame in frames),
+            waits=_waits(stack),
         )
-        self._serving = (
-            started
-            and not names & seam.SLOW_FRAMES
-            and not profiler._is_profiler_enabled  # as it stops, it holds the GIL and silences us
-        )
-        if not started:  # a warm-up step may compile for any time, on all ranks at once
-            return None
-
-        steps = {}
-        for stack in stacks:
-            if calls := [frame for frame in stack if name_of(frame) in seam.STEP_FRAMES]:
-                steps[calls[0]] = f"vLLM's {calls[0].f_code.co_name} at {_line(stack[0])}"
-        if steps:
-            return Call(frozenset(steps), self._device_work, " and ".join(steps.values()))
-        # Requests for a stopped engine core reach no worker, so none would ever wait for it.
-        if seam.OWN_PROCESS_FRAME in names and _is_stopped(os.getppid()):
-            return Call(
-                frozenset(), 0, f"the wait for its stopped engine core (pid {os.getppid()})"
-            )
-        return None
 
 
 def current_step() -> frozenset[FrameType] | None:
@@ -84,13 +66,19 @@ def current_step() -> frozenset[FrameType] | None:
     return frozenset(frame for frame in frames if name_of(frame) in seam.STEP_FRAMES) or None
 
 
-def _line(frame: FrameType) -> str:
-    code = frame.f_code
-    return f"{code.co_name} ({Path(code.co_filename).name}:{frame.f_lineno})"
+def _known_calls(stack: Stack) -> Stack:
+    untimed = seam.SLOW_FRAMES | seam.SHUTDOWN_FRAMES | {seam.LOAD_FRAME}
+    return [frame for frame in stack if _must_end(frame) or name_of(frame) in untimed]
 
 
-def _is_stopped(pid: int) -> bool:
-    try:
-        return "\nState:\tT" in Path(f"/proc/{pid}/status").read_text()
-    except OSError:  # it has just ended
-        return False
+def _must_end(frame: FrameType) -> bool:
+    name = name_of(frame)
+    starts = frame.f_code.co_name in seam.STARTING_CALLS and "Worker." in name
+    return starts or name in seam.STEP_FRAMES or name in _SET_UP_FRAMES
+
+
+def _waits(stack: Stack) -> bool:
+    """In a collective, or for the GPU, which may be in one."""
+    return stack[0].f_code.co_name == "synchronize" or any(
+        name_of(frame).startswith(_WAITING_MODULES) for frame in stack
+    )

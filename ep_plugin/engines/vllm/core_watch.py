@@ -1,7 +1,7 @@
-"""Ends a data-parallel engine core that waits for another one in vain.
+"""A thread in each engine core. It tells the core's workers what it does, and ends it after them.
 
-The cores meet in an all-reduce of their own, which waits for half an hour. A core that is in it
-does not see that its workers have exited, and so would keep a dead server up.
+A core can hold a step up while its workers idle, so they report its call as their own. And a core
+that waits in the cores' all-reduce does not see that its workers have exited.
 """
 
 import inspect
@@ -11,19 +11,25 @@ import time
 import traceback
 from contextlib import suppress
 from functools import partial
-from types import FrameType
+from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ep_plugin.engines.vllm import seam
+from ep_plugin.engines.vllm.activity import Activity
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
+from ep_plugin.engines.vllm.server_exit import GRACE_S, kill_children
 from ep_plugin.engines.vllm.stacks import name_of, other_threads
 from ep_plugin.errors import LoadError
-from ep_plugin.health.timeouts import Timeouts
-from ep_plugin.last_words import exit_with
+from ep_plugin.health.exits import exit_with
+from ep_plugin.health.messages import Call
 from ep_plugin.options import read_options
 
-POLL_S = 0.5
-GRACE_S = 2.0  # for a core that has lost its workers to leave the all-reduce by itself
+POLL_S = 0.25
+
+_VARIABLE = "_EP_PLUGIN_ENGINE_CORE"  # its pid, and the file in which it keeps its call
+_CALL_BYTES = 2048
 
 
 def watch_engine_cores() -> None:
@@ -32,52 +38,59 @@ def watch_engine_cores() -> None:
     os.register_at_fork(after_in_child=partial(_watch_if_inside, seam.CORE_FORK_FRAME))
 
 
+class ParentCore:
+    """For a worker: the engine core that started it, if that is a process of its own."""
+
+    def __init__(self) -> None:
+        pid, _, descriptor = os.environ.get(_VARIABLE, "").partition(":")
+        self.pid = int(pid) if pid == str(os.getppid()) else None
+        self._file = Path(f"/proc/{pid}/fd/{descriptor}")
+
+    def call(self) -> Call | None:
+        if self.pid is None:
+            return None
+        try:
+            return msgspec.json.decode(self._file.read_bytes(), type=Call | None)
+        except (OSError, msgspec.DecodeError):  # it has ended, or is writing
+            return None
+
+
+def announce_death() -> None:
+    """If this process is an engine core. A front end on another host has no other way to know."""
+    if (core := _running_core()) is not None:
+        core._send_engine_dead()
+
+
 def _watch_if_inside(wanted: str) -> None:
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if name_of(frame) == wanted:
-            # What is wrong with the flag or with vLLM, the workers report.
-            with suppress(LoadError, LookupError, AttributeError):
-                config = frame.f_locals["vllm_config"]
-                options = read_options(config.additional_config)
-                if options is not None and config.parallel_config.data_parallel_size > 1:
-                    watch = partial(_watch, Timeouts.for_engine(options).startup_s)
-                    threading.Thread(target=watch, name="ep-plugin-core-watch", daemon=True).start()
-            return
-        if name_of(frame) == seam.CORE_START_FRAME:  # this is a worker, forked by its core
-            return
+    frames = {name_of(frame): frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
+    is_forked_worker = wanted != seam.CORE_START_FRAME and seam.CORE_START_FRAME in frames
+    if wanted not in frames or is_forked_worker:
+        return
+    # What is wrong with the flag or with vLLM, the workers report.
+    with suppress(LoadError, LookupError, AttributeError):
+        if read_options(frames[wanted].f_locals["vllm_config"].additional_config) is not None:
+            descriptor = os.memfd_create("ep-plugin-engine-core")
+            os.environ[_VARIABLE] = f"{os.getpid()}:{descriptor}"
+            watch = partial(_watch, descriptor)
+            threading.Thread(target=watch, name="ep-plugin-core-watch", daemon=True).start()
 
 
-def _watch(limit_s: float) -> None:
-    """A core that profiles or reloads weights may keep the others waiting for minutes, so the limit
-    is that of start-up. Polls are counted, as a clock would run on while all cores are paused."""
+def _watch(descriptor: int) -> None:
+    while (core := _running_core()) is None:
+        time.sleep(2 * POLL_S)
     log_as_vllm_does()
-    call, waited_s, orphaned_s = None, 0.0, 0.0
-    while True:
+    if not hasattr(core.model_executor, "is_failed"):  # the worker is this process
+        return
+    activity = Activity()
+    while not core.model_executor.is_failed:
+        os.pwrite(descriptor, msgspec.json.encode(activity.sample()).ljust(_CALL_BYTES), 0)
         time.sleep(POLL_S)
-        last, call = call, _all_reduce()
-        if call is None or call is not last:
-            waited_s = orphaned_s = 0.0
-            continue
-        core = call.f_locals["self"]
-        waited_s += POLL_S
-        orphaned_s += POLL_S * _has_lost_its_workers(core.model_executor)
-        if orphaned_s >= GRACE_S:
-            why = "has lost its workers, and waits for another engine that is stuck."
-        elif waited_s > limit_s:
-            why = (
-                f"gave up waiting for the other engines (startup_timeout_s = {limit_s:g} s). "
-                "The one that does not say so is stuck."
-            )
-        else:
-            continue
-        exit_with(f"engine {core.engine_index} {why} It exits.", core._send_engine_dead)
+    threading.Thread(target=core._send_engine_dead, daemon=True).start()
+    time.sleep(GRACE_S)
+    exit_with(f"engine {core.engine_index} has lost a worker, and exits.", kill_children)
 
 
-def _all_reduce() -> FrameType | None:
+def _running_core() -> Any:
     frames = (frame for stack in other_threads() for frame in stack)
-    return next((frame for frame in frames if name_of(frame) == seam.CORE_SYNC_FRAME), None)
-
-
-def _has_lost_its_workers(executor: Any) -> bool:
-    """The callback is spent once the executor has ended those that were left."""
-    return getattr(executor, "is_failed", False) and executor.failure_callback is None
+    loop = next((frame for frame in frames if name_of(frame) in seam.CORE_LOOP_FRAMES), None)
+    return None if loop is None else loop.f_locals["self"]

@@ -1,43 +1,85 @@
 """Puts a vLLM worker under the heartbeat, with timeouts that follow vLLM's own."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from math import inf
 from typing import Any
 
+from torch.autograd import profiler
+from vllm import envs
 from vllm.distributed import get_ep_group
 
 from ep_plugin.engines.vllm.activity import Activity
+from ep_plugin.engines.vllm.core_watch import ParentCore, announce_death
 from ep_plugin.engines.vllm.lifecycle import Lifecycle
+from ep_plugin.health.heartbeat import Heartbeat
+from ep_plugin.health.messages import Call, LateRank
 from ep_plugin.health.timeouts import Timeouts
+from ep_plugin.metrics.counters import Counters
 from ep_plugin.options import Options
-from ep_plugin.transports import Deadline, Transport
-from ep_plugin.transports.heartbeat import Heartbeat
+from ep_plugin.transports import Transport
+from ep_plugin.transports.base import NO_DEADLINE
 from ep_plugin.transports.ranks import Ranks
+
+BARRIER_MARGIN_S = 10.0  # lets the heartbeat report first: gloo cannot say which rank is missing
+
+
+def timeouts_for(config: Any, options: Options, num_ranks: int) -> Timeouts:
+    """vLLM gives a step on one rank as long as it takes."""
+    parallel = config.parallel_config
+    step_limit_s = max(
+        envs.VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS,
+        parallel.distributed_timeout_seconds or 0,
+        parallel.cpu_distributed_timeout_seconds or 0,
+        inf if num_ranks == 1 else 0,
+    )
+    return Timeouts.for_engine(options, step_limit_s, envs.VLLM_ENGINE_READY_TIMEOUT_S)
 
 
 class WorkerHealth:
+    """All workers of a server make theirs together, before they read any weight. vLLM's EP group
+    has all of them, also where the experts are not parallel."""
+
+    deadline = NO_DEADLINE
+
     def __init__(self, config: Any, options: Options, on_shutdown: Callable[[], None]) -> None:
-        self._timeouts = timeouts = Timeouts.for_engine(options)
         self.lifecycle = Lifecycle(config)
-        self.activity = Activity(config, on_shutdown)
-        self.deadline = Deadline(timeouts.silence_s, timeouts.startup_s, self.lifecycle.is_serving)
-        self._heartbeat: Heartbeat | None = None
+        self._cache_config, self._on_shutdown = config.cache_config, on_shutdown
+        self._timeouts = timeouts_for(config, options, get_ep_group().world_size)
+        self._activity, self._core = Activity(), ParentCore()
+        self._layers = self._device_work = 0
+        self._heartbeat = Heartbeat(
+            self.ranks(), self._timeouts, self._sample, self._core.pid, announce_death
+        )
 
     def ranks(self) -> Ranks:
         group = get_ep_group()
-        return Ranks(group.cpu_group, group.device_group, self._timeouts.startup_s)
+        timeout_s = self._timeouts.startup_s + BARRIER_MARGIN_S
+        return Ranks(group.cpu_group, group.device_group, timeout_s)
 
     def watch(self, transport: Transport) -> None:
-        if transport.name == "local":
-            return
-        if self._heartbeat is None:
-            deadline = replace(self.deadline, is_serving=self.activity.is_serving)
-            self._heartbeat = Heartbeat(self.ranks(), deadline, self.activity.sample)
-        self._heartbeat.watch(transport.progress, transport.long_wait)
+        self._heartbeat.watch(transport)
+
+    def late_ranks(self) -> tuple[LateRank, ...]:
+        return self._heartbeat.late
 
     def note_layer(self) -> None:
-        self.lifecycle.note_step()
+        """A step whose layers are called gets on, however long it is."""
+        self._layers += 1
+
+    def note_counters(self, counters: Counters) -> Counters:
+        """Passes the metrics on. While they move, a host that waits for its GPU gets on too."""
+        self._device_work = sum(counters.moments.tolist()) + int(counters.ended)
+        return counters
 
     def close(self) -> None:
-        if self._heartbeat is not None:
-            self._heartbeat.close()
+        self._heartbeat.close()
+
+    def _sample(self) -> tuple[bool, Call | None]:
+        activity = self._activity
+        call = activity.sample((self._layers, self._device_work))
+        if activity.is_shutting_down:  # vLLM may kill the process before that has ended
+            self._on_shutdown()
+            return False, None
+        started = self._cache_config.num_gpu_blocks is not None
+        serving = started and not activity.is_slow and not profiler._is_profiler_enabled
+        return serving, call or self._core.call()

@@ -25,14 +25,13 @@ _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _CORE = "vllm.v1.engine.core"
 _EPLB = "vllm.distributed.eplb.eplb_state:EplbState"
 
-# The worker's methods that set the model up, and those that run it. Subclasses override them.
+# The worker's methods that set the model up. Subclasses override them.
 STARTING_CALLS = {
     "determine_available_memory",
     "initialize_from_config",
     "compile_or_warm_up_model",
     "extend_kv_cache",
 }
-SERVING_CALLS = {"execute_model", "execute_dummy_batch"}
 
 # Where the worker that is to warm up can be found, and where an API server takes our middleware.
 LOAD_FRAME = f"{_WORKER}.load_model"
@@ -40,18 +39,26 @@ MIDDLEWARE_STEP = "vllm.entrypoints.launchers.app:init_entrypoints_middleware"
 # Where one of the servers of --data-parallel-multi-port-external-lb runs.
 SUPERVISED_FRAME = "vllm.entrypoints.launchers.dp_supervisor:_run_vllm_dp_server"
 
-# Where an engine core loads plugins, where it is forked, and where it waits for the other cores.
+# What tells why `vllm serve` ends: the command, its wait for several API servers, the supervisor's
+# handler of signals, and an API server's client of the engines.
+SERVE_COMMAND = "vllm.entrypoints.cli.serve:ServeSubcommand.cmd"
+SERVE_WAIT = "vllm.entrypoints.cli.serve:wait_for_completion_or_failure"
+SUPERVISOR_SIGNAL = "vllm.entrypoints.launchers.dp_supervisor:DPSupervisor._handle_signal"
+ENGINE_CLIENT = "vllm.v1.engine.async_llm:AsyncLLM"
+KILL_TREE = "vllm.utils.system_utils:kill_process_tree"
+
+# Where an engine core loads plugins, where it is forked, and where it serves.
 CORE_START_FRAME = f"{_CORE}:EngineCore.__init__"
 CORE_FORK_FRAME = "vllm.v1.engine.utils:CoreEngineProcManager.__init__"
-CORE_SYNC_FRAME = f"{_CORE}:DPEngineCoreProc._has_global_unfinished_reqs"
+CORE_LOOP_FRAMES = {f"{_CORE}:{kind}EngineCoreProc.run_busy_loop" for kind in ("", "DP")}
 
-# What the heartbeat looks for on the stacks, as module:qualified name. The engine core's are there
-# only if the worker runs in its process.
+# What the heartbeat looks for on the stacks, as module:qualified name.
 STEP_FRAMES = {
-    *(f"{_WORKER}.{name}" for name in (*SERVING_CALLS, "sample_tokens", "take_draft_token_ids")),
+    *(f"{_WORKER}.{name}" for name in ("execute_model", "execute_dummy_batch")),
+    *(f"{_WORKER}.{name}" for name in ("sample_tokens", "take_draft_token_ids")),
     "vllm.v1.worker.gpu.async_utils:AsyncOutput.get_output",
     f"{_CORE}:EngineCoreProc._process_engine_step",
-    CORE_SYNC_FRAME,
+    f"{_CORE}:DPEngineCoreProc._has_global_unfinished_reqs",
 }
 SLOW_FRAMES = {
     *(f"{_WORKER}.{name}" for name in ("profile", "save_sharded_state", "reload_weights")),
@@ -60,7 +67,6 @@ SLOW_FRAMES = {
     f"{_EPLB}.rearrange",
 }
 SHUTDOWN_FRAMES = {f"{_WORKER}.shutdown", f"{_CORE}:EngineCore.shutdown"}
-OWN_PROCESS_FRAME = "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop"
 
 # What we override or rely on, much of it private, with the parameters where they matter. A change
 # here could give wrong tokens and no error, so `allow_untested` does not waive this check.
@@ -103,8 +109,9 @@ _SEAM: dict[str, str | None] = {
     f"{_CORE}:EngineCoreProc._send_engine_dead": "self",
     CORE_FORK_FRAME: None,
     LOAD_FRAME: None,
+    KILL_TREE: "pid",
     **{f"{_WORKER}.{name}": None for name in sorted(STARTING_CALLS)},
-    **dict.fromkeys(sorted({*STEP_FRAMES, *SLOW_FRAMES, *SHUTDOWN_FRAMES, OWN_PROCESS_FRAME})),
+    **dict.fromkeys(sorted({*STEP_FRAMES, *SLOW_FRAMES, *SHUTDOWN_FRAMES, *CORE_LOOP_FRAMES})),
 }
 
 _GGUF_KERNELS = "vllm_gguf_plugin.quantization"

@@ -25,7 +25,7 @@ class Telemetry:
     def __init__(
         self, config: Any, metrics: Metrics, moe: Any, experts: AnyExperts, health: WorkerHealth
     ) -> None:
-        self._metrics, self._activity = metrics, health.activity
+        self._metrics, self._health = metrics, health
         self._device = traits(experts).device
         # No layer has more local experts than the whole model has. A draft model might.
         self._per_expert = moe.num_experts * metrics.per_expert
@@ -70,7 +70,10 @@ class Telemetry:
     def _start(self) -> None:
         synchronize(self._device)  # warm-up's last kernels may still be running
         self._exporter = Exporter(
-            self._describe(), lambda: self._activity.note_counters(self.timers.read()), current_step
+            self._describe(),
+            lambda: self._health.note_counters(self.timers.read()),
+            current_step,
+            late_ranks=self._health.late_ranks,
         )
         self._exporter.start()
 

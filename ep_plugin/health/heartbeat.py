@@ -1,0 +1,158 @@
+"""A worker's side of the watch: it starts the monitor, reports to it, and acts on its notices."""
+
+import logging
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import msgspec
+
+from ep_plugin.errors import LoadError
+from ep_plugin.health.exits import exit_with, log_aside
+from ep_plugin.health.messages import Call, LateRank, Notice, Report, Setup
+from ep_plugin.health.sockets import connect_ranks
+from ep_plugin.health.timeouts import Timeouts
+from ep_plugin.metrics.exporter import count_timeout
+
+if TYPE_CHECKING:
+    from ep_plugin.transports import Transport
+    from ep_plugin.transports.ranks import Ranks
+
+LONGEST_INTERVAL_S = 0.5
+
+
+class Heartbeat:
+    """All ranks construct it together. Its thread touches only host memory and sockets.
+
+    That thread calls `sample` for whether the engine serves, and what it is doing. It calls
+    `on_verdict` before it ends the process.
+    """
+
+    def __init__(
+        self,
+        ranks: "Ranks",
+        timeouts: Timeouts,
+        sample: Callable[[], tuple[bool, Call | None]],
+        engine_pid: int | None = None,
+        on_verdict: Callable[[], None] = lambda: None,
+    ) -> None:
+        self.late: tuple[LateRank, ...] = ()  # for any thread
+        self._rank, self._timeouts, self._engine_pid = ranks.rank, timeouts, engine_pid
+        self._sample, self._on_verdict = sample, on_verdict
+        self._interval_s = min(timeouts.shortest_s / 10, LONGEST_INTERVAL_S)
+        self._transports: tuple[Transport, ...] = ()
+        self._closing = self._sampling_failed = False
+        # They stay open here too, so that the peers do not see a monitor's death as this rank's.
+        self._incoming, self._outgoing = connect_ranks(ranks)
+        # No daemon: it outlives the main thread to say goodbye, as workers run no exit handlers.
+        self._thread = threading.Thread(target=self._run, name="ep-plugin-heartbeat", daemon=False)
+        ranks.together(self._start, "See the lines above in that rank's log.")
+
+    def watch(self, transport: "Transport") -> None:
+        """Reports its phases too. All ranks watch the same transports."""
+        self._transports += (transport,)
+
+    def close(self) -> None:
+        """Tells the peers not to miss this rank, as the end of the main thread also does. If a peer
+        has just died, the process still exits with an error."""
+        self._closing = True
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _start(self) -> None:
+        try:
+            self._start_monitor()
+            if not self._channel.recv(2**16):  # its first notice
+                raise OSError(f"it exited with status {self._monitor.wait()}")
+        except OSError as error:
+            raise LoadError(
+                f"the heartbeat's monitor did not start ({error}). See that `{sys.executable} -c "
+                "'import ep_plugin.health.monitor'` works there."
+            ) from None
+        self._thread.start()
+
+    def _start_monitor(self) -> None:
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._channel.settimeout(self._timeouts.startup_s)
+        incoming, outgoing = (
+            {peer: connection.fileno() for peer, connection in connections.items()}
+            for connections in (self._incoming, self._outgoing)
+        )
+        with theirs:
+            setup = Setup(
+                self._rank, self._timeouts, os.getpid(), self._engine_pid, theirs.fileno(),
+                incoming, outgoing,
+            )  # fmt: skip
+            self._monitor = subprocess.Popen(
+                [sys.executable, "-Pm", "ep_plugin.health.monitor", msgspec.json.encode(setup)],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[setup.channel, *incoming.values(), *outgoing.values()],
+            )
+
+    def _run(self) -> None:
+        while True:
+            report = self._report()
+            try:
+                if self._exchange(report):
+                    break
+            except OSError as error:
+                self._monitor.kill()
+                if report.goodbye:
+                    break
+                self._replace_monitor(error)
+        self._monitor.wait()
+        for connection in (self._channel, *self._incoming.values(), *self._outgoing.values()):
+            connection.close()
+
+    def _report(self) -> Report:
+        try:
+            serving, call = self._sample()
+        except Exception as error:  # the monitor still finds lost ranks, and late phases
+            if not self._sampling_failed:
+                log_aside(logging.ERROR, f"rank {self._rank} cannot tell where it is: {error!r}.")
+            self._sampling_failed, serving, call = True, False, None
+        count = sum(t.progress.read().count for t in self._transports if t.progress is not None)
+        phase = next(filter(None, (t.current_wait() for t in self._transports)), None)
+        goodbye = self._closing or not threading.main_thread().is_alive()
+        return Report(serving, call, count, phase, goodbye)
+
+    def _exchange(self, report: Report) -> bool:
+        """Sends it, and takes notices until the next is due. Returns whether this rank may go."""
+        self._channel.settimeout(self._interval_s)
+        with suppress(TimeoutError, ConnectionError):  # the monitor's last notice may be unread
+            self._channel.send(msgspec.json.encode(report), socket.MSG_NOSIGNAL)
+        due = time.monotonic() + self._interval_s
+        with suppress(TimeoutError):
+            while (left_s := due - time.monotonic()) > 0:
+                self._channel.settimeout(left_s)
+                with suppress(ConnectionResetError):  # said once, before what is left to read
+                    if self._act(self._channel.recv(2**20)):
+                        return True
+        return False
+
+    def _act(self, message: bytes) -> bool:
+        if not message:
+            raise OSError(f"status {self._monitor.wait()}")
+        notice = msgspec.json.decode(message, type=Notice)
+        self.late = notice.late
+        for level, line in notice.lines:
+            log_aside(level, line).join(self._interval_s / 10)  # which keeps them in order
+        if (verdict := notice.verdict) is not None:
+            last_acts = [count_timeout] * verdict.timed_out + [self._on_verdict]
+            exit_with(f"{verdict.cause} Rank {self._rank} exits.", *last_acts)
+        return notice.may_leave
+
+    def _replace_monitor(self, error: OSError) -> None:
+        log_aside(logging.WARNING, f"rank {self._rank} starts its monitor again ({error}).")
+        self._channel.close()
+        time.sleep(self._interval_s)
+        with suppress(OSError):  # the next exchange fails too, and comes back here
+            self._start_monitor()

@@ -1,0 +1,122 @@
+"""The small process beside each worker that beats for it, and ends it when a rank is lost.
+
+A thread could not do this: a compiler that holds the worker's GIL would silence it, and the other
+ranks would take a slow rank for a lost one. It runs as `python -m ep_plugin.health.monitor SETUP`.
+"""
+
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import msgspec
+
+from ep_plugin.health.exits import LOGGING_S, log_aside
+from ep_plugin.health.liveness import Liveness
+from ep_plugin.health.mesh import Mesh
+from ep_plugin.health.messages import Beat, Notice, Report, Setup, Verdict
+
+LONGEST_TICK_S = 0.25
+EXIT_S = LOGGING_S + 1  # for a worker that answers to exit by itself
+
+
+class Monitor:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._tick_s = min(setup.timeouts.shortest_s / 10, LONGEST_TICK_S)
+        self._channel = socket.socket(fileno=setup.channel)
+        self._channel.setblocking(False)
+        self._mesh = Mesh(setup.incoming, setup.outgoing)
+        self._liveness = Liveness(setup.rank, setup.incoming, setup.timeouts)
+        self._processes = {"its process": setup.worker_pid}
+        if setup.engine_pid is not None:
+            self._processes["its engine core"] = setup.engine_pid
+
+    def run(self) -> None:
+        """Until the worker has died, left or been ended. The peers then see the mesh close."""
+        liveness, last = self._liveness, time.monotonic()
+        while self._worker_lives():
+            start, last = last, time.monotonic()
+            # The time for which this process did not run is not held against anyone.
+            liveness.advance(min(last - start, 2 * self._tick_s), self._stopped())
+            self._listen()
+            for line in liveness.new_deaths():  # a worker that is shutting down may be too busy
+                log_aside(logging.WARNING, line)
+            beat, lines = liveness.beat(), liveness.news()
+            if not self._worker_can_log(beat):
+                while lines:
+                    log_aside(*lines.pop(0))
+            verdict = liveness.verdict()
+            self._mesh.send(msgspec.json.encode(msgspec.structs.replace(beat, verdict=verdict)))
+            notice = Notice(liveness.late(), tuple(lines), verdict, liveness.may_leave())
+            if beat.answers:  # or else old notices would pile up
+                with suppress(OSError):
+                    self._channel.send(msgspec.json.encode(notice), socket.MSG_NOSIGNAL)
+            if verdict is not None:
+                self._end(verdict, beat)
+            if verdict is not None or notice.may_leave:
+                break
+            time.sleep(self._tick_s)
+        self._mesh.close()
+
+    def _listen(self) -> None:
+        with suppress(OSError):  # there is no more
+            while message := self._channel.recv(2**16):
+                self._liveness.note_report(msgspec.json.decode(message, type=Report))
+        for peer, line in self._mesh.receive():
+            if line is None:
+                self._liveness.note_end(peer)
+            else:
+                with suppress(msgspec.DecodeError):  # cut by a monitor that was then replaced
+                    self._liveness.note_beat(peer, msgspec.json.decode(line, type=Beat))
+
+    def _end(self, verdict: Verdict, beat: Beat) -> None:
+        setup = self._setup
+        if setup.engine_pid is not None and _is_stopped(setup.engine_pid):
+            _kill(setup.engine_pid)
+        if self._worker_can_log(beat):
+            give_up = time.monotonic() + EXIT_S
+            while self._worker_lives() and time.monotonic() < give_up:
+                time.sleep(0.02)
+        else:
+            line = f"{verdict.cause} Rank {setup.rank} is killed."
+            log_aside(logging.CRITICAL, line).join(LOGGING_S)
+        if self._worker_lives():
+            _kill(setup.worker_pid)
+
+    def _worker_lives(self) -> bool:
+        return os.getppid() == self._setup.worker_pid
+
+    def _worker_can_log(self, beat: Beat) -> bool:
+        return beat.answers and not _is_stopped(self._setup.worker_pid)
+
+    def _stopped(self) -> str | None:
+        stopped = (f"{name} (pid {i})" for name, i in self._processes.items() if _is_stopped(i))
+        return next(stopped, None)
+
+
+def _is_stopped(pid: int) -> bool:
+    """By a signal. One that a debugger holds is only late."""
+    try:
+        return b"\nState:\tT" in Path(f"/proc/{pid}/status").read_bytes()
+    except OSError:  # it has just ended
+        return False
+
+
+def _kill(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # it ends with its worker
+        signal.signal(number, signal.SIG_IGN)
+    logging.basicConfig(
+        level=logging.INFO, format="%(levelname)s %(asctime)s %(message)s", datefmt="%m-%d %H:%M:%S"
+    )
+    Monitor(msgspec.json.decode(sys.argv[1], type=Setup)).run()
+    os._exit(0)  # a thread may be stuck in the log
