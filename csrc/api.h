@@ -272,8 +272,8 @@ struct DispatchArgs {
 
 struct CombineArgs {
   Round round;
-  void* out;  // [num_tokens, row_bytes]
-  size_t results_offset;
+  void* out;                       // [num_tokens, row_bytes]
+  const char* results[kMaxRanks];  // an allocation of each rank's, with the same rows as its arena
   Traffic traffic;
 };
 

@@ -237,12 +237,13 @@ void bind_peer(py::module_& m) {
       "stream"_a, WithoutGil());
   m.def(
       "peer_combine",
-      [](Round round, Address out, size_t results_offset, Traffic traffic, int dtype,
+      [](Round round, Address out, const std::vector<Address>& results, Traffic traffic, int dtype,
          Geometry geometry, Address stream) {
-        peer_combine({round, at(out), results_offset, traffic}, static_cast<DType>(dtype), geometry,
-                     stream);
+        CombineArgs args{round, at(out), {}, traffic};
+        for (int i = 0; i < round.num_ranks; ++i) args.results[i] = at<char>(results.at(i));
+        peer_combine(args, static_cast<DType>(dtype), geometry, stream);
       },
-      "round"_a, "out"_a, "results_offset"_a, "traffic"_a, "dtype"_a, "geometry"_a, "stream"_a,
+      "round"_a, "out"_a, "results"_a, "traffic"_a, "dtype"_a, "geometry"_a, "stream"_a,
       WithoutGil());
 }
 

@@ -156,18 +156,18 @@ EP_DEVICE void meet_for_combine(const Round& round) {
 
 EP_KERNEL void meet_kernel(Round round) { meet_for_combine(round); }
 
-// The sum, in rank order, of the packs at `offset` in the arenas that `route` has a bit for.
+// The sum, in rank order, of the packs at `offset` in the results that `route` has a bit for.
 template <class Type>
-EP_DEVICE Pack<Type> gather_pack(const Round& round, uint32_t route, size_t offset) {
+EP_DEVICE Pack<Type> gather_pack(const CombineArgs& args, uint32_t route, size_t offset) {
   constexpr int kInFlight = 8, kSize = Pack<Type>::kSize;
   float sum[kSize] = {};
   Pack<Type> pack;
-  for (int first = 0; first < round.num_ranks; first += kInFlight) {
+  for (int first = 0; first < args.round.num_ranks; first += kInFlight) {
     Bytes16 loaded[kInFlight] = {};  // as a Pack, each item would take a register
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (route >> (first + i) & 1) {
-        loaded[i] = *reinterpret_cast<const Bytes16*>(round.arenas[first + i] + offset);
+        loaded[i] = *reinterpret_cast<const Bytes16*>(args.results[first + i] + offset);
       }
     }
 #pragma unroll
@@ -224,8 +224,8 @@ EP_KERNEL void combine_kernel(CombineArgs args) {
     const int end = min_of(width, first + kPacks * kWave);
 #pragma unroll 1
     for (int column = first + lane_index(); column < end; column += kWave) {
-      const size_t offset = args.results_offset + (row * width + column) * kPackBytes;
-      const Pack<Type> sum = gather_pack<Type>(round, route, offset);
+      const size_t offset = (row * width + column) * kPackBytes;
+      const Pack<Type> sum = gather_pack<Type>(args, route, offset);
       static_cast<Pack<Type>*>(args.out)[int64_t{token} * width + column] = sum;
       if (counters) nonfinite += count_nonfinite(sum);
     }

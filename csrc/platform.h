@@ -102,9 +102,15 @@ EP_DEVICE uint64_t load_acquire(const uint64_t* word) {
 EP_DEVICE void fence_system() { __threadfence_system(); }
 
 // After this, one thread's fence covers the global writes of its whole block. On AMD a barrier
-// alone does not wait for them.
+// alone does not wait for them. On CDNA a fence would also write L2 back for each wave, and a
+// block's waves share an L2, so there they only wait for their stores, as RCCL's do
+// (ROCm/rccl#1830).
 EP_DEVICE void barrier_after_writes() {
+#ifdef __GFX9__
+  asm volatile("s_waitcnt vmcnt(0) lgkmcnt(0)" ::: "memory");
+#else
   fence_system();
+#endif
   __syncthreads();
 }
 

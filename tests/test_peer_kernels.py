@@ -30,7 +30,7 @@ def linked(device, shape, size, owners, family="ll", launch=(3, 2), ranks_per_gp
         for rank in range(size)
     ]
     for transport in made:
-        transport.link([other.arena.address for other in made])
+        transport.link([other.addresses for other in made])
     try:
         yield made
     finally:
@@ -142,11 +142,12 @@ def test_a_full_buffer_leaves_the_bytes_around_it_alone(kernel_device, capacity,
     widths |= {layout.scales: 8, layout.x: 144} if fp8 else {layout.x: 288}
     with linked(kernel_device, shape, 3, owners, family) as transports:
         for transport in transports:
-            transport.arena.bytes[layout.ids :] = GUARD
+            arena, results = transport.arenas
+            arena.bytes[layout.ids :] = results.bytes[:] = GUARD
         batches = batches_of(shape, [capacity] * 3, 0, kernel_device)
         exchange(transports, owners, [(x, w, ids * 0 + 1) for x, w, ids in batches], capacity)
         for rank, transport in enumerate(transports):
-            untouched = transport.arena.bytes == GUARD
+            untouched = torch.cat([arena.bytes for arena in transport.arenas]) == GUARD
             assert rank == 1 or untouched[layout.scales : layout.results].all()
             for start, width in widths.items():
                 untouched[start : start + rows * width] = True

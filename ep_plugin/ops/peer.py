@@ -25,7 +25,8 @@ STATE_WORDS = 3  # ep::PeerState; the first is the round number
 
 @dataclass(frozen=True)
 class ArenaLayout:
-    """Byte offsets of the parts of one rank's arena, after the flags."""
+    """Byte offsets of one rank's buffers, after the flags. Its arena ends where the results start,
+    which are an allocation of their own: an old ROCm cannot map one of 2 GiB."""
 
     ids: int
     weights: int
@@ -84,7 +85,7 @@ def _start_round(
         mailbox=mailbox,
         routes=address("routes", routes, torch.int32, capacity),
         tag=tag,
-        rank=arenas.index(address("arena", arena, torch.uint8, layout.size)),
+        rank=arenas.index(address("arena", arena, torch.uint8, layout.results)),
         num_tokens=num_tokens,
         bound=bound,
         stages=stages,
@@ -146,6 +147,7 @@ def peer_dispatch(
 def peer_combine(
     out: Tensor,
     topk: int,
+    results: list[int],
     routes: Tensor,
     arena: Tensor,
     state: Tensor,
@@ -159,9 +161,12 @@ def peer_combine(
     counters: Tensor | None,
     place: Sequence[int],
 ) -> None:
-    """out [T, hidden] = the FP32 sum, in rank order, of each token's results. Ends the round."""
+    """out [T, hidden] = the FP32 sum, in rank order, of each token's results. Ends the round.
+
+    `results` has the address of every rank's in this process.
+    """
     span = native_span(counters, place)
-    native, layout = _start_round(
+    native, _ = _start_round(
         out, topk, routes, arena, state, arenas, mailbox, encoding, tag, bound, stages, span
     )
     hidden = out.shape[1]
@@ -171,7 +176,7 @@ def peer_combine(
     extension.load().peer_combine(
         round=native,
         out=address("out", out, out.dtype, *out.shape),
-        results_offset=layout.results,
+        results=results,
         traffic=extension.load().Traffic(*Traffic(slots_out, 0, row_out, row_back)),
         dtype=dtype_code("out", out),
         geometry=extension.load().Geometry(*geometry),

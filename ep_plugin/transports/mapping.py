@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 
 from ep_plugin.errors import LoadError
+from ep_plugin.ops.peer import arena_layout
+from ep_plugin.transports import topology
 from ep_plugin.transports.base import Deadline, Shape
 from ep_plugin.transports.peer import PeerTransport
 from ep_plugin.transports.ranks import Ranks
@@ -18,6 +20,9 @@ _TO_MAP = (
     "The GPUs need peer access, and the ranks one IPC namespace. On ROCm, try the other value "
     "of HSA_ENABLE_IPC_MODE_LEGACY (0 or 1)."
 )
+
+# Before this release of ROCm, mapping so many bytes hangs (ROCm/rocm-systems#1999).
+_FIXED_ROCM, _TOO_LARGE = (7, 2), 2**31
 
 
 class MappingError(LoadError):
@@ -33,7 +38,10 @@ def connect_peers(
     device: torch.device,
     ranks_per_gpu: int,
 ) -> PeerTransport:
-    """Maps every rank's arena into every other rank's process."""
+    """Maps every rank's arenas into every other rank's process."""
+    gpus = ranks.share(topology._gpu(device))
+    ranks.together(lambda: _check_access(device, gpus), _TO_MAP, MappingError)
+    ranks.together(lambda: _check_size(shape, ranks.size), "", MappingError)
     transport = ranks.together(
         lambda: PeerTransport(
             shape, ranks.rank, ranks.size, owners, plans, deadline, device, ranks_per_gpu,
@@ -41,12 +49,16 @@ def connect_peers(
         ),
         _TO_BUILD,
     )  # fmt: skip
-    arena = transport.arena
 
-    def map_all() -> list[int]:
+    def export() -> list[bytes]:
+        return [arena.export() for arena in transport.arenas]
+
+    def map_all() -> list[list[int]]:
         return [
-            arena.address if rank == ranks.rank else arena.map_peer(handle)
-            for rank, handle in enumerate(handles)
+            transport.addresses
+            if rank == ranks.rank
+            else [a.map_peer(handle) for a, handle in zip(transport.arenas, theirs, strict=True)]
+            for rank, theirs in enumerate(handles)
         ]
 
     def hear_all() -> None:
@@ -55,7 +67,7 @@ def connect_peers(
             raise RuntimeError(f"what rank {silent[0]} wrote to this GPU's memory did not arrive")
 
     try:
-        handles = ranks.share(ranks.together(arena.export, _TO_MAP, MappingError))
+        handles = ranks.share(ranks.together(export, _TO_MAP, MappingError))
         transport.link(ranks.together(map_all, _TO_MAP, MappingError))
         ranks.together(transport.send_probe, _TO_MAP)
         ranks.together(hear_all, _TO_MAP, MappingError)
@@ -63,3 +75,30 @@ def connect_peers(
         transport.close()
         raise
     return transport
+
+
+def _check_access(device: torch.device, gpus: Sequence[str | None]) -> None:
+    """A mapping may open between GPUs that cannot reach each other, and its first write then ends
+    the process. Of a GPU that this process does not see, the driver cannot be asked."""
+    if device.type != "cuda":
+        return
+    own = topology._gpu(device)
+    for index in range(torch.cuda.device_count()):
+        other = topology._gpu(torch.device("cuda", index))
+        if other != own and other in gpus and not torch.cuda.can_device_access_peer(device, index):
+            raise RuntimeError(f"its GPU has no peer access to that of rank {gpus.index(other)}")
+
+
+def _check_size(shape: Shape, num_ranks: int) -> None:
+    hip = torch.version.hip
+    if hip is None or tuple(map(int, hip.split(".")[:2])) >= _FIXED_ROCM:
+        return
+    rows = num_ranks * shape.capacity
+    layout = arena_layout(rows, shape.hidden, shape.dtype.itemsize, shape.topk, bool(shape.fp8))
+    largest = max(layout.results, layout.size - layout.results)
+    if largest > (most := _TOO_LARGE - 2**21):  # the driver rounds up to its pages
+        raise LoadError(
+            f"ROCm {hip} cannot map a buffer of {largest / 2**30:.1f} GiB between GPUs. Use ROCm "
+            f"7.2 or later, or a capacity of at most {shape.capacity * most // largest - 1} tokens "
+            "(--max-num-batched-tokens, divided by the TP size)."
+        )

@@ -53,13 +53,16 @@ class PeerTransport(Transport):
         self.plans = tuple(plans)
         self._num_ranks = num_ranks
         self._wait_for_all = wait_for_all
-        self._arenas: list[int] = []
+        self._all_arenas: list[int] = []
+        self._all_results: list[int] = []
 
         rows, hidden = num_ranks * shape.capacity, shape.hidden
         layout = peer.arena_layout(rows, hidden, shape.dtype.itemsize, shape.topk, bool(shape.fp8))
-        self.arena = arena = Arena(layout.size, device)
+        self.arenas = Arena(layout.results, device), Arena(layout.size - layout.results, device)
+        arena, results = self.arenas
+        self._inbox = arena.bytes
         self._x = arena.view(layout.x, shape.fp8 or shape.dtype, rows, hidden)
-        self._results = arena.view(layout.results, shape.dtype, rows, hidden)
+        self._results = results.view(0, shape.dtype, rows, hidden)
         self._weights = arena.view(layout.weights, torch.float32, rows, shape.topk)
         self._ids = arena.view(layout.ids, torch.int32, rows, shape.topk)
         self._scales = (
@@ -74,12 +77,16 @@ class PeerTransport(Transport):
 
     @property
     def buffer_bytes(self) -> int:
-        tensors = (self.arena.bytes, self._owners, self._routes, self._state)
+        tensors = (*(a.bytes for a in self.arenas), self._owners, self._routes, self._state)
         return sum(tensor.nbytes for tensor in tensors)
 
-    def link(self, arenas: Sequence[int]) -> None:
-        """Takes the address, in this process, of each rank's arena."""
-        self._arenas = list(arenas)
+    @property
+    def addresses(self) -> list[int]:
+        return [arena.address for arena in self.arenas]
+
+    def link(self, addresses: Sequence[Sequence[int]]) -> None:
+        """Takes those of each rank, as this process has mapped them."""
+        self._all_arenas, self._all_results = map(list, zip(*addresses, strict=True))
 
     def dispatch(
         self,
@@ -106,7 +113,7 @@ class PeerTransport(Transport):
     ) -> Tensor:
         out = self._results.new_empty((delivery.num_tokens, self.shape.hidden))
         peer.peer_combine(
-            out, self.shape.topk, *self._round(delivery.step, "combine"),
+            out, self.shape.topk, self._all_results, *self._round(delivery.step, "combine"),
             stages, span.counters, span.place,
         )  # fmt: skip
         return out
@@ -114,7 +121,7 @@ class PeerTransport(Transport):
     def buffers(self) -> tuple[Tensor, Tensor, Tensor | None]:
         return self._x, self._weights, self._scales
 
-    def long_wait(self) -> str | None:
+    def current_wait(self) -> str | None:
         return self._watchdog.long_wait
 
     def send_probe(self) -> None:
@@ -126,7 +133,7 @@ class PeerTransport(Transport):
 
     def receive_probes(self) -> list[int]:
         """Once all have sent theirs: the ranks whose flag did not arrive."""
-        flags = self.arena.bytes[: peer.FLAG_BYTES]
+        flags = self._inbox[: peer.FLAG_BYTES]
         raised = flags.view(len(peer.PHASES), peer.MAX_RANKS, -1).cpu()[0].any(1)
         flags.zero_()
         synchronize(self._state.device)
@@ -135,9 +142,11 @@ class PeerTransport(Transport):
     def close(self) -> None:
         synchronize(self._state.device)
         self._watchdog.close()
-        self.arena.unmap_peers()
+        for arena in self.arenas:
+            arena.unmap_peers()
         self._wait_for_all()
-        self.arena.close()
+        for arena in self.arenas:
+            arena.close()
 
     def _round(
         self, step: Step, phase: str
@@ -145,7 +154,7 @@ class PeerTransport(Transport):
         plan = plan_for(self.plans, step.bound)
         launch = getattr(plan.resolved.settings.bucket(step.bound), phase)
         return (
-            self._routes, self.arena.bytes, self._state, self._arenas, self._watchdog.address,
+            self._routes, self._inbox, self._state, self._all_arenas, self._watchdog.address,
             fp8.ENCODINGS.index(self.shape.fp8), tag_of(step, plan.family), step.bound,
             [FAMILIES.index(plan.family), launch.blocks, launch.warps],
         )  # fmt: skip
