@@ -28,11 +28,14 @@ def main() -> None:
         arguments = [*ranks, "--api-server-count=1", "--served-model-name=tiny", *plugin_flag()]
         with serve(model, arguments, LOG) as server:
             for line in LOG.read_text().splitlines():
-                if "ep-plugin: " in line:
+                if "ep-plugin: transport=" in line:
                     print(line[line.index("ep-plugin: ") :], flush=True)
-            before = latency.settled(server)
-            agreement = measure_agreement(server, model)
-            after = latency.settled(server)
+            try:
+                before = latency.settled(server)
+                agreement = measure_agreement(server, model)
+                after = latency.settled(server)
+            except OSError as error:
+                raise server.error(f"A scrape failed ({error})") from None
 
     print("\nLog-probability gap to transformers (FP32)")
     print(f"{'':10}{'tokens':>8}{'median':>10}{'p90':>10}")

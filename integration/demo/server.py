@@ -14,10 +14,15 @@ from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
+from urllib.error import HTTPError
 
 import torch
 
-START_LIMIT_S = 900
+from integration.demo.causes import find_cause
+
+# On a busy CPU, vLLM compiles for minutes as it starts and again in its first step.
+LIMIT_S = 1800
+EXIT_S = 5  # for a server that has failed a request to log why, and exit
 
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
@@ -25,6 +30,8 @@ ENVIRONMENT = {
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
     "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_EXECUTE_MODEL_TIMEOUT_SECONDS": str(LIMIT_S),
+    "VLLM_ENGINE_READY_TIMEOUT_S": str(LIMIT_S),
 }
 
 _SMALL = [
@@ -61,15 +68,15 @@ class Server:
     log: Path
 
     def get(self, path: str) -> str:
-        with _opener.open(f"http://127.0.0.1:{self.port}{path}", timeout=30) as reply:
+        with _opener.open(f"http://127.0.0.1:{self.port}{path}", timeout=120) as reply:
             return str(reply.read().decode())
 
     def post(self, path: str) -> None:
         request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", method="POST")
         try:
-            _opener.open(request, timeout=300).close()
+            _opener.open(request, timeout=LIMIT_S).close()
         except OSError as error:
-            raise self._error(f"{path} failed ({error})") from None
+            raise self.error(f"{path} failed ({error})") from None
 
     def complete(
         self, prompt: Sequence[int] | str, max_tokens: int, **extra: object
@@ -77,8 +84,11 @@ class Server:
         try:
             with self._post(prompt, max_tokens, extra, {}) as reply:
                 return dict(json.load(reply)["choices"][0])
-        except OSError as error:
-            raise self._error(f"A request failed ({error})") from None
+        except HTTPError as error:
+            reply = error.read().decode(errors="replace")
+            raise self.error(f"A request failed ({error}: {reply})") from None
+        except (OSError, HTTPException) as error:
+            raise self.error(f"A request failed ({error!r})") from None
 
     def stream(
         self, prompt: Sequence[int] | str, max_tokens: int, engine: int, **extra: object
@@ -92,23 +102,30 @@ class Server:
                         continue
                     event = json.loads(line.removeprefix(b"data: "))
                     if "error" in event:
-                        raise self._error(f"A request failed ({event['error']})")
+                        raise self.error(f"A request failed ({event['error']})")
                     (choice,) = event["choices"]
                     yield from choice["token_ids"] or ()
                     if choice["finish_reason"] == "length":
                         return
         except (OSError, HTTPException) as error:
-            raise self._error(f"A request failed ({error!r})") from None
-        raise self._error("An answer ended early")
+            raise self.error(f"A request failed ({error!r})") from None
+        raise self.error("An answer ended early")
 
     def wait_until_ready(self) -> None:
-        give_up = time.monotonic() + START_LIMIT_S
+        give_up = time.monotonic() + LIMIT_S
         while self.process.poll() is None and time.monotonic() < give_up:
             with suppress(OSError):
                 self.get("/health")
                 return
             time.sleep(0.5)
-        raise self._error("vLLM did not start")
+        raise self.error("vLLM did not start")
+
+    def error(self, what: str) -> ServerError:
+        """Its first line is the cause."""
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(EXIT_S)
+        cause = find_cause(self.log.read_text(errors="replace"), self.process.returncode)
+        return ServerError("\n".join([*filter(None, [cause]), f"{what}. The log is {self.log}."]))
 
     def _post(
         self,
@@ -123,13 +140,7 @@ class Server:
             json.dumps(body | extra).encode(),
             {"Content-Type": "application/json"} | headers,
         )
-        return _opener.open(request, timeout=300)
-
-    def _error(self, what: str) -> ServerError:
-        lines = self.log.read_text(errors="replace").splitlines()
-        errors = [line for line in lines if " ERROR " in line and "Error: " in line]
-        shown = errors[:5] or lines[-20:]
-        return ServerError("\n".join([f"{what}. From {self.log}:", *shown]))
+        return _opener.open(request, timeout=LIMIT_S)
 
 
 def free_port() -> int:
