@@ -64,7 +64,7 @@ def stream_ranks(
         for rank in range(size)
     ]
     for transport in transports:
-        transport.link([other.arena.address for other in transports])
+        transport.link([other.addresses for other in transports])
     torch.cuda.synchronize()  # the other streams do not wait for the one that filled the buffers
     yield StreamRanks(transports, streams_for(size), owners, keys)
     for transport in transports:
