@@ -5,10 +5,14 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from ep_plugin.errors import LoadError
-from ep_plugin.experts import Experts
+from ep_plugin.experts import Experts, wgmma
+from ep_plugin.experts.engine import EngineExperts
 from ep_plugin.experts.tilings import Tuned
 from ep_plugin.experts.traits import AnyExperts, traits
+from ep_plugin.planning.experts import why_no_tiles
 from ep_plugin.self_check import self_check
 from ep_plugin.transports import Transport
 from ep_plugin.transports.ranks import Ranks
@@ -18,6 +22,12 @@ from ep_plugin.tuning.choice import ExpertKey, TileSpan
 def expert_key(experts: AnyExperts) -> ExpertKey:
     known = traits(experts)
     return ExpertKey(experts.num_global, known.inner, known.format)
+
+
+def why_tiles_go_unused(experts: AnyExperts, dtype: torch.dtype) -> str | None:
+    if isinstance(experts, EngineExperts):
+        return "vLLM's experts run"
+    return why_no_tiles(experts.format, experts.gate.device_info, wgmma.fits(experts, dtype))
 
 
 def as_tuned(span: TileSpan, num_ranks: int) -> Tuned:

@@ -8,20 +8,26 @@ import pytest
 import torch
 
 from ep_plugin.errors import LoadError
-from ep_plugin.ops import extension
+from ep_plugin.ops import extension, fp8, peer, wgmma
 from ep_plugin.ops.device import Device
 from ep_plugin.options import Geometry, Options, PhaseGeometry
+from ep_plugin.planning import Layer, Site, Topology, plan
 from ep_plugin.transports import Shape, connect
-from ep_plugin.transports.choice import check_geometry_is_used, choose_transport, choose_wire
-from ep_plugin.transports.topology import Topology
+from ep_plugin.transports.connect import on_the_wire
+from ep_plugin.tuning import limits
 
-R1 = Shape(7168, 8, 256, 8192, torch.bfloat16)
+R1 = Layer(7168, 8, 256, 8192)
+SHAPE = Shape(7168, 8, 256, 8192, torch.bfloat16)
 NO_MORI = "amd-mori is not installed"
 OCP, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
 
 
 def on(hosts, gpus=True):
     return Topology(tuple(hosts), tuple(f"gpu{i}" if gpus else None for i in range(len(hosts))))
+
+
+def planned(layer, topology, no_mori=None, arch="gfx942", **options):
+    return plan(layer, Options(**options), Site([Device("", arch)], topology, no_mori=no_mori))
 
 
 @pytest.mark.parametrize(
@@ -38,9 +44,9 @@ def on(hosts, gpus=True):
     ],
 )
 def test_transport(wanted, shape, topology, no_mori, name, reason):
-    chosen, why = choose_transport(wanted, shape, topology, no_mori)
-    assert chosen == name
-    assert reason in why
+    chosen = planned(shape, topology, no_mori, transport=wanted)
+    assert chosen.transport == name
+    assert reason in chosen.reason
 
 
 @pytest.mark.parametrize(
@@ -56,7 +62,7 @@ def test_transport(wanted, shape, topology, no_mori, name, reason):
 )
 def test_a_requested_transport_is_never_swapped_for_another(wanted, topology, message):
     with pytest.raises(LoadError, match=message):
-        choose_transport(wanted, R1, topology, NO_MORI)
+        planned(R1, topology, NO_MORI, transport=wanted)
 
 
 @pytest.mark.parametrize(
@@ -84,28 +90,35 @@ def test_topology(hosts, gpus, counts):
     ],
 )
 def test_wire(wanted, arch, fp8_experts, encoding):
-    assert choose_wire(wanted, R1, Device("", arch), fp8_experts) == replace(R1, fp8=encoding)
+    chosen = planned(replace(R1, takes_fp8=fp8_experts), on("aa"), arch=arch, wire=wanted)
+    assert on_the_wire(SHAPE, chosen, Device("", arch)) == replace(SHAPE, fp8=encoding)
 
 
 @pytest.mark.parametrize(
     ("wanted", "shape", "message"),
     [
-        ("bf16", replace(R1, dtype=torch.float16), "would round this model's torch.float16"),
+        ("bf16", replace(R1, dtype="float16"), "would round this model's float16"),
         ("fp8", replace(R1, hidden=2056), "a multiple of 16, not 2056"),
     ],
 )
 def test_a_wire_that_does_not_fit_is_refused(wanted, shape, message):
     with pytest.raises(LoadError, match=message):
-        choose_wire(wanted, shape, Device("", "sm_90"), False)
+        planned(shape, on("aa"), wire=wanted)
 
 
 def test_geometry_that_nothing_would_use_is_refused():
     options = Options(geometry=Geometry(dispatch=PhaseGeometry(blocks=8)))
     with pytest.raises(LoadError, match="peer and mori transports, and this load uses local"):
-        connect(options, R1, torch.device("cpu"), None, [], None)
+        connect(options, SHAPE, torch.device("cpu"), None, [], None)
     for rdma in (Geometry(num_qp=2), Geometry(combine=PhaseGeometry(rdma_blocks=8))):
         with pytest.raises(LoadError, match="for the mori transport, and this load uses peer"):
-            check_geometry_is_used(rdma, "peer", "requested")
+            planned(R1, on("aa"), geometry=rdma)
+
+
+def test_the_plan_has_the_kernels_own_limits():
+    assert (limits.PEER_MAX_RANKS, limits.PEER_MAX_TOPK) == (peer.MAX_RANKS, peer.MAX_TOPK)
+    assert (limits.PEER_ROW_ALIGNMENT, limits.FP8_WIRE_UNIT) == (peer.ROW_ALIGNMENT, fp8.UNIT)
+    assert (tuple(wgmma.FORMATS), wgmma.STEP) == (limits.HOPPER_FORMATS, limits.HOPPER_STEP)
 
 
 def test_fp8_by_architecture():

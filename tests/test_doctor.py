@@ -7,12 +7,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from msgspec.structs import astuple
 from support.commands import finish, run, small_model, started
 
 from ep_plugin.bench.models import PRESETS, find_model
 from ep_plugin.cli.doctor import gpus, runner, software
 from ep_plugin.cli.doctor.architectures import coverage
 from ep_plugin.cli.doctor.checks import CHECKS
+from ep_plugin.cli.doctor.command import doctor
 from ep_plugin.cli.doctor.findings import Check, Facts, Gpu, Request
 from ep_plugin.ops import extension
 from ep_plugin.transports.mori import library, support
@@ -175,6 +177,36 @@ def test_a_hidden_gpu(monkeypatch):
     assert found.status == "warning" and "HIP_VISIBLE_DEVICES=9" in found.mend
 
 
+def test_a_host_without_a_gpu_is_warned_of(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(gpus, "DRIVERS", {})
+    assert finding("GPUs", Facts()).status == "warning"
+
+
+def test_a_warning_is_not_summed_up_as_nothing(monkeypatch, capsys):
+    warns = Check("GPUs", lambda check, *_: iter([check.warning("none", "Add one.")]), "")
+    monkeypatch.setattr("ep_plugin.cli.doctor.checks.CHECKS", [warns])
+    doctor()
+    assert capsys.readouterr().out.endswith("warning: before serving, see GPUs above\n")
+
+
+def test_the_plan_is_that_of_a_load_here(monkeypatch):
+    def plan(facts, **given):
+        finding("plan", facts, **given)
+        return astuple(facts.plan)
+
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
+    assert plan(host(H200, H200)) == ("peer", "fp8", "plugin")
+    assert plan(host(MI300X, MI300X)) == ("peer", "bf16", "engine")
+    assert plan(host(*[MI300X] * 8), hosts=3) == ("collective", "bf16", "engine")
+    assert plan(host(H200), ranks=1) == ("local", "bf16", "plugin")
+    monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda a, b: False)
+    finding("peer access", apart := host(H200, H200))
+    assert plan(apart) == ("collective", "fp8", "plugin")
+
+
 def test_no_peer_access_is_slow_but_serves(monkeypatch):
     monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda a, b: 2 not in (a, b))
     assert finding("peer access", host(H200, H200)).status == "ok"
@@ -183,7 +215,6 @@ def test_no_peer_access_is_slow_but_serves(monkeypatch):
 
 
 def test_mori_matters_on_several_rocm_hosts(monkeypatch, tmp_path):
-    monkeypatch.setattr(support, "describe", lambda _: SimpleNamespace(arch="gfx942"))
     monkeypatch.setattr(support, "RDMA_DEVICES", tmp_path)
     monkeypatch.setattr(library, "load", lambda: SimpleNamespace(wave=64))
     node = host(*[MI300X] * 8)
@@ -230,7 +261,7 @@ def test_buffers_against_the_gpus_memory(given, status, exact):
 
 
 def test_a_wire_that_the_model_cannot_have(tmp_path):
-    found = finding("buffers", Facts(), model=small_model(tmp_path, hidden_size=72), wire="fp8")
+    found = finding("plan", Facts(), model=small_model(tmp_path, hidden_size=72), wire="fp8")
     assert (found.status, found.mend) == ("failed", 'Use "auto".')
 
 

@@ -11,13 +11,10 @@ from test_mori import alone, hosts, launch, launched, wheel  # noqa: F401
 
 from ep_plugin.bench.models import PRESETS
 from ep_plugin.errors import LoadError
-from ep_plugin.ops.device import Device
 from ep_plugin.options import Options
+from ep_plugin.self_check import self_check
 from ep_plugin.transports import Shape
-from ep_plugin.transports.choice import choose_wire
-from ep_plugin.transports.connect import make_keys, make_plans
 from ep_plugin.transports.mori import geometry, library
-from ep_plugin.transports.topology import Topology
 from ep_plugin.tuning import Bucket, Key
 from ep_plugin.tuning.files import load_profile
 
@@ -55,17 +52,44 @@ def test_a_profiles_ranges_get_an_op_each_and_no_needless_one(hosts, tmp_path):
     hosts().run(profiled_load, tmp_path)
 
 
+def laddered_load(rank, folder):
+    """Entries as a study has them, each with a QP count of its own."""
+
+    def point(family, capacity, num_qp=None, us=90.0):
+        key = Key("MI308X", "mori", 2, 1, HIDDEN, 2, 2, "bf16", family, capacity)
+        times = {"measured_tokens": capacity, "reference_us": 100.0, "candidate_us": us}
+        span = profiles.launches(1, capacity, accepted=bool(num_qp), num_qp=num_qp, **times)
+        return profiles.entry(key, span)
+
+    points = [point("ll", 4), point("ll", 16), point("ll", 64, 1), point("ll", 256, 3)]
+    points += [point("ht", 256, 4, us=50.0), point("ll", 640, 5), point("ht", 640, 6)]
+    path = profiles.write(folder / f"{rank.index}.json", *points)
+    layer = Layer(rank, capacity=640, profile=path, require_profile=True)
+    assert [lane.max_tokens for lane in layer.transport._lanes] == [16, 64, 256, 512, 640]
+    for bound, wanted in [
+        (1, ("dispatch_ll", 64, 2)),
+        (17, ("dispatch_ll", 64, 1)),
+        (65, ("dispatch", 256, 4)),
+        (512, ("dispatch_ll", 640, 5)),
+        (513, ("dispatch", 640, 6)),
+    ]:
+        layer.check(*layer.batch(1), bound=bound)
+        assert launched()[0][:3] == wanted
+    self_check(7, layer.experts, layer.transport, rank.ranks)
+    assert {num_qp for _, _, num_qp, *_ in launched()} == {1, 2, 4, 5, 6}
+
+
+def test_smaller_entries_are_built_as_they_were_measured_and_checked_at_load(hosts, tmp_path):
+    hosts().run(laddered_load, tmp_path)
+
+
 def study_load(model, wire, family, capacity, **options):
-    """On 2 x 8 MI308X: the plan as it runs, and MORI's config."""
-    options, model = Options(wire=wire, family=family, **options), PRESETS[model]
-    gpu = Device("AMD Instinct MI308X OAM", "gfx942", 80)
-    shape = Shape(model.hidden, model.topk, model.num_experts, capacity, torch.bfloat16)
-    shape = choose_wire(wire, shape, gpu, fp8_experts=False)
-    topology = Topology(tuple("a" * 8 + "b" * 8), tuple(map(str, range(16))))
-    owners = [expert * 16 // model.num_experts for expert in range(model.num_experts)]
-    (plan,) = make_plans(options, make_keys(options, "mori", shape, gpu, topology, owners), gpu)
+    """On 2 x 8 MI308X: the largest steps' plan as it runs, and MORI's config."""
+    plan = profiles.planned(Options(wire=wire, family=family, **options), capacity, model)
+    model, fp8 = PRESETS[model], torch.float8_e4m3fnuz if wire == "fp8" else None
+    shape = Shape(model.hidden, model.topk, model.num_experts, capacity, torch.bfloat16, fp8)
     site = geometry.Site(0, 16, 8, 80)
-    plan, ((_, _, config),) = geometry.lay_out(library.load(), shape, site, plan)
+    plan, ((_, _, config),) = geometry.lay_out(library.load(), shape, site, plan.launches[-1])
     return plan.resolved, config
 
 

@@ -1,3 +1,6 @@
+import json
+import shlex
+
 import pytest
 
 from ep_plugin.errors import LoadError
@@ -18,14 +21,86 @@ def test_off(config, caplog):
     assert not caplog.text
 
 
-def test_a_misspelt_key_is_pointed_out(caplog):
-    assert read_options({"ep-plugin": {}}) is None
-    assert 'is "ep_plugin", not "ep-plugin"' in caplog.text
+@pytest.mark.parametrize("key", ["ep-plugin", "EP_PLUGIN", "ep_plugins", "epplugin", "ep_plugn"])
+def test_a_misspelt_key_is_pointed_out(caplog, key):
+    assert read_options({key: {}}) is None
+    assert f'is "ep_plugin", not "{key}"' in caplog.text
+
+
+def test_the_key_inside_another_is_pointed_out(caplog):
+    assert read_options({"additional_config": {"ep_plugin": {}}}) is None
+    assert 'belongs at the top, and not inside "additional_config"' in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("config", "meant"),
+    [
+        ({"ep_plugin.timeout_s": 600}, {"timeout_s": 600}),
+        ({"ep_plugin": {}, "ep-plugin.metrics.port": 9400}, {"metrics": {"port": 9400}}),
+        ({"ep_plugin": True, "timeout_s": 600}, {"timeout_s": 600}),
+        ({"ep_plugin": None, "transport": "peer"}, {"transport": "peer"}),  # YAML, not indented
+        ({"ep_plugin": {}, "ll-max-tokens": 8}, {"ll_max_tokens": 8}),
+        ({"ep_plugin": {"timeout": 600}}, {"timeout_s": 600}),
+        ({"ep_plugin": {"Timeout-S": 600}}, {"timeout_s": 600}),
+        ({"ep_plugin": {"metrics.port": 9400}}, {"metrics": {"port": 9400}}),
+        ({"ep_plugin": {"port": 9400}}, {"metrics": {"port": 9400}}),
+        ({"ep_plugin": {"num_qp": 4}}, {"geometry": {"num_qp": 4}}),
+        ({"ep_plugin": {"metrics": {"wire": "fp8"}}}, {"wire": "fp8"}),
+        (
+            {"ep_plugin": {"geometry": {"combine": {"block": 4}}}},
+            {"geometry": {"combine": {"blocks": 4}}},
+        ),
+    ],
+)
+def test_a_misplaced_option_gets_the_right_form(config, meant):
+    with pytest.raises(LoadError) as error:
+        read_options(config)
+    assert json.dumps({"ep_plugin": meant}) in str(error.value)
+    assert read_options({"ep_plugin": meant}) != Options()
+
+
+def test_options_under_a_second_spelling_are_not_dropped():
+    with pytest.raises(LoadError, match='"ep-plugin" is not read'):
+        read_options({"ep_plugin": {}, "ep-plugin": {"timeout_s": 600}})
+
+
+def test_the_keys_of_others_are_left_alone(caplog):
+    theirs = {"dp_plugin": {}, "decode_backend": "auto", "my.key": 1, "profile": "theirs"}
+    assert read_options({"ep_plugin": {"profile": None}} | theirs) == Options()
+    assert read_options({"ep_plugin": False, "timeout_s": 600}) is None
+    assert read_options({"timeout_s": 600}) is None
+    assert not caplog.text
+
+
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    ("typed", "wanted"),
+    [
+        ("grouped_mmid: off", Options(grouped_mmid="off")),
+        ("grouped_mmid: On", Options(grouped_mmid="on")),
+        ("grouped_mmid: no", Options(grouped_mmid="off")),
+        ("metrics: off", Options(metrics=False)),
+        ("enabled: off", None),
+        ("--additional-config.ep_plugin true", Options()),
+        ("--additional-config.ep_plugin.timeout_s 600", Options(timeout_s=600)),
+        ("--additional_config.ep_plugin.grouped_mmid=off", Options(grouped_mmid="off")),
+        ("--additional-config.ep_plugin.ll_max_tokens 1K", Options(ll_max_tokens=1024)),
+    ],
+)
+def test_yaml_and_dotted_flags_through_vllms_parser(tmp_path, typed, wanted):
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser, words = FlexibleArgumentParser(), shlex.split(typed)
+    parser.add_argument("--additional-config", type=json.loads)
+    if not typed.startswith("--"):
+        (tmp_path / "serve.yaml").write_text(f"additional-config:\n  ep_plugin:\n    {typed}\n")
+        words = parser.load_config_file(str(tmp_path / "serve.yaml"))
+    assert read_options(parser.parse_args(words).additional_config) == wanted
 
 
 def test_every_option_can_be_written_out_with_its_default():
     written = {
-        "transport": "auto", "wire": "auto", "family": "auto", "ll_max_tokens": 512,
+        "transport": "auto", "wire": "auto", "family": "auto", "ll_max_tokens": None,
         "experts": "auto", "grouped_mmid": "auto", "profile": None, "require_profile": False,
         "geometry": None, "timeout_s": 30, "stall_timeout_s": None, "startup_timeout_s": None,
         "allow_untested": False, "metrics": True,

@@ -202,6 +202,8 @@ def test_the_host_is_compared_with_what_the_provenance_records(tmp_path, monkeyp
         (tmp_path / name).write_text(f"{text}\n")
     assert environment.nic() == "Broadcom Thor2, PCI abcd:0001"
     assert environment.differences(then) == []
+    study = load_profile(SHIPPED).provenance
+    assert study.mori.startswith("commit") and environment.differences(study) == []
     assert environment.differences(Provenance(rocm="7.1", mori="1.2.3")) == [
         "ROCm 7.1 (here: 7.14.1)",
         "MORI 1.2.3 (here: 1.2.4)",

@@ -12,14 +12,18 @@ from support.cluster import HIDDEN, TOPK, Model
 from support.profiles import TILES, entry, launches, write
 from test_transports import Lines
 
+from ep_plugin.bench import models
+from ep_plugin.bench.preview import kernels_of
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import Experts, tiled
+from ep_plugin.experts.routes import Batch
 from ep_plugin.ops import peer
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.timers import UNTIMED
+from ep_plugin.options import Options
 from ep_plugin.transports import Shape
 from ep_plugin.transports.local import LocalTransport
-from ep_plugin.tuned_tiles import as_tuned, prove_tiles
+from ep_plugin.tuned_tiles import as_tuned, prove_tiles, why_tiles_go_unused
 from ep_plugin.tuning import Key
 from ep_plugin.tuning.choice import TileSpan
 from ep_plugin.tuning.settings import Tile, Tiles
@@ -43,8 +47,8 @@ def unequal_files(rank, folder):
         Model(rank.given(profile=None if rank.index else str(path)))
 
     log = Lines()
-    write(path, entry(COLLECTIVE), nic="Thor2")
-    with mock.patch("ep_plugin.tuning.environment.nic", lambda: ["Thor2", "Pollara"][rank.index]):
+    write(path, entry(COLLECTIVE), nic="Thor\x1b")
+    with mock.patch("ep_plugin.tuning.environment.nic", lambda: ["Thor\x1b", "AMD"][rank.index]):
         Model(given)
     with pytest.raises(LoadError, match=r"require_profile is set, .* has capacity 16, not 17"):
         Model(given, capacity=17)
@@ -53,7 +57,7 @@ def unequal_files(rank, folder):
 
 def test_ranks_agree_on_the_content_and_not_the_path(cluster, tmp_path):
     first, second = cluster("collective-cpu").run(unequal_files, tmp_path)
-    assert "on rank 1, profile mine was measured with another NIC Thor2 (here: Pollara)" in first[0]
+    assert r"on rank 1, profile mine was measured with another NIC Thor\x1b (here: AMD)" in first[0]
     assert not second
 
 
@@ -92,8 +96,9 @@ def test_a_range_reaches_the_kernels_and_a_device_limit_names_the_file(cluster, 
 
 
 def alone(kind, device):
-    matrices = oracle.random_experts(8, 256, 128, kind, device)
-    return Experts(*matrices), LocalTransport(Shape(256, 2, 8, 64, torch.bfloat16))
+    """Of a hidden size that the Hopper kernels do not take."""
+    matrices = oracle.random_experts(8, 384, 128, kind, device)
+    return Experts(*matrices), LocalTransport(Shape(384, 2, 8, 64, torch.bfloat16))
 
 
 def test_tiles_that_do_not_compile_or_compute_stop_the_load_with_file_and_field(tmp_path):
@@ -115,6 +120,19 @@ def test_tiles_that_do_not_compile_or_compute_stop_the_load_with_file_and_field(
         assert f"profile {tmp_path}: `{FIELD}`" in str(error.value) and message in str(error.value)
 
 
+@pytest.mark.parametrize(("hidden", "route"), [(256, "wgmma"), (384, "tiled")])
+def test_tiles_never_replace_the_hopper_kernels(hidden, route):
+    matrices = oracle.random_experts(8, hidden, 128, torch.bfloat16)
+    for matrix in matrices:
+        matrix.fits_wgmma, matrix.device_info = True, Device("NVIDIA H200", "sm_90", 132)
+    experts = Experts(*matrices, tuned=(as_tuned(TileSpan(1, 9, TILES, FIELD), 1),))
+    assert experts.route(Batch(8, 2, 8), torch.bfloat16).name == route
+    unused = why_tiles_go_unused(experts, torch.bfloat16)
+    assert bool(unused) == (route == "wgmma")
+    predicted = kernels_of(models.Model("", hidden, 8, 2, 128), Options(), matrices[0].device_info)
+    assert predicted.no_tiles == unused
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", [torch.bfloat16, "fp8"])
 def test_a_profiles_tiles_run_in_their_range_and_nowhere_else(kind, tmp_path):
@@ -124,7 +142,7 @@ def test_a_profiles_tiles_run_in_their_range_and_nowhere_else(kind, tmp_path):
     experts = replace(experts, tuned=(as_tuned(span, 1),))
     theirs = [list(structs.astuple(tile)) for tile in (TILES.gate_up, TILES.down)]
     for tokens in (4, 5, 9, 10):
-        x, weights, ids = oracle.random_batch(tokens, 256, 8, 2, torch.bfloat16, device="cuda")
+        x, weights, ids = oracle.random_batch(tokens, 384, 8, 2, torch.bfloat16, device="cuda")
         out = torch.empty_like(x)
         with mock.patch.object(tiled, "grouped_matmul", wraps=tiled.grouped_matmul) as matmul:
             experts.run(x, weights, ids, out, UNTIMED)
@@ -136,8 +154,8 @@ def test_a_profiles_tiles_run_in_their_range_and_nowhere_else(kind, tmp_path):
 @pytest.mark.gpu
 def test_tiles_that_outgrow_shared_memory_stop_the_load(tmp_path):
     huge = Tile(16, 256, 128, 8, 8)  # two matrices of 64 KiB, several times over
-    experts = Experts(*oracle.random_experts(8, 2048, 256, torch.bfloat16, "cuda"))
-    transport = LocalTransport(Shape(2048, 2, 8, 64, torch.bfloat16))
+    experts = Experts(*oracle.random_experts(8, 2176, 256, torch.bfloat16, "cuda"))
+    transport = LocalTransport(Shape(2176, 2, 8, 64, torch.bfloat16))
     with pytest.raises(LoadError, match=r"ranges\[1\].tiles` cannot be used here.*do not compile"):
         prove_tiles(
             3, experts, [TileSpan(1, 9, Tiles(huge, huge), FIELD)], transport, None, tmp_path

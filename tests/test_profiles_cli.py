@@ -5,22 +5,18 @@ import shlex
 import sys
 
 import pytest
-import torch
 import typer
 from msgspec.structs import replace
 from support import commands
-from support.profiles import KEY, SHIPPED, TILES, entry, launches, tiled, write
+from support.profiles import KEY, SHIPPED, TILES, entry, launches, planned, profile, tiled, write
 from support.toolchains import ROOT, run
 
 from ep_plugin.bench.errors import InputError
 from ep_plugin.cli import output
 from ep_plugin.cli.profiles import profiles
-from ep_plugin.ops.device import Device
 from ep_plugin.options import read_options
-from ep_plugin.transports import Shape
-from ep_plugin.transports.choice import choose_wire
-from ep_plugin.transports.connect import make_keys, make_plans
-from ep_plugin.transports.topology import Topology
+from ep_plugin.tuning.files import encode_profile
+from ep_plugin.tuning.gpus import Gpu
 
 STUDY = f"--profile {SHIPPED} --gpu MI308X --transport mori --ranks 16 --gpus-per-node 8 --model r1"
 SHARED = replace(KEY, gpu="NVIDIA H200", ranks=2, gpus_per_node=1, experts_per_rank=128)
@@ -100,9 +96,9 @@ def test_resolve_follows_the_step_and_the_overrides(say):
     line = f"resolve {STUDY} --capacity 4096 --json"
     prefill, decode = say(line), say(f"{line} --tokens 4")
     assert (prefill["family"], prefill["source"], prefill["num_qp"]) == ("ht", "profile", 8)
-    assert (decode["family"], decode["outcome"], decode["dispatch"]) == ("ll", "miss", LEFT)
-    assert [family["key"]["wire"] for family in decode["families"]] == ["fp8", "fp8"]
-    assert say(f"{line} --tokens 4 --ll-max-tokens 256 --require-profile")["num_qp"] == 1
+    assert (decode["family"], decode["outcome"], decode["dispatch"]) == ("ll", "measured", LEFT)
+    assert {family["key"]["wire"] for family in decode["families"]} == {"fp8"}
+    assert say(f"{line} --tokens 16 --ll-max-tokens 1024 --require-profile")["num_qp"] == 1
     changed = say(f"""{line} --geometry '{{"num_qp": 2}}'""")
     assert (changed["source"], changed["num_qp"]) == ("override", 2)
     assert changed["dispatch"] == prefill["dispatch"]
@@ -111,13 +107,84 @@ def test_resolve_follows_the_step_and_the_overrides(say):
 def test_a_shared_gpu_matches_only_a_shared_gpu(say, tuned):
     line = f"resolve --profile {tuned} --gpu h200 --ranks 2 --model r1 --capacity 64"
     hit = say(f"{line} --transport peer --gpus-per-node 1 --tokens 8 --json")
-    assert (hit["dispatch"]["blocks"], hit["tiles"]["down"]["features"]) == (24, 64)
+    assert (hit["dispatch"]["blocks"], hit["tiles"]) == (24, None)
+    assert "run the Hopper kernels" in hit["reason"]
+    in_triton = say(f"{line} --ranks-per-gpu 2 --tokens 8 --dtype float16 --json")
+    assert in_triton["tiles"]["down"]["features"] == 64
     beside = say(f"{line} --ranks-per-gpu 2 --tokens 9 --format fp8 --json")
     assert (hit["source"], beside["source"], beside["outcome"]) == ("profile", "table", "hit")
     text = say(f"{line} --ranks-per-gpu 2")
     assert "1-8 tokens: geometry=24x4/24x4\n  9-64 tokens: geometry=32x16/32x16" in text
     real = say(f"{line} --transport peer --gpus-per-node 8 --json")
     assert (real["source"], real["differing"]) == ("table", ["gpus_per_node", "ranks_per_gpu"])
+
+
+@pytest.mark.parametrize(
+    ("line", "transport", "reason"),
+    [
+        ("--gpu MI355X --ranks 16", "mori", "on 2 hosts"),
+        ("--gpu MI355X --ranks 24", "collective", "256 experts are on 24 ranks"),
+        ("--gpu MI355X --ranks 16 --dtype float16", "collective", "no kernels for torch.float16"),
+        ("--gpu MI355X --ranks 12", "collective", "[8, 4] ranks"),
+        ("--gpu MI355X --ranks 128", "collective", "with 16 hosts"),
+        ("--gpu MI355X --ranks 32 --gpus-per-node 32", "collective", "at most 16 ranks"),
+        ("--gpu MI250 --ranks 16", "collective", "the device is gfx90a"),
+        ("--gpu Z9 --arch gfx950 --ranks 16", "mori", "on 2 hosts"),
+        ("--gpu H200 --ranks 8", "peer", "8 ranks on one GPU host"),
+        ("--gpu cpu --ranks 2", "collective", "on CPUs"),
+        ("--gpu H200 --ranks 1", "local", "nothing is dispatched"),
+    ],
+)
+def test_resolve_takes_the_transport_that_a_load_takes(say, line, transport, reason):
+    found = say(f"resolve --model r1 --capacity 512 {line} --json")
+    assert found["transport"] == transport and reason in found["transport_reason"]
+    assert {family["key"]["transport"] for family in found["families"]} == {transport}
+
+
+def test_resolve_takes_the_type_from_the_config(say, tmp_path):
+    line = f"resolve --model {commands.small_model(tmp_path, torch_dtype='float16')} --gpu H200"
+    line += " --ranks 2 --capacity 8 --json"
+    assert [say(line)["wire"], say(f"{line} --dtype bfloat16")["wire"]] == ["fp16", "bf16"]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "outcome"),
+    [
+        ("'AMD Radeon Graphics' --compute-units 80", "hit"),
+        ("'AMD Radeon Graphics' --compute-units 256", "miss"),
+        ("'' --compute-units 80 --arch gfx942", "hit"),
+        ("'AMD Instinct MI308X VF'", "hit"),
+        ("'AMD Instinct MI308X, 20 CUs'", "miss"),
+        ("'AMD gfx942, 304 CUs'", "miss"),
+    ],
+)
+def test_resolve_knows_a_card_as_a_load_does(say, gpu, outcome):
+    assert say(f"resolve {STUDY} --capacity 16 --gpu {gpu} --json")["outcome"] == outcome
+
+
+def test_escapes_in_a_profile_are_shown_as_text(tmp_path, capsys):
+    escape, shown = "\x1b]0;title\x07\x9b2J", r"\x1b]0;title\x07\x9b2J"
+    entries = [entry(replace(KEY, gpu=f"a{n}{escape}"), model=f"m{n}{escape}") for n in (1, 2)]
+    stored = profile(*entries, measured_by=escape, nic=escape)
+    path = tmp_path / "mine.json"
+    path.write_bytes(encode_profile(replace(stored, description=f"one\ntwo{escape}")))
+    (tmp_path / "field.json").write_text(json.dumps({escape: 1}))
+    for line in (
+        f"list {path}",
+        f"show {path}",
+        f"show {tmp_path}/field.json",
+        f"export {path}",
+        f"export {path} --model r1 --gpu b",
+        f"export {path} --model 'm1{escape}'",
+        f"resolve --profile {path} --gpu MI300X --ranks 8 --model r1 --capacity 512",
+    ):
+        try:
+            typer.main.get_command(profiles)(shlex.split(line), standalone_mode=False)
+        except InputError as error:
+            print(error)
+        text = "".join(capsys.readouterr())
+        assert text.replace("\n", "").isprintable(), line
+        assert shown in text or "--gpu b" in line, line
 
 
 def test_resolve_without_a_profile_says_what_it_assumed(say):
@@ -135,7 +202,7 @@ def test_resolve_without_a_profile_says_what_it_assumed(say):
         (f"resolve {STUDY} --capacity 4 --tokens 5", "over --capacity 4"),
         (f"resolve {STUDY} --capacity 4 --format int3", "--format int3 is unknown"),
         (f"resolve {STUDY} --capacity 4 --gpu ' '", "names no GPU"),
-        (f"resolve {STUDY} --capacity 4 --transport peer --ranks-per-gpu 1", "for one host"),
+        (f"resolve {STUDY} --capacity 4 --transport peer --ranks-per-gpu 1", "on 2 hosts"),
         (f"""resolve {STUDY} --capacity 4 --transport peer --geometry '{{"num_qp": 2}}'""", "mori"),
         (
             f"""resolve {STUDY} --capacity 16 --geometry '{{"combine": {{"blocks": 4}}}}'""",
@@ -145,7 +212,8 @@ def test_resolve_without_a_profile_says_what_it_assumed(say):
         (f"export {SHIPPED}", r"Choose one with --model \(r1, v4-flash, v4-pro\), --wire"),
         (f"export {SHIPPED} --model v2-lite", "Use r1, v4-flash, v4-pro"),
         (f"export {SHIPPED} --wire fp8 --capacity 512", "512 with --wire fp8. Use 4, 16, 64"),
-        (f"export {STUDY} --wire fp8 --capacity 256", r"--ll-max-tokens \(4, 16, 64\)"),
+        (f"resolve {STUDY} --capacity 4 --gpu H200", "amd-mori needs ROCm"),
+        (f"resolve {STUDY} --capacity 4 --arch sm_x", "is no architecture"),
     ],
 )
 def test_bad_input_is_named(say, line, message):
@@ -165,6 +233,26 @@ def test_entries_that_were_tuned_together_are_exported_together(say, tuned, tmp_
     assert say(f"export {tuned} --family ll --json")["config"]["max-num-batched-tokens"] == 64
 
 
+def test_the_shipped_profile_is_exported_with_no_choice_of_family(say):
+    for capacity in (4, 256, 1024, 8192):
+        config = say(f"export {STUDY} --wire fp8 --capacity {capacity} --json")["config"]
+        assert set(config["additional-config"]["ep_plugin"]) == {"profile", "transport", "wire"}
+    config = say(f"export {STUDY} --wire fp8 --capacity 256 --ll-max-tokens 16 --json")["config"]
+    assert config["additional-config"]["ep_plugin"]["ll_max_tokens"] == 16
+
+
+def test_export_carries_the_experts_that_were_asked_for_and_no_others(tmp_path, capsys):
+    def export(*flags, **provenance):
+        tiles = entry(KEY, tiled(256, 2048, "dense", (1, 8, TILES)))
+        path = write(tmp_path / "mine.json", tiles, **provenance)
+        typer.main.get_command(profiles)(["export", path, *flags], standalone_mode=False)
+        out, notes = capsys.readouterr()
+        return '"experts": "plugin"' in out, "tiles go unused" in notes
+
+    assert export(experts="plugin") == export("--experts=plugin") == (True, False)
+    assert export() == (False, True)
+
+
 @pytest.mark.vllm
 @pytest.mark.parametrize("style", ["flags", "yaml"])
 @pytest.mark.parametrize("shipped", [True, False])
@@ -172,7 +260,7 @@ def test_what_is_exported_passes_vllms_parser_and_hits(say, tuned, tmp_path, sty
     from vllm.engine.arg_utils import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    chosen = f"{STUDY} --wire fp8 --capacity 4096 --ll-max-tokens 256" if shipped else tuned
+    chosen = f"{STUDY} --wire fp8 --capacity 4096" if shipped else tuned
     text = say(f"export {chosen} --require-profile --format {style}")
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     if style == "yaml":
@@ -184,11 +272,8 @@ def test_what_is_exported_passes_vllms_parser_and_hits(say, tuned, tmp_path, sty
     assert given.enable_expert_parallel
 
     options, size = read_options(given.additional_config), given.data_parallel_size
-    gpu = Device("AMD Instinct MI308X", "gfx942", 80) if shipped else Device("H200", "sm_90", 132)
-    hosts = tuple(str(rank // (given.data_parallel_size_local or size)) for rank in range(size))
-    topology = Topology(hosts, tuple(str(rank * shipped) for rank in range(size)))
-    shape = Shape(7168, 8, 256, given.max_num_batched_tokens, torch.bfloat16)
-    shape = choose_wire(options.wire, shape, gpu, fp8_experts=False)
-    owners = [expert * size // 256 for expert in range(256)]
-    keys = make_keys(options, options.transport, shape, gpu, topology, owners)
-    assert [plan.resolved.source for plan in make_plans(options, keys, gpu)] == ["profile"] * 2
+    gpu = {} if shipped else {"gpu": Gpu("H200", "sm_90", 132), "gpus_per_host": 1}
+    per_host = given.data_parallel_size_local or size
+    plan = planned(options, given.max_num_batched_tokens, ranks=size, per_host=per_host, **gpu)
+    assert options.require_profile
+    assert [each.resolved.source for each in plan.launches[-2:]] == ["profile"] * 2

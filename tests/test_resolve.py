@@ -11,8 +11,9 @@ from ep_plugin.tuning import (
     Launch,
     Plan,
     Settings,
-    family_capacities,
+    Tier,
     global_table,
+    make_tiers,
     plan_for,
     resolve,
     resolve_plans,
@@ -21,6 +22,7 @@ from ep_plugin.tuning.choice import ExpertKey, choose
 from ep_plugin.tuning.gpus import canonical_gpu
 from ep_plugin.tuning.resolver import DEFAULT
 from ep_plugin.tuning.settings import TableEntry
+from ep_plugin.tuning.tiers import family_capacities
 
 R1 = ExpertKey(256, 2048, "dense")
 MORI = replace(KEY, transport="mori", ranks=16)
@@ -35,10 +37,10 @@ def limits_and_blocks(resolved):
     return [(bucket.max_tokens, bucket.dispatch.blocks) for bucket in resolved.settings.buckets]
 
 
-def choice_for(key, selected, experts=R1, **options):
-    options = Options(profile="mine.json", **options)
-    plans = () if key.transport == "collective" else resolve_plans(options, [key], selected, 304)
-    (choice,) = choose(options, [key], plans, selected, experts)
+def choice_for(key, selected, experts=R1, no_tiles=None, **options):
+    options, tiers = Options(profile="mine.json", **options), [Tier(key, 1, key.capacity)]
+    plans = () if key.transport == "collective" else resolve_plans(options, tiers, selected, 304)
+    (choice,) = choose(options, tiers, plans, selected, experts, no_tiles)
     return choice
 
 
@@ -137,12 +139,14 @@ def test_a_prefill_entry_never_reaches_decode():
     selected = profile(
         entry(keys[1], *ranges, tiles), entry(replace(MORI, capacity=4096), ranges[0])
     )
-    plans = resolve_plans(Options(), keys, selected, 80)
+    tiers = make_tiers(Options(), keys[1], selected)
+    assert tiers == (Tier(keys[0], 1, 512), Tier(keys[1], 513, 4096))
+    plans = resolve_plans(Options(), tiers, selected, 80)
     assert [limits_and_blocks(p.resolved) for p in plans] == [
         [(None, None)],
         [(1024, 8), (None, 9)],
     ]
-    decode, prefill = choose(Options(), keys, plans, selected, R1)
+    decode, prefill = choose(Options(), tiers, plans, selected, R1)
     assert (decode.outcome, decode.tiles) == ("miss", ())
     assert [(s.min_tokens, s.max_tokens, s.field) for s in prefill.tiles] == [
         (513, 600, "entries[0].experts[0].ranges[1].tiles")
@@ -161,6 +165,13 @@ def test_tiles_need_their_own_layer(field, value):
         choice = choice_for(key, selected, other)
         assert (choice.outcome, choice.differing, choice.tiles) == (outcome, (field,), ())
         assert f"they are for {field} {getattr(R1, field)}, not {value}" in choice.reason
+
+
+def test_tiles_that_would_not_run_are_no_hit_and_stop_no_load():
+    selected = profile(entry(COLLECTIVE, tiled(*R1, (1, 8, TILES))))
+    choice = choice_for(COLLECTIVE, selected, no_tiles="others run", require_profile=True)
+    assert (choice.outcome, choice.source, choice.tiles) == ("measured", "default", ())
+    assert choice.reason.endswith("its tiles are not used, as others run")
 
 
 def test_overrides_change_only_their_fields_in_every_bucket():

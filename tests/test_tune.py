@@ -5,14 +5,23 @@ import json
 import os
 import shutil
 from itertools import groupby
+from unittest import mock
 
+import msgspec
 import pytest
 from support import commands, simulated
 from support.commands import finish, on_hosts, small_model, started
 from support.mori_stand_in import VARIABLE
+from support.profiles import MI308X
 
+from ep_plugin.bench import loading
 from ep_plugin.bench.errors import InputError
+from ep_plugin.bench.models import PRESETS
+from ep_plugin.bench.tuner.evidence import Evidence
+from ep_plugin.bench.tuner.expert_tiles import ExpertTiles
 from ep_plugin.bench.tuner.folder import Folder
+from ep_plugin.bench.tuner.outcome import judged
+from ep_plugin.options import Options
 from ep_plugin.tuning import Launch, resolve
 from ep_plugin.tuning.files import load_profile
 
@@ -169,13 +178,14 @@ def test_one_run_at_a_time(tmp_path):
 def test_overrides_are_the_reference_and_outlive_a_rejection(model, tmp_path):
     """MORI's variable would also win over the candidate, if it were left set."""
     args = ("tune", model, "--tokens=4", "--capacity=8", "--format=fp8", f"--out={tmp_path}")
-    args += ('--geometry={"num_qp": 4}', '--grid={"combine": {"warps": 4}}')
+    args += ('--geometry={"num_qp": 4}', '--grid={"combine": {"warps": 4}}', "--experts=plugin")
     variables = {"MORI_EP_COMB_GEOM": "32,16,8"}
     (point,) = answer(run(*args, variables=variables, rules=[({"warps": 4}, 1.5)]))["points"]
     assert point["reference"] == {"dispatch": MORIS_DEFAULT, "combine": SMALL, "num_qp": 4}
     assert point["reference_source"] == "override"
     assert point["gain_percent"] == pytest.approx(-25, abs=3) and not point["accepted"]
     profile = load_profile(str(tmp_path / "profile.json"))
+    assert profile.provenance.experts == "plugin"
     (bucket,) = resolve(profile.entries[0].key, [], profile).settings.buckets
     assert (bucket.combine, bucket.num_qp, profile.entries[0].key.wire) == (
         Launch(**SMALL),
@@ -191,6 +201,31 @@ def test_the_qp_count_alone_on_two_hosts_under_torchrun(model, tmp_path):
     assert (second.status, second.stdout) == (0, ""), second.stderr
     (point,) = answer(first)["points"]
     assert point["accepted"] and point["candidate"] == point["reference"] | {"num_qp": 4}
+
+
+def test_a_verdict_does_not_reach_far_smaller_steps(tuned):
+    evidence = msgspec.json.decode((tuned / "mine" / "samples.json").read_bytes(), type=Evidence)
+    study = evidence.studies[0]
+    for tokens, first in ((4, 1), (16, 5), (1024, 257)):
+        study.point = msgspec.structs.replace(study.point, min_tokens=1, tokens=tokens)
+        assert judged(study).min_tokens == first
+
+
+@pytest.mark.parametrize(("experts", "ours"), [("auto", False), ("plugin", True)])
+def test_on_rocm_the_wire_and_the_tiles_follow_the_experts_that_run(monkeypatch, experts, ours):
+    monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
+    monkeypatch.setattr(loading, "describe", lambda _: MI308X)
+    monkeypatch.setattr(loading, "connect", connect := mock.Mock())
+    monkeypatch.setattr(ExpertTiles, "_bench", mock.Mock(no_tiles=None))
+    crew = mock.Mock()
+    world, model = crew.world, PRESETS["r1"]
+    world.options, world.device.type, world.ranks.size = Options(experts=experts), "cuda", 2
+    world.from_rank_0, crew.setup.workload.model = lambda action: action(), model
+
+    loading.connect_rank(world, world.options, model, 4, [])
+    assert connect.call_args.args[6] is ours  # AITER takes no FP8 wire
+    problem = ExpertTiles(None, crew, "fp8").why_not()
+    assert problem is None if ours else "give --experts plugin" in problem
 
 
 def test_compare_takes_its_candidate_from_a_profile(tuned, model):
@@ -236,7 +271,8 @@ def test_tuning_on_a_gpu_gives_a_profile_that_loads(tmp_path):
     # Hopper's own kernels, which have no tiles, need a multiple of 256.
     shape = (f"--model={small_model(tmp_path, hidden_size=1152)}", "--ranks=2", "--capacity=64")
     out = tmp_path / "tuned"
-    report = answer(commands.run("tune", *shape, "--tokens=64", f"--out={out}", "--json"))
+    args = ("--tokens=64", "--experts=plugin", f"--out={out}", "--json")
+    report = answer(commands.run("tune", *shape, *args))
     assert [point["part"] for point in report["points"]] == ["transport", "experts"]
     studies = json.loads((out / "samples.json").read_text())["studies"]
     tried = [each["choice"] for each in studies[0]["searched"]]

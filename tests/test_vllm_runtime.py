@@ -75,8 +75,9 @@ def profiled(worker, folder):
         "require_profile": True,
         "transport": "collective",
         "family": "ht",
+        "experts": "plugin",
     }
-    gpu = describe(worker.device).name
+    gpu = describe(worker.device).names[0]
     config = worker.config(flag)
     config.parallel_config.enable_expert_parallel = True
     capacity = config.scheduler_config.max_num_batched_tokens
@@ -85,6 +86,13 @@ def profiled(worker, folder):
         write(path, entry(key))
     with pytest.raises(LoadError, match=r"on rank 1: .*1.json\" cannot be read"):
         worker.build_model(config)  # which reads no weight
+
+    if describe(worker.device).sm == 90:  # the Hopper kernels take this layer, and keep it
+        write(path, entry(key, tiled(16, 256, "dense", (3, 8, TILES))))
+        (layer,) = load_modules(worker, 1, flag)
+        experts = layer.quant_method._experts(layer)
+        assert not experts.tuned and experts.route(Batch(8, 4, 16), torch.bfloat16).name == "wgmma"
+        return
 
     write(path, entry(key, tiled(16, 512, "dense", (3, 8, TILES))))
     with pytest.raises(LoadError, match=r"require_profile .* for intermediate 512, not 256"):

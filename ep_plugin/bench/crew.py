@@ -7,17 +7,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from ep_plugin.bench.loading import connect_rank, shape_of
+from ep_plugin.bench.loading import connect_rank, kernels_on, shape_of
 from ep_plugin.bench.routings import place_experts
 from ep_plugin.bench.setup import Setup
 from ep_plugin.bench.streams import stream_ranks, streams_for
 from ep_plugin.bench.supervisor import Progress
 from ep_plugin.bench.world import World
-from ep_plugin.ops.device import describe
 from ep_plugin.ops.library import synchronize
 from ep_plugin.options import Options
 from ep_plugin.transports import Connection, Transport
-from ep_plugin.transports.choice import check_geometry_is_used, choose_wire
 from ep_plugin.transports.connect import Replan
 
 T = TypeVar("T")
@@ -56,11 +54,10 @@ class Crew:
             torch.cuda.empty_cache()  # of earlier graphs, which a capture or an arena cannot claim
         if self.setup.streams:
             reason = f"{self.setup.ranks} ranks as streams of one GPU"
-            check_geometry_is_used(options.geometry, "peer", reason)
             shape = shape_of(model, self.setup.capacity)
-            shape = choose_wire(options.wire, shape, describe(world.device), model.fp8_experts)
-            with stream_ranks(shape, self.setup.ranks, options, replan) as ranks:
-                connection = Connection(ranks.transports[0], reason, ranks.keys)
+            takes_fp8 = kernels_on(world, model, options).takes_fp8
+            with stream_ranks(shape, self.setup.ranks, options, replan, takes_fp8) as ranks:
+                connection = Connection(ranks.transports[0], reason, ranks.tiers)
                 yield Built(connection, list(ranks.transports))
             return
         connection = connect_rank(world, options, model, self.setup.capacity, self.owners, replan)

@@ -5,14 +5,21 @@ from collections.abc import Sequence
 import torch
 
 from ep_plugin.bench.models import Model
+from ep_plugin.bench.preview import kernels_of
 from ep_plugin.bench.world import World
+from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
+from ep_plugin.planning.experts import Kernels
 from ep_plugin.transports import Connection, Shape, connect
 from ep_plugin.transports.connect import Replan
 
 
 def shape_of(model: Model, capacity: int) -> Shape:
-    return Shape(model.hidden, model.topk, model.num_experts, capacity, torch.bfloat16)
+    return Shape(model.hidden, model.topk, model.num_experts, capacity, getattr(torch, model.dtype))
+
+
+def kernels_on(world: World, model: Model, options: Options) -> Kernels:
+    return kernels_of(model, options, describe(world.device))
 
 
 def connect_rank(
@@ -31,6 +38,6 @@ def connect_rank(
         ranks if ranks.size > 1 else None,
         [expert for expert, owner in enumerate(owners) if owner == ranks.rank],
         world.deadline,
-        model.fp8_experts,
+        kernels_on(world, model, options).takes_fp8,
         replan,
     )

@@ -1,13 +1,20 @@
-"""The shape of a model's routed layer, from a preset or from its config.json."""
+"""A model's routed layer, from a preset or from its config.json, read as vLLM reads that."""
 
-import codecs
+import json
+import re
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
 
 import msgspec
+from msgspec.structs import replace
 
 from ep_plugin.bench.errors import InputError
-from ep_plugin.options import Positive
+from ep_plugin.planning.experts import Weights
+from ep_plugin.text import printable
+
+MAX_BYTES = 16 << 20
+
+Size = Annotated[int, msgspec.Meta(gt=0, le=1 << 20)]
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -16,11 +23,30 @@ class Model(msgspec.Struct, frozen=True):
     num_experts: int
     topk: int
     intermediate: int
-    fp8_experts: bool = False  # they quantize their input, so `wire: auto` may be FP8
+    fp8_experts: bool = False  # in blocks of 128 x 128
     groups: int = 1  # a token's experts lie in its best `topk_groups` of these
     topk_groups: int = 1
     group_scored_by: int = 2  # the sum of so many best experts ranks a group: V2's is 1
     mxfp4_experts: bool = False
+    dtype: str = "bfloat16"  # of the activations
+    gguf_format: str | None = None
+    unsupported: str | None = None  # what the experts need, and the plugin's kernels lack
+
+    @property
+    def weights(self) -> Weights:
+        own = "fp8_block" if self.fp8_experts else "mxfp4" if self.mxfp4_experts else "dense"
+        sizes = (self.hidden, self.intermediate)
+        return Weights(self.gguf_format or own, *sizes, self.dtype, self.unsupported)
+
+    def with_format(self, format: str) -> Self:
+        """In one of the plugin's formats, as a profile names it."""
+        return replace(
+            self,
+            fp8_experts=format == "fp8_block",
+            mxfp4_experts=format == "mxfp4",
+            gguf_format=None if format in ("dense", "fp8_block", "mxfp4") else format,
+            unsupported=None,
+        )
 
     def check_ranks(self, num_ranks: int) -> None:
         if num_ranks > self.num_experts:
@@ -40,18 +66,49 @@ PRESETS = {
     )
 }
 
+_MEND = (
+    f"Give a preset ({', '.join(PRESETS)}), an MoE model's folder with a config.json, or its name "
+    "on Hugging Face."
+)
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
+# For each of DeepSeek's names, those that models use, in the order in which vLLM tries them.
+_SPELLINGS = {
+    "n_routed_experts": ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts"),
+    "num_experts_per_tok": (
+        *("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk"),
+        *("moe_top_k", "moe_k", "top_k"),
+    ),
+    "moe_intermediate_size": ("moe_intermediate_size", "intermediate_size"),
+}
+
+
+class _Quantization(msgspec.Struct):
+    quant_method: str = "of no named method"
+    activation_scheme: str | None = None
+    weight_block_size: list[int] | None = None
+
+    def unsupported(self) -> str | None:
+        if self.quant_method.lower() not in ("fp8", "deepseek_v4_fp8"):
+            return printable(f"quantization {self.quant_method}")
+        # A real checkpoint names its scheme, and has one scale for a tensor if it names no block.
+        block = self.weight_block_size or (None if self.activation_scheme else [128, 128])
+        return None if block == [128, 128] else f"FP8 with weight_block_size {block}"
+
 
 class _Config(msgspec.Struct):
-    hidden_size: Positive
-    n_routed_experts: Positive
-    num_experts_per_tok: Positive
-    moe_intermediate_size: Positive
-    quantization_config: dict[str, Any] | None = None
+    hidden_size: Size
+    n_routed_experts: Size
+    num_experts_per_tok: Size
+    moe_intermediate_size: Size
+    dtype: str | None = None
+    hidden_act: str = "silu"
+    quantization_config: _Quantization | None = None
     expert_dtype: str | None = None  # V4 keeps FP4 experts in an FP8 checkpoint
     model_type: str | None = None
     topk_method: str | None = None
-    n_group: Positive | None = None
-    topk_group: Positive | None = None
+    n_group: Size | None = None
+    topk_group: Size | None = None
 
     def __post_init__(self) -> None:
         if self.num_experts_per_tok > self.n_routed_experts:
@@ -74,32 +131,105 @@ class _Config(msgspec.Struct):
         return self.n_group or 1, self.topk_group or 1
 
 
-def find_model(name: str) -> Model:
-    if name in PRESETS:
-        return PRESETS[name]
-    mend = f"Give a preset ({', '.join(PRESETS)}), or a DeepSeek model's folder with a config.json."
-    path = Path(name) if Path(name).name == "config.json" else Path(name, "config.json")
-    try:
-        config = msgspec.json.decode(path.read_bytes().removeprefix(codecs.BOM_UTF8), type=_Config)
-    except OSError as error:
-        raise InputError(
-            f"--model {name} is no preset, and {path} cannot be read ({error.strerror}). {mend}"
-        ) from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise InputError(f"{path} describes no MoE layer: {error}. {mend}") from None
-    method = (config.quantization_config or {}).get("quant_method")
-    groups, topk_groups = config.groups()
-    fp8 = method in ("fp8", "deepseek_v4_fp8")
+def find_model(name: str, dtype: str = "auto") -> Model:
+    """`dtype` is vLLM's option of that name."""
+    model = PRESETS.get(name) or _read_model(name)
+    return model if dtype == "auto" else replace(model, dtype=dtype)
+
+
+def _read_model(name: str) -> Model:
+    path = _config_path(name)
+    config = _read_config(name, path)
+    quantization = config.quantization_config
+    foreign = quantization.unsupported() if quantization else None
+    is_silu = config.hidden_act.lower() in ("silu", "swish")
+    activation = None if is_silu else f"activation {config.hidden_act!r}"
     stored = config.expert_dtype or ("fp4" if config.model_type == "deepseek_v4" else "fp8")
+    in_blocks = quantization is not None and foreign is None
+    groups, topk_groups = config.groups()
+    half = config.dtype in ("float16", "half") if config.dtype else _stores_only_fp16(path.parent)
     return Model(
         name,
         config.hidden_size,
         config.n_routed_experts,
         config.num_experts_per_tok,
         config.moe_intermediate_size,
-        fp8_experts=fp8 and stored != "fp4",
+        fp8_experts=in_blocks and stored != "fp4",
         groups=groups,
         topk_groups=topk_groups,
         group_scored_by=1 if config.topk_method == "group_limited_greedy" else 2,
-        mxfp4_experts=fp8 and stored == "fp4",
+        mxfp4_experts=in_blocks and stored == "fp4",
+        dtype="float16" if half else "bfloat16",  # which vLLM also takes in place of float32
+        unsupported=foreign or activation,
     )
+
+
+def _config_path(name: str) -> Path:
+    """A folder wins over a model on the hub, as it does in vLLM."""
+    path = Path(name).expanduser()
+    if path.name == "config.json":
+        return path
+    if path.exists() or not _HUB_NAME.fullmatch(name):
+        return path / "config.json"
+    try:
+        from huggingface_hub import hf_hub_download
+
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:  # its errors and its HTTP client's have no common class
+        cause = printable(str(error).strip().partition("\n")[0])
+        raise InputError(
+            f"--model {name} is no preset and no folder, and its config.json cannot be had from "
+            f"Hugging Face ({type(error).__name__}: {cause}). {_MEND}"
+        ) from None
+
+
+def _read_config(name: str, path: Path) -> _Config:
+    try:
+        if not path.is_file() and path.exists():
+            raise OSError(0, "it is not a regular file")
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(
+            f"--model {name} is no preset, and {path} cannot be read ({error.strerror}). {_MEND}"
+        ) from None
+    try:
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"it is over {MAX_BYTES >> 20} MB")
+        # Not msgspec's parser, because transformers writes Infinity.
+        return msgspec.convert(_flatten(msgspec.convert(json.loads(data), dict)), _Config)
+    except json.JSONDecodeError as error:
+        cause = f"it is truncated or not JSON ({error})"
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        cause = printable(str(error))
+    raise InputError(f"{path} describes no MoE layer: {cause}. {_MEND}")
+
+
+def _flatten(root: dict[str, Any]) -> dict[str, Any]:
+    """The language model's fields under DeepSeek's names. Type and quantization are the root's
+    first."""
+    text = next((root[name] for name in _TEXT_CONFIGS if isinstance(root.get(name), dict)), root)
+    fields = {name: value for name, value in text.items() if value is not None}
+    for ours, names in _SPELLINGS.items():
+        if values := [fields[name] for name in names if name in fields]:
+            value = values[0]  # or a list, by layer or by modality
+            fields[ours] = value[0] if isinstance(value, list) and value else value
+    for ours, other in (("dtype", "torch_dtype"), ("quantization_config", "compression_config")):
+        values = [config.get(name) for config in (root, text) for name in (ours, other)]
+        fields[ours] = next(filter(None, values), None)
+    return fields
+
+
+def _stores_only_fp16(folder: Path) -> bool:
+    """Where the config names no type, vLLM takes that of the weights."""
+    types = set()
+    for path in folder.glob("*.safetensors"):
+        try:
+            with path.open("rb") as file:
+                header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), 1 << 27)))
+            types |= {tensor.get("dtype") for tensor in header.values()}
+        except (OSError, ValueError, AttributeError):
+            raise InputError(
+                f"{path} cannot be read, and config.json names no `dtype`. Add that to it."
+            ) from None
+    return types & {"F16", "BF16", "F32"} == {"F16"}

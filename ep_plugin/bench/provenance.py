@@ -10,6 +10,7 @@ import torch
 from ep_plugin.bench.crew import Crew
 from ep_plugin.ops.device import describe
 from ep_plugin.tuning import environment
+from ep_plugin.tuning.gpus import is_nameless
 from ep_plugin.tuning.profile import Provenance
 from ep_plugin.version import installed_version, version_of
 
@@ -23,9 +24,10 @@ _DRIVERS = (
 
 def provenance_of(crew: Crew, transport: str) -> Provenance:
     device, workload = crew.world.device, crew.setup.workload
+    gpu, experts = describe(device), crew.world.options.experts
     return Provenance(
         date=datetime.now(UTC).date().isoformat(),
-        gpu=describe(device).name,
+        gpu=gpu.names[0] if is_nameless(gpu.name) else gpu.name,
         fabric=_fabric(crew, transport),
         nic=environment.nic() if crew.world.topology.num_hosts > 1 else None,
         driver=_driver() if device.type == "cuda" else None,
@@ -39,6 +41,7 @@ def provenance_of(crew: Crew, transport: str) -> Provenance:
         seeds=(workload.seed,),
         routing=workload.identity(),
         mode=crew.setup.method.mode,
+        experts=None if experts == "auto" else experts,
     )
 
 

@@ -29,6 +29,7 @@ class Setup(msgspec.Struct, frozen=True):
         workload = self.workload
         shape = msgspec.structs.asdict(workload.model)
         del shape["name"]  # a path, which may differ between hosts
+        del shape["dtype"], shape["gguf_format"], shape["unsupported"]  # the wire stands for them
         return {
             "--model": shape,
             "--routing": workload.identity(),

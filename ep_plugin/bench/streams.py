@@ -11,15 +11,19 @@ from functools import cache
 from typing import TypeVar
 
 import torch
+from msgspec.structs import replace
 
+from ep_plugin.bench.models import Model
 from ep_plugin.bench.routings import place_experts
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
+from ep_plugin.planning import Layer, Site, Topology, plan
 from ep_plugin.transports import Deadline, Shape
-from ep_plugin.transports.connect import Replan, make_keys, make_plans
+from ep_plugin.transports.connect import Replan, layer_of, on_the_wire
 from ep_plugin.transports.peer import PeerTransport
-from ep_plugin.transports.topology import Topology
-from ep_plugin.tuning import Key
+from ep_plugin.transports.selection import select_profile
+from ep_plugin.tuning import Tier
+from ep_plugin.tuning.gpus import Gpu
 
 T = TypeVar("T")
 
@@ -31,7 +35,7 @@ class StreamRanks:
     transports: list[PeerTransport]
     streams: list[torch.cuda.Stream]
     owners: list[int]
-    keys: tuple[Key, ...]
+    tiers: tuple[Tier, ...]
 
     def capture(self, work: Callable[[int], T]) -> tuple[list[T], Callable[[], None]]:
         """Each rank's work(rank), and a function that replays it on all of them."""
@@ -48,16 +52,31 @@ class StreamRanks:
         return results, replay
 
 
+def takes_peer(model: Model, capacity: int, size: int, options: Options) -> bool:
+    """Whether a load of that many ranks on one GPU would. That does not depend on the GPU."""
+    layer = Layer(model.hidden, model.topk, model.num_experts, capacity, model.dtype)
+    site = _one_gpu(Gpu("", "unknown"), size)
+    return (
+        options.transport in ("auto", "peer") and plan(layer, Options(), site).transport == "peer"
+    )
+
+
+def _one_gpu(gpu: Gpu, size: int) -> Site:
+    return Site([gpu], Topology(("here",) * size, ("one",) * size))
+
+
 @contextmanager
 def stream_ranks(
-    shape: Shape, size: int, options: Options, replan: Replan = tuple
+    shape: Shape, size: int, options: Options, replan: Replan = tuple, takes_fp8: bool = False
 ) -> Iterator[StreamRanks]:
-    """With linear placement, and the settings that a load would resolve."""
+    """With linear placement, and the plan of a load. A `shape` that has an encoding keeps it."""
     device = torch.device("cuda", torch.cuda.current_device())
     owners = place_experts(shape.num_experts, size, "linear")
-    gpu, topology = describe(device), Topology(("here",) * size, ("one",) * size)
-    keys = make_keys(options, "peer", shape, gpu, topology, owners)
-    plans = replan(make_plans(options, keys, gpu))
+    gpu, layer = describe(device), layer_of(shape, takes_fp8, owners)
+    options = replace(options, transport="peer", wire="fp8" if shape.fp8 else options.wire)
+    planned = plan(layer, options, _one_gpu(gpu, size), select_profile(options, None))
+    shape = shape if shape.fp8 else on_the_wire(shape, planned, gpu)
+    plans = replan(planned.launches)
     deadline = Deadline(options.timeout_s, options.timeout_s, lambda: True)
     transports = [
         PeerTransport(shape, rank, size, owners, plans, deadline, device, ranks_per_gpu=size)
@@ -66,7 +85,7 @@ def stream_ranks(
     for transport in transports:
         transport.link([other.addresses for other in transports])
     torch.cuda.synchronize()  # the other streams do not wait for the one that filled the buffers
-    yield StreamRanks(transports, streams_for(size), owners, keys)
+    yield StreamRanks(transports, streams_for(size), owners, planned.tiers)
     for transport in transports:
         transport.close()
 

@@ -25,6 +25,7 @@ def dispatch(
     transport: flags.Transport = "auto",
     wire: flags.Wire = "auto",
     family: flags.Family = "auto",
+    dtype: flags.Dtype = "auto",
     device: flags.Device = "auto",
     capacity: flags.Capacity = None,
     routing: flags.Routing = "uniform",
@@ -34,7 +35,7 @@ def dispatch(
     rounds: flags.Rounds = 30,
     profile: flags.Profile = None,
     geometry: flags.Geometry = None,
-    ll_max_tokens: flags.LlMaxTokens = DEFAULTS.ll_max_tokens,
+    ll_max_tokens: flags.LlMaxTokens = None,
     timeout: flags.Timeout = DEFAULTS.timeout_s,
     startup_timeout: flags.StartupTimeout = flags.STARTUP_TIMEOUT_S,
     allow_untested: flags.AllowUntested = False,
@@ -48,7 +49,7 @@ def dispatch(
         allow_untested=allow_untested,
     )  # fmt: skip
     setup, num_gpus = set_up(
-        options, model=find_model(model), ranks=ranks, device=device, counts=counts,
+        options, model=find_model(model, dtype), ranks=ranks, device=device, counts=counts,
         capacity=capacity or max(counts), routing=routing, seed=seed, mode=mode, warmup=warmup,
         rounds=rounds,
     )  # fmt: skip

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from ep_plugin.bench.experts.formats import default_format, read_format
+from ep_plugin.bench.experts.formats import IN_PROFILES, default_format, read_format
 from ep_plugin.bench.models import find_model
 from ep_plugin.bench.torchrun import is_first
 from ep_plugin.cli import flags
@@ -42,11 +42,12 @@ def metrics(
     as_json: flags.Json = False,
 ) -> None:
     """Time whole layers with metrics on and off, and a scrape of eight ranks."""
-    counts, shape = parse_tokens(tokens), find_model(model)
+    counts, shape = parse_tokens(tokens), find_model(model, "bfloat16")
     format = read_format(format or default_format(shape), shape)
+    shape = shape.with_format(IN_PROFILES.get(format, format))
     options = parse_options(
-        None, transport=transport, timeout_s=timeout, startup_timeout_s=startup_timeout,
-        allow_untested=allow_untested,
+        None, transport=transport, experts="plugin", timeout_s=timeout,
+        startup_timeout_s=startup_timeout, allow_untested=allow_untested,
     )  # fmt: skip
     setup, num_gpus = set_up(
         options, model=shape, ranks=ranks, device=device, counts=counts, capacity=max(counts),

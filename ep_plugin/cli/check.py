@@ -23,7 +23,7 @@ from ep_plugin.cli.arguments import (
 )
 from ep_plugin.cli.flags import DEFAULTS
 from ep_plugin.cli.output import print_document, print_error, showing_progress
-from ep_plugin.options import Options
+from ep_plugin.options import LL_MAX_TOKENS, Options
 
 
 def check(
@@ -32,6 +32,7 @@ def check(
     transport: flags.Transport = "auto",
     wire: flags.Wire = "auto",
     family: flags.Family = "auto",
+    dtype: flags.Dtype = "auto",
     device: flags.Device = "auto",
     tokens: Annotated[
         str | None,
@@ -43,7 +44,7 @@ def check(
     placement: Annotated[
         Literal["linear", "round-robin"], Option(help="Of the experts on the ranks.")
     ] = "linear",
-    ll_max_tokens: flags.LlMaxTokens = DEFAULTS.ll_max_tokens,
+    ll_max_tokens: flags.LlMaxTokens = None,
     profile: flags.Profile = None,
     geometry: flags.Geometry = None,
     timeout: flags.Timeout = DEFAULTS.timeout_s,
@@ -52,7 +53,7 @@ def check(
     as_json: flags.Json = False,
 ) -> None:
     """Check that a transport delivers every token bit for bit, and returns it to its sender."""
-    shape, num_ranks = find_model(model), given_ranks(ranks)
+    shape, num_ranks = find_model(model, dtype), given_ranks(ranks)
     counts = None if tokens is None else parse_tokens(tokens)
     options = parse_options(
         geometry,
@@ -95,7 +96,8 @@ def default_tokens(options: Options, capacity: int | None, on_gpus: bool) -> tup
     """A given capacity is filled. No transport has families on a CPU."""
     counts = {1, 7, 65}
     if on_gpus:
-        counts |= {options.ll_max_tokens, options.ll_max_tokens + 1, 2048}
+        switch = options.ll_max_tokens or LL_MAX_TOKENS
+        counts |= {switch, switch + 1, 2048}
     if capacity:
         counts = {count for count in counts if count < capacity} | {capacity}
     return tuple(sorted(counts))

@@ -33,14 +33,16 @@ def compare(
     transport: flags.Transport = "auto",
     wire: flags.Wire = "auto",
     family: flags.Family = "auto",
+    dtype: flags.Dtype = "auto",
     device: flags.Device = "auto",
+    experts: flags.Experts = "auto",
     geometry: flags.ReferenceGeometry = None,
     routing: flags.Routing = "uniform",
     seed: flags.Seed = 0,
     mode: flags.Mode = "auto",
     warmup: flags.Warmup = 20,
     rounds: flags.Rounds = 30,
-    ll_max_tokens: flags.LlMaxTokens = DEFAULTS.ll_max_tokens,
+    ll_max_tokens: flags.LlMaxTokens = None,
     timeout: flags.Timeout = DEFAULTS.timeout_s,
     startup_timeout: flags.StartupTimeout = flags.STARTUP_TIMEOUT_S,
     allow_untested: flags.AllowUntested = False,
@@ -58,10 +60,11 @@ def compare(
         raise InputError("--candidate has a list. Give single values, or use `tune --grid`.")
     options = parse_options(
         geometry, transport=transport, wire=wire, family=family, ll_max_tokens=ll_max_tokens,
-        timeout_s=timeout, startup_timeout_s=startup_timeout, allow_untested=allow_untested,
+        experts=experts, timeout_s=timeout, startup_timeout_s=startup_timeout,
+        allow_untested=allow_untested,
     )  # fmt: skip
     setup, num_gpus = set_up(
-        options, model=find_model(model), ranks=ranks, device=device, counts=counts,
+        options, model=find_model(model, dtype), ranks=ranks, device=device, counts=counts,
         capacity=capacity or max(counts), routing=routing, seed=seed, mode=mode, warmup=warmup,
         rounds=rounds,
     )  # fmt: skip

@@ -6,12 +6,14 @@ from typer import Option
 
 from ep_plugin.bench.models import PRESETS
 from ep_plugin.health.timeouts import COMMAND_STARTUP_S
-from ep_plugin.options import Options
+from ep_plugin.options import LL_MAX_TOKENS, Options
 
 DEFAULTS = Options()
 STARTUP_TIMEOUT_S = COMMAND_STARTUP_S
 
-Model = Annotated[str, Option(help=f"A preset ({', '.join(PRESETS)}), or a model's folder.")]
+Model = Annotated[
+    str, Option(help=f"A preset ({', '.join(PRESETS)}), a model's folder, or its hub name.")
+]
 Ranks = Annotated[
     int | None,
     Option(help="Ranks to start here.", show_default="torchrun's, or one per GPU and 2 at least"),
@@ -37,7 +39,16 @@ Mode = Annotated[
 ]
 Warmup = Annotated[int, Option(min=1, max=200, help="Untimed rounds before each run.")]
 Rounds = Annotated[int, Option(min=1, max=10_000, help="Timed rounds of each run.")]
-LlMaxTokens = Annotated[int, Option(min=1, help="Where --family auto switches.")]
+LlMaxTokens = Annotated[
+    int | None,
+    Option(
+        min=1, help="Where --family auto switches.", show_default=f"{LL_MAX_TOKENS}, or a profile's"
+    ),
+]
+Experts = Annotated[Literal["auto", "plugin", "engine"], Option(help="As when serving.")]
+_DTYPE = "Of the activations, as vLLM's --dtype."
+Dtype = Annotated[Literal["auto", "bfloat16", "float16"], Option(help=_DTYPE)]
+AnyDtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], Option(help=_DTYPE)]
 Geometry = Annotated[str | None, Option(help='As when serving: {"dispatch": {"blocks": 32}}.')]
 ReferenceGeometry = Annotated[
     str | None, Option(help="The geometry option that you serve with, which is then the reference.")

@@ -14,12 +14,15 @@ from ep_plugin.bench.models import find_model
 from ep_plugin.cli import flags
 from ep_plugin.cli.output import print_document
 from ep_plugin.cli.profiles_input import Named, RequireProfile, as_input_error, one_profile
-from ep_plugin.options import KEY
-from ep_plugin.tuning import Key, Profile
+from ep_plugin.options import KEY, Options
+from ep_plugin.planning.experts import why_engine
+from ep_plugin.text import printable
+from ep_plugin.tuning import Key, Profile, make_tiers
 from ep_plugin.tuning.files import load_profile, profile_path, shipped_profiles
-from ep_plugin.tuning.gpus import canonical_gpu
-from ep_plugin.tuning.matching import canonical
+from ep_plugin.tuning.gpus import canonical_gpu, known_card
+from ep_plugin.tuning.matching import canonical, match
 from ep_plugin.tuning.profile import Entry
+from ep_plugin.tuning.validation import GGUF
 
 _DTYPES = {"fp16": "float16", "fp32": "float32"}
 
@@ -32,6 +35,7 @@ class Load(NamedTuple):
 
     entry: Entry
     ll_max_tokens: int | None = None
+    by_default: bool = False  # whether it matches with neither `family` nor `ll_max_tokens`
 
     def traits(self) -> dict[str, object]:
         """By the flag that chooses it."""
@@ -68,6 +72,10 @@ def export(
         Option(help="Chooses among entries.", show_default="auto, where both are there"),
     ] = None,
     ll_max_tokens: Count = None,
+    experts: Annotated[
+        Literal["auto", "plugin", "engine"] | None,
+        Option(help="As when serving.", show_default="as it was tuned"),
+    ] = None,
     require_profile: RequireProfile = False,
     style: Annotated[
         Literal["flags", "yaml"], Option("--format", help="yaml is for `vllm serve --config`.")
@@ -89,9 +97,10 @@ def export(
         "--family": family,
         "--ll-max-tokens": ll_max_tokens,
     }
-    load = _choose(loaded.name, list(_loads(_for_model(loaded, model))), wanted)
+    load = _choose(loaded, list(_loads(_for_model(loaded, model))), wanted)
     place = name if name in shipped_profiles() else str(profile_path(name))
-    config = _config(load, place, require_profile)
+    experts = experts or loaded.provenance.experts or "auto"
+    config = _config(load, place, experts, require_profile)
 
     arguments, lines = [], []
     for setting, value in config.items():
@@ -102,8 +111,8 @@ def export(
         print_document({"arguments": arguments, "config": config})
     else:
         print("\n".join(lines) if style == "yaml" else shlex.join(arguments))
-    for note in _notes(load.entry):
-        print(note, file=sys.stderr)
+    for note in _notes(load.entry, Options(experts=experts)):
+        print(printable(note), file=sys.stderr)
 
 
 def _for_model(profile: Profile, name: str | None) -> list[Entry]:
@@ -136,7 +145,8 @@ def _loads(entries: list[Entry]) -> Iterator[Load]:
             yield from (Load(entry, ll) for ll in below if ll < entry.key.capacity)
 
 
-def _choose(name: str, loads: list[Load], wanted: dict[str, object]) -> Load:
+def _choose(profile: Profile, loads: list[Load], wanted: dict[str, object]) -> Load:
+    name = profile.name
     given: list[str] = []
     for flag, value in wanted.items():
         if value is None:
@@ -155,11 +165,17 @@ def _choose(name: str, loads: list[Load], wanted: dict[str, object]) -> Load:
     # Entries that were tuned together are served together.
     paired = {
         key
-        for entry, ll in loads
+        for entry, ll, _ in loads
         if ll
         for key in (entry.key, replace(entry.key, family="ll", capacity=ll))
     }
     best = [load for load in loads if load.ll_max_tokens or load.entry.key not in paired]
+    keys = {replace(canonical(load.entry.key), family="ll") for load in best}
+    left_open = wanted["--family"] in (None, "auto") and wanted["--ll-max-tokens"] is None
+    if len(keys) == 1 and left_open:
+        tiers = make_tiers(Options(), best[0].entry.key, profile)
+        if all(match(tier.key, profile).entry for tier in tiers):
+            return Load(best[0].entry, by_default=True)
     if len(best) == 1:
         return best[0]
     traits = [load.traits() for load in loads]
@@ -172,10 +188,10 @@ def _choose(name: str, loads: list[Load], wanted: dict[str, object]) -> Load:
 
 
 def _list(values: Iterable[object]) -> str:
-    return ", ".join(str(value) for value in dict.fromkeys(values) if value is not None)
+    return printable(", ".join(str(value) for value in dict.fromkeys(values) if value is not None))
 
 
-def _config(load: Load, place: str, require_profile: bool) -> dict[str, object]:
+def _config(load: Load, place: str, experts: str, require_profile: bool) -> dict[str, object]:
     key = load.entry.key
     options: dict[str, object] = {"profile": place, "transport": key.transport}
     config: dict[str, object] = {"max-num-batched-tokens": key.capacity}
@@ -187,17 +203,26 @@ def _config(load: Load, place: str, require_profile: bool) -> dict[str, object]:
         config |= {"data-parallel-size": key.ranks, "enable-expert-parallel": True}
     if (on_a_host := key.gpus_per_node * key.ranks_per_gpu) < key.ranks:
         config["data-parallel-size-local"] = on_a_host
-    options |= (
-        {"ll_max_tokens": load.ll_max_tokens} if load.ll_max_tokens else {"family": key.family}
-    )
+    if load.ll_max_tokens:
+        options["ll_max_tokens"] = load.ll_max_tokens
+    elif not load.by_default:
+        options["family"] = key.family
+    if experts != "auto":
+        options["experts"] = experts
     if require_profile:
         options["require_profile"] = True
     return config | {"additional-config": {KEY: options}}
 
 
-def _notes(entry: Entry) -> Iterator[str]:
+def _notes(entry: Entry, options: Options) -> Iterator[str]:
     key = entry.key
     yield f"For {entry.model} on {key.gpu}."
+    card = known_card(key.gpu)
+    on_rocm = card.arch.startswith("gfx") if card else key.gpu.startswith("AMD")
+    formats = [e.format for e in entry.experts if any(r.tiles for r in e.ranges)]
+    has_tiles = any(not format.startswith(GGUF) for format in formats)
+    if has_tiles and (reason := why_engine(options, on_rocm, None)):
+        yield f"Its tiles go unused, as vLLM's experts run ({reason}). --experts plugin uses them."
     if key.gpu == "cpu":
         yield "vLLM's CPU build sets the capacity itself: to --max-model-len, and 2048 at least."
     if key.ranks_per_gpu > 1:

@@ -1,40 +1,44 @@
-"""`ep-plugin profiles resolve`: what a load would choose, by the functions that it calls."""
+"""`ep-plugin profiles resolve`: what a load would choose, by the function that it calls."""
 
-from typing import Annotated, Literal
+import re
+from typing import Annotated
 
 from msgspec.structs import asdict, astuple, replace
 from typer import Option
 
 from ep_plugin.bench.errors import InputError
-from ep_plugin.bench.experts.formats import IN_PROFILES, default_format
+from ep_plugin.bench.experts.formats import IN_PROFILES
 from ep_plugin.bench.models import Model, find_model
+from ep_plugin.bench.preview import preview, topology_of
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import check_counts, check_ranks, parse_options
-from ep_plugin.cli.flags import DEFAULTS
 from ep_plugin.cli.output import print_document
 from ep_plugin.cli.profiles_input import RequireProfile, as_input_error
 from ep_plugin.cli.profiles_show import show_tiles
-from ep_plugin.options import Geometry, Options
-from ep_plugin.tuning import Bucket, Key, Launch, Plan, family_capacities, resolve_plans
+from ep_plugin.planning import LoadPlan, Site, Topology
+from ep_plugin.text import printable
+from ep_plugin.tuning import Bucket, Launch, Plan
 from ep_plugin.tuning.choice import Choice, ExpertKey, choose
 from ep_plugin.tuning.files import load_profile
-from ep_plugin.tuning.gpus import canonical_gpu, known_compute_units
+from ep_plugin.tuning.gpus import INSTINCT, Gpu, is_nameless, known_card
 from ep_plugin.tuning.limits import why_mori_cannot
-from ep_plugin.tuning.plans import first_bounds, show_bucket, show_launch
+from ep_plugin.tuning.plans import show_bucket, show_launch
 from ep_plugin.tuning.validation import FORMATS
 
 ASSUMED_COMPUTE_UNITS = 80
 USUAL_GPUS_PER_NODE = 8
 
-_WIRES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_ARCH = re.compile(r"gfx[0-9a-f]+|sm_\d{2,3}")
 _NO_LAUNCH = Bucket(Launch(), Launch())
 
 
 def resolve(
-    gpu: Annotated[str, Option(help="Such as MI308X, or as torch names it; or cpu.")],
+    gpu: Annotated[str, Option(help="Such as MI308X, or as `ep-plugin doctor` names it; or cpu.")],
     ranks: Annotated[int, Option(min=1, help="That exchange tokens, on all hosts.")],
     model: flags.Model,
-    capacity: Annotated[int, Option(min=1, help="--max-num-batched-tokens, divided by TP.")],
+    capacity: Annotated[
+        int, Option(min=1, max=2**31 - 1, help="--max-num-batched-tokens, divided by TP.")
+    ],
     profile: flags.Profile = None,
     transport: flags.Transport = "auto",
     gpus_per_node: Annotated[
@@ -47,15 +51,17 @@ def resolve(
     compute_units: Annotated[
         int | None, Option(min=1, help="CUs or SMs of a GPU.", show_default="by --gpu")
     ] = None,
+    arch: Annotated[
+        str | None, Option(help="Such as gfx942 or sm_90.", show_default="by --gpu")
+    ] = None,
     wire: flags.Wire = "auto",
     family: flags.Family = "auto",
-    ll_max_tokens: flags.LlMaxTokens = DEFAULTS.ll_max_tokens,
+    ll_max_tokens: flags.LlMaxTokens = None,
+    experts: flags.Experts = "auto",
     tokens: Annotated[
         int | None, Option(min=1, help="Of the step to report.", show_default="the capacity")
     ] = None,
-    dtype: Annotated[
-        Literal["bfloat16", "float16", "float32"], Option(help="Of the activations.")
-    ] = "bfloat16",
+    dtype: flags.AnyDtype = "auto",
     weight_format: Annotated[
         str | None,
         Option("--format", help="Of the experts, such as q4_k+q8_0.", show_default="the model's"),
@@ -64,51 +70,47 @@ def resolve(
     require_profile: RequireProfile = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Preview the launch settings and tiles that a load would get. It needs no GPU."""
-    shape, tokens = find_model(model), tokens or capacity
+    """Preview the transport, launch settings and tiles that a load would get. It needs no GPU."""
+    shape, tokens = _in_format(find_model(model, dtype), weight_format), tokens or capacity
     options = parse_options(
-        geometry,
-        family=family,
-        ll_max_tokens=ll_max_tokens,
-        profile=profile,
-        require_profile=require_profile,
-    )
+        geometry, transport=transport, wire=wire, family=family, ll_max_tokens=ll_max_tokens,
+        experts=experts, profile=profile, require_profile=require_profile,
+    )  # fmt: skip
     check_counts((tokens,), capacity)
     check_ranks(ranks, shape, transport)
-    name, gpus_per_node, ranks_per_gpu = _place(gpu, transport, ranks, gpus_per_node, ranks_per_gpu)
-    _check_geometry(options, name)
-    experts = _experts(shape, weight_format)
-    held, payload = -(-shape.num_experts // ranks), _wire(wire, dtype, name, experts)
-    keys = [
-        Key(gpu, name, ranks, gpus_per_node, shape.hidden, shape.topk, held, payload, kernels, most,
-            ranks_per_gpu)
-        for kernels, most in family_capacities(options, capacity).items()
-    ]  # fmt: skip
-
-    notes = [f"assumed that auto takes {name}"] if transport == "auto" else []
-    compute_units = compute_units or known_compute_units(gpu)
-    if compute_units is None:
-        compute_units = ASSUMED_COMPUTE_UNITS
-        notes += [f"assumed {compute_units} compute units for {gpu} (--compute-units)"]
+    device, notes = _read_gpu(gpu, arch, compute_units)
+    topology = _read_topology(device, ranks, gpus_per_node, ranks_per_gpu, transport == "peer")
     with as_input_error():
         loaded = None if profile is None else load_profile(profile)
-        launches = name in ("peer", "mori")
-        plans = resolve_plans(options, keys, loaded, compute_units) if launches else ()
-        choices = choose(options, keys, plans, loaded, experts)
+        kernels, planned = preview(shape, capacity, options, Site([device], topology), loaded)
+        plans = planned.launches
+        layer = ExpertKey(shape.num_experts, shape.intermediate, shape.weights.format)
+        choices = choose(options, planned.tiers, plans, loaded, layer, kernels.no_tiles)
 
-    if name == "mori":
-        _check_for_mori(plans, compute_units)
-    index = next(i for i, key in enumerate(keys) if tokens <= key.capacity)
+    index = next(i for i, tier in enumerate(planned.tiers) if tokens <= tier.last)
     choice = choices[index]
     bucket = plans[index].resolved.settings.bucket(tokens) if plans else _NO_LAUNCH
-    values = [n for phase in (bucket.dispatch, bucket.combine) for n in astuple(phase)]
-    if name == "mori" and None in (*values, bucket.num_qp):
-        notes.append("what is not set is left to MORI's own table or default, at load")
+    if planned.transport == "mori":
+        _check_for_mori(plans, device.compute_units)
+        values = [n for phase in (bucket.dispatch, bucket.combine) for n in astuple(phase)]
+        if None in (*values, bucket.num_qp):
+            notes.append("what is not set is left to MORI's own table or default, at load")
+        if transport == "auto":
+            notes.append("auto takes mori only if each host has MORI and an RDMA device")
     if not as_json:
-        _print_preview(choices, plans, notes)
+        print(
+            f"transport={planned.transport} ({planned.reason}) wire={planned.wire} "
+            f"experts={kernels.owner} ({kernels.reason})"
+        )
+        _print_tiers(planned, choices, notes)
         return
     print_document(
         {
+            "transport": planned.transport,
+            "transport_reason": planned.reason,
+            "wire": planned.wire,
+            "experts": kernels.owner,
+            "experts_reason": kernels.reason,
             "source": plans[index].resolved.source_for(tokens) if plans else choice.source,
             "reason": "; ".join([choice.reason, *notes]),
             "num_qp": bucket.num_qp,
@@ -123,49 +125,60 @@ def resolve(
             "differing": choice.differing,
             "capacities": choice.capacities,
             "families": [
-                asdict(c) | {"buckets": plans[i].resolved.settings.buckets if plans else ()}
-                for i, c in enumerate(choices)
+                asdict(choices[i])
+                | {"min_tokens": tier.first, "max_tokens": tier.last}
+                | {"buckets": plans[i].resolved.settings.buckets if plans else ()}
+                for i, tier in enumerate(planned.tiers)
             ],
         }
     )
 
 
-def _place(
-    gpu: str, transport: str, ranks: int, gpus_per_node: int | None, ranks_per_gpu: int | None
-) -> tuple[str, int, int]:
-    """The transport, and the two counts as a load would find them."""
-    if not canonical_gpu(gpu):
-        raise InputError(f"--gpu {gpu!r} names no GPU. An example: --gpu MI308X")
+def _in_format(model: Model, weight_format: str | None) -> Model:
+    if weight_format is None:
+        return model
+    weight_format = IN_PROFILES.get(weight_format.lower(), weight_format.lower())
+    if not set(weight_format.split("+")) <= set(FORMATS):
+        raise InputError(f"--format {weight_format} is unknown. Use {', '.join(FORMATS)}.")
+    return model.with_format(weight_format)
+
+
+def _read_gpu(name: str, arch: str | None, units: int | None) -> tuple[Gpu, list[str]]:
+    """As a load would describe it, and what had to be assumed for that."""
+    if arch is not None and not _ARCH.fullmatch(arch):
+        raise InputError(f"--arch {arch!r} is no architecture. Examples: gfx942, sm_90.")
+    card, notes, shown = known_card(name), [], printable(name)
+    if counted := re.search(r"\b([1-9]\d{0,3}) CUs$", name):
+        units = units or int(counted[1])
+    if units is None and is_nameless(name):
+        raise InputError(
+            f"--gpu {name!r} names no GPU. Name the card, as in --gpu MI308X, or give "
+            "--compute-units and --arch."
+        )
+    if units is None and card is None:
+        notes.append(f"assumed {ASSUMED_COMPUTE_UNITS} compute units for {shown} (--compute-units)")
+    units = units or (card.compute_units if card else ASSUMED_COMPUTE_UNITS)
+
+    named = _ARCH.search(name)
+    arch = arch or (named[0] if named else card.arch if card else None)
+    if arch is None:
+        alike = [c.arch for c in INSTINCT if c.compute_units == units and is_nameless(name)]
+        on_rocm = re.match(r"amd|radeon|instinct|mi\d", name.strip(), re.IGNORECASE)
+        arch = alike[0] if alike else "gfx" if on_rocm else "unknown"
+        notes.append(f"assumed {arch if alike else 'no known architecture'} (--arch)")
+    return Gpu(name, arch, units), notes
+
+
+def _read_topology(
+    gpu: Gpu, ranks: int, gpus_per_node: int | None, ranks_per_gpu: int | None, one_host: bool
+) -> Topology | None:
     if ranks_per_gpu and ranks_per_gpu > ranks:
         raise InputError(f"--ranks-per-gpu {ranks_per_gpu} is over --ranks {ranks}. Lower it.")
     gpus = -(-ranks // (ranks_per_gpu or 1))
-    gpus_per_node = min(
-        gpus, gpus_per_node or (gpus if transport == "peer" else USUAL_GPUS_PER_NODE)
-    )
-    if transport == "peer":
-        if ranks_per_gpu and gpus_per_node < gpus:
-            raise InputError(
-                f"peer is for one host, and {gpus_per_node} GPU(s) with {ranks_per_gpu} rank(s) "
-                f"each do not hold {ranks}. Leave --ranks-per-gpu out."
-            )
-        ranks_per_gpu = ranks_per_gpu or -(-ranks // gpus_per_node)
-    elif transport == "auto":
-        card = canonical_gpu(gpu)
-        if ranks == 1:
-            transport = "local"
-        elif card != "cpu" and gpus_per_node == gpus:
-            transport = "peer"
-        else:
-            transport = "mori" if card.startswith("mi3") else "collective"
-    return transport, gpus_per_node, ranks_per_gpu or 1
-
-
-def _check_geometry(options: Options, transport: str) -> None:
-    given = options.geometry or Geometry()
-    if given != Geometry() and transport not in ("peer", "mori"):
-        raise InputError(f"--geometry is for peer and mori, not for {transport}. Leave it out.")
-    if transport == "peer" and given.needs_rdma:
-        raise InputError("num_qp and rdma_blocks are for mori, not for peer. Leave them out.")
+    gpus_per_node = min(gpus, gpus_per_node or (gpus if one_host else USUAL_GPUS_PER_NODE))
+    shares = one_host and ranks_per_gpu is None  # as far as the host's GPUs are too few
+    per_host = ranks if shares else gpus_per_node * (ranks_per_gpu or 1)
+    return topology_of(gpu, ranks, per_host, gpus_per_node)
 
 
 def _check_for_mori(plans: tuple[Plan, ...], compute_units: int) -> None:
@@ -182,28 +195,11 @@ def _check_for_mori(plans: tuple[Plan, ...], compute_units: int) -> None:
                     )
 
 
-def _experts(model: Model, weight_format: str | None) -> ExpertKey:
-    weight_format = (weight_format or default_format(model)).lower()
-    weight_format = IN_PROFILES.get(weight_format, weight_format)
-    if not set(weight_format.split("+")) <= set(FORMATS):
-        raise InputError(f"--format {weight_format} is unknown. Use {', '.join(FORMATS)}.")
-    return ExpertKey(model.num_experts, model.intermediate, weight_format)
-
-
-def _wire(wanted: str, dtype: str, transport: str, experts: ExpertKey) -> str:
-    if transport == "local":
-        return _WIRES[dtype]
-    if wanted == "bf16" and dtype != "bfloat16":
-        raise InputError(f"--wire bf16 would round {dtype} activations. Use --wire auto.")
-    fp8 = wanted == "fp8" or (wanted == "auto" and experts.format == "fp8_block")
-    return "fp8" if fp8 else _WIRES[dtype]
-
-
-def _print_preview(choices: tuple[Choice, ...], plans: tuple[Plan, ...], notes: list[str]) -> None:
-    firsts = first_bounds([choice.key for choice in choices])
-    for index, (choice, first) in enumerate(zip(choices, firsts, strict=True)):
+def _print_tiers(planned: LoadPlan, choices: tuple[Choice, ...], notes: list[str]) -> None:
+    plans = planned.launches
+    for index, (choice, tier) in enumerate(zip(choices, planned.tiers, strict=True)):
         print(choice)
-        spans = plans[index].resolved.settings.spans(first, choice.key.capacity) if plans else ()
+        spans = plans[index].resolved.settings.spans(tier.first, tier.last) if plans else ()
         for low, high, bucket in spans:
             left = replace(bucket, max_tokens=None) == _NO_LAUNCH
             shown = "left to MORI" if left else f"geometry={show_bucket(bucket)}"

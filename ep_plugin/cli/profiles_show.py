@@ -11,6 +11,7 @@ from typer import Argument, Option
 from ep_plugin.cli import flags
 from ep_plugin.cli.output import print_document
 from ep_plugin.cli.profiles_input import Named, as_input_error, one_profile
+from ep_plugin.text import printable
 from ep_plugin.tuning import Bucket, Key, Launch, Profile
 from ep_plugin.tuning.files import load_profile, profile_path, shipped_profiles
 from ep_plugin.tuning.plans import show_bucket
@@ -33,11 +34,13 @@ class Summary(msgspec.Struct):
 
     def __str__(self) -> str:
         credit = f"; measured by {self.measured_by}" if self.measured_by else ""
-        return (
-            f"{self.name}: {', '.join(self.models)} on {'; '.join(self.hardware)}\n"
-            f"  entries: {self.entries}; ranges: {self.accepted} accepted, {self.rejected} rejected"
-            f"{credit}\n  {self.path}"
+        ranges = f"{self.accepted} accepted, {self.rejected} rejected"
+        lines = (
+            f"{self.name}: {', '.join(self.models)} on {'; '.join(self.hardware)}",
+            f"  entries: {self.entries}; ranges: {ranges}{credit}",
+            f"  {self.path}",
         )
+        return "\n".join(map(printable, lines))
 
 
 def list_profiles(
@@ -75,11 +78,12 @@ def show(
 
     print(_summarize(loaded, name))
     if loaded.description:
-        print(f"\n{loaded.description}")
+        print("", *map(printable, loaded.description.split("\n")), sep="\n")
     print()
     for field, value in asdict(loaded.provenance).items():
         if value:
-            print(f"{field}: {', '.join(map(str, value)) if isinstance(value, tuple) else value}")
+            text = ", ".join(map(str, value)) if isinstance(value, tuple) else value
+            print(f"{field}: {printable(text)}")
     groups: dict[str, list[Sequence[object]]] = {}
     for entry in loaded.entries:
         key = entry.key
@@ -88,7 +92,7 @@ def show(
             _rows(entry)
         )
     for title, rows in groups.items():
-        print(f"\n{title}")
+        print(f"\n{printable(title)}")
         _print_columns([(*_TITLES, "settings"), *rows])
 
 

@@ -45,7 +45,6 @@ def set_up(
     from ep_plugin.bench import launcher, payload, streams
     from ep_plugin.bench.setup import Method, Setup
     from ep_plugin.bench.workload import Workload
-    from ep_plugin.tuning.limits import why_no_peer
 
     payload.check_fit(model.hidden, capacity)
     workload = Workload(model, routing, seed)
@@ -59,9 +58,8 @@ def set_up(
     num_ranks = num_ranks or default_ranks(model, options.transport, num_gpus)
 
     # Processes on one GPU would take turns, and wait milliseconds for each other.
-    sizes = (model.topk, capacity, model.hidden, 2)
-    on_peer = options.transport in ("auto", "peer") and not why_no_peer(num_ranks, *sizes)
-    as_streams = on_peer and num_gpus == 1 < num_ranks and not under_torchrun()
+    on_one_gpu = num_gpus == 1 < num_ranks and not under_torchrun()
+    as_streams = on_one_gpu and streams.takes_peer(model, capacity, num_ranks, options)
     if as_streams:
         os.environ.update(streams.QUEUES)
     return Setup(workload, num_ranks, capacity, Method(mode, warmup, rounds), as_streams), num_gpus

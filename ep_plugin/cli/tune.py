@@ -3,11 +3,10 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from msgspec.structs import replace
 from typer import Option
 
 from ep_plugin.bench.errors import InputError
-from ep_plugin.bench.experts.formats import read_format
+from ep_plugin.bench.experts.formats import IN_PROFILES, read_format
 from ep_plugin.bench.models import find_model
 from ep_plugin.bench.tuner.grid import parse_grid
 from ep_plugin.cli import flags
@@ -39,7 +38,7 @@ def tune(
     tokens: Annotated[
         str | None,
         Option(
-            help="Live token counts. Each stands for those down to the one before it.",
+            help="Live token counts. Each stands for those down to a quarter of it, at most.",
             show_default="powers of 4, and each family's capacity",
         ),
     ] = None,
@@ -47,6 +46,7 @@ def tune(
     transport: flags.Transport = "auto",
     wire: flags.Wire = "auto",
     family: flags.Family = "auto",
+    dtype: flags.Dtype = "auto",
     device: flags.Device = "auto",
     search: Annotated[
         Literal["geometry", "qp"] | None,
@@ -63,13 +63,14 @@ def tune(
         str | None,
         Option(help="Of the experts' weights, as in `bench experts`.", show_default="the model's"),
     ] = None,
+    experts: flags.Experts = "auto",
     geometry: flags.ReferenceGeometry = None,
     routing: flags.Routing = "uniform",
     seed: flags.Seed = 0,
     mode: flags.Mode = "auto",
     warmup: flags.Warmup = 20,
     rounds: flags.Rounds = 30,
-    ll_max_tokens: flags.LlMaxTokens = DEFAULTS.ll_max_tokens,
+    ll_max_tokens: flags.LlMaxTokens = None,
     timeout: flags.Timeout = DEFAULTS.timeout_s,
     startup_timeout: flags.StartupTimeout = flags.STARTUP_TIMEOUT_S,
     allow_untested: flags.AllowUntested = False,
@@ -87,13 +88,14 @@ def tune(
     name = out.resolve().name if name is None else name
     if not is_name(name):
         raise InputError(f"{name!r} cannot name a profile. Give --name 1 to {MAX_NAME} characters.")
-    shape = find_model(model)
+    shape = find_model(model, dtype)
     if format is not None:  # which also decides what `--wire auto` is
         format = read_format(format, shape)
-        shape = replace(shape, fp8_experts=format == "fp8")
+        shape = shape.with_format(IN_PROFILES.get(format, format))
     options = parse_options(
         geometry, transport=transport, wire=wire, family=family, ll_max_tokens=ll_max_tokens,
-        timeout_s=timeout, startup_timeout_s=startup_timeout, allow_untested=allow_untested,
+        experts=experts, timeout_s=timeout, startup_timeout_s=startup_timeout,
+        allow_untested=allow_untested,
     )  # fmt: skip
     setup, num_gpus = set_up(
         options, model=shape, ranks=ranks, device=device, counts=counts or (),

@@ -64,21 +64,15 @@ class Experts:
         return "+".join(dict.fromkeys(m.format for m in (self.gate, self.up, self.down)))
 
     def route(self, batch: routes.Batch, dtype: torch.dtype) -> Route:
-        """A profile's tiles are Triton's, so they take its route."""
         formats = [matrix.format for matrix in (self.gate, self.up, self.down)]
-        fits = wgmma.fits(self, dtype) and self._tuned_for(batch) is None
+        fits = wgmma.fits(self, dtype)
         return routes.choose_route(self.gate.device_info, formats, batch, self.grouped_mmid, fits)
-
-    def _tuned_for(self, batch: routes.Batch) -> Tuned | None:
-        for tuned in self.tuned:
-            if tuned.min_rows <= batch.tokens <= tuned.max_rows:
-                return tuned
-        return None
 
     def tilings(self, batch: routes.Batch, dtype: torch.dtype) -> tuple[Tiling, Tiling]:
         """Of gate with up and of down, where the Triton kernels run."""
-        if tuned := self._tuned_for(batch):
-            return tuned.gate_up, tuned.down
+        for tuned in self.tuned:
+            if tuned.min_rows <= batch.tokens <= tuned.max_rows:
+                return tuned.gate_up, tuned.down
         return choose_tilings((self.gate, self.up, self.down), dtype, batch.pairs_per_expert)
 
     @property

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ep_plugin.experts.routes import Batch
 from ep_plugin.ops.timers import Span
-from ep_plugin.ops.wgmma import STEP, Launch, wgmma_pairs
+from ep_plugin.ops.wgmma import Launch, wgmma_pairs
+from ep_plugin.tuning.limits import fits_hopper_kernels
 from ep_plugin.tuning.table import WgmmaRow, load_table
 
 if TYPE_CHECKING:
@@ -34,8 +35,7 @@ def fits(experts: Experts, dtype: torch.dtype) -> bool:
     gate = experts.gate
     return (
         dtype == torch.bfloat16
-        and gate.rows % STEP == 0
-        and gate.cols % (2 * STEP) == 0
+        and fits_hopper_kernels(gate.format, gate.cols, gate.rows)
         and all(m.fits_wgmma and m.format == gate.format for m in (gate, experts.up, experts.down))
     )
 

@@ -10,8 +10,9 @@ import torch
 from ep_plugin.errors import LoadError
 from ep_plugin.ops.device import Device, describe
 from ep_plugin.options import Options
+from ep_plugin.planning import Layer, LoadPlan, Site, plan
+from ep_plugin.planning.mori import ARCHITECTURES
 from ep_plugin.transports.base import Deadline, Shape, Transport
-from ep_plugin.transports.choice import check_geometry_is_used, choose_transport, choose_wire
 from ep_plugin.transports.collective import CollectiveTransport
 from ep_plugin.transports.local import LocalTransport
 from ep_plugin.transports.mapping import MappingError, connect_peers
@@ -23,14 +24,10 @@ from ep_plugin.transports.selection import (
     warn_of_other_environment,
 )
 from ep_plugin.transports.topology import Topology
-from ep_plugin.tuning import Key, Plan, Profile, family_capacities, resolve_plans
-from ep_plugin.tuning.gpus import canonical_gpu
-from ep_plugin.tuning.matching import require_matches
+from ep_plugin.tuning import FAMILIES, Plan, Profile, Tier
 from ep_plugin.version import installed_version
 
 logger = logging.getLogger(__name__)
-
-_NOT_INVARIANT = "MORI's order of summing is not batch-invariant"
 
 Replan = Callable[[tuple[Plan, ...]], tuple[Plan, ...]]
 
@@ -39,7 +36,7 @@ Replan = Callable[[tuple[Plan, ...]], tuple[Plan, ...]]
 class Connection:
     transport: Transport
     reason: str
-    keys: tuple[Key, ...]  # what a profile must match, for each family
+    tiers: tuple[Tier, ...]
     profile: Profile | None = None  # the selected one, matched or not
 
     def __str__(self) -> str:
@@ -66,94 +63,66 @@ def connect(
     plans that the load resolved. With `invariant`, a token's sum may not depend on its rank."""
     gpu = describe(device)
     if ranks is None:
-        name, reason = choose_transport(options.transport, shape, None, None)
-        check_geometry_is_used(options.geometry, name, reason)
-        alone = Topology(("here",), (None,))
-        keys = make_keys(options, name, shape, gpu, alone, [0] * len(local_experts))
         profile = select_profile(options, None)
-        require_matches(options, keys, profile)
+        layer = layer_of(shape, fp8_experts, [0] * len(local_experts))
+        planned = plan(layer, options, Site([gpu]), profile)
         warn_of_other_environment(profile, None)
-        return Connection(LocalTransport(shape), reason, keys, profile)
+        return Connection(LocalTransport(shape), planned.reason, planned.tiers, profile)
 
     ranks.agree({"ep-plugin's version": installed_version(), "torch's version": torch.__version__})
     ranks.agree(asdict(shape) | {"FP8 experts": fp8_experts} | _shared_options(options))
     profile = select_profile(options, ranks)
     warn_of_other_environment(profile, ranks)
-    shape = choose_wire(options.wire, shape, gpu, fp8_experts)
-    ranks.agree({"FP8 encoding": shape.fp8})
-    # Ranks on unlike GPUs must all miss a profile, or some would check tiles that others lack.
-    names = {canonical_gpu(name): name for name in ranks.share(gpu.name)}
-    gpu = replace(gpu, name=" and ".join(names.values()))
     topology = Topology.of(ranks, device)
     owners = _owners(ranks.share(local_experts), shape.num_experts)
+    layer = layer_of(shape, fp8_experts, owners)
+    site = _survey(options, ranks, gpu, topology, invariant)
+    planned = plan(layer, options, site, profile)
+    shape = on_the_wire(shape, planned, gpu)
+    ranks.agree({"FP8 encoding": shape.fp8})
 
-    no_mori = None
-    if options.transport == "mori" or (options.transport == "auto" and topology.num_hosts > 1):
-        obstacle = _NOT_INVARIANT if invariant else None
-        obstacle = obstacle or why_no_mori(shape, topology, owners, device, options.allow_untested)
-        no_mori = next(filter(None, ranks.share(obstacle)), None)
-    name, reason = choose_transport(options.transport, shape, topology, no_mori)
-    check_geometry_is_used(options.geometry, name, reason)
-
-    if name != "collective":
-        keys = make_keys(options, name, shape, gpu, topology, owners)
-        require_matches(options, keys, profile)
-        plans = replan(resolve_plans(options, keys, profile, gpu.compute_units))
+    if planned.transport != "collective":
+        plans = replan(planned.launches)
         _agree_on_plans(ranks, plans)
-        if name == "mori":
+        if planned.transport == "mori":
             with naming_profile(options, plans):
                 transport = connect_mori(shape, ranks, topology, owners, plans, device)
             _agree_on_plans(ranks, transport.plans)  # MORI has a lookup and variables of its own
-            return Connection(transport, reason, keys, profile)
+            return Connection(transport, planned.reason, planned.tiers, profile)
         try:
             sharing = topology.ranks_per_gpu
             with naming_profile(options, plans):
                 transport = connect_peers(shape, ranks, owners, plans, deadline, device, sharing)
-            return Connection(transport, reason, keys, profile)
+            return Connection(transport, planned.reason, planned.tiers, profile)
         except MappingError as error:
             if options.transport == "peer":
                 raise LoadError(f'{error.args[0]} Or set "transport": "collective".') from None
             logger.warning("%s All ranks fall back to collective, which is slower.", error)
-            reason = "the ranks could not map each other's memory"
-    keys = make_keys(options, "collective", shape, gpu, topology, owners)
-    require_matches(options, keys, profile)
-    return Connection(
-        CollectiveTransport(shape, ranks.device_group, deadline, device), reason, keys, profile
-    )
+            site = replace(site, no_peer="the ranks could not map each other's memory")
+            planned = plan(layer, msgspec.structs.replace(options, geometry=None), site, profile)
+    transport = CollectiveTransport(shape, ranks.device_group, deadline, device)
+    return Connection(transport, planned.reason, planned.tiers, profile)
 
 
-def make_keys(
-    options: Options,
-    transport: str,
-    shape: Shape,
-    gpu: Device,
-    topology: Topology,
-    owners: Sequence[int],
-) -> tuple[Key, ...]:
-    """Each family has its own capacity."""
-    return tuple(
-        Key(
-            gpu=gpu.name,
-            transport=transport,
-            ranks=topology.size,
-            gpus_per_node=topology.gpus_per_node,
-            hidden=shape.hidden,
-            topk=shape.topk,
-            experts_per_rank=max(map(owners.count, range(topology.size))),
-            wire=shape.wire,
-            family=family,
-            capacity=capacity,
-            ranks_per_gpu=topology.ranks_per_gpu,
-        )
-        for family, capacity in family_capacities(options, shape.capacity).items()
-    )
+def layer_of(shape: Shape, fp8_experts: bool, owners: Sequence[int]) -> Layer:
+    dtype = str(shape.dtype).removeprefix("torch.")
+    sizes = (shape.hidden, shape.topk, shape.num_experts, shape.capacity)
+    return Layer(*sizes, dtype, fp8_experts, owners)
 
 
-def make_plans(options: Options, keys: Sequence[Key], gpu: Device) -> tuple[Plan, ...]:
-    """What connect() resolves, for ranks that are in one process."""
-    profile = select_profile(options, None)
-    require_matches(options, keys, profile)
-    return resolve_plans(options, keys, profile, gpu.compute_units)
+def on_the_wire(shape: Shape, planned: LoadPlan, gpu: Device) -> Shape:
+    return replace(shape, fp8=gpu.fp8 if planned.wire == "fp8" else None)
+
+
+def _survey(
+    options: Options, ranks: Ranks, gpu: Device, topology: Topology, invariant: bool
+) -> Site:
+    """It is the same on all ranks, and so is the plan."""
+    may_take_mori = options.transport in ("auto", "mori") and topology.num_hosts > 1
+    asks = may_take_mori and gpu.arch in ARCHITECTURES and not invariant
+    lack = why_no_mori(options.allow_untested) if asks else None
+    gpus, lacks = zip(*ranks.share((gpu, lack)), strict=True)
+    return Site(gpus, topology, no_mori=next(filter(None, lacks), None), batch_invariant=invariant)
 
 
 def _shared_options(options: Options) -> dict[str, object]:
@@ -163,7 +132,8 @@ def _shared_options(options: Options) -> dict[str, object]:
 
 
 def _agree_on_plans(ranks: Ranks, plans: Sequence[Plan]) -> None:
-    ranks.agree({f"the launch settings of {p.family}": p.resolved.settings for p in plans})
+    by_family = {f: [p.resolved.settings for p in plans if p.family == f] for f in FAMILIES}
+    ranks.agree({f"the launch settings of {family}": s for family, s in by_family.items()})
 
 
 def _owners(placement: list[list[int]], num_experts: int) -> list[int]:

@@ -15,10 +15,11 @@ from ep_plugin.tuning.matching import (
     required,
     show_ranges,
 )
-from ep_plugin.tuning.plans import Plan, first_bounds
+from ep_plugin.tuning.plans import Plan
 from ep_plugin.tuning.profile import Profile
 from ep_plugin.tuning.resolver import Source
 from ep_plugin.tuning.settings import Key, Tiles
+from ep_plugin.tuning.tiers import Tier
 
 
 class ExpertKey(NamedTuple):
@@ -39,7 +40,7 @@ class TileSpan(msgspec.Struct, frozen=True):
 
 
 class Choice(msgspec.Struct, frozen=True):
-    """For one family."""
+    """For one tier."""
 
     key: Key
     outcome: Outcome
@@ -64,17 +65,19 @@ class _Tiling(NamedTuple):
 
 def choose(
     options: Options,
-    keys: Sequence[Key],
+    tiers: Sequence[Tier],
     plans: Sequence[Plan],
     profile: Profile | None,
     experts: ExpertKey,
+    no_tiles: str | None = None,
 ) -> tuple[Choice, ...]:
-    """`plans` are those that run, and none where the transport has no launch settings."""
-    launches = {plan.family: plan.resolved for plan in plans}
+    """`plans` are those that run, and none where the transport has no launch settings.
+    `no_tiles` says why these experts have no use for tiles, if they have none."""
     choices = []
-    for key, first in zip(keys, first_bounds(keys), strict=True):
-        found, resolved = match(key, profile), launches.get(key.family)
-        tiling = _find_tiles(found, experts, first)
+    for index, tier in enumerate(tiers):
+        key, resolved = tier.key, plans[index].resolved if plans else None
+        found = match(key, profile)
+        tiling = _find_tiles(found, experts, tier, no_tiles)
         outcome: Outcome
         if found.entry is None:
             outcome = "none" if profile is None else "miss"
@@ -98,9 +101,11 @@ def choose(
     return tuple(choices)
 
 
-def _find_tiles(found: Match, wanted: ExpertKey, first: int) -> _Tiling:
+def _find_tiles(found: Match, wanted: ExpertKey, tier: Tier, no_tiles: str | None) -> _Tiling:
     if found.entry is None or not found.entry.experts:
         return _Tiling()
+    if no_tiles:
+        return _Tiling(f"its tiles are not used, as {no_tiles}")
     differences = [
         tuple(name for name in wanted._fields if getattr(experts, name) != getattr(wanted, name))
         for experts in found.entry.experts
@@ -113,11 +118,11 @@ def _find_tiles(found: Match, wanted: ExpertKey, first: int) -> _Tiling:
         return _Tiling(f"its tiles are not used, as they are for {details}", differing=differing)
 
     field = f"{found.field}.experts[{index}].ranges"
-    places = {r.max_tokens: place for place, r in enumerate(experts.ranges)}
-    measured = reaching(experts.ranges, first)
+    measured = reaching(experts.ranges, tier.first, tier.last)
     spans = tuple(
-        TileSpan(r.min_tokens, r.max_tokens, r.tiles, f"{field}[{places[r.max_tokens]}].tiles")
-        for r in measured
+        TileSpan(r.min_tokens, r.max_tokens, r.tiles, f"{field}[{place}].tiles")
+        for place, whole in enumerate(experts.ranges)
+        for r in reaching([whole], tier.first, tier.last)
         if r.tiles is not None
     )
     if spans:

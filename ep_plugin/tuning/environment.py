@@ -4,6 +4,7 @@ import os
 import re
 from pathlib import Path
 
+from ep_plugin.text import printable
 from ep_plugin.tuning.profile import Provenance
 from ep_plugin.version import version_of
 
@@ -41,13 +42,15 @@ def mori_version() -> str | None:
 
 
 def differences(provenance: Provenance) -> list[str]:
-    """What the provenance does not record cannot differ."""
+    """What the provenance does not record cannot differ, and a commit is not compared with a
+    release."""
+    release = provenance.mori if re.match(r"\d+\.\d", provenance.mori or "") else None
     return [
-        f"{what} {then} (here: {now or 'none found'})"
+        printable(f"{what} {then} (here: {now or 'none found'})")
         for what, then, now, same in (
             ("NIC", provenance.nic, nic(), _has_nics),
             ("ROCm", provenance.rocm, rocm_version(), _is_version),
-            ("MORI", provenance.mori, mori_version(), str.__eq__),
+            ("MORI", release, mori_version(), str.__eq__),
         )
         if then and not (now and same(then, now))
     ]

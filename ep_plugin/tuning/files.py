@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from ep_plugin.errors import LoadError
+from ep_plugin.text import printable
 from ep_plugin.tuning.profile import FORMAT_VERSION, Profile
 from ep_plugin.tuning.table import table_path
 from ep_plugin.tuning.validation import find_flaws
@@ -45,11 +46,12 @@ def load_profile(name_or_path: str | Path) -> Profile:
     except (OSError, ValueError, RuntimeError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         where = "" if Path(name_or_path).is_absolute() else f" from {Path.cwd()}"
+        shipped = ", ".join(shipped_profiles())
         raise LoadError(
-            f'profile "{name_or_path}" cannot be read{where} ({cause}). Give the path of a '
-            f"profile, or the name of a shipped one: {', '.join(shipped_profiles())}."
+            f'profile "{printable(str(name_or_path))}" cannot be read{where} ({cause}). Give the '
+            f"path of a profile, or the name of a shipped one: {shipped}."
         ) from None
-    return _decode(data, f"profile {path}")
+    return _decode(data, f"profile {printable(str(path))}")
 
 
 def encode_profile(profile: Profile) -> bytes:
@@ -86,7 +88,7 @@ def _decode(data: bytes, what: str) -> Profile:
         profile = msgspec.convert(document, Profile)
         digest(profile)  # JSON can spell half a character, which cannot be printed
     except (msgspec.ValidationError, UnicodeError) as error:
-        message = str(error).replace("`$.", "`")
+        message = printable(str(error)).replace("`$.", "`")
         if _DuplicateKey.__name__ in message:
             message = f"duplicate key {message.rpartition(' - ')[2]}"
         raise LoadError(f"{what}: {message}. Mend that, or tune again.") from None

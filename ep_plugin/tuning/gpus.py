@@ -1,17 +1,99 @@
-"""GPUs by name, as drivers report them and as people type them."""
+"""What a GPU is, whatever its driver calls it and however people type it."""
 
 import re
+from dataclasses import dataclass
+from typing import NamedTuple
 
 _BRANDS = {"amd", "instinct", "oam", "nvidia", "geforce", "tesla"}
+# What drivers call any card that they have no name for.
+_NAMELESS = {"", "radeongraphics", "radeontmgraphics", "graphicsdevice"}
 
-_COMPUTE_UNITS = {
-    "MI210": 104, "MI250": 104, "MI250X": 110, "MI300A": 228, "MI300X": 304, "MI308X": 80,
-    "MI325X": 304, "MI350X": 256, "MI355X": 256,
-    "A100": 108, "A100-SXM4-40GB": 108, "A100-SXM4-80GB": 108, "A100 80GB PCIe": 108,
-    "H100": 132, "H100 80GB HBM3": 132, "H100 NVL": 132, "H100 PCIe": 114, "H800": 132, "H20": 78,
-    "H200": 132, "H200 NVL": 132, "B200": 148, "L4": 58, "L40S": 142, "RTX 4090": 128,
-    "RTX 5090": 170, "cpu": 0,
+
+class Card(NamedTuple):
+    name: str
+    arch: str
+    compute_units: int
+    pci_ids: tuple[int, ...] = ()
+
+
+# The ids, with those of the VF and HF variants, are from libdrm's amdgpu.ids and vLLM's rocm.py.
+INSTINCT = (
+    Card("MI300A", "gfx942", 228, (0x74A0,)),
+    Card("MI300X", "gfx942", 304, (0x74A1, 0x74A9, 0x74B5, 0x74BD)),
+    Card("MI308X", "gfx942", 80, (0x74A2, 0x74A8, 0x74B6)),
+    Card("MI325X", "gfx942", 304, (0x74A5, 0x74B9)),
+    Card("MI350X", "gfx950", 256, (0x75A0, 0x75B0)),
+    Card("MI355X", "gfx950", 256, (0x75A3, 0x75B3)),
+)
+_OTHERS = {
+    "gfx90a": {"MI210": 104, "MI250": 104, "MI250X": 110},
+    "sm_80": {"A100": 108, "A100-SXM4-40GB": 108, "A100-SXM4-80GB": 108, "A100 80GB PCIe": 108},
+    "sm_89": {"L4": 58, "L40S": 142, "RTX 4090": 128},
+    "sm_90": {
+        "H100": 132, "H100 80GB HBM3": 132, "H100 NVL": 132, "H100 PCIe": 114, "H800": 132,
+        "H20": 78, "H200": 132, "H200 NVL": 132,
+    },
+    "sm_100": {"B200": 148},
+    "sm_120": {"RTX 5090": 170},
+    "cpu": {"cpu": 0},
 }  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Gpu:
+    name: str  # the driver's, which on ROCm may be empty or the same for every card
+    arch: str  # "cpu", "sm_90", "gfx942", ...
+    compute_units: int = 0
+    pci_id: int | None = None  # of the device, on AMD
+
+    @property
+    def is_amd(self) -> bool:
+        return self.arch.startswith("gfx")
+
+    @property
+    def sm(self) -> int:
+        """NVIDIA's compute capability, such as 90. Zero for other devices."""
+        return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
+
+    @property
+    def has_int8_mma(self) -> bool:
+        """Whether csrc/mma.cu runs here."""
+        return self.sm >= 80
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """Those under which a profile can be for this GPU. A new profile gets the first."""
+        own = () if is_nameless(self.name) else (self.name,)
+        if not self.is_amd:
+            return own or (f"{self.arch}, {self.compute_units} CUs",)
+        card = self._instinct()
+        if card is None:
+            return f"AMD {self.arch}, {self.compute_units} CUs", *own
+        whole = f"AMD Instinct {card.name}"
+        if self.compute_units != card.compute_units:  # a partition, or a mask
+            return (f"{whole}, {self.compute_units} CUs",)
+        first = self.name if canonical_gpu(self.name) == canonical_gpu(whole) else whole
+        return first, f"{whole} VF", *own
+
+    def why_no_fp8(self) -> str | None:
+        """Why FP8-block experts cannot run here, or None if they can."""
+        if self.is_amd and not self.arch.startswith(("gfx942", "gfx95", "gfx12")):
+            return f"FP8 needs gfx942, gfx950 or RDNA4 among AMD GPUs, and this one is {self.arch}"
+        if 0 < self.sm < 89:
+            return f"FP8 needs sm_89 or later among NVIDIA GPUs, and this one is {self.arch}"
+        return None
+
+    def _instinct(self) -> Card | None:
+        """By its PCI id; else by its name; else by a size that only one card has."""
+        size = (self.arch, self.compute_units)
+        for cards in (
+            [card for card in INSTINCT if self.pci_id in card.pci_ids],
+            [card for card in INSTINCT if card == known_card(self.name)],
+            [card for card in INSTINCT if (card.arch, card.compute_units) == size],
+        ):
+            if len(cards) == 1:
+                return cards[0]
+        return None
 
 
 def canonical_gpu(name: str) -> str:
@@ -19,6 +101,14 @@ def canonical_gpu(name: str) -> str:
     return "".join(word for word in re.findall(r"[^\W_]+", name.lower()) if word not in _BRANDS)
 
 
-def known_compute_units(name: str) -> int | None:
-    known = {canonical_gpu(gpu): count for gpu, count in _COMPUTE_UNITS.items()}
-    return known.get(canonical_gpu(name))
+def is_nameless(name: str) -> bool:
+    return canonical_gpu(name) in _NAMELESS
+
+
+def known_card(name: str) -> Card | None:
+    """An Instinct's name may go on, as in "MI300X VF"."""
+    spelt = canonical_gpu(name)
+    found = [card for card in INSTINCT if spelt.startswith(card.name.lower())]
+    for arch, cards in _OTHERS.items():
+        found += [Card(card, arch, n) for card, n in cards.items() if canonical_gpu(card) == spelt]
+    return found[0] if found else None

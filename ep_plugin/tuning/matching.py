@@ -8,7 +8,8 @@ from msgspec.structs import replace
 
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
-from ep_plugin.tuning.gpus import canonical_gpu
+from ep_plugin.text import printable
+from ep_plugin.tuning.gpus import canonical_gpu, is_nameless
 from ep_plugin.tuning.profile import Entry, Profile, Range
 from ep_plugin.tuning.settings import Key
 
@@ -44,6 +45,8 @@ def match(key: Key, profile: Profile | None) -> Match:
         f"the nearest entry of profile {profile.name} has {contrast(entry.key, key, differing)}; "
         f"capacities on offer: {', '.join(map(str, capacities))}"
     )
+    if is_nameless(entry.key.gpu):
+        reason += "; that `gpu` fits any card, so put this one's name there if it was tuned on it"
     return Match(reason, differing=differing, capacities=capacities)
 
 
@@ -55,20 +58,24 @@ def require_matches(options: Options, keys: Sequence[Key], profile: Profile | No
 
 def required(options: Options, key: Key, reason: str) -> LoadError:
     return LoadError(
-        f"require_profile is set, and {options.profile} misses for family {key.family}: {reason}. "
-        "`ep-plugin profiles export` prints flags that match. Or tune this set-up, or leave "
-        "require_profile out."
+        f"require_profile is set, and {printable(str(options.profile))} misses for family "
+        f"{key.family}: {reason}. `ep-plugin profiles export` prints flags that match. Or tune "
+        "this set-up, or leave require_profile out."
     )
 
 
 def contrast(theirs: object, ours: object, fields: Sequence[str]) -> str:
-    return " and ".join(f"{f} {getattr(theirs, f)}, not {getattr(ours, f)}" for f in fields)
+    pairs = (f"{field} {getattr(theirs, field)}, not {getattr(ours, field)}" for field in fields)
+    return printable(" and ".join(pairs))
 
 
-def reaching(ranges: Sequence[R], first: int) -> list[R]:
-    """The ranges, in order, without the bounds below `first`, which another family takes."""
-    kept = [replace(r, min_tokens=max(r.min_tokens, first)) for r in ranges]
-    return sorted((r for r in kept if r.max_tokens >= first), key=lambda r: r.min_tokens)
+def reaching(ranges: Sequence[R], first: int, last: int) -> list[R]:
+    """The ranges, in order, without the bounds that other tiers take."""
+    kept = [
+        replace(r, min_tokens=max(r.min_tokens, first), max_tokens=min(r.max_tokens, last))
+        for r in ranges
+    ]
+    return sorted((r for r in kept if r.min_tokens <= r.max_tokens), key=lambda r: r.min_tokens)
 
 
 def show_ranges(ranges: Sequence[Range]) -> str:

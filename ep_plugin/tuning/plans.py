@@ -1,4 +1,4 @@
-"""Which family of kernels takes which steps, and with what settings."""
+"""The launch settings of each tier of steps."""
 
 from collections.abc import Sequence
 
@@ -7,8 +7,9 @@ import msgspec
 from ep_plugin.options import Options
 from ep_plugin.tuning.profile import Profile
 from ep_plugin.tuning.resolver import Resolved, resolve
-from ep_plugin.tuning.settings import Bucket, Family, Key, Launch
+from ep_plugin.tuning.settings import Bucket, Family, Launch
 from ep_plugin.tuning.table import global_table
+from ep_plugin.tuning.tiers import Tier
 
 FAMILIES: tuple[Family, ...] = ("ll", "ht")  # in the order of ep::Family
 
@@ -19,6 +20,7 @@ class Plan(msgspec.Struct, frozen=True):
     family: Family
     capacity: int
     resolved: Resolved
+    op_capacity: int = 0  # of MORI's op, if the settings were measured with a larger one
 
     def __str__(self) -> str:
         geometry = ",".join(map(show_bucket, self.resolved.settings.buckets))
@@ -28,28 +30,16 @@ class Plan(msgspec.Struct, frozen=True):
         )
 
 
-def family_capacities(options: Options, capacity: int) -> dict[Family, int]:
-    if options.family != "auto":
-        return {options.family: capacity}
-    if capacity <= options.ll_max_tokens:
-        return {"ll": capacity}
-    return {"ll": options.ll_max_tokens, "ht": capacity}
-
-
-def first_bounds(keys: Sequence[Key]) -> list[int]:
-    """The smallest bound that each family takes."""
-    return [1, *(key.capacity + 1 for key in keys[:-1])]
-
-
 def resolve_plans(
-    options: Options, keys: Sequence[Key], profile: Profile | None, compute_units: int
+    options: Options, tiers: Sequence[Tier], profile: Profile | None, compute_units: int
 ) -> tuple[Plan, ...]:
     """For a GPU with that many `compute_units`, which its ranks share."""
     plans = []
-    for key, first in zip(keys, first_bounds(keys), strict=True):
+    for key, first, last in tiers:
         share = compute_units // key.ranks_per_gpu
-        resolved = resolve(key, global_table(), profile, options.geometry, share, first)
-        plans.append(Plan(key.family, key.capacity, resolved))
+        resolved = resolve(key, global_table(), profile, options.geometry, share, first, last)
+        larger = key.capacity if resolved.field and last < key.capacity else 0
+        plans.append(Plan(key.family, last, resolved, larger))
     return tuple(plans)
 
 

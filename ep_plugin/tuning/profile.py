@@ -1,12 +1,13 @@
 """The format of a profile, shipped or tuned."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
 from ep_plugin.tuning.settings import Count, Key, Launch, Tiles
 
 FORMAT_VERSION = 1
+REACH = 4  # a measurement speaks for steps that are up to this many times smaller
 
 Microseconds = Annotated[float, msgspec.Meta(gt=0, le=1e12)]
 
@@ -36,6 +37,7 @@ class Provenance(_Record, frozen=True, kw_only=True):
     seeds: tuple[int, ...] = ()
     routing: str | None = None
     mode: str | None = None
+    experts: Literal["plugin", "engine"] | None = None  # the option, if it was given
 
 
 class Range(_Record, frozen=True, kw_only=True):

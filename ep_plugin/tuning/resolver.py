@@ -38,13 +38,15 @@ def resolve(
     overrides: Geometry | None = None,
     compute_units: int = 0,
     first: int = 1,
+    last: int | None = None,
 ) -> Resolved:
     """Overrides, field by field; then the profile, on an exact match of the whole key; then the
     table's most specific entry for a rank with that many `compute_units`; then the default.
 
-    The family takes the bounds from `first` to its capacity.
+    The family takes the bounds from `first` to `last`, which by default is its capacity.
     """
-    resolved = _apply_profile(_look_up(key, table, compute_units), key, profile, first)
+    lookup = _look_up(key, table, compute_units)
+    resolved = _apply_profile(lookup, key, profile, first, last or key.capacity)
     if overrides is None or overrides == Geometry():
         return resolved
     return replace(
@@ -65,11 +67,13 @@ def _look_up(key: Key, table: Sequence[TableEntry], compute_units: int) -> Resol
     return Resolved(default, "default", "the global table has no entry")
 
 
-def _apply_profile(lookup: Resolved, key: Key, profile: Profile | None, first: int) -> Resolved:
+def _apply_profile(
+    lookup: Resolved, key: Key, profile: Profile | None, first: int, last: int
+) -> Resolved:
     found = match(key, profile)
     if found.entry is None:
         return replace(lookup, reason=f"{found.reason}; {lookup.reason}")
-    measured = reaching(found.entry.launches, first)
+    measured = reaching(found.entry.launches, first, last)
     ranges = [r for r in measured if r.has_settings]
     if not ranges:
         why = "has no launch settings for these steps"
@@ -77,17 +81,15 @@ def _apply_profile(lookup: Resolved, key: Key, profile: Profile | None, first: i
             why = f"measured {show_ranges(measured)} tokens, but its candidate was rejected"
         return replace(lookup, reason=f"{found.reason}, and {why}; {lookup.reason}")
 
-    limits = {bucket.max_tokens or key.capacity for bucket in lookup.settings.buckets}
+    limits = {bucket.max_tokens or last for bucket in lookup.settings.buckets}
     limits |= {limit for r in ranges for limit in (r.min_tokens - 1, r.max_tokens)}
     buckets = []
-    for limit in sorted(
-        limit for limit in {*limits, key.capacity} if first <= limit <= key.capacity
-    ):
+    for limit in sorted(limit for limit in {*limits, last} if first <= limit <= last):
         bucket = replace(lookup.settings.bucket(limit), max_tokens=limit)
         covering = next((r for r in ranges if r.min_tokens <= limit <= r.max_tokens), None)
         buckets.append(bucket if covering is None else _overlay(bucket, covering))
     reason = f"{found.reason}, with launch settings for {show_ranges(ranges)} tokens"
-    if sum(r.max_tokens - r.min_tokens + 1 for r in ranges) <= key.capacity - first:
+    if sum(r.max_tokens - r.min_tokens + 1 for r in ranges) <= last - first:
         reason += f"; for other steps {lookup.reason}"
     ends, field = tuple((r.min_tokens, r.max_tokens) for r in ranges), f"{found.field}.launches"
     return Resolved(merge_buckets(buckets), "profile", reason, field, ends, lookup.source)

@@ -1,11 +1,16 @@
 """Small profiles, built from their parts."""
 
+from ep_plugin.bench.models import PRESETS
+from ep_plugin.bench.preview import preview, topology_of
+from ep_plugin.planning import Site
 from ep_plugin.tuning import Key, Launch
-from ep_plugin.tuning.files import encode_profile
+from ep_plugin.tuning.files import encode_profile, load_profile
+from ep_plugin.tuning.gpus import Gpu
 from ep_plugin.tuning.profile import Entry, ExpertEntry, LaunchRange, Profile, Provenance, TileRange
 from ep_plugin.tuning.settings import Tile, Tiles
 
 SHIPPED = "mi308x-thor2-ep16"
+MI308X = Gpu("AMD Instinct MI308X", "gfx942", 80)
 KEY = Key("AMD Instinct MI300X", "peer", 8, 8, 7168, 8, 32, "bf16", "ll", 512)
 TILES = Tiles(Tile(32, 32, 128, 4, 2), Tile(32, 64, 128, 4, 2, 1))
 
@@ -43,3 +48,10 @@ def profile(*entries, **provenance):
 def write(path, *entries, **provenance):
     path.write_bytes(encode_profile(profile(*entries, **provenance)))
     return str(path)
+
+
+def planned(options, capacity, model="r1", gpu=MI308X, ranks=16, per_host=8, gpus_per_host=8):
+    """The plan of a load, by default on the hardware of the shipped profile."""
+    site = Site([gpu], topology_of(gpu, ranks, per_host, gpus_per_host))
+    selected = options.profile and load_profile(options.profile)
+    return preview(PRESETS[model], capacity, options, site, selected)[1]

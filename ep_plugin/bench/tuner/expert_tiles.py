@@ -8,6 +8,7 @@ from typing import TypeVar
 from ep_plugin.bench.crew import Crew
 from ep_plugin.bench.errors import InputError
 from ep_plugin.bench.experts.formats import default_format
+from ep_plugin.bench.loading import kernels_on
 from ep_plugin.bench.stats import Samples
 from ep_plugin.bench.tuner.evidence import Choice, Point, Runs, Side, Study, Tried, first_with_same
 from ep_plugin.bench.tuner.protocol import run_trial
@@ -28,13 +29,20 @@ class ExpertTiles:
 
         def make_weights() -> str | None:
             try:
-                has_tiles = self._bench.has_tiles
+                return self._bench.no_tiles
             except InputError as error:
                 return f"no tiles are tuned: {error}"
-            return None if has_tiles else "these experts run Hopper's kernels, which have no tiles"
 
-        if self._crew.world.device.type != "cuda":
+        world, model = self._crew.world, self._crew.setup.workload.model
+        if (kernels := kernels_on(world, model, world.options)).owner == "engine":
+            return (
+                f"no tiles are tuned, as {kernels.no_tiles}. For a server with "
+                '"experts": "plugin", give --experts plugin'
+            )
+        if world.device.type != "cuda":
             return "experts have no tiles on a CPU"
+        if model.dtype != "bfloat16":
+            return f"tiles are tuned only for bfloat16, and this model has {model.dtype}"
         return self._on_rank_0(make_weights)
 
     def format(self) -> str:

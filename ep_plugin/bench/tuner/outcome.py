@@ -11,6 +11,7 @@ from ep_plugin.bench.tuner.evidence import Choice, Evidence, Part, Stretch, Stud
 from ep_plugin.bench.tuner.gates import Trial
 from ep_plugin.tuning.profile import (
     FORMAT_VERSION,
+    REACH,
     Entry,
     ExpertEntry,
     LaunchRange,
@@ -37,11 +38,13 @@ class Judged(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def judged(study: Study) -> Judged:
+    """A verdict does not reach steps that are far smaller than those that were timed."""
     point = study.point
+    least = point.tokens // REACH + 1 if point.tokens > REACH else 1
     return Judged(
         part=point.part,
         family=point.key.family,
-        min_tokens=point.min_tokens,
+        min_tokens=max(point.min_tokens, least),
         tokens=point.tokens,
         routing_digest=study.routing_digest,
         reference=point.reference,

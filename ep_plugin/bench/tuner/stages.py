@@ -19,9 +19,8 @@ from ep_plugin.bench.tuner.gates import TRIALS
 from ep_plugin.bench.tuner.launches import Launches
 from ep_plugin.bench.tuner.request import Request
 from ep_plugin.bench.world import World
-from ep_plugin.options import Options
+from ep_plugin.options import LL_MAX_TOKENS, Options
 from ep_plugin.transports import Connection
-from ep_plugin.tuning.plans import first_bounds
 
 Subjects = dict[Part, Launches | ExpertTiles]
 
@@ -97,7 +96,7 @@ def _plan(
     notes = [problem.rstrip(".") for problem in problems.values() if problem]
     parts = [part for part in request.parts if not problems[part]]
     studies = []
-    for key, low in zip(connection.keys, first_bounds(connection.keys), strict=True):
+    for key, low, _ in connection.tiers:
         given = sorted(count for count in request.tokens or () if low <= count <= key.capacity)
         if request.tokens and not given and request.search != "given":
             notes.append(
@@ -123,6 +122,7 @@ def _plan(
         world.show(Progress(line))
 
     options = msgspec.structs.asdict(world.options)
+    options["ll_max_tokens"] = world.options.ll_max_tokens or LL_MAX_TOKENS
     named = ("transport", "wire", "family", "ll_max_tokens", "geometry")
     asked = request.facts() | {f"--{name.replace('_', '-')}": options[name] for name in named}
     return Evidence(

@@ -20,10 +20,11 @@ from ep_plugin.bench.experts.exact import Exact
 from ep_plugin.bench.experts.timing import Round, microseconds
 from ep_plugin.bench.experts.weights import Share
 from ep_plugin.bench.workload import Workload
-from ep_plugin.experts import Experts, q8, routes, tiled, wgmma
+from ep_plugin.experts import Experts, q8, routes, tiled
 from ep_plugin.experts.tilings import LIMITS, Tiling, Tuned, choose_tilings
 from ep_plugin.ops.library import synchronize
 from ep_plugin.ops.timers import UNTIMED
+from ep_plugin.tuned_tiles import why_tiles_go_unused
 from ep_plugin.tuning.settings import Tile, Tiles
 
 SEARCH_STEPS = 2 * MAX_CANDIDATES  # at most: a search that stops gaining ends sooner
@@ -62,7 +63,7 @@ class TileBench:
         self._experts = experts = self._copies[0]
         self._matrices = (experts.gate, experts.up, experts.down)
         self._points: dict[int, _Point] = {}
-        self.format, self.has_tiles = experts.format, not wgmma.fits(experts, DTYPE)
+        self.format, self.no_tiles = experts.format, why_tiles_go_unused(experts, DTYPE)
 
     def why_not(self, tokens: int) -> str | None:
         """Why no tile changes what runs at this bound, or None if they do."""

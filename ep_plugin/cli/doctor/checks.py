@@ -45,11 +45,12 @@ CHECKS = (
         needs=("GPUs",),
     ),
     Check("model", deployment.model, _INSTALL, needs=("torch",)),
+    Check("plan", deployment.plan, _INSTALL, needs=("torch",)),
     Check(
         "buffers",
         deployment.buffers,
         "Lower vLLM's --max-num-batched-tokens, which sets the capacity.",
-        needs=("torch",),
+        needs=("plan",),
     ),
     Check("entry point", software.entry_point, _INSTALL),
     Check("vLLM", software.vllm, _VLLM, needs=("torch",)),

@@ -15,7 +15,7 @@ from ep_plugin.bench.models import find_model
 from ep_plugin.cli import flags
 from ep_plugin.cli.doctor.findings import Finding, Request
 from ep_plugin.cli.output import print_document, print_error
-from ep_plugin.cli.text import printable
+from ep_plugin.text import printable
 
 MAX_TIMEOUT_S = 3600
 _STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
@@ -33,6 +33,8 @@ def doctor(
         int, Option(min=1, max=2**31, help="vLLM's --max-num-batched-tokens over the TP size.")
     ] = 8192,
     wire: flags.Wire = "auto",
+    experts: flags.Experts = "auto",
+    dtype: flags.AnyDtype = "auto",
     allow_untested: Annotated[
         bool, Option("--allow-untested", help="As when serving: accept any vLLM or MORI version.")
     ] = False,
@@ -43,14 +45,15 @@ def doctor(
     from ep_plugin.cli.doctor.checks import CHECKS
     from ep_plugin.cli.doctor.runner import Examination
 
-    layer = find_model(model)
+    layer = find_model(model, dtype)
     layer.check_ranks(ranks or hosts)
     if ranks and ranks < hosts:
         raise InputError(f"--ranks {ranks} leaves some of --hosts {hosts} empty. Count all ranks.")
     if not 0 < timeout <= MAX_TIMEOUT_S:
         raise InputError(f"--timeout {timeout:g} is out of range. Give up to {MAX_TIMEOUT_S}.")
 
-    examination = Examination(Request(layer, ranks, hosts, capacity, wire, allow_untested), timeout)
+    request = Request(layer, ranks, hosts, capacity, wire, allow_untested, experts)
+    examination = Examination(request, timeout)
     console = Console(stderr=as_json, highlight=False)  # beside a document, the lines are progress
     findings = []
     for finding in examination.run(CHECKS):
@@ -62,6 +65,8 @@ def doctor(
     if as_json:
         facts = msgspec.structs.asdict(examination.facts)
         print_document({"ok": not failed, "error": error, **facts, "findings": findings})
+    elif not failed and (warned := [f.check for f in findings if f.status == "warning"]):
+        print(f"warning: before serving, see {', '.join(dict.fromkeys(warned))} above")
     elif not failed:
         print("ok: found nothing that would stop serving")
     if error:

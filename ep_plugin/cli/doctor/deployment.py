@@ -1,30 +1,27 @@
-"""Whether the given model, ranks and hosts suit this machine."""
+"""What a load of the given model, ranks and hosts would get on this machine."""
 
-from typing import TYPE_CHECKING
-
+from ep_plugin.bench.preview import preview, topology_of
 from ep_plugin.cli.doctor.findings import (
     Buffers,
     Check,
     Facts,
     Findings,
+    Plan,
     Request,
     num_ranks,
     size,
 )
+from ep_plugin.options import Options
+from ep_plugin.planning import LoadPlan, Site
+from ep_plugin.planning.experts import Kernels
 from ep_plugin.tuning.environment import mori_version
-
-if TYPE_CHECKING:
-    from ep_plugin.ops.device import Device
-    from ep_plugin.transports import Shape
+from ep_plugin.tuning.gpus import Gpu
 
 LARGE_SHARE = 0.1  # of a GPU's memory, which the KV cache then lacks
 
 
 def mori(check: Check, request: Request, facts: Facts) -> Findings:
-    import torch
-
     from ep_plugin.transports.mori import library, why_no_mori
-    from ep_plugin.transports.topology import Topology
 
     if version := mori_version():
         facts.versions["mori"] = version
@@ -38,24 +35,22 @@ def mori(check: Check, request: Request, facts: Facts) -> Findings:
         yield check.ok(f"{installed}; one host does not use it, and --hosts checks it for several")
         return
 
-    ranks, experts = num_ranks(request, facts), request.model.num_experts
-    hosts = tuple(str(rank * request.hosts // ranks) for rank in range(ranks))
-    topology = Topology(hosts, tuple(map(str, range(ranks))))
-    owners = [expert * ranks // experts for expert in range(experts)]
-    shape, device = _shape(request, facts), torch.device("cuda", 0)
-    if obstacle := why_no_mori(shape, topology, owners, device, request.allow_untested):
-        yield check.warning(
-            f"{installed}; the hosts would use collective, which is slower",
-            f"Remove the obstacle: {obstacle}.",
-        )
-    else:
+    facts.no_mori = "MORI failed its check"  # in case that loading it raises
+    facts.no_mori = why_no_mori(request.allow_untested)
+    _, planned = _preview(request, facts)
+    if planned.transport == "mori":
         yield check.ok(f"{installed} and loads, there is an RDMA device, and the layer suits it")
+    else:
+        yield check.warning(
+            f"{installed}; the hosts would use {planned.transport}, which is slower",
+            f"Remove the obstacle: {planned.reason}.",
+        )
 
 
 def model(check: Check, request: Request, facts: Facts) -> Findings:
     layer, ranks = request.model, num_ranks(request, facts)
     text = f"{layer.name}: hidden {layer.hidden}, top-{layer.topk} of {layer.num_experts} experts"
-    problems = (device.why_no_fp8() for device in _devices(facts) if layer.fp8_experts)
+    problems = (gpu.why_no_fp8() for gpu in _gpus(facts) if layer.fp8_experts)
     if problem := next(filter(None, problems), None):
         yield check.warning(
             f"{text}, in FP8, which would run on vLLM's experts and not the plugin's. {problem}",
@@ -70,29 +65,35 @@ def model(check: Check, request: Request, facts: Facts) -> Findings:
         )
 
 
+def plan(check: Check, request: Request, facts: Facts) -> Findings:
+    kernels, planned = _preview(request, facts)
+    facts.plan = Plan(planned.transport, planned.wire, kernels.owner)
+    yield check.ok(
+        f"transport={planned.transport} ({planned.reason}) wire={planned.wire} "
+        f"experts={kernels.owner} ({kernels.reason})"
+    )
+
+
 def buffers(check: Check, request: Request, facts: Facts) -> Findings:
     from ep_plugin.experts.swiglu import SCRATCH_BYTES
     from ep_plugin.ops.peer import arena_layout
-    from ep_plugin.tuning.limits import why_no_peer
 
-    ranks, shape = num_ranks(request, facts), _shape(request, facts)
-    if ranks == 1:
-        facts.buffers = Buffers(request.model.name, 1, shape.capacity, shape.wire, 0, True)
+    layer, ranks, capacity = request.model, num_ranks(request, facts), request.capacity
+    _, planned = _preview(request, facts)
+    wire, exact = planned.wire, planned.transport == "peer"
+    if planned.transport == "local":
+        facts.buffers = Buffers(layer.name, 1, capacity, wire, 0, True)
         yield check.ok("none: one rank dispatches nothing")
         return
-    rows, itemsize = ranks * shape.capacity, shape.dtype.itemsize
-    needed = arena_layout(rows, shape.hidden, itemsize, shape.topk, bool(shape.fp8)).size
-    sizes = (shape.topk, shape.capacity, shape.hidden, itemsize)
-    no_peer = "peer is for one host" if request.hosts > 1 else why_no_peer(ranks, *sizes)
-    facts.buffers = Buffers(
-        request.model.name, ranks, shape.capacity, shape.wire, needed, exact=no_peer is None
-    )
-    text = f"{size(needed)} on each GPU for {ranks} ranks x {shape.capacity} tokens in {shape.wire}"
+    itemsize = 4 if layer.dtype == "float32" else 2
+    needed = arena_layout(ranks * capacity, layer.hidden, itemsize, layer.topk, wire == "fp8").size
+    facts.buffers = Buffers(layer.name, ranks, capacity, wire, needed, exact)
+    text = f"{size(needed)} on each GPU for {ranks} ranks x {capacity} tokens in {wire}"
     memory = min((gpu.memory_bytes for gpu in facts.gpus), default=0)
     text += f", {needed / memory:.1%} of its memory" if memory else ""
     text += f", and up to {size(SCRATCH_BYTES)} of scratch"
-    text += f". That is peer's figure, and only a guide: {no_peer}" if no_peer else ""
-    if memory and needed >= memory and not no_peer:
+    text += "" if exact else f". That is peer's figure, and only a guide for {planned.transport}"
+    if memory and needed >= memory and exact:
         yield check.failed(text)
     elif memory and needed > LARGE_SHARE * memory:
         yield check.warning(text, check.mend)
@@ -100,15 +101,13 @@ def buffers(check: Check, request: Request, facts: Facts) -> Findings:
         yield check.ok(text)
 
 
-def _devices(facts: Facts) -> list["Device"]:
-    from ep_plugin.ops.device import Device
-
-    return [Device(gpu.name, gpu.arch) for gpu in facts.gpus] or [Device("cpu", "cpu")]
+def _gpus(facts: Facts) -> list[Gpu]:
+    return [Gpu(gpu.name, gpu.arch, gpu.compute_units) for gpu in facts.gpus] or [Gpu("cpu", "cpu")]
 
 
-def _shape(request: Request, facts: Facts) -> "Shape":
-    from ep_plugin.bench.loading import shape_of
-    from ep_plugin.transports.choice import choose_wire
-
-    shape = shape_of(request.model, request.capacity)
-    return choose_wire(request.wire, shape, _devices(facts)[0], request.model.fp8_experts)
+def _preview(request: Request, facts: Facts) -> tuple[Kernels, LoadPlan]:
+    ranks, gpus = num_ranks(request, facts), _gpus(facts)
+    topology = topology_of(gpus[0], ranks, -(-ranks // request.hosts), len(gpus))
+    site = Site(gpus, topology, facts.no_peer, facts.no_mori)
+    options = Options(wire=request.wire, experts=request.experts)
+    return preview(request.model, request.capacity, options, site)

@@ -14,13 +14,14 @@ class Request(msgspec.Struct, frozen=True):
     ranks: int | None
     hosts: int
     capacity: int
-    wire: str
+    wire: Literal["auto", "bf16", "fp8"]
     allow_untested: bool
+    experts: Literal["auto", "plugin", "engine"] = "auto"
 
 
 class Gpu(msgspec.Struct):
     index: int
-    name: str
+    name: str  # as a profile has it
     arch: str
     compute_units: int
     memory_bytes: int
@@ -30,6 +31,12 @@ class Gpu(msgspec.Struct):
 class Extension(msgspec.Struct):
     backend: str
     architectures: list[str] | None  # None in a build that has no record of them
+
+
+class Plan(msgspec.Struct):
+    transport: str
+    wire: str
+    experts: str
 
 
 class Buffers(msgspec.Struct):
@@ -48,6 +55,9 @@ class Facts(msgspec.Struct):
     gpus: list[Gpu] = []
     extension: Extension | None = None
     buffers: Buffers | None = None
+    plan: Plan | None = None
+    no_peer: str | None = None
+    no_mori: str | None = None
 
 
 class Finding(msgspec.Struct, frozen=True):

@@ -24,7 +24,7 @@ def devices(check: Check, request: Request, facts: Facts) -> Findings:
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         device = describe(torch.device("cuda", index))
         memory = torch.cuda.get_device_properties(index).total_memory
-        facts.gpus.append(Gpu(index, device.name, device.arch, device.compute_units, memory))
+        facts.gpus.append(Gpu(index, device.names[0], device.arch, device.compute_units, memory))
     kinds = _grouped(
         (
             f"{gpu.name}, {gpu.arch}, {gpu.compute_units} compute units, {size(gpu.memory_bytes)}",
@@ -50,7 +50,7 @@ def devices(check: Check, request: Request, facts: Facts) -> Findings:
         mend = f"To use the GPU, install the {toolkit} builds of torch and vLLM."
         yield check.warning("this host has a GPU driver, but torch is built for the CPU", mend)
     else:
-        yield check.ok("none")
+        yield check.warning("none, so only vLLM's build for the CPU could serve", check.mend)
 
 
 def extension(check: Check, request: Request, facts: Facts) -> Findings:
@@ -131,6 +131,7 @@ def peer_access(check: Check, request: Request, facts: Facts) -> Findings:
 
     pairs = list(permutations(range(len(facts.gpus)), 2))
     if closed := [pair for pair in pairs if not torch.cuda.can_device_access_peer(*pair)]:
+        facts.no_peer = "the GPUs cannot all reach each other"
         yield check.warning(
             f"GPU {closed[0][0]} cannot reach GPU {closed[0][1]} ({len(closed)} of {len(pairs)} "
             "directions are closed), so ranks on them would use collective, which is slower",

@@ -8,6 +8,7 @@ from vllm import envs
 
 from ep_plugin.engines.vllm import formats, support
 from ep_plugin.options import Options
+from ep_plugin.planning.experts import why_engine
 
 
 class Ours(NamedTuple):
@@ -25,7 +26,9 @@ def choose_experts(
     insists = options.experts == "plugin"
     if insists:
         support.require_our_experts(config, layer, moe, 'Set "experts": "auto"')
-    if not insists and (reason := _why_theirs(config, options, layer, moe)):
+    lacking, backend = support.what_our_experts_lack(layer, moe), config.kernel_config.moe_backend
+    on_rocm = bool(torch.version.hip)
+    if reason := why_engine(options, on_rocm, lacking, envs.VLLM_BATCH_INVARIANT, backend):
         with suppress(formats.ForeignFormat):
             formats.check_one_format(config, prefix, quant_config, moe)
         return Theirs(reason)
@@ -37,16 +40,3 @@ def choose_experts(
             raise
         return Theirs(error.args[0].partition(". ")[0])  # without the mend
     return Ours(weight_format)
-
-
-def _why_theirs(config: Any, options: Options, layer: Any, moe: Any) -> str | None:
-    if options.experts == "engine":
-        return "requested"
-    if (backend := config.kernel_config.moe_backend) != "auto":
-        return f"--moe-backend {backend}"
-    if envs.VLLM_BATCH_INVARIANT:
-        return "VLLM_BATCH_INVARIANT"
-    if torch.version.hip:
-        return "the plugin's are not measured on ROCm"
-    lacking = support.what_our_experts_lack(layer, moe)
-    return lacking and f"the plugin's lack {lacking}"

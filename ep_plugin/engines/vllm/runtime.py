@@ -15,7 +15,6 @@ from ep_plugin.engines.vllm.telemetry import Telemetry
 from ep_plugin.experts.engine import EngineExperts
 from ep_plugin.experts.tilings import Tuned
 from ep_plugin.experts.traits import AnyExperts, traits
-from ep_plugin.experts.wgmma import fits as fits_wgmma
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops import extension, wgmma
 from ep_plugin.ops.device import describe
@@ -24,7 +23,7 @@ from ep_plugin.self_check import self_check
 from ep_plugin.transports import Connection, Shape, connect
 from ep_plugin.transports.ranks import Ranks
 from ep_plugin.transports.selection import select_profile
-from ep_plugin.tuned_tiles import as_tuned, expert_key, prove_tiles
+from ep_plugin.tuned_tiles import as_tuned, expert_key, prove_tiles, why_tiles_go_unused
 from ep_plugin.tuning.choice import Choice, choose
 from ep_plugin.tuning.files import profile_path
 
@@ -128,18 +127,13 @@ class Runtime:
         if self._options.profile is not None:
             file = profile_path(self._options.profile)
             prove_tiles(index, experts, spans, transport, ranks, file)
-            if spans and fits_wgmma(experts, shape.dtype):
-                logger.warning(
-                    "ep-plugin: the tiles of %s are Triton's, and replace the Hopper kernels, "
-                    "which are usually faster. Tune again, or remove its `tiles`.",
-                    file,
-                )
-        return tuple(as_tuned(span, connection.keys[0].ranks) for span in spans)
+        return tuple(as_tuned(span, connection.tiers[0].key.ranks) for span in spans)
 
     def _choose(self, connection: Connection, moe: Any, experts: AnyExperts) -> tuple[Choice, ...]:
         """Also says in the log what became of the profile."""
         profile, plans = connection.profile, connection.transport.plans
-        choices = choose(self._options, connection.keys, plans, profile, expert_key(experts))
+        layer = expert_key(experts), why_tiles_go_unused(experts, connection.transport.shape.dtype)
+        choices = choose(self._options, connection.tiers, plans, profile, *layer)
         for choice in choices:
             if choice in self._reported:
                 continue

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from ep_plugin.transports.mori.transport import Lane, MoriTransport
 from ep_plugin.transports.ranks import Ranks
 from ep_plugin.transports.topology import Topology
 from ep_plugin.tuning import Plan
+from ep_plugin.tuning.resolver import LEFT_TO_MORI
 
 _GIB = 1 << 30
 
@@ -31,8 +33,8 @@ def connect_mori(
     plans: Sequence[Plan],
     device: torch.device,
 ) -> Transport:
-    """For arguments that passed why_no_mori() on all ranks. After a LoadError the process must
-    end, as MORI may still be waiting in it."""
+    """For arguments for which plan() chose mori. After a LoadError the process must end,
+    as MORI may still be waiting in it."""
     mori = library.load()
     num_cus = describe(device).compute_units
     site = geometry.Site(ranks.rank, ranks.size, topology.gpus_per_node, num_cus)
@@ -40,10 +42,15 @@ def connect_mori(
         lambda: [geometry.lay_out(mori, shape, site, plan) for plan in plans], _OR_COLLECTIVE
     )
     running = tuple(plan for plan, _ in laid_out)
-    blueprints = [blueprint for _, ops in laid_out for blueprint in ops]
+    blueprints = [
+        blueprint
+        for (plan, after), (_, ops) in zip(pairwise([*plans, None]), laid_out, strict=True)
+        for blueprint in ops
+        if not _share_an_op(plan, after)
+    ]
     # Now, because ranks that build different ops would wait for each other.
     ranks.agree({"MORI's version": library.version()})
-    ranks.agree({f"MORI's launch settings for {plan.family}": plan for plan in running})
+    ranks.agree({f"MORI's launch settings for {p.family} up to {p.capacity}": p for p in running})
 
     together = partial(guard.together, ranks, device)
     unique_id = together(
@@ -68,6 +75,13 @@ def connect_mori(
     return MoriTransport(
         shape, ranks.rank, ranks.size, running, communicator, lanes, sum(arenas), device
     )
+
+
+def _share_an_op(plan: Plan | None, after: Plan | None) -> bool:
+    """Neighbours with no settings do, as they would without a profile."""
+    if plan is None or after is None or plan.family != after.family:
+        return False
+    return plan.resolved.settings == after.resolved.settings == LEFT_TO_MORI
 
 
 def _idle(op: Any, shape: Shape, device: torch.device) -> None:

@@ -45,7 +45,8 @@ def lay_out(library: Library, shape: Shape, site: Site, plan: Plan) -> tuple[Pla
         if given.num_qp is not None and given.num_qp < 1:
             raise LoadError(f"num_qp is {given.num_qp}. Give 1 or more, or leave it out.")
         pinned = _pinned(given)
-        config = _config(library, shape, site, plan.family, limit, given.num_qp, pinned)
+        size = max(limit, plan.op_capacity) if limit == plan.capacity else limit
+        config = _config(library, shape, site, plan.family, size, given.num_qp, pinned)
         schedule = [(most, launches) for most, *launches in library.schedule(config)]
         for most, (dispatch, combine) in _clip(schedule, covered, limit):
             for phase, triple in (("dispatch", dispatch), ("combine", combine)):
@@ -58,7 +59,7 @@ def lay_out(library: Library, shape: Shape, site: Site, plan: Plan) -> tuple[Pla
 
     running = merge_buckets(buckets)
     resolved = _credit(plan.resolved, pins, variables, library.has_table_entry(config))
-    return Plan(plan.family, plan.capacity, replace(resolved, settings=running)), blueprints
+    return replace(plan, resolved=replace(resolved, settings=running)), blueprints
 
 
 def _clip(rows: list[tuple[int | None, Any]], above: int, upto: int) -> Iterator[tuple[int, Any]]:

@@ -1,38 +1,33 @@
-"""Which transport and which wire a load gets, and why. Pure functions."""
-
-from dataclasses import replace
-
-import torch
+"""Which wire and which transport a load gets, and why."""
 
 from ep_plugin.errors import LoadError
-from ep_plugin.ops.device import Device
-from ep_plugin.ops.fp8 import UNIT
 from ep_plugin.options import Geometry
-from ep_plugin.transports.base import Shape
-from ep_plugin.transports.topology import Topology
-from ep_plugin.tuning.limits import why_no_peer
+from ep_plugin.planning.facts import WIRES, Layer, Site
+from ep_plugin.planning.mori import why_mori_does_not_fit
+from ep_plugin.tuning.limits import FP8_WIRE_UNIT, why_no_peer
 
 
-def choose_wire(wanted: str, shape: Shape, device: Device, fp8_experts: bool) -> Shape:
+def choose_wire(wanted: str, layer: Layer, site: Site) -> str:
     """`auto` takes FP8 only where the experts would quantize to it anyway."""
-    if wanted == "bf16" and shape.dtype != torch.bfloat16:
+    if site.topology is None:
+        return WIRES[layer.dtype]
+    if wanted == "bf16" and layer.dtype != "bfloat16":
         raise LoadError(
-            f'"wire": "bf16" would round this model\'s {shape.dtype} activations. '
+            f'"wire": "bf16" would round this model\'s {layer.dtype} activations. '
             'Use "auto", or --dtype bfloat16.'
         )
-    if wanted == "fp8" and shape.hidden % UNIT:
+    if wanted == "fp8" and layer.hidden % FP8_WIRE_UNIT:
         raise LoadError(
-            f'"wire": "fp8" needs a hidden size that is a multiple of {UNIT}, not {shape.hidden}. '
-            'Use "auto".'
+            f'"wire": "fp8" needs a hidden size that is a multiple of {FP8_WIRE_UNIT}, not '
+            f'{layer.hidden}. Use "auto".'
         )
-    lossless = wanted == "auto" and fp8_experts and shape.hidden % UNIT == 0
-    return replace(shape, fp8=device.fp8 if wanted == "fp8" or lossless else None)
+    lossless = wanted == "auto" and layer.takes_fp8 and layer.hidden % FP8_WIRE_UNIT == 0
+    return "fp8" if wanted == "fp8" or lossless else WIRES[layer.dtype]
 
 
-def choose_transport(
-    wanted: str, shape: Shape, topology: Topology | None, why_no_mori: str | None
-) -> tuple[str, str]:
-    """The transport's name, and the reason. `topology` is None if no token leaves its rank."""
+def choose_transport(wanted: str, layer: Layer, wire: str, site: Site) -> tuple[str, str]:
+    """The transport's name, and the reason."""
+    topology = site.topology
     if topology is None:
         if wanted not in ("auto", "local"):
             raise LoadError(
@@ -52,23 +47,23 @@ def choose_transport(
     elif not topology.on_gpus:
         no_peer = "the ranks are on CPUs"
     else:
-        sizes = (shape.topk, shape.capacity, shape.hidden, shape.dtype.itemsize)
-        no_peer = why_no_peer(topology.size, *sizes)
+        sizes = (layer.topk, layer.capacity, layer.hidden, layer.itemsize)
+        no_peer = why_no_peer(topology.size, *sizes) or site.no_peer
+    no_mori = why_mori_does_not_fit(layer, wire, site) or site.no_mori
     if wanted != "auto":
-        if obstacle := {"peer": no_peer, "mori": why_no_mori}.get(wanted):
+        if obstacle := {"peer": no_peer, "mori": no_mori}.get(wanted):
             raise LoadError(f'"transport": "{wanted}" cannot be used: {obstacle}. Use "auto".')
         return wanted, "requested"
     if no_peer is None:
         return "peer", f"{topology.size} ranks on one GPU host"
     if topology.num_hosts == 1:
         return "collective", no_peer
-    return ("collective", f"{hosts}, and {why_no_mori}") if why_no_mori else ("mori", hosts)
+    return ("collective", f"{hosts}, and {no_mori}") if no_mori else ("mori", hosts)
 
 
 def check_geometry_is_used(geometry: Geometry | None, transport: str, reason: str) -> None:
-    if geometry in (None, Geometry()) or transport == "mori":
+    if geometry is None or geometry == Geometry() or transport == "mori":
         return
-    assert geometry is not None
     if transport != "peer":
         unused = '"geometry" is for the peer and mori transports'
     elif geometry.needs_rdma:
