@@ -11,13 +11,11 @@ data-parallel-size-local: 8
 data-parallel-rpc-port: 13345
 enable-expert-parallel: true
 max-model-len: 32768
-# This and ll_max_tokens must be among the profile's capacities.
+# This must be among the profile's capacities: 1024, 4096, 8192 or 16384, say.
 max-num-batched-tokens: 8192
 
 additional-config:
   ep_plugin:
-    transport: mori
-    wire: bf16
-    ll_max_tokens: 256
     profile: mi308x-thor2-ep16
+    # So that a miss, or a host that cannot use MORI, stops the load.
     require_profile: true

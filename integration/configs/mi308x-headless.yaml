@@ -12,17 +12,16 @@ data-parallel-size-local: 8
 data-parallel-rpc-port: 13345
 enable-expert-parallel: true
 max-model-len: 32768
-# This and ll_max_tokens must be among the profile's capacities.
+# This must be among the profile's capacities: 1024, 4096, 8192 or 16384, say.
 max-num-batched-tokens: 8192
 
 additional-config:
   ep_plugin:
-    transport: mori
-    wire: bf16
-    ll_max_tokens: 256
     profile: mi308x-thor2-ep16
+    # So that a miss, or a host that cannot use MORI, stops the load.
     require_profile: true
-    # This host has no /metrics of vLLM's. The port has no password and, as set here, is open on
-    # every interface: put in the address that Prometheus reaches.
+    # This host has no /metrics of vLLM's. The port has no password, so it listens on loopback.
+    # For a Prometheus on another host, give the one address of this host that it reaches, as in
+    # port: "10.0.0.2:9400".
     metrics:
-      port: "0.0.0.0:9400"
+      port: 9400
