@@ -120,6 +120,11 @@ def test_a_models_name_is_text_in_a_spreadsheet_and_reads_back(read, model, cell
     assert read(TEXT.replace("r1", '"=1+1"')).keys() == {POINT._replace(model="=1+1")}  # as saved
 
 
+def test_an_accent_may_be_a_character_of_its_own(read):
+    text = TEXT.replace("r1", "e\u0301", 1).replace("r1", "\xe9")
+    assert read(text) == {POINT._replace(model="\xe9"): TRIALS[POINT]}
+
+
 def test_control_characters_in_a_models_name_are_spelled_out(read):
     trials = {POINT._replace(model="\t=a\n\x1b[2J\udcff"): TRIALS[POINT]}
     assert [point.model for point in read(encode_trials(trials))] == [r"\t=a\n\x1b[2J\udcff"]

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 import reprlib
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -107,7 +108,7 @@ class _Row(NamedTuple):
             raise self.error(column, "it is empty. Fill it in, or remove the row.")
         if "\n" in text:
             raise self.error(column, f"{reprlib.repr(text)} has a line break. Is a quote missing?")
-        return text
+        return unicodedata.normalize("NFC", text)
 
     def whole(self, column: str) -> int:
         if not (match := _COUNT.fullmatch(text := self.text(column))):
@@ -195,13 +196,13 @@ def _find_header(lines: Sequence[str]) -> tuple[int, str]:
     """The line and the delimiter that give the most known columns. A title may stand above."""
 
     def known(choice: tuple[int, str]) -> int:
-        return len({*map(_column_name, lines[choice[0]].split(choice[1]))} & {*COLUMNS})
+        return len({*map(_column_name, {*lines[choice[0]].split(choice[1])})} & {*COLUMNS})
 
     return max(((n, mark) for n in range(min(len(lines), 50)) for mark in ",;\t"), key=known)
 
 
 def _column_name(cell: str) -> str:
-    return re.sub(r"[ -]", "_", cell.strip().strip('"\ufeff').strip().lower())
+    return cell.strip().strip('"\ufeff').strip().lower().replace(" ", "_").replace("-", "_")
 
 
 def _check_header(header: Sequence[str], where: str) -> None:
