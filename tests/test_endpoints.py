@@ -1,9 +1,11 @@
 """The way from the workers' pages to a scrape, and all that can go wrong on it."""
 
 import errno
+import fcntl
 import gzip
 import logging
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -46,6 +48,13 @@ def logged(caplog, monkeypatch):
 
 def steps(text=None):
     return totals(samples(text), "layer_duration_seconds_count")
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def get(port, path):
@@ -118,13 +127,81 @@ def test_a_failed_export_is_logged_once_and_tried_again(workers, logged, monkeyp
     assert totals(samples(), "tokens_total")["0"] == 5 and "exports again" in logged()[-1]
 
 
-def test_without_a_directory_both_ends_say_so_and_go_on(tmp_path, monkeypatch, logged):
-    monkeypatch.setenv(directory.VARIABLE, str(tmp_path / f"missing/ep-plugin-{os.getpid()}-x"))
+@pytest.fixture
+def own(tmp_path, monkeypatch):
+    """The directory that `create` will make. Its keeper ends with the test."""
+    path = tmp_path / "tmp" / f"ep-plugin-{os.getpid()}-{'0' * 32}"
+    monkeypatch.setenv(directory.VARIABLE, str(path))
+    monkeypatch.setattr(directory, "KEEP_S", 0.01)
+    yield path
+    directory._keepers.pop(path).end()
+    assert not path.is_dir() or path.is_symlink() or path.stat().st_uid != os.geteuid()
+
+
+def shows(worker):
+    worker.refresh()
+    return "0" in totals(samples(), "info")
+
+
+def test_without_a_directory_both_ends_say_so_and_export_once_there_can_be_one(own, logged):
+    own.parent.write_text("in the way")
     directory.create()
-    Worker().refresh()
-    front, worker = logged()
-    assert "Set TMPDIR to a writable one" in front and "cannot export" in worker
-    assert directory.scrape() == b""
+    worker = Worker()
+    assert not shows(worker) and directory.scrape() == b""
+    first, second = logged()
+    assert "set TMPDIR to a writable one" in first and "cannot export" in second
+    own.parent.unlink()
+    eventually(lambda: shows(worker))
+
+
+@pytest.mark.parametrize(
+    "mishap",
+    [
+        lambda own: shutil.rmtree(own.rename(own.with_name("removed"))),
+        lambda own: own.parent.rename(own.parent.with_name("removed")),
+        lambda own: own.chmod(0o755),
+    ],
+    ids=["directory", "tmpdir", "opened"],
+)
+def test_the_directory_comes_back_as_private_and_locked_as_it_was(own, mishap):
+    def is_locked():
+        folder = os.open(own, os.O_RDONLY)
+        try:
+            return bool(fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB))
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(folder)
+
+    directory.create()
+    worker = Worker()
+    assert shows(worker)
+    mishap(own)
+    eventually(lambda: shows(worker) and own.stat().st_mode & 0o777 == 0o700)
+    eventually(is_locked)
+
+
+@pytest.mark.parametrize("what", ["link", "another user's"])
+def test_what_has_taken_the_directorys_name_is_not_used_or_removed(own, monkeypatch, logged, what):
+    other = own if what == "another user's" else own.with_name("other")
+    other.mkdir(parents=True)
+    (other / "theirs.json").write_text('{"ep_plugin_info": "theirs"}')
+    if what == "link":
+        own.symlink_to(other)
+    else:
+        monkeypatch.setattr(os, "geteuid", lambda: -1)
+        monkeypatch.setattr(directory, "_our_uid_in", lambda _: -1)
+    directory.create()
+    assert not shows(Worker()) and directory.scrape() == b""
+    assert all("is not a directory of this user's" in line for line in logged())
+    directory._keepers[own].end()
+    assert [path.name for path in own.iterdir()] == ["theirs.json"]
+
+
+def test_a_file_system_may_give_our_files_another_owner(own, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: -1)
+    directory.create()
+    assert shows(Worker())
 
 
 LIFE = """
@@ -203,12 +280,18 @@ def test_the_port_serves_all_ranks_beside_a_caller_that_says_nothing(workers, po
     assert endpoints.listen("127.0.0.1", 0) == port  # for a second engine of this process
 
 
-def test_a_port_that_is_taken_is_named_and_stops_nothing(logged):
+def test_a_port_that_is_taken_is_named_and_used_once_it_is_free(workers, logged, monkeypatch):
+    monkeypatch.setattr(endpoints, "RETRY_S", 0.01)
     with socket.create_server(("127.0.0.1", 0)) as other:
         port = other.getsockname()[1]
-        assert endpoints.listen("127.0.0.1", port) is None
-    (line,) = logged()
+        assert [endpoints.listen("127.0.0.1", port) for _ in range(2)] == [None, None]
+        (line,) = logged()
     assert f"cannot listen on 127.0.0.1:{port} (" in line and "a port of its own" in line
+    eventually(lambda: not endpoints._awaited)
+    assert steps(get(port, "/metrics")[1]) == {"0": 1, "1": 2, "2": 3}
+    server = endpoints._listening.pop(("127.0.0.1", port))
+    server.shutdown()
+    server.server_close()
 
 
 @pytest.mark.vllm  # for FastAPI
@@ -239,6 +322,29 @@ def test_the_middleware_adds_to_a_scrape_and_to_nothing_else(workers, root):
     )
 
 
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    "root", [None, "/", "//", "/api", "/api/", "api", "/a/b", "/m", "/metric", "/metrics", "/v1"]
+)
+def test_under_any_root_path_ours_are_wherever_vllms_are(workers, root):
+    from fastapi import FastAPI
+    from fastapi.testclient import TestClient
+
+    app = FastAPI()
+    app.root_path = root  # as vLLM sets it
+    app.get("/metrics")(lambda: "theirs")
+    app.get("/v1/models")(lambda: "other")
+    app.add_middleware(endpoints.AppendMetrics)
+    client, served = TestClient(app, follow_redirects=False), 0
+    for prefix in {"", root or "", (root or "").rstrip("/")}:  # a proxy may strip it, or not
+        prefix = prefix if prefix.startswith("/") else ""
+        text = client.get(f"http://testserver{prefix}/metrics").text
+        assert ("ep_plugin_info{" in text) == ("theirs" in text)
+        served += "theirs" in text
+        assert "ep_plugin" not in client.get(f"http://testserver{prefix}/v1/models").text
+    assert served
+
+
 @pytest.mark.parametrize(
     ("launcher", "api_server", "port"),
     [
@@ -258,6 +364,7 @@ def test_only_who_starts_engines_listens_and_front_ends_of_one_flag_spread_out(
     parallel = SimpleNamespace(
         distributed_executor_backend="external_launcher" if launcher == "torchrun" else "mp",
         data_parallel_rank=5, _api_process_count=api_server[0], _api_process_rank=api_server[1],
+        data_parallel_backend="mp", use_ray=False,
     )  # fmt: skip
     with (
         mock.patch.object(endpoints, "listen") as listen,

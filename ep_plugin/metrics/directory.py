@@ -9,7 +9,9 @@ import logging
 import os
 import secrets
 import shutil
+import stat
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from functools import cache
@@ -18,59 +20,56 @@ from pathlib import Path
 
 import msgspec
 
+from ep_plugin.metrics import ray_relay
 from ep_plugin.metrics.catalogue import METRICS
 
 VARIABLE = "_EP_PLUGIN_METRICS_DIR"
 ABANDONED_S = 3600
+KEEP_S = 0.5
 
 logger = logging.getLogger(__name__)
+
+_keepers: dict[Path, "_Keeper"] = {}
 
 
 def reserve() -> None:
     """Names the directory early, as a fork server keeps the variables that it started with."""
     if VARIABLE not in os.environ:
-        with suppress(OSError):  # create() says so
-            _rename()
+        _rename()
 
 
 def create() -> None:
-    """For the process that starts this host's engines. The directory goes when it exits."""
-    try:
-        if not Path(os.environ.get(VARIABLE, "")).name.startswith(_prefix()):
-            _rename()  # the parent's, which may start other servers too
-        path = Path(os.environ[VARIABLE])
-        if path.is_dir():  # of an earlier engine. If that still runs, it writes its pages again
-            for page in path.glob("*.json"):
-                page.unlink()
-            return
-        path.mkdir(mode=0o700)
-    except OSError as error:
-        logger.error(
-            "ep-plugin: this server exports no metrics, as it cannot make a directory for them "
-            "(%s). Set TMPDIR to a writable one.",
-            error,
-        )
-        return
-    # Unlike atexit, this also runs in a multiprocessing child, and never in a fork of this process.
-    Finalize(None, _remove, [path], exitpriority=-100)
-    with suppress(OSError):  # held until the server's last process ends
-        fcntl.flock(os.open(path, os.O_RDONLY), fcntl.LOCK_SH)
-    _sweep(path.parent)
+    """For the process that starts this host's engines. The directory is kept in place while that
+    runs, and goes when it exits."""
+    if not Path(os.environ.get(VARIABLE, "")).name.startswith(_prefix()):
+        _rename()  # the parent's, which may start other servers too
+    path = Path(os.environ[VARIABLE])
+    if path not in _keepers:
+        _keepers[path] = _Keeper(path)
+        _sweep(path.parent)
+    with suppress(OSError):  # an earlier engine's. If that still runs, it writes its pages again
+        for page in _own(path).glob("*.json"):
+            page.unlink()
 
 
 def write_page(name: str, page: dict[str, str]) -> None:
-    """A reader finds the last page or this one, whole."""
+    """For a worker. A reader finds the last page or this one, whole."""
+    send = ray_relay.send if ray_relay.VARIABLE in os.environ else store_page
+    send(name, msgspec.json.encode(page))
+
+
+def store_page(name: str, page: bytes) -> None:
     if VARIABLE not in os.environ:
         raise FileNotFoundError("no front end has made a directory for them")
-    draft = Path(os.environ[VARIABLE], f"{name}-{os.getpid()}.draft")
-    draft.write_bytes(msgspec.json.encode(page))
+    draft = _own(Path(os.environ[VARIABLE])) / f"{name}-{os.getpid()}.draft"
+    draft.write_bytes(page)
     draft.replace(draft.with_name(f"{name}.json"))
 
 
 def scrape() -> bytes:
-    """All ranks of this host, in Prometheus's text format. It never raises."""
+    """All ranks of this server, in Prometheus's text format. It never raises."""
     try:
-        paths = sorted(Path(os.environ[VARIABLE]).glob("*.json"))
+        paths = sorted(_own(Path(os.environ[VARIABLE])).glob("*.json"))
     except (KeyError, OSError):  # each worker says that it cannot write there
         paths = []
     pages = [_read_page(path) for path in paths]
@@ -79,6 +78,75 @@ def scrape() -> bytes:
         if lines := [page[name] for page in pages if name in page]:
             parts += [f"# HELP {name} {help}\n# TYPE {name} {type}\n", *lines]
     return "".join(parts).encode()
+
+
+class _Keeper:
+    """Makes the directory, and makes it again if it goes, as when a job cleans out TMPDIR."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._held: int | None = None
+        self._failing = False
+        self._ended = threading.Event()
+        self._keep()
+        self._thread = threading.Thread(target=self._run, name="ep-plugin-directory", daemon=True)
+        self._thread.start()
+        # Unlike atexit, this also runs in a multiprocessing child, and never in a fork of ours.
+        Finalize(None, self.end, exitpriority=-100)
+
+    def end(self) -> None:
+        self._ended.set()
+        self._thread.join()
+        _remove(self._path)
+
+    def _run(self) -> None:
+        while not self._ended.wait(KEEP_S):
+            self._keep()
+
+    def _keep(self) -> None:
+        try:
+            self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            status = _own(self._path).stat()
+            if stat.S_IMODE(status.st_mode) != 0o700:
+                with suppress(OSError):  # some file systems have no modes
+                    self._path.chmod(0o700)
+            if self._held is None or not os.path.samestat(status, os.fstat(self._held)):
+                self._hold()
+        except OSError as error:
+            if not self._failing:
+                logger.error(
+                    "ep-plugin: this server exports no metrics until it can make a directory for "
+                    "them (%s). Make room there, or set TMPDIR to a writable one.",
+                    error,
+                )
+            self._failing = True
+        else:
+            self._failing = False
+
+    def _hold(self) -> None:
+        """The lock tells other servers that it is in use."""
+        last, self._held = self._held, os.open(self._path, os.O_RDONLY)
+        with suppress(OSError):  # some network file systems have no locks
+            fcntl.flock(self._held, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        if last is not None:
+            os.close(last)
+            logger.warning("ep-plugin: %s, for metrics, was removed and is made again.", self._path)
+
+
+def _own(path: Path) -> Path:
+    """Once the directory has been removed, another user can make one of its name."""
+    status = path.lstat()
+    ours = status.st_uid == os.geteuid() or status.st_uid == _our_uid_in(path.parent)
+    if not (ours and stat.S_ISDIR(status.st_mode)):
+        raise PermissionError(f"{path} is not a directory of this user's")
+    return path
+
+
+@cache
+def _our_uid_in(folder: Path) -> int:
+    """A network file system may give our files another owner."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        return os.fstat(file.fileno()).st_uid
 
 
 def _read_page(path: Path) -> dict[str, str]:
@@ -119,4 +187,4 @@ def _sweep(parent: Path) -> None:
 
 def _remove(path: Path) -> None:
     with suppress(OSError):  # under another name, so that no worker adds a page meanwhile
-        shutil.rmtree(path.rename(path.with_suffix(".gone")), ignore_errors=True)
+        shutil.rmtree(_own(path).rename(path.with_suffix(".gone")), ignore_errors=True)

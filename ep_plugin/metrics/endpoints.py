@@ -4,7 +4,9 @@ import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import Awaitable, Callable, MutableMapping
+from contextlib import suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
@@ -16,11 +18,16 @@ Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 
+RETRY_S = 1.0
+
 _PATHS = ("/metrics", "/metrics/")
+_THREAD = "ep-plugin-port"
+_CANNOT_LISTEN = (OSError, ValueError, OverflowError)
 
 logger = logging.getLogger(__name__)
 
 _listening: dict[tuple[str, int], "_Server"] = {}
+_awaited: set[tuple[str, int]] = set()
 
 
 class AppendMetrics:
@@ -30,8 +37,9 @@ class AppendMetrics:
         self._app = app
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
-        path = scope.get("path", "").removeprefix(scope.get("root_path", ""))
-        if scope.get("method") != "GET" or path not in _PATHS:
+        # A proxy may or may not strip the root path, and "/" or "/m" is no folder of "/metrics".
+        path, root = scope.get("path", ""), scope.get("root_path") or ""
+        if scope.get("method") != "GET" or {path, path.removeprefix(root)}.isdisjoint(_PATHS):
             return await self._app(scope, receive, send)
         ours = b""
 
@@ -81,26 +89,46 @@ class _Server(ThreadingTCPServer):
 
 
 def listen(host: str, port: int) -> int | None:
-    """Serves /metrics until this process ends, and returns the port. A failure is only logged."""
-    if (host, port) not in _listening:
-        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+    """Serves /metrics until this process ends, and returns the port. A port that is not to be had,
+    as while the last server is still ending, is logged and tried again."""
+    address = host, port
+    if address not in _listening and address not in _awaited:
         try:
-            server = _listening[host, port] = _Server(host, port)
-        except (OSError, ValueError, OverflowError) as error:
+            _serve(host, port)
+        except _CANNOT_LISTEN as error:
             logger.error(
-                "ep-plugin: metrics.port cannot listen on %s (%s), and serving goes on without it. "
-                "Give each server on this host a port of its own, at one of the host's addresses.",
-                address,
+                "ep-plugin: metrics.port cannot listen on %s (%s), and serving goes on without it "
+                "until it can. Give each server on this host a port of its own, at one of the "
+                "host's addresses.",
+                _spell(host, port),
                 error,
             )
-            return None
-        threading.Thread(target=server.serve_forever, name="ep-plugin-port", daemon=True).start()
-        logger.info("ep-plugin: metrics are at http://%s/metrics", address)
-    return _listening[host, port].server_address[1]
+            _awaited.add(address)
+            threading.Thread(target=_retry, args=address, name=_THREAD, daemon=True).start()
+    return _listening[address].server_address[1] if address in _listening else None
+
+
+def _serve(host: str, port: int) -> None:
+    server = _listening[host, port] = _Server(host, port)
+    threading.Thread(target=server.serve_forever, name=_THREAD, daemon=True).start()
+    logger.info("ep-plugin: metrics are at http://%s/metrics", _spell(host, port))
+
+
+def _retry(host: str, port: int) -> None:
+    while (host, port) not in _listening:
+        time.sleep(RETRY_S)
+        with suppress(*_CANNOT_LISTEN):
+            _serve(host, port)
+    _awaited.discard((host, port))
+
+
+def _spell(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def _close_in_child() -> None:
     """A forked worker would keep the port taken after its server has ended."""
+    _awaited.clear()
     while _listening:
         _listening.popitem()[1].socket.close()
 
