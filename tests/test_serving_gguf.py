@@ -65,8 +65,9 @@ def test_a_gguf_agrees_with_transformers(tiny_gguf, tmp_path, model, ranks, argu
     folder = tiny_gguf(model)
     path = folder / "model.gguf"
     if model == "v3":
-        path, *others = llama_cpp.split(path, tmp_path / "shards", 20)
-        assert len(others) == 2
+        shards = llama_cpp.split(path, tmp_path / "shards", 20)
+        assert len(shards) == 3
+        path = shards[0].parent
     with serving.start(path, arguments + plugin_flag(**options), tmp_path) as server:
         at_start = route_counts(server)
         gaps = measure_agreement(server, folder / "dequantized", LENGTHS)

@@ -53,7 +53,8 @@ def holds_its_share(worker, path, dequantized, ep):
     from vllm.distributed import tensor_model_parallel_all_gather
 
     dtype = torch.bfloat16 if worker.device.type == "cuda" else torch.float32
-    config = configure(worker, path, dtype=dtype)
+    overrides = gguf_files.what_old_files_lack(dequantized)
+    config = configure(worker, path, dtype=dtype, hf_overrides=overrides)
     config.parallel_config.enable_expert_parallel = ep
     with mock.patch("ep_plugin.engines.vllm.gguf.experts._LOADED_AT_ONCE", 200_000):  # in pieces
         model, wanted = load(worker, config), load_file(dequantized / WEIGHTS)
@@ -177,6 +178,83 @@ def test_a_configuration_and_a_tokenizer_can_be_named(in_worker, tmp_path):
     in_worker(with_own_configuration, tmp_path)
 
 
+def with_another_makers_configuration(worker, path, folder, changes, wrapped, model_class):
+    given = json.loads((worker.model / "config.json").read_text()) | changes
+    given = {name: value for name, value in given.items() if value is not None}
+    whole = {"model_type": "kimi_k25", "text_config": given} if wrapped else given
+    (folder / "config.json").write_text(json.dumps(whole))
+    config = configure(worker, path, hf_config_path=str(folder))
+    model, wanted = load(worker, config), load_file(path.parent / "dequantized" / WEIGHTS)
+    assert type(model).__name__ == model_class and config.model_config.use_mla
+
+    for name in ("mlp.gate.e_score_correction_bias", "input_layernorm.weight"):
+        got = model.get_parameter(f"model.layers.2.{name}")
+        torch.testing.assert_close(got.cpu(), wanted[f"model.layers.2.{name}"].to(got.dtype))
+    experts = model.model.layers[2].mlp.experts.routed_experts
+    assert len(experts_of(worker, experts, "model.layers.2.mlp.experts", wanted, False)) == 5
+
+
+V3, GLM = "DeepseekV3ForCausalLM", "Glm4MoeLiteForCausalLM"
+NO_ROUTING = {"topk_method": None, "scoring_func": None}
+
+
+@pytest.mark.parametrize(
+    ("changes", "wrapped", "model_class"),
+    [
+        ({"model_type": "kimi_k2"}, False, V3),
+        ({"model_type": "kimi_k2"}, True, V3),
+        ({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}, False, V3),
+        ({"model_type": "glm4_moe_lite", "architectures": [GLM], **NO_ROUTING}, False, GLM),
+    ],
+    ids=["kimi", "with-vision", "own-code", "glm"],
+)
+def test_the_models_own_configuration_is_accepted(
+    in_worker, tmp_path, changes, wrapped, model_class
+):
+    in_worker(with_another_makers_configuration, tmp_path, changes, wrapped, model_class)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (None, "has no config.json"),
+        ("{", "cannot be read"),
+        ("[1]", "cannot be read"),
+        ('{"architectures": ["Qwen3MoeForCausalLM"]}', "describes ['Qwen3MoeForCausalLM']"),
+        ('{"text_config": {"model_type": "mistral4"}}', "describes mistral4"),
+    ],
+)
+def test_a_configuration_that_does_not_fit_is_named(in_worker, tmp_path, text, message):
+    if text:
+        (tmp_path / "config.json").write_text(text)
+    assert message in in_worker(refusal, {"hf_config_path": str(tmp_path)})
+
+
+def stops_and_sampling(worker, path, folder):
+    from vllm import SamplingParams
+
+    keys = {"tokenizer.ggml.eot_token_id": 250, "tokenizer.ggml.eom_token_id": 251}
+    keys |= {"general.sampling.temp": 0.6, "general.sampling.top_p": 0.95}
+    path = gguf_files.change(path, folder / "model.gguf", keys)
+
+    def found(**arguments):
+        model, request = configure(worker, path, **arguments).model_config, SamplingParams()
+        request.update_from_generation_config(model.try_get_generation_config(), 257)
+        return set(request.stop_token_ids), model.get_diff_sampling_param()
+
+    own = {"temperature": 0.6, "top_p": 0.95}
+    assert found() == ({250, 251}, own)
+    assert found(generation_config="vllm") == ({250, 251}, {})
+    shutil.copy(worker.model / "config.json", folder)
+    assert found(hf_config_path=str(folder / "config.json")) == ({250, 251}, own)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [7, 257], "top_k": 9}')
+    assert found(hf_config_path=str(folder)) == ({7}, {"top_k": 9})
+
+
+def test_the_files_stop_tokens_and_sampling_reach_a_request(in_worker, tmp_path):
+    in_worker(stops_and_sampling, tmp_path)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -184,6 +262,7 @@ def test_a_configuration_and_a_tokenizer_can_be_named(in_worker, tmp_path):
         ({"spec_model": "draft"}, "speculative decoding with a draft model"),
         ({"quantization": "fp8"}, "--quantization fp8 for a GGUF"),
         ({"load_format": "dummy"}, "--load-format dummy for a GGUF"),
+        ({"hf_overrides": {"n_group": "1"}}, "'n_group' with value '1'"),
         ({"hf_overrides": {"num_hidden_layers": 4}}, "has no tensor blk.3.attn_norm.weight"),
     ],
 )
@@ -192,16 +271,50 @@ def test_arguments_that_do_not_fit_a_gguf(in_worker, arguments, message):
 
 
 def without_groups(worker, path, folder):
-    metadata, tensors = gguf_files.read(path)
-    kept = {key: value for key, value in metadata.items() if "expert_group" not in key}
-    path = gguf_files.write(folder / "ungrouped.gguf", kept, tensors)
-    assert "names no expert groups. Copy them" in refusal(worker, path)
-    config = configure(worker, path, hf_overrides={"n_group": 1, "topk_group": 1})
-    assert config.model_config.hf_config.n_group == 1
+    names = ("group_count", "group_used_count", "weights_scale")
+    keys = {f"deepseek2.expert_{name}": None for name in names}
+    path = gguf_files.change(path, folder / "ungrouped.gguf", keys)
+    assert """'{"routed_scaling_factor": ..., "n_group": ...,""" in refusal(worker, path)
+    given = {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 16}
+    assert "from 1 of 2 equal" in refusal(worker, path, {"hf_overrides": given | {"n_group": 2}})
+    config = configure(worker, path, hf_overrides=given).model_config.hf_config
+    assert {name: getattr(config, name) for name in given} == given
 
 
-def test_unknown_expert_groups_must_be_given(in_worker, tmp_path):
+def test_what_the_file_lacks_must_be_given(in_worker, tmp_path):
     in_worker(without_groups, tmp_path)
+
+
+def without_shared_experts(worker, path, folder):
+    """The model is built from a pickled configuration, as in a worker."""
+    shared = {name: None for name in gguf_files.read(path)[1] if "shexp" in name}
+    changed = folder / "unshared.gguf"
+    gguf_files.change(path, changed, {"deepseek2.expert_shared_count": 0}, shared)
+    config = pickle.loads(pickle.dumps(configure(worker, changed)))
+    assert config.compile_factors() != configure(worker, path).compile_factors()
+    moe = load(worker, config).model.layers[1].mlp
+    assert moe.shared_experts is None
+    wanted, layer = load_file(path.parent / "dequantized" / WEIGHTS), moe.experts.routed_experts
+    assert len(experts_of(worker, layer, "model.layers.1.mlp.experts", wanted, False)) == 5
+
+
+def test_sigmoid_gating_without_shared_experts_loads(in_worker, tmp_path):
+    in_worker(without_shared_experts, tmp_path)
+
+
+def on_a_host_without_the_folder(worker, path):
+    from vllm.tokenizers import get_tokenizer
+
+    config = configure(worker, path)
+    pickled = pickle.dumps(config)
+    shutil.rmtree(os.environ["VLLM_CACHE_ROOT"])
+    model = pickle.loads(pickled).model_config
+    assert get_tokenizer(model.tokenizer).encode("Hi!!") == [256, 39, 72, 255]
+    assert model.try_get_generation_config()["eos_token_id"] == [257]
+
+
+def test_a_worker_gets_the_folder_with_its_configuration(in_worker):
+    in_worker(on_a_host_without_the_folder)
 
 
 def unusable_cache(worker, path):

@@ -122,6 +122,12 @@ def tokenizer_metadata(folder):
     }
 
 
+def what_old_files_lack(source):
+    """As --hf-overrides takes it."""
+    config = json.loads((source / "config.json").read_text())
+    return {name: config[name] for name in ("n_group", "topk_group", "rope_parameters")}
+
+
 def write(path, metadata, tensors, architecture="deepseek2"):
     """A tensor is an array, or a pair of bytes and their type."""
     writer = gguf.GGUFWriter(path, architecture)
@@ -147,6 +153,13 @@ def read(path):
     ours = ("deepseek2.", "tokenizer.")
     metadata = {key: f.contents() for key, f in reader.fields.items() if key.startswith(ours)}
     return metadata, {t.name: (np.array(t.data), t.tensor_type) for t in reader.tensors}
+
+
+def change(source, target, keys=None, tensors=None, **arguments):
+    """Writes a copy with these entries. None removes one."""
+    merged = [old | (new or {}) for old, new in zip(read(source), (keys, tensors), strict=True)]
+    kept = [{key: value for key, value in part.items() if value is not None} for part in merged]
+    return write(target, *kept, **arguments)
 
 
 def write_dequantized(path, source, folder):

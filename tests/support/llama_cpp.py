@@ -1,7 +1,9 @@
 """Runs llama.cpp's own programs."""
 
 import json
+import re
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
@@ -35,6 +37,13 @@ def tokenize(model, text, folder):
     (folder / "text").write_bytes(text.encode())
     options = ["--ids", "--no-escape", "--log-disable", "-f", "text"]
     return json.loads(run(need("llama-tokenize"), "-m", model, *options, cwd=folder))
+
+
+def stop_tokens(model):
+    """Those that end an answer, as its log lists them."""
+    command = [need("llama-tokenize"), "-m", model, "-p", "x"]
+    log = subprocess.run(command, capture_output=True, check=True, errors="replace").stderr
+    return {int(token) for token in re.findall(r"EOG token += (\d+)", log)}
 
 
 def last_logits(model, text, folder):

@@ -1,7 +1,6 @@
 """The metadata and the tensors of a GGUF file, or of all its shards."""
 
 import math
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,11 @@ from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ep_plugin.errors import LoadError
+from ep_plugin.engines.gguf.errors import FETCH_AGAIN, FileError
+from ep_plugin.engines.gguf.header import damaged, read_header
+from ep_plugin.engines.gguf.keys import Keys, between
+from ep_plugin.engines.gguf.paths import shard_paths
 
-_SHARD_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-_FETCH_AGAIN = "Download or copy it again."
 _DEQUANTIZED_AT_ONCE = 1 << 22  # weights
 
 
@@ -46,6 +46,13 @@ class StoredTensor:
         shape = (*self.shape[:-1], self.bytes_of(self.shape[-1]))
         return np.memmap(self.path, np.uint8, "r", self.offset, shape)
 
+    def can_dequantize(self) -> bool:
+        try:
+            gguf.dequantize(np.zeros(self.bytes_of(self.block), np.uint8), self.type)
+        except NotImplementedError:
+            return False
+        return True
+
     def dequantize(self, dtype: torch.dtype) -> Tensor:
         rows = self.map().reshape(-1, self.bytes_of(self.shape[-1]))
         return dequantize(rows, self.type, dtype).view(self.shape)
@@ -69,76 +76,53 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        """`path` may be any of the shards. Every tensor is checked to be there in full."""
-        paths = _shard_paths(path.absolute())
-        shards = [_read_shard(shard) for shard in paths]
-        metadata = shards[0].metadata
-        count = metadata.get("split.count") or 1
-        if count != len(paths):
-            raise LoadError(
-                f"{paths[0]} is one of {count} shards, but its name does not say so. Give the "
-                f"shards their names back: NAME-00001-of-{count:05}.gguf and so on."
-            )
+        """`path` is any of the shards, or their folder. Every tensor must be there in full."""
+        paths = shard_paths(path.absolute())
+        first = _read_shard(paths[0])
         tensors: dict[str, StoredTensor] = {}
-        for number, (shard_path, shard) in enumerate(zip(paths, shards, strict=True)):
-            if (found := shard.metadata.get("split.no", 0)) != number:
-                raise LoadError(f"{shard_path} holds shard {found + 1}. {_FETCH_AGAIN}")
+        for number, shard_path in enumerate(paths):
+            shard = _read_shard(shard_path) if number else first
+            split = Keys(shard.metadata, "split", f"Download or copy {shard_path} again.")
+            if (count := split.get("count", between(0), 0) or 1) != len(paths):
+                raise FileError(
+                    f"{shard_path} is one of {count} shards, but its name does not say so. Give "
+                    f"the shards their names back: NAME-00001-of-{count:05}.gguf and so on."
+                )
+            if (found := split.get("no", between(0), 0)) != number:
+                raise FileError(f"{shard_path} holds shard {found + 1}. {FETCH_AGAIN}")
+            for name in tensors.keys() & shard.tensors.keys():
+                raise FileError(
+                    f"tensor {name} is in both {tensors[name].path} and {shard_path}. Download all "
+                    "the shards again, from one version of the model."
+                )
             tensors |= shard.tensors
-        return cls(metadata, tensors)
-
-
-class _HeaderReader(gguf.GGUFReader):
-    """GGUFReader fails on a short or unknown tensor without saying which, so this stops before."""
-
-    def _build_tensors(self, start_offs: int, fields: list[gguf.ReaderField]) -> None:
-        self.tensor_fields = fields
-
-
-def _shard_paths(path: Path) -> list[Path]:
-    if not path.is_file():
-        raise LoadError(f"there is no file {path}. Give the path of a GGUF file on this machine.")
-    if re.search(r"\.gguf\.part\d+of\d+$", path.name):
-        raise LoadError(f"{path} is one piece of a file. Join the pieces with cat, in their order.")
-    match = _SHARD_NAME.fullmatch(path.name)
-    if match is None:
-        return [path]
-    stem, count = match.groups()
-    paths = [path.with_name(f"{stem}-{n + 1:05}-of-{count}.gguf") for n in range(int(count))]
-    if missing := [shard.name for shard in paths if not shard.is_file()]:
-        raise LoadError(
-            f"{path.parent} lacks {', '.join(missing)}. Put all {len(paths)} shards in one folder."
-        )
-    return paths or [path]
+        return cls(first.metadata, tensors)
 
 
 def _read_shard(path: Path) -> Checkpoint:
-    try:
-        reader = _HeaderReader(path)
-        metadata = {name: field.contents() for name, field in reader.fields.items()}
-    except OSError as error:
-        raise LoadError(f"{path} cannot be read: {error.strerror}.") from None
-    except (ValueError, IndexError, KeyError) as error:
-        raise LoadError(
-            f"{path} is not a GGUF file, or ends within its header ({error}). {_FETCH_AGAIN}"
-        ) from None
-    if reader.byte_order == "S":
-        raise LoadError(f"{path} is big-endian. Convert it with gguf-convert-endian.")
-
-    tensors = {}
-    for field in reader.tensor_fields:
-        *_, dims, (kind,), (offset,) = field.parts
+    """As llama.cpp does, this wants each tensor right behind the last. So a damaged offset or type
+    is found, where it would otherwise give other weights."""
+    header = read_header(path)
+    tensors, start = {}, header.data_start
+    for name, shape, kind, offset in header.tensors:
         if kind not in gguf.GGML_QUANT_SIZES:
-            raise LoadError(
-                f"tensor {field.name} has type {kind}, which the gguf package does not know. Use "
-                "a file that llama.cpp has quantized, such as a Q4_K_M."
+            raise FileError(
+                f"tensor {name} has type {kind}, which the gguf package does not know. Use a file "
+                "that llama.cpp has quantized, such as a Q4_K_M."
             )
-        shape, start = tuple(dims.tolist()[::-1]), int(reader.data_offset) + int(offset)
-        tensor = StoredTensor(field.name, GGMLQuantizationType(kind), shape, path, start)
-        end = start + tensor.bytes_of(math.prod(shape))
-        if end > len(reader.data):
-            raise LoadError(
-                f"{path} is truncated: it has {len(reader.data):,} bytes, and tensor "
-                f"{tensor.name} ends at byte {end:,}. {_FETCH_AGAIN}"
+        tensor = StoredTensor(name, GGMLQuantizationType(kind), shape, path, start)
+        if name in tensors:
+            raise damaged(path, f"tensor {name} comes twice")
+        if not shape or shape[-1] % tensor.block:
+            raise damaged(path, f"tensor {name} is {list(shape)}, not whole {tensor.format} blocks")
+        if header.data_start + offset != start:
+            raise damaged(path, f"tensor {name} does not start where the one before it ends")
+        size = tensor.bytes_of(math.prod(shape))
+        if start + size > header.file_size:
+            raise FileError(
+                f"{path} is truncated: it has {header.file_size:,} bytes, and tensor {name} ends "
+                f"at byte {start + size:,}. {FETCH_AGAIN}"
             )
-        tensors[tensor.name] = tensor
-    return Checkpoint(metadata, tensors)
+        tensors[name] = tensor
+        start += size + -size % header.alignment
+    return Checkpoint(header.metadata, tensors)

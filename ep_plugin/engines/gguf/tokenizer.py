@@ -4,13 +4,16 @@ transformers builds one too, but knows neither of DeepSeek's ways to split text,
 tokens that are not spelt in the byte alphabet, as DeepSeek's are not.
 """
 
+import re
 from typing import Any
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from ep_plugin.errors import LoadError
+from ep_plugin.engines.gguf.errors import FileError, brief
+from ep_plugin.engines.gguf.generation import stop_tokens, token_id
+from ep_plugin.engines.gguf.keys import Keys
 
 _MEND = "Name the original model's tokenizer with --tokenizer."
 
@@ -38,51 +41,75 @@ _SPLITS = {
     ),
 }
 
-
-# llama.cpp's converter makes control tokens of these. To DeepSeek they are text, which vLLM's tool
-# parsers look for in an answer.
-_TEXT_MARKERS = tuple(f"<\uff5c{name}" for name in ("tool", "fim", "User", "Assistant"))
-
-
-def _is_special(token: str, kind: int) -> bool:
-    return kind == TokenType.CONTROL and not token.startswith(_TEXT_MARKERS)
+# llama.cpp's converter makes a control token of every added token between these brackets. To
+# DeepSeek they are text, such as the tool and search markers that a client looks for in an answer.
+# Only the marks of a sequence's ends, the padding and the placeholders are left out of answers.
+_TEXT_MARKER = re.compile(
+    r"<\uff5c(?!(begin|end)\u2581of\u2581sentence|\u2581pad|place\u2581holder\u2581no).*\uff5c>"
+)
+_ROLES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding"}
 
 
 def build_tokenizer(metadata: dict[str, Any]) -> Any:
-    def get(key: str, default: Any = None) -> Any:
-        return metadata.get(f"tokenizer.ggml.{key}", default)
-
-    if get("model") != "gpt2" or get("pre") not in _SPLITS:
-        raise LoadError(
-            f"the GGUF's tokenizer ({get('model')}, {get('pre')}) is not {' or '.join(_SPLITS)}. "
+    keys = Keys(metadata, "tokenizer.ggml", _MEND)
+    model, rule = keys.get("model", str, None), keys.get("pre", str, None)
+    if model != "gpt2" or rule not in _SPLITS:
+        raise FileError(
+            f"the GGUF's tokenizer ({brief(model)}, {brief(rule)}) is not {' or '.join(_SPLITS)}. "
             + _MEND
         )
-    for key in ("tokens", "token_type", "merges"):
-        if get(key) is None:
-            raise LoadError(f"the GGUF's metadata has no tokenizer.ggml.{key}. {_MEND}")
+    tokens, kinds = keys.get("tokens", list[str]), keys.get("token_type", list[int])
+    if len(kinds) != len(tokens):
+        raise keys.wrong("token_type", f"has {len(kinds)} entries for {len(tokens)} tokens")
+    ids = {role: token_id(metadata, key) for role, key in _ROLES.items()}
+    with_role = {*ids.values(), *stop_tokens(metadata)}
 
-    tokens = get("tokens")
-    vocabulary = {token: index for index, token in enumerate(tokens)}
-    tokenizer = Tokenizer(models.BPE(vocabulary, [tuple(m.split(" ")) for m in get("merges")]))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[get("pre")]]
+    def is_special(index: int) -> bool:
+        is_text = _TEXT_MARKER.fullmatch(tokens[index]) and index not in with_role
+        return kinds[index] == TokenType.CONTROL and not is_text
+
+    tokenizer = Tokenizer(_merger(keys, tokens))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[rule]]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_tokens(
         [
-            AddedToken(token, normalized=False, special=_is_special(token, kind))
-            for token, kind in zip(tokens, get("token_type"), strict=True)
+            AddedToken(tokens[index], normalized=False, special=is_special(index))
+            for index, kind in enumerate(kinds)
             if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
         ]
     )
-    roles = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding"}
-    ids = {role: get(f"{key}_token_id") for role, key in roles.items()}
     built = PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
-        chat_template=metadata.get("tokenizer.chat_template"),
+        chat_template=_chat_templates(metadata),
         clean_up_tokenization_spaces=False,
         **{role: tokens[index] for role, index in ids.items() if index is not None},
     )
-    built.add_bos_token = get("add_bos_token", False)
-    built.add_eos_token = get("add_eos_token", False)
+    for end in ("bos", "eos"):
+        add = keys.get(f"add_{end}_token", bool, False)
+        if add and ids[f"{end}_token"] is None:
+            raise keys.wrong(f"add_{end}_token", f"is true, and there is no {end}_token_id")
+        setattr(built, f"add_{end}_token", add)
     return built
+
+
+def _merger(keys: Keys, tokens: list[str]) -> Any:
+    vocabulary = {token: index for index, token in enumerate(tokens)}
+    for index, token in enumerate(tokens):
+        if vocabulary[token] != index:
+            raise keys.wrong("tokens", f"has {brief(token)} twice")
+    merges = [merge.partition(" ")[::2] for merge in keys.get("merges", list[str])]
+    for left, right in merges:
+        if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
+            raise keys.wrong("merges", f"has {brief(f'{left} {right}')}, which its tokens lack")
+    return models.BPE(vocabulary, merges)
+
+
+def _chat_templates(metadata: dict[str, Any]) -> str | dict[str, str] | None:
+    """The one template, or all by their names, such as "tool_use"."""
+    keys = Keys(metadata, "tokenizer", _MEND)
+    default: str | None = keys.get("chat_template", str, None)
+    names = [key.split(".", 2)[2] for key in metadata if key.startswith("tokenizer.chat_template.")]
+    named = {name: keys.get(f"chat_template.{name}", str) for name in names}
+    return named | ({"default": default} if default else {}) if named else default

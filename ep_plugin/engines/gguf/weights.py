@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ep_plugin.engines.gguf.checkpoint import StoredTensor
-from ep_plugin.errors import LoadError
+from ep_plugin.engines.gguf.errors import FileError
 from ep_plugin.experts.gguf import FORMATS
 
 _MEND = "Check --hf-config-path and --hf-overrides if you gave them, or convert the model again."
@@ -62,7 +62,7 @@ def find_weights(tensors: dict[str, StoredTensor], config: Any) -> Weights:
     drafts = {name.partition("nextn.")[0] for name in tensors if ".nextn." in name}
     for name in finder.left:
         if re.sub(r"(?<=\d\.).*", "", name) not in drafts:
-            raise LoadError(f"tensor {name} has no place in the model. {_MEND}")
+            raise FileError(f"tensor {name} has no place in the model. {_MEND}")
     return finder.weights
 
 
@@ -137,7 +137,7 @@ class _Finder:
         name = f"{block}.ffn_{role}_exps.weight"
         tensor = self._take(name, self._config.n_routed_experts, rows, cols)
         if tensor.format not in FORMATS:
-            raise LoadError(
+            raise FileError(
                 f"tensor {name} is {tensor.type.name}, and routed experts must be one of "
                 f"{', '.join(FORMATS).upper()}. Use a Q4_K_M, Q6_K or Q8_0 file, or quantize "
                 f"with llama-quantize --tensor-type ffn_{role}_exps=q8_0."
@@ -147,10 +147,15 @@ class _Finder:
     def _take(self, name: str, *shape: int) -> StoredTensor:
         tensor = self.left.pop(name, None)
         if tensor is None:
-            raise LoadError(f"the GGUF has no tensor {name}. {_MEND}")
+            raise FileError(f"the GGUF has no tensor {name}. {_MEND}")
         if tensor.shape != shape:
-            raise LoadError(
+            raise FileError(
                 f"tensor {name} is {list(tensor.shape)}, where the model needs {list(shape)}. "
                 + _MEND
+            )
+        if not tensor.can_dequantize():
+            raise FileError(
+                f"tensor {name} is {tensor.type.name}, which the gguf package cannot read. Use a "
+                "file that llama.cpp has quantized, such as a Q4_K_M."
             )
         return tensor

@@ -6,16 +6,19 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from huggingface_hub.errors import StrictDataclassError
 from vllm import envs
 
 from ep_plugin.engines.gguf.checkpoint import Checkpoint
-from ep_plugin.engines.gguf.config import check_architecture, check_groups
+from ep_plugin.engines.gguf.config import check_architecture, check_groups, model_config
+from ep_plugin.engines.gguf.errors import FileError
 from ep_plugin.engines.gguf.folder import write_model_folder
+from ep_plugin.engines.gguf.generation import generation_config
+from ep_plugin.engines.gguf.original import original_config, original_generation_config
 from ep_plugin.engines.gguf.weights import find_weights
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.seam import GGUF_FORMAT
 from ep_plugin.engines.vllm.support import refuse_any
-from ep_plugin.errors import LoadError
 
 _SPECULATION_WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix")
 
@@ -33,35 +36,50 @@ def configure(given: Any, create_engine_config: Callable[[Any], Any]) -> Any:
     args = copy.copy(given)
     if args.tokenizer == args.model:
         args.tokenizer = None
+    args.hf_overrides = _with_float_scale(args.hf_overrides)
+    model, generation = _configs(args, checkpoint)
+    tokenizer = args.tokenizer is None and not args.skip_tokenizer_init
     cache = Path(envs.VLLM_CACHE_ROOT, "ep_plugin", "gguf")
-    try:
-        folder = write_model_folder(
-            checkpoint,
-            cache,
-            config=args.hf_config_path is None,
-            tokenizer=args.tokenizer is None and not args.skip_tokenizer_init,
-        )
-    except OSError as error:
-        raise LoadError(
-            f"{cache} cannot be written: {error.strerror}. Set VLLM_CACHE_ROOT to another folder."
-        ) from None
+    folder = write_model_folder(checkpoint, cache, model, generation, tokenizer)
     args.served_model_name = args.served_model_name or given.model
-    args.model = str(folder)
+    args.model, args.hf_config_path = str(folder.path), None
     args.quantization = args.load_format = GGUF_FORMAT
     args.config_format = "hf"
 
-    config = create_engine_config(args)
+    try:
+        config = create_engine_config(args)
+    except StrictDataclassError as error:
+        raise FileError(
+            f"transformers refuses the model's configuration ({error.__cause__ or error}). Correct "
+            "that in --hf-overrides or --hf-config-path."
+        ) from None
     hf_config = config.model_config.hf_config
-    refuse_any(
-        (
-            hf_config.model_type not in ("deepseek_v2", "deepseek_v3"),
-            f"a GGUF with the configuration of a {hf_config.model_type} model",
-            "Give --hf-config-path that of DeepSeek V2, V3 or R1",
-        )
-    )
+    if not hf_config.n_shared_experts:
+        # vLLM builds shared experts unless this is None, which transformers refuses to set.
+        vars(hf_config)["n_shared_experts"] = None
     check_groups(hf_config)
     config.quant_config.weights = find_weights(checkpoint.tensors, hf_config)
+    config.quant_config.folder = folder
     return config
+
+
+def _configs(args: Any, checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The contents of config.json and generation_config.json."""
+    if args.hf_config_path is None:
+        overrides = None if callable(args.hf_overrides) else args.hf_overrides
+        return model_config(checkpoint, overrides), generation_config(checkpoint.metadata)
+    source, hub = str(args.hf_config_path), {"revision": args.revision, "token": args.hf_token}
+    model, generation = original_config(source, **hub), original_generation_config(source, **hub)
+    if "eos_token_id" not in generation:
+        generation = generation_config(checkpoint.metadata, model.get("eos_token_id")) | generation
+    return _with_float_scale(model), generation
+
+
+def _with_float_scale(values: Any) -> Any:
+    """transformers takes 16.0, and refuses 16."""
+    if isinstance(values, dict) and type(scale := values.get("routed_scaling_factor")) is int:
+        return values | {"routed_scaling_factor": float(scale)}
+    return values
 
 
 def _check(args: Any) -> None:

@@ -10,6 +10,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm_gguf_plugin.quantization import DEQUANT_TYPES
 
 from ep_plugin.engines.gguf.checkpoint import StoredTensor
+from ep_plugin.engines.gguf.folder import ModelFolder
 from ep_plugin.engines.gguf.weights import Weights
 from ep_plugin.engines.vllm.gguf.experts import GgufExpertsMethod
 from ep_plugin.engines.vllm.gguf.linear import PackedLinearMethod
@@ -21,7 +22,9 @@ logger = logging.getLogger(__name__)
 
 
 class GgufConfig(QuantizationConfig):
-    weights: Weights  # set by the front end
+    # The front end sets these, and they travel to the workers with the configuration.
+    weights: Weights
+    folder: ModelFolder
 
     def get_name(self) -> str:
         return GGUF_FORMAT
@@ -40,13 +43,6 @@ class GgufConfig(QuantizationConfig):
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "GgufConfig":
         return cls()
-
-    @classmethod
-    def override_quantization_method(
-        cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
-    ) -> str | None:
-        """R1's own configuration, given as --hf-config-path, says FP8."""
-        return GGUF_FORMAT if user_quant == GGUF_FORMAT else None
 
     def experts_method(self, config: Any, options: Options, moe: Any, prefix: str) -> Any:
         return GgufExpertsMethod(config, options, moe, self.weights, prefix)
