@@ -6,7 +6,15 @@ import sys
 import zipfile
 
 import pytest
-from support.toolchains import NOWHERE, ROOT, build_wheel, need_hip, need_nvcc, run
+from support.toolchains import (
+    NOWHERE,
+    ROOT,
+    build_wheel,
+    need_hip,
+    need_image_python,
+    need_nvcc,
+    run,
+)
 
 pytestmark = pytest.mark.build
 AMD = ["gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"]
@@ -82,33 +90,54 @@ def test_a_build_that_cannot_be_what_was_asked_fails(tmp_path, variables, messag
     assert wheel is None
 
 
+TRITON_CASES = [  # with the most shared memory in KiB, and the matrix instruction
+    ("gfx942", "bfloat16", 64, r"v_mfma_f32_\w+_bf16"),
+    ("gfx942", "float32", 64, r"v_mfma_f32_\w+_f32"),
+    ("gfx942", "fp8", 64, r"v_mfma_f32_\w+_fp8_fp8"),
+    ("gfx950", "fp8", 160, r"v_mfma_\w+_(fp8_fp8|f8f6f4)"),
+    ("gfx1151", "bfloat16", 64, r"v_wmma_f32_\w+_bf16"),
+    ("gfx1201", "fp8", 64, r"v_wmma_f32_\w+_fp8_fp8"),
+    ("sm_90", "fp8", 227, r"wgmma\S+e4m3"),
+    ("gfx942", "mxfp4", 64, r"v_mfma_f32_\w+_bf16"),
+    ("gfx950", "mxfp4", 64, r"v_mfma_f32_\w+_bf16"),
+    ("gfx1151", "mxfp4", 64, r"v_wmma_f32_\w+_bf16"),
+    ("gfx1201", "mxfp4", 64, r"v_wmma_f32_\w+_bf16"),
+    ("sm_80", "mxfp4", 99, r"mma.sync\S+bf16"),
+    ("sm_90", "mxfp4", 227, r"mma\S+bf16"),
+    ("gfx942", "q4_k+q6_k", 64, r"v_mfma_f32_\w+_bf16"),
+    ("gfx950", "q6_k+q8_0", 160, r"v_mfma_f32_\w+_bf16"),
+    ("gfx1151", "q5_k+q4_0", 64, r"v_wmma_f32_\w+_bf16"),
+    ("gfx1201", "q8_0+q5_0", 64, r"v_wmma_f32_\w+_bf16"),
+]
+
+
+def compile_triton(triton, arch, kind, cache):
+    """With the oldest Triton that is supported, or with the version of vLLM's ROCm image."""
+    if triton == "oldest":
+        pytest.importorskip("triton")
+    python = sys.executable if triton == "oldest" else need_image_python()
+    output = run(
+        python, "-Wignore", "-m", "support.compile_triton", arch, kind, cwd=ROOT / "tests",
+        PYTHONPATH=str(ROOT), TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(cache),
+    )  # fmt: skip
+    return [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+
+
+@pytest.mark.parametrize("triton", ["oldest", "image"])
+def test_the_kernel_around_vllms_experts_compiles_ahead_of_time(tmp_path, triton):
+    kernels = compile_triton(triton, "gfx942", "engine", tmp_path)
+    assert [(kernel["name"], kernel["spills"]) for kernel in kernels] == [("screen_kernel", 0)] * 4
+
+
 @pytest.mark.parametrize(
-    ("arch", "kind", "shared_kib", "instruction"),
-    [
-        ("gfx942", "bfloat16", 64, r"v_mfma_f32_\w+_bf16"),
-        ("gfx942", "float32", 64, r"v_mfma_f32_\w+_f32"),
-        ("gfx942", "fp8", 64, r"v_mfma_f32_\w+_fp8_fp8"),
-        ("gfx950", "fp8", 160, r"v_mfma_\w+_(fp8_fp8|f8f6f4)"),
-        ("gfx1151", "bfloat16", 64, r"v_wmma_f32_\w+_bf16"),
-        ("gfx1201", "fp8", 64, r"v_wmma_f32_\w+_fp8_fp8"),
-        ("sm_90", "fp8", 227, r"wgmma\S+e4m3"),
-        ("gfx942", "mxfp4", 64, r"v_mfma_f32_\w+_bf16"),
-        ("gfx950", "mxfp4", 64, r"v_mfma_f32_\w+_bf16"),
-        ("gfx1151", "mxfp4", 64, r"v_wmma_f32_\w+_bf16"),
-        ("gfx1201", "mxfp4", 64, r"v_wmma_f32_\w+_bf16"),
-        ("sm_80", "mxfp4", 99, r"mma.sync\S+bf16"),
-        ("sm_90", "mxfp4", 227, r"mma\S+bf16"),
-        ("gfx942", "q4_k+q6_k", 64, r"v_mfma_f32_\w+_bf16"),
-        ("gfx950", "q6_k+q8_0", 160, r"v_mfma_f32_\w+_bf16"),
-        ("gfx1151", "q5_k+q4_0", 64, r"v_wmma_f32_\w+_bf16"),
-        ("gfx1201", "q8_0+q5_0", 64, r"v_wmma_f32_\w+_bf16"),
-    ],
+    ("triton", "arch", "kind", "shared_kib", "instruction"),
+    [("oldest", *case) for case in TRITON_CASES]
+    + [("image", *case) for case in TRITON_CASES if case[0] in AMD],
 )
-def test_triton_kernels_compile_ahead_of_time(tmp_path, arch, kind, shared_kib, instruction):
-    pytest.importorskip("triton")
-    command = [sys.executable, "-Wignore", "-m", "support.compile_triton", arch, kind]
-    output = run(*command, cwd=ROOT / "tests", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
-    kernels = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+def test_triton_kernels_compile_ahead_of_time(
+    tmp_path, triton, arch, kind, shared_kib, instruction
+):
+    kernels = compile_triton(triton, arch, kind, tmp_path)
     matmuls = [kernel for kernel in kernels if kernel["name"] == "grouped_matmul_kernel"]
     assert len(matmuls) >= 4
     assert (len(kernels) > len(matmuls)) == (kind == "fp8")

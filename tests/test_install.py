@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
-import torch
-from support.toolchains import NOWHERE, ROOT, need_hip, need_nvcc, run
+from support.toolchains import NOWHERE, ROOT, need_hip, need_image_python, need_nvcc, run
 
 pytestmark = pytest.mark.build
 
 # As in a ROCm container: builds that PyPI does not have, and whose own pins do not hold.
 CONTAINER = {"torch": "2.11.0a0+git1a2b3c", "triton": "3.6.0+rocm7.1", "vllm": "0.35.0+rocm710"}
+CONTAINER |= {"amd_mori": "1.2.4+git1a2b3c"}
 
 USE = """
 import json, sys
@@ -29,16 +29,28 @@ built = util.find_spec("ep_plugin._C") and import_module("ep_plugin._C").BACKEND
 print(json.dumps([ep_plugin.__file__, out[0, 0].item(), built]))
 """
 
+FIND_TORCH = "from importlib.util import find_spec; print(find_spec('torch').origin)"
+
+IMPORT_ALL = """
+import importlib, pkgutil, ep_plugin
+for module in pkgutil.walk_packages(ep_plugin.__path__, "ep_plugin."):
+    if not module.name.startswith(("ep_plugin.engines.", "ep_plugin.__main__")):
+        try:
+            importlib.import_module(module.name)
+        except ModuleNotFoundError as error:
+            assert error.name == "matplotlib", error
+"""
+
 
 def copy_of_the_source(folder):
     skip = shutil.ignore_patterns(".*", "build", "dist", "__pycache__")
     return shutil.copytree(ROOT, folder, ignore=skip)
 
 
-def install_and_use(folder, target, **variables):
-    """The back end that was built."""
+def install_and_use(folder, target, base=sys.executable, **variables):
+    """The back end that was built. The environment is made from `base`, and borrows its torch."""
     python = folder / "venv/bin/python"
-    run(sys.executable, "-m", "venv", folder / "venv", cwd=folder)
+    run(base, "-m", "venv", folder / "venv", cwd=folder)
     (site,) = folder.glob("venv/lib/*/site-packages")
     for name, version in CONTAINER.items():
         info = site / f"{name}-{version}.dist-info"
@@ -55,7 +67,8 @@ def install_and_use(folder, target, **variables):
     without_torch = run(python, "-c", "from ep_plugin import fused_moe", cwd="/", check=False)
     assert "ep-plugin needs torch 2.11 or later" in without_torch
     assert run(folder / "venv/bin/ep-plugin", "--version", cwd="/").startswith("ep-plugin 0.")
-    (site / "torch.pth").write_text(str(Path(torch.__file__).parents[1]))
+    torch = run(base, "-c", FIND_TORCH, cwd="/").strip()
+    (site / "torch.pth").write_text(str(Path(torch).parents[1]))
     path, value, backend = json.loads(run(python, "-c", USE, cwd="/").splitlines()[-1])
     assert Path(path).is_relative_to(site)
     assert value == pytest.approx(0.5 * 4 * 20 * 20)
@@ -82,9 +95,15 @@ def test_a_git_url_with_the_gguf_extra_and_no_toolkit(tmp_path):
     assert list(tmp_path.glob("venv/lib/*/site-packages/gguf"))
 
 
-def test_a_copy_vendored_in_another_repository(tmp_path):
+def test_a_vendored_copy_with_the_mori_extra_on_the_python_of_the_rocm_image(tmp_path):
     need_hip()
     run("git", "init", cwd=tmp_path)
     (tmp_path / ".gitignore").write_text("third_party/\n*.json\n")
     copy_of_the_source(tmp_path / "third_party/ep-plugin")
-    assert install_and_use(tmp_path, "./third_party/ep-plugin", PYTORCH_ROCM_ARCH="gfx942") == "hip"
+    target, base = "./third_party/ep-plugin[mori]", need_image_python()
+    assert install_and_use(tmp_path, target, base, PYTORCH_ROCM_ARCH="gfx942") == "hip"
+
+    run(tmp_path / "venv/bin/python", "-c", IMPORT_ALL, cwd="/")
+    # The command forks its ranks, which is no longer the default there.
+    check = [tmp_path / "venv/bin/ep-plugin", "check", "--device=cpu", "--tokens=3", "--json"]
+    assert '"ok": true' in run(*check, cwd="/")

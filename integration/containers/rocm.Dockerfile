@@ -8,7 +8,7 @@ FROM ${BASE_IMAGE}
 
 # Not named PYTORCH_ROCM_ARCH: an ENV of that name in the base image would win over it.
 ARG ARCHITECTURES="gfx942;gfx950"
-# "[mori]" for several hosts. docs/mori.md says what its wheel needs of the base image.
+# The default image has MORI already. "[mori]" adds it to another one; see docs/mori.md.
 ARG EXTRAS=""
 RUN --mount=type=bind,target=/tmp/ep-plugin,rw \
     EP_PLUGIN_BACKEND=hip PYTORCH_ROCM_ARCH="${ARCHITECTURES}" \

@@ -1,7 +1,7 @@
 """Compiles, for a GPU that is not here, every Triton kernel that a layer reaches.
 
 usage: python -m support.compile_triton ARCH KIND...      (prints a line of JSON for each kernel)
-A KIND is a format, or that of gate and up + that of down.
+A KIND is a format, that of gate and up + that of down, or `engine` for what vLLM's experts need.
 The real launch code runs, so the kernels have the specializations that they have in serving.
 """
 
@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id
 from ep_plugin.experts import gguf, matrix
 from ep_plugin.experts.swiglu import token_counts_for_every_kernel
-from ep_plugin.ops import extension, triton_kernels
+from ep_plugin.ops import extension, screen, triton_kernels, triton_screen
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.packed import LAYOUTS
 
@@ -75,6 +75,15 @@ def make(kind, rows, cols):
     return ExpertMatrix(data, "fp8_block", torch.empty(EXPERTS, rows // 128, cols // 128))
 
 
+def compile_screens():
+    ids, names = torch.zeros(4, 6, dtype=torch.int32), torch.zeros(EXPERTS, dtype=torch.int32)
+    routing = (ids.float(), ids[0], ids.float(), ids)
+    for dtype in (torch.bfloat16, torch.float8_e4m3fnuz):
+        rows = torch.empty(len(ids), HIDDEN, dtype=dtype)
+        screen.launch(ids, names, rows, rows, routing)
+        screen.launch(ids, names, rows, rows, (None,) * 4)
+
+
 def main(arch, *kinds):
     if arch.startswith("gfx"):
         target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
@@ -88,11 +97,15 @@ def main(arch, *kinds):
     triton.runtime.driver.set_active(driver)
     for name in ("quantize_kernel", "grouped_matmul_kernel"):
         setattr(triton_kernels, name, CompileOnly(getattr(triton_kernels, name)))
+    triton_screen.screen_kernel = CompileOnly(triton_screen.screen_kernel)
     extension._module = MagicMock(DEVICE_TYPE="cpu")
     matrix.describe = lambda device: Device(arch, arch)
     Device.has_int8_mma = False  # so that GGUF prefill is Triton's everywhere
 
     for kind in kinds:
+        if kind == "engine":
+            compile_screens()
+            continue
         first, _, second = kind.partition("+")
         gate, down = make(first, INNER, HIDDEN), make(second or first, HIDDEN, INNER)
         limit = 10.0 if kind == "mxfp4" else None  # as in the models that have these formats

@@ -25,6 +25,12 @@ def need_nvcc():
     return Path(found or pytest.skip("no nvcc; integration/toolchains/nvcc.sh installs one"))
 
 
+def need_image_python():
+    """A Python with the versions of vLLM's ROCm image."""
+    hint = "no Python like the ROCm image's; integration/toolchains/rocm_image.sh makes one"
+    return Path(os.environ.get("EP_PLUGIN_TEST_IMAGE_PYTHON") or pytest.skip(hint))
+
+
 def run(*command, cwd, check=True, **variables):
     environment = {k: v for k, v in os.environ.items() if k not in _BUILD_VARIABLES} | variables
     done = subprocess.run(
