@@ -1,21 +1,18 @@
-"""What the heartbeat is told of a worker whose thread is inside functions named as vLLM's."""
+"""What the heartbeat is told of a process whose threads are in functions named as vLLM's."""
 
-import os
-import subprocess
-import sys
 import threading
 from contextlib import contextmanager
-from types import FunctionType, SimpleNamespace
+from pkgutil import resolve_name
+from types import FunctionType
 
-import numpy as np
-import psutil
 import pytest
-import torch
 
-from ep_plugin.engines.vllm import activity, seam
-from ep_plugin.metrics.counters import WORDS, Counters
+from ep_plugin.engines.vllm import activity
 
 WORKER = "vllm.v1.worker.gpu_worker:Worker"
+WARM_UP = "vllm.v1.worker.cpu_worker:CPUWorker.compile_or_warm_up_model"
+REARRANGE = "vllm.distributed.eplb.eplb_state:EplbState.rearrange"
+ADD_LAYER = "ep_plugin.engines.vllm.runtime:Runtime.add_layer"
 
 
 def _call(then):
@@ -46,31 +43,28 @@ def inside(*paths):
 
 
 @pytest.fixture
-def cache():
-    return SimpleNamespace(num_gpu_blocks=8)
+def worker():
+    return activity.Activity()
 
 
-@pytest.fixture
-def goodbye():
-    return threading.Event()
-
-
-@pytest.fixture
-def worker(cache, goodbye):
-    return activity.Activity(SimpleNamespace(cache_config=cache), goodbye.set)
-
-
-def test_a_call_is_the_same_until_the_step_ends_or_the_gpu_gets_on(worker):
+def test_a_call_gets_on_when_the_step_ends_or_its_layers_advance(worker):
     assert worker.sample() is None
     with inside(f"{WORKER}.execute_model"):
         first = worker.sample()
-        assert str(first).startswith("vLLM's execute_model at ")
-        assert worker.sample() == first
+        assert (first.place, first.must_end, first.waits) == ("vLLM's execute_model", True, False)
+        assert worker.sample().progress == first.progress and not worker.is_slow
     with inside(f"{WORKER}.execute_model"):
         second = worker.sample()
-        assert second != first
-        worker.note_counters(Counters(np.ones(WORDS, dtype=np.int64)))
-        assert worker.sample() != second
+        assert first.progress != second.progress != worker.sample(work=1).progress
+
+
+def test_of_two_threads_the_one_that_does_not_wait_is_reported(worker):
+    output = "vllm.v1.worker.gpu.async_utils:AsyncOutput.get_output"
+    with inside(output, "torch.distributed.distributed_c10d:all_reduce"):
+        assert worker.sample().waits
+        with inside(f"{WORKER}.sample_tokens"):
+            call = worker.sample()
+            assert (call.place, call.waits) == ("vLLM's sample_tokens", False)
 
 
 def test_the_metrics_tell_one_step_from_the_next_and_leave_out_slow_calls():
@@ -84,47 +78,32 @@ def test_the_metrics_tell_one_step_from_the_next_and_leave_out_slow_calls():
         assert activity.current_step() is None
 
 
-def test_a_warm_up_step_has_no_deadline(worker):
-    warm_up = "vllm.v1.worker.cpu_worker:CPUWorker.compile_or_warm_up_model"
-    with inside(warm_up, f"{WORKER}.execute_model"):
-        assert (worker.sample(), worker.is_serving()) == (None, False)
-    assert (worker.sample(), worker.is_serving()) == (None, True)
-
-
 @pytest.mark.parametrize(
-    "slow", [f"{WORKER}.profile", "vllm.distributed.eplb.eplb_state:EplbState.rearrange"]
+    ("frames", "place", "must_end"),
+    [
+        ([WARM_UP, f"{WORKER}.execute_model"], "vLLM's compile_or_warm_up_model", True),
+        ([f"{WORKER}.load_model"], "vLLM's load_model", False),
+        ([f"{WORKER}.load_model", ADD_LAYER], "the plugin's set-up", True),
+        ([f"{WORKER}.profile"], "vLLM's profile", False),
+        ([f"{WORKER}.execute_model", REARRANGE], "vLLM's rearrange", True),
+    ],
 )
-def test_a_step_that_profiles_or_moves_experts_has_the_deadline_of_start_up(worker, slow):
-    with inside(f"{WORKER}.execute_model", slow):
-        assert "execute_model" in str(worker.sample())
-        assert not worker.is_serving()
+def test_slow_calls_are_named_and_have_the_deadline_of_start_up(worker, frames, place, must_end):
+    with inside(*frames):
+        call = worker.sample()
+    assert (call.place, call.must_end, worker.is_slow) == (place, must_end, True)
 
 
-def test_loading_and_a_running_profiler_count_as_starting(worker, cache):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
-        assert (worker.sample(), worker.is_serving()) == (None, False)
-    assert (worker.sample(), worker.is_serving()) == (None, True)
-    cache.num_gpu_blocks = None
-    assert (worker.sample(), worker.is_serving()) == (None, False)
+@pytest.mark.vllm
+def test_the_plugins_own_frames_exist():
+    for name in activity._SET_UP_FRAMES:
+        assert callable(resolve_name(name))
 
 
-def test_the_goodbye_is_said_as_the_worker_starts_to_shut_down(worker, goodbye):
+def test_the_start_of_the_workers_shutdown_is_seen(worker):
     with inside("concurrent.futures:Worker.shutdown"):
         worker.sample()
-    assert not goodbye.is_set()
+    assert not worker.is_shutting_down
     with inside(f"{WORKER}.shutdown"):
         worker.sample()
-    assert goodbye.is_set()
-
-
-def test_a_worker_does_not_rest_for_ever_on_a_stopped_engine_core(worker, monkeypatch):
-    command = [sys.executable, "-c", "input()"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE) as core, inside(seam.OWN_PROCESS_FRAME):
-        try:
-            monkeypatch.setattr(os, "getppid", lambda: core.pid)
-            assert worker.sample() is None
-            psutil.Process(core.pid).suspend()
-            os.waitpid(core.pid, os.WUNTRACED)
-            assert f"stopped engine core (pid {core.pid})" in str(worker.sample())
-        finally:
-            core.kill()
+    assert worker.is_shutting_down

@@ -85,7 +85,7 @@ def cannot_map(rank, fault):
             Model(rank)
         assert not log.lines
         model = Model(rank.given(transport="auto"))
-    assert close.call_count == 2
+    assert close.call_count == 4
     assert model.transport.name == "collective"
     (warning,) = log.lines
     assert "on rank 1: " in warning

@@ -1,6 +1,8 @@
 """The watch of an engine core, in functions named as those of vLLM."""
 
+import os
 import threading
+import time
 from types import FunctionType, SimpleNamespace
 
 import pytest
@@ -10,20 +12,18 @@ from ep_plugin.engines.vllm import core_watch, seam
 
 def named(path, function):
     module, name = path.split(":")
-    return FunctionType(function.__code__.replace(co_qualname=name), {"__name__": module})
+    return FunctionType(
+        function.__code__.replace(co_name=name.rpartition(".")[2], co_qualname=name),
+        {"__name__": module},
+    )
 
 
-@pytest.mark.parametrize(
-    ("flag", "engines", "watched"),
-    [({}, 2, True), ({}, 1, False), (False, 2, False), ({"typo": 1}, 2, False)],
-)
-def test_only_a_data_parallel_core_with_the_flag_gets_a_thread(monkeypatch, flag, engines, watched):
+@pytest.mark.parametrize(("flag", "watched"), [({}, True), (False, False), ({"typo": 1}, False)])
+def test_only_a_core_with_the_flag_gets_a_thread(monkeypatch, flag, watched):
+    monkeypatch.setenv(core_watch._VARIABLE, "")
     started = []
     monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(thread.name))
-    config = SimpleNamespace(
-        additional_config={"ep_plugin": flag},
-        parallel_config=SimpleNamespace(data_parallel_size=engines),
-    )
+    config = SimpleNamespace(additional_config={"ep_plugin": flag})
     monkeypatch.setattr(core_watch.os, "register_at_fork", lambda **hooks: None)
     core_watch.watch_engine_cores()
     named(seam.CORE_START_FRAME, lambda vllm_config, load: load())(
@@ -32,29 +32,27 @@ def test_only_a_data_parallel_core_with_the_flag_gets_a_thread(monkeypatch, flag
     assert started == ["ep-plugin-core-watch"] * watched
 
 
-@pytest.mark.parametrize(
-    ("failed", "callback", "message"),
-    [
-        (True, None, "engine 3 has lost its workers"),
-        (True, print, "engine 3 gave up waiting for the other engines (startup_timeout_s = 0.3 s)"),
-        (False, print, "engine 3 gave up waiting"),
-    ],
-    ids=["workers-gone", "workers-being-ended", "workers-alive"],
-)
-def test_a_core_that_waits_in_vain_is_ended(monkeypatch, failed, callback, message):
-    def exit_with(line, tell_others):
-        tell_others()
-        raise SystemExit(line)
-
-    for name, value in {"POLL_S": 0.01, "GRACE_S": 0.05, "exit_with": exit_with}.items():
+def test_a_core_tells_its_workers_where_it_is_and_ends_once_one_has_died(monkeypatch):
+    last_lines, told = [], threading.Event()
+    changes = {"POLL_S": 0.01, "GRACE_S": 0, "log_as_vllm_does": lambda: None}
+    for name, value in (changes | {"exit_with": lambda line, _: last_lines.append(line)}).items():
         monkeypatch.setattr(core_watch, name, value)
-    monkeypatch.setattr(core_watch, "log_as_vllm_does", lambda: None)
-    told = threading.Event()
-    executor = SimpleNamespace(is_failed=failed, failure_callback=callback)
+    descriptor = os.memfd_create("core")
+    monkeypatch.setenv(core_watch._VARIABLE, f"{os.getpid()}:{descriptor}")
+    assert core_watch.ParentCore().pid is None  # it is no parent of this process
+    monkeypatch.setattr(os, "getppid", os.getpid)
+
+    executor = SimpleNamespace(is_failed=False)
     core = SimpleNamespace(engine_index=3, model_executor=executor, _send_engine_dead=told.set)
-    all_reduce = named(seam.CORE_SYNC_FRAME, lambda self, wait: wait(60))
-    threading.Thread(target=all_reduce, args=(core, told.wait)).start()
-    with pytest.raises(SystemExit) as exited:
-        core_watch._watch(0.3)
-    assert message in str(exited.value)
-    assert told.is_set()
+    loop = named(min(seam.CORE_LOOP_FRAMES), lambda self, step, wait: step(wait))
+    step = named(f"{seam._CORE}:EngineCoreProc._process_engine_step", lambda wait: wait(60))
+    threading.Thread(target=loop, args=(core, step, told.wait)).start()
+    watch = threading.Thread(target=core_watch._watch, args=[descriptor], daemon=True)
+    watch.start()
+    while (call := core_watch.ParentCore().call()) is None and watch.is_alive():
+        time.sleep(0.01)
+    assert call.place == "vLLM's _process_engine_step" and not told.is_set()
+
+    executor.is_failed = True
+    watch.join(60)
+    assert told.wait(60) and last_lines == ["engine 3 has lost a worker, and exits."]

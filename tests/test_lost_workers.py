@@ -4,6 +4,7 @@ must end the server, with an error status and no wrong token."""
 import json
 import os
 import re
+import signal
 import subprocess
 import sys
 import time
@@ -16,7 +17,7 @@ import torch
 from support import mishap, serving
 from support.scrapes import samples
 
-from integration.demo.server import ServerError, free_port, plugin_flag
+from integration.demo.server import ENVIRONMENT, ServerError, free_port, plugin_flag, small_engine
 
 pytestmark = [pytest.mark.vllm, pytest.mark.serve]
 gpu = pytest.mark.gpu
@@ -214,7 +215,7 @@ def test_a_hang_during_warm_up_is_named_and_ends_the_load_at_the_users_deadline(
     flags = [*serving.parallel(dp=2), "--api-server-count=1"]
     with launch(flags, wait=False, startup_timeout_s=240 if ON_GPU else 40) as server:
         assert server.process.wait(900) == 1
-    late = r"rank 1 is late in vLLM's (determine_available_memory|compile_or_warm_up_model) at step"
+    late = r"rank 1 is late in vLLM's compile_or_warm_up_model at warm_up"
     log = server.log.read_text()
     assert re.search(rf"WARNING.*no progress for \d+ s: {late}", log)
     assert re.search(rf"CRITICAL.*gave up waiting \(startup_timeout_s = \d+ s\): {late}", log)
@@ -238,3 +239,30 @@ def test_both_hosts_of_a_group_exit_with_an_error(tiny, tmp_path, launch):
         psutil.Process(int((tmp_path / "pid1").read_text())).kill()
         assert [server.process.wait(PATIENCE_S) for server in (head, headless)] == [1, 1]
     assert re.search("CRITICAL.*rank 0 lost rank 1: its process died", head.log.read_text())
+
+
+def test_offline_ranks_may_call_generate_far_apart(tiny, tmp_path):
+    flags = [f"--model={tiny('v3')}", *small_engine(), *plugin_flag()]
+    flags += [flag for flag in serving.parallel(dp=2) if not flag.startswith("--data-parallel")]
+    variables = os.environ | ENVIRONMENT | serving.environment(tmp_path) | {"VLLM_DP_SIZE": "2"}
+    variables |= {"VLLM_DP_MASTER_IP": "127.0.0.1", "VLLM_DP_MASTER_PORT": str(free_port())}
+    with (tmp_path / "log").open("w") as log:
+        ranks = [
+            subprocess.Popen(
+                [sys.executable, "-m", "support.offline_dp", str(rank * HOLD_S), out, *flags],
+                env=variables | {"VLLM_DP_RANK": str(rank), "VLLM_DP_RANK_LOCAL": str(rank)},
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+            for rank, out in enumerate([tmp_path / "0.json", tmp_path / "1.json"])
+        ]
+    try:
+        assert [rank.wait(900) for rank in ranks] == [0, 0], (tmp_path / "log").read_text()[-9000:]
+    finally:
+        for rank in ranks:
+            with suppress(ProcessLookupError):
+                os.killpg(rank.pid, signal.SIGKILL)
+    answers = [json.loads((tmp_path / f"{rank}.json").read_text()) for rank in (0, 1)]
+    assert answers == [[answers[0][0]] * 2] * 2
+    assert "rank 1 is late in no step" in (tmp_path / "log").read_text()

@@ -38,7 +38,7 @@ def test_gpus_that_cannot_reach_each_other_are_not_mapped(monkeypatch):
     monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda own, other: other == 1)
 
     def check(*indices):
-        gpus = [topology._gpu(torch.device("cuda", index)) for index in indices]
+        gpus = [topology.gpu_id(torch.device("cuda", index)) for index in indices]
         mapping._check_access(torch.device("cuda", 0), gpus)
 
     check(0, 1, 0, 7)  # a GPU is shared, one is hidden, and two that are out of reach are unused

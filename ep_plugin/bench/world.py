@@ -36,8 +36,7 @@ class World:
 
     @property
     def deadline(self) -> Deadline:
-        timeouts = Timeouts.for_command(self.options)
-        return Deadline(timeouts.stall_s, timeouts.startup_s, lambda: self.started)
+        return Deadline(self.options.timeout_s, self.ranks.startup_timeout_s, lambda: self.started)
 
     def show(self, progress: Progress) -> None:
         if self.ranks.rank == 0:
@@ -81,8 +80,8 @@ def join(
     tell: Callable[[Progress | Patience], None],
     launch: int = 0,
 ) -> World:
-    timeouts = Timeouts.for_command(options)
-    timeout = timedelta(seconds=max(timeouts.startup_s, timeouts.stall_s))
+    startup_s = Timeouts.for_command(options).startup_s
+    timeout = timedelta(seconds=max(startup_s, options.timeout_s))
     try:
         store, *_ = next(rendezvous(place.rendezvous, place.rank, place.size, timeout=timeout))
         store.set_timeout(timeout)
@@ -98,7 +97,7 @@ def join(
         ) from error
     group = dist.group.WORLD
     assert group is not None
-    ranks = Ranks(group, group, timeouts.startup_s)
+    ranks = Ranks(group, group, startup_s)
     ranks.agree({"--device": device.type})
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from ep_plugin.transports import Transport
     from ep_plugin.transports.ranks import Ranks
 
-LONGEST_INTERVAL_S = 0.5
+LONGEST_INTERVAL_S = 0.25
 
 
 class Heartbeat:

@@ -16,7 +16,6 @@ LATE_S = 10.0
 LATE_AT_START_S = 25.0  # when every rank compiles for a while
 ANSWER_S = 2.0  # a worker reports several times as often
 DEATH_S = 0.7  # an engine that shuts down may kill its ranks, one after the other
-SETTLE_S = 0.2  # for this rank to reach the wait that a dead peer leaves it in
 LEAVE_S = 3.0
 
 
@@ -89,7 +88,8 @@ class Liveness:
             if peer.beat.verdict is not None:
                 return peer.beat.verdict
             if peer.died and self._silent_s(rank) > DEATH_S:
-                return Verdict(f"{me} lost rank {rank}{self._where()}: its process died.", False)
+                where = self._where() if self._has_reported_since(peer) else ""
+                return Verdict(f"{me} lost rank {rank}{where}: its process died.", False)
 
         limit = f"timeout_s = {limit_s:g} s"
         if self._now - self._ran_at > limit_s:
@@ -118,9 +118,11 @@ class Liveness:
         """A line for each, before the verdict is due: the engine may end this rank first."""
         lines = []
         for rank, peer in self._peers.items():
-            if peer.died and not peer.death_logged and self._silent_s(rank) > SETTLE_S:
+            placed = self._has_reported_since(peer)
+            if peer.died and not peer.death_logged and (placed or self._silent_s(rank) > DEATH_S):
                 peer.death_logged = True
-                lines.append(f"rank {self._rank} saw rank {rank} disappear{self._where()}.")
+                where = self._where() if placed else ""
+                lines.append(f"rank {self._rank} saw rank {rank} disappear{where}.")
         return lines
 
     def news(self) -> list[tuple[int, str]]:
@@ -149,6 +151,10 @@ class Liveness:
         if peer is None or peer.heard_at is None or peer.beat.report.goodbye:
             return 0.0
         return self._now - peer.heard_at
+
+    def _has_reported_since(self, peer: _Peer) -> bool:
+        """Whether this rank's place is the one that the peer's death has left it in."""
+        return self._reported_at > (peer.heard_at or 0)
 
     def _late_s(self) -> float:
         limit_s, _ = self._timeouts.for_stall(self._serving)

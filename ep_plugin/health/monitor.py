@@ -78,14 +78,12 @@ class Monitor:
         setup = self._setup
         if setup.engine_pid is not None and _is_stopped(setup.engine_pid):
             _kill(setup.engine_pid)
-        if self._worker_can_log(beat):
-            give_up = time.monotonic() + EXIT_S
-            while self._worker_lives() and time.monotonic() < give_up:
-                time.sleep(0.02)
-        else:
+        give_up = time.monotonic() + EXIT_S * self._worker_can_log(beat)
+        while self._worker_lives() and time.monotonic() < give_up:
+            time.sleep(0.02)
+        if self._worker_lives():
             line = f"{verdict.cause} Rank {setup.rank} is killed."
             log_aside(logging.CRITICAL, line).join(LOGGING_S)
-        if self._worker_lives():
             _kill(setup.worker_pid)
 
     def _worker_lives(self) -> bool:

@@ -39,7 +39,7 @@ def connect_peers(
     ranks_per_gpu: int,
 ) -> PeerTransport:
     """Maps every rank's arenas into every other rank's process."""
-    gpus = ranks.share(topology._gpu(device))
+    gpus = ranks.share(topology.gpu_id(device))
     ranks.together(lambda: _check_access(device, gpus), _TO_MAP, MappingError)
     ranks.together(lambda: _check_size(shape, ranks.size), "", MappingError)
     transport = ranks.together(
@@ -82,9 +82,9 @@ def _check_access(device: torch.device, gpus: Sequence[str | None]) -> None:
     the process. Of a GPU that this process does not see, the driver cannot be asked."""
     if device.type != "cuda":
         return
-    own = topology._gpu(device)
+    own = topology.gpu_id(device)
     for index in range(torch.cuda.device_count()):
-        other = topology._gpu(torch.device("cuda", index))
+        other = topology.gpu_id(torch.device("cuda", index))
         if other != own and other in gpus and not torch.cuda.can_device_access_peer(device, index):
             raise RuntimeError(f"its GPU has no peer access to that of rank {gpus.index(other)}")
 

@@ -14,7 +14,7 @@ from ep_plugin.transports.ranks import Ranks
 class Topology(planning.Topology):
     @classmethod
     def of(cls, ranks: Ranks, device: torch.device) -> Self:
-        hosts, gpus = zip(*ranks.share((_host(), _gpu(device))), strict=True)
+        hosts, gpus = zip(*ranks.share((_host(), gpu_id(device))), strict=True)
         return cls(hosts, gpus)
 
 
@@ -26,7 +26,7 @@ def _host() -> str:
     return f"{socket.gethostname()} {boot} {os.environ.get('GROUP_RANK', '')}"
 
 
-def _gpu(device: torch.device) -> str | None:
+def gpu_id(device: torch.device) -> str | None:
     """Indices mean nothing between processes, and some AMD GPUs report no UUID."""
     if device.type != "cuda":
         return None

@@ -66,7 +66,7 @@ def join(rank, size, store, transport, device, simt_path):
     if simt_path:
         extension._module = harness.load(simt_path)
         extension._module.seed(rank + 1)
-        topology._gpu = lambda device: f"simulated GPU {rank}"
+        topology.gpu_id = lambda device: f"simulated GPU {rank}"
     dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=size)
     group = dist.group.WORLD
     if device.type == "cuda" and transport == "collective":

@@ -16,9 +16,11 @@ late on a GPU, and at no known point of a step.
 import ctypes
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
+from traceback import extract_stack
 
 import torch
 
@@ -45,6 +47,9 @@ class Mishap:
             _after(on_gpu, "sync_cudagraph_and_dp_padding", plan.step)
         else:
             _after(self, "sample_tokens", plan.step)
+        _after(
+            sys.modules[self.compile_or_warm_up_model.__module__], "set_random_seed", plan.warm_up
+        )
         _after(Experts, "run", plan.layer)
         _after(self, "execute_dummy_batch", plan.dummy_step_ended)
 
@@ -77,9 +82,6 @@ class _Plan:
 
     def step(self):
         what, seconds = self.read()
-        if what == "warm-up":
-            self.strike()
-            time.sleep(seconds)
         self.steps += what not in ("", "after", "warm-up")
         if self.steps <= STEPS:
             return
@@ -93,6 +95,12 @@ class _Plan:
             threading.Timer(seconds, self.hold.numpy().fill, [0]).start()
         else:
             os.kill(os.getpid(), signal.Signals[what])
+
+    def warm_up(self):
+        what, seconds = self.read()
+        if what == "warm-up" and any(f.name == "compile_or_warm_up_model" for f in extract_stack()):
+            self.strike()
+            time.sleep(seconds)
 
     def layer(self):
         if torch.cuda.is_available():

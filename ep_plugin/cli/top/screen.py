@@ -6,9 +6,9 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from ep_plugin.cli.text import printable
 from ep_plugin.cli.top.view import Latency, Row, View
 from ep_plugin.metrics.counters import PHASES
+from ep_plugin.text import printable
 
 _ALARM = "bold red"
 

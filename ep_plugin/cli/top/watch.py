@@ -8,12 +8,12 @@ from rich.console import Console
 from rich.live import Live
 
 from ep_plugin.bench.errors import RunError
-from ep_plugin.cli.text import printable
 from ep_plugin.cli.top.fetch import ScrapeError, fetch_all
 from ep_plugin.cli.top.history import SILENT_AFTER_S, History
 from ep_plugin.cli.top.readings import parse
 from ep_plugin.cli.top.screen import draw
 from ep_plugin.cli.top.view import View, make_view
+from ep_plugin.text import printable
 
 RETRY_S = 0.25
 

@@ -16,6 +16,11 @@ _SET_UP_FRAMES = {
     "ep_plugin.engines.vllm.runtime:Runtime.add_layer",
     "ep_plugin.health.heartbeat:Heartbeat.__init__",
 }
+_UNTIMED_FRAMES = {*seam.SLOW_FRAMES, *seam.SHUTDOWN_FRAMES, seam.LOAD_FRAME}
+# A sample holds the GIL, so most frames are passed over by this alone.
+_FUNCTIONS = seam.STARTING_CALLS | {
+    name.rpartition(".")[2] for name in (*seam.STEP_FRAMES, *_SET_UP_FRAMES, *_UNTIMED_FRAMES)
+}
 _WAITING_MODULES = (
     "torch.distributed.",
     "vllm.distributed.device_communicators.",
@@ -67,8 +72,8 @@ def current_step() -> frozenset[FrameType] | None:
 
 
 def _known_calls(stack: Stack) -> Stack:
-    untimed = seam.SLOW_FRAMES | seam.SHUTDOWN_FRAMES | {seam.LOAD_FRAME}
-    return [frame for frame in stack if _must_end(frame) or name_of(frame) in untimed]
+    named = (frame for frame in stack if frame.f_code.co_name in _FUNCTIONS)
+    return [frame for frame in named if _must_end(frame) or name_of(frame) in _UNTIMED_FRAMES]
 
 
 def _must_end(frame: FrameType) -> bool:

@@ -10,7 +10,6 @@ from vllm.distributed import get_ep_group
 
 from ep_plugin.engines.vllm.activity import Activity
 from ep_plugin.engines.vllm.core_watch import ParentCore, announce_death
-from ep_plugin.engines.vllm.lifecycle import Lifecycle
 from ep_plugin.health.heartbeat import Heartbeat
 from ep_plugin.health.messages import Call, LateRank
 from ep_plugin.health.timeouts import Timeouts
@@ -42,7 +41,6 @@ class WorkerHealth:
     deadline = NO_DEADLINE
 
     def __init__(self, config: Any, options: Options, on_shutdown: Callable[[], None]) -> None:
-        self.lifecycle = Lifecycle(config)
         self._cache_config, self._on_shutdown = config.cache_config, on_shutdown
         self._timeouts = timeouts_for(config, options, get_ep_group().world_size)
         self._activity, self._core = Activity(), ParentCore()

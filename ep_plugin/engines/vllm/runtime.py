@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 import vllm
 from vllm import envs
+from vllm.config import CUDAGraphMode
 
 from ep_plugin.engines.vllm.health import WorkerHealth
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
@@ -114,7 +115,8 @@ class Runtime:
         choices: tuple[Choice, ...],
     ) -> tuple[Tuned, ...]:
         """Compiles the experts' kernels and checks the layer. Gives the tilings that passed."""
-        transport, replay = connection.transport, self.health.lifecycle.captures
+        transport, on_gpu = connection.transport, self._config.device_config.device_type == "cuda"
+        replay = on_gpu and self._config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
         shape, buffers = transport.shape, transport.buffers()
         if isinstance(experts, EngineExperts):
             size = 1 if ranks is None else ranks.size

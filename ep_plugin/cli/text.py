@@ -1,6 +1,0 @@
-"""Other programs' words, made fit for a terminal."""
-
-
-def printable(text: str) -> str:
-    """On one line, with control characters spelled out as Python does."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
