@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from support import cluster
+from support import cluster, commands
 from support.planted import RECEIVER, SOURCE, Careless, Planted
 from support.processes import Processes
 
@@ -202,6 +202,14 @@ def test_counts_are_unequal_and_a_third_of_the_ranks_can_be_empty(ranks, empty):
 
 R1 = {"hidden_size": 7168, "n_routed_experts": 256, "num_experts_per_tok": 8}
 R1 |= {"moe_intermediate_size": 2048, "quantization_config": {"quant_method": "fp8"}}
+
+
+@pytest.mark.parametrize(("wire", "carried"), [("auto", "fp16"), ("fp8", "fp8")])
+def test_a_float16_model_is_checked_in_float16(tmp_path, wire, carried):
+    model = commands.small_model(tmp_path, torch_dtype="float16")
+    args = (f"--model={model}", f"--wire={wire}", "--device=cpu", "--tokens=7", "--json")
+    report = commands.run("check", *args).document
+    assert (report["ok"], report["wire"]) == (True, carried)
 
 
 def test_a_folder_gives_the_same_shape_as_its_preset(tmp_path):

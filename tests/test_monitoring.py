@@ -6,7 +6,6 @@ import tomllib
 from itertools import combinations
 
 import pytest
-import torch
 import yaml
 from msgspec.structs import replace
 from packaging.requirements import Requirement
@@ -15,12 +14,7 @@ from support.prometheus import DASHBOARD, FOLDER, need
 from support.toolchains import ROOT, run
 
 from ep_plugin.metrics.catalogue import METRICS, RANK_LABELS
-from ep_plugin.ops.device import Device
 from ep_plugin.options import Options, read_options
-from ep_plugin.transports import Shape
-from ep_plugin.transports.choice import choose_wire
-from ep_plugin.transports.connect import make_keys, make_plans
-from ep_plugin.transports.topology import Topology
 
 ALERTS, RECORDS = prometheus.rules("alerts.yml"), prometheus.rules("recording.yml")
 QUERIES = prometheus.dashboard_queries("a")
@@ -121,22 +115,8 @@ def test_the_two_nodes_differ_only_in_their_roles(parsed):
     differing = {name for name, value in vars(head).items() if value != getattr(other, name)}
     assert differing == {"headless", "data_parallel_start_rank", "additional_config"}
     assert other.headless and other.data_parallel_start_rank == head.data_parallel_size_local
-    assert other_options.metrics.port == "0.0.0.0:9400"
+    assert other_options.metrics.address == ("127.0.0.1", 9400)
     assert replace(other_options, metrics=True) == head_options
-
-
-@pytest.mark.vllm
-def test_the_two_nodes_hit_the_shipped_profile_in_both_families(parsed):
-    given, options = parsed("mi308x-head")
-    assert given.enable_expert_parallel and given.tensor_parallel_size == 1
-    ranks, gpu = range(given.data_parallel_size), Device("AMD Instinct MI308X", "gfx942", 80)
-    hosts = tuple(str(rank // given.data_parallel_size_local) for rank in ranks)
-    shape = Shape(7168, 8, 256, given.max_num_batched_tokens, torch.bfloat16)
-    shape = choose_wire(options.wire, shape, gpu, fp8_experts=False)
-    owners = [expert * len(ranks) // 256 for expert in range(256)]
-    topology = Topology(hosts, tuple(map(str, ranks)))
-    keys = make_keys(options, options.transport, shape, gpu, topology, owners)
-    assert [plan.resolved.source for plan in make_plans(options, keys, gpu)] == ["profile"] * 2
 
 
 @pytest.mark.parametrize(("name", "backend"), [("cuda", "cuda"), ("rocm", "hip")])

@@ -29,12 +29,16 @@ from ep_plugin.errors import LoadError
 from ep_plugin.health.heartbeat import Heartbeat
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.options import Options
+from ep_plugin.planning import Site
+from ep_plugin.planning.mori import why_mori_does_not_fit
 from ep_plugin.self_check import self_check
 from ep_plugin.transports import Shape, Step
+from ep_plugin.transports.connect import layer_of
 from ep_plugin.transports.mori import connect_mori, geometry, guard, library, support, why_no_mori
 from ep_plugin.transports.mori import transport as mori_transport
 from ep_plugin.transports.topology import Topology
 from ep_plugin.tuning import Bucket, Launch, Plan, Resolved, Settings
+from ep_plugin.tuning.gpus import Gpu
 
 CPU = torch.device("cpu")
 R1 = Shape(7168, 8, 256, 4096, torch.bfloat16)
@@ -436,7 +440,9 @@ def obstacle(_, hosts="a" * 8 + "b" * 8, gpus=None, owners=None, untested=False,
     shape, size = replace(R1, **changes), len(hosts)
     topology = Topology(tuple(hosts), tuple(gpus or map(str, range(size))))
     owners = owners or [expert * size // shape.num_experts for expert in range(shape.num_experts)]
-    return why_no_mori(shape, topology, owners, CPU, untested)
+    site = Site([Gpu("", mori_cluster.site.arch)], topology)
+    misfit = why_mori_does_not_fit(layer_of(shape, False, owners), shape.wire, site)
+    return misfit or why_no_mori(untested)
 
 
 def obstacle_with(_, arguments):

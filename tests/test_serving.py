@@ -60,7 +60,7 @@ def test_without_the_flag_the_plugin_is_inert(stock, model):
 def write_profile(path):
     """For dp2-ep: its ll matches, and its ht is for other capacities."""
     gpus = min(2, torch.cuda.device_count() or 2)
-    name, wire = (describe(torch.device("cuda")).name, "bf16") if ON_GPU else ("cpu", "fp32")
+    name, wire = (describe(torch.device("cuda")).names[0], "bf16") if ON_GPU else ("cpu", "fp32")
     parts = [profiles.tiled(16, 256, "dense", (1, 8, profiles.TILES))]
     parts += [profiles.launches(1, 8, 6)] * ON_GPU
     keys = [
@@ -75,7 +75,9 @@ def assert_a_hit_and_a_miss(log, statuses):
         [line for line in log.splitlines() if f"ep-plugin: profile={outcome} " in line]
         for outcome in ("hit", "miss")
     )
-    assert "family=ll capacity=64 settings=profile" in hit and "tiles for 1-8 tokens" in hit
+    on_hopper = ON_GPU and describe(torch.device("cuda")).sm == 90
+    assert "family=ll capacity=64 settings=profile" in hit
+    assert ("run the Hopper kernels" if on_hopper else "tiles for 1-8 tokens") in hit
     assert "WARNING" in miss and f"not {CAPACITY}; capacities on offer: 256, 4096" in miss
     names = ("ep_rank", "family", "profile", "outcome", "source", "differing", "capacities")
     assert sorted(tuple(map(labels.get, names)) for labels in statuses) == [

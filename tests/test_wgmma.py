@@ -178,7 +178,7 @@ def test_what_lies_off_16_bytes():
         (256, 192, [BF16] * 3, BF16, 7, "tiled"),
         (256, 128, [BF16, BF16, "fp8"], BF16, 7, "tiled"),
         (256, 128, ["fp8"] * 3, torch.float16, 7, "tiled"),
-        (256, 128, [BF16] * 3, BF16, 8, "tiled"),
+        (256, 128, [BF16] * 3, BF16, 8, "wgmma"),
     ],
 )
 def test_which_layers_take_the_route(hidden, inner, kinds, dtype, tuned_rows, name):

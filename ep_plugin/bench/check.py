@@ -81,7 +81,8 @@ class Checker:
         self._request, self._world, self._transport = request, world, transport
         self._router = Router(owners, world.topology.hosts, world.ranks.rank, request.model.topk)
         self._owners = torch.tensor(owners, device=world.device)
-        self._payload = Payload(request.model.hidden, request.seed, world.device)
+        model = request.model
+        self._payload = Payload(model.hidden, request.seed, world.device, model.dtype)
 
     def run(self) -> tuple[list[Row], Mismatch | None]:
         """Stops at the first mismatch, with all ranks in step."""

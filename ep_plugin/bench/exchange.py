@@ -15,7 +15,7 @@ from ep_plugin.transports import Delivery, Step, Transport
 
 ERROR_BOUND = 0.008  # two roundings to BF16
 _EXACT_IN_BF16 = 256
-_SIGN_AND_EXPONENT = -128  # 0xFF80
+_SIGN_AND_EXPONENT = {torch.bfloat16: -128, torch.float16: -1024}  # 0xFF80, 0xFC00
 _CHUNK = 2**22  # elements
 
 
@@ -90,11 +90,11 @@ class Exchange:
 
     def _experts_input(self, x: Tensor, scales: Tensor | None) -> Tensor:
         if scales is not None:
-            x = dequantize_fp8(x, scales).bfloat16()
+            x = dequantize_fp8(x, scales).to(self._transport.shape.dtype)
         if self.case.experts == "identity":
             return x
         # Small multiples of a power of two add up exactly, in any order and at any precision.
-        return (as_integers(x) & _SIGN_AND_EXPONENT).view(x.dtype)
+        return (as_integers(x) & _SIGN_AND_EXPONENT[x.dtype]).view(x.dtype)
 
     def _check_layout(self, delivery: Delivery) -> Mismatch | None:
         shape = self._transport.shape

@@ -21,7 +21,7 @@ class Traffic:
         self.crew, self.tokens = crew, tokens
         own = [(workload.weights(r, tokens), workload.ids(r, tokens)) for r in crew.ranks]
         self._routes = crew.gather(own)
-        self._payload = Payload(workload.model.hidden, workload.seed, device)
+        self._payload = Payload(workload.model.hidden, workload.seed, device, workload.model.dtype)
         self._owners = torch.tensor(crew.owners, device=device)
         self.digest = digest(ids for _, ids in self._routes)
 
