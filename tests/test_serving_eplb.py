@@ -1,7 +1,10 @@
-"""Real `vllm serve --enable-eplb`, which moves experts while it answers, against transformers."""
+"""Real `vllm serve --enable-eplb`, which moves experts while it answers and is reloaded, against
+transformers."""
 
 import json
 import re
+import urllib.error
+import urllib.request
 from collections import Counter
 
 import pytest
@@ -38,6 +41,15 @@ def gaps_until_experts_move(server, reference, lengths):
     return found
 
 
+def call_workers(server, method, *args):
+    request = urllib.request.Request(
+        f"http://127.0.0.1:{server.port}/collective_rpc",
+        json.dumps({"method": method, "args": args}).encode(),
+        {"Content-Type": "application/json"},
+    )
+    urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=300).close()
+
+
 @pytest.mark.parametrize(
     ("model", "arguments", "settings"),
     [
@@ -53,6 +65,7 @@ def test_answers_stay_right_while_experts_move(
 ):
     if not ON_GPU:
         eplb.install(tmp_path / "plugin", monkeypatch)
+    monkeypatch.setenv("VLLM_SERVER_DEV_MODE", "1")  # for /collective_rpc
     settings = {"step_interval": 4, "window_size": 4, "communicator": "torch_gloo"} | settings
     balancing = ["--enable-eplb", f"--eplb-config={json.dumps(settings)}"]
     witness = "--worker-extension-cls=support.eplb.Witness"
@@ -61,12 +74,16 @@ def test_answers_stay_right_while_experts_move(
         for gaps in gaps_until_experts_move(server, tiny("v3"), LENGTHS):
             assert gaps.median <= MEDIAN_LIMIT
             assert gaps.p90 <= P90_LIMIT
+        with pytest.raises(urllib.error.HTTPError, match="500"):
+            call_workers(server, "save_sharded_state", str(tmp_path))
+        call_workers(server, "reload_weights")  # from the same files, into the new placement
         # Alone, a request leaves one engine idle, which must still move its experts in step.
         for gaps in gaps_until_experts_move(server, tiny("v3"), [30]):
             assert gaps.median <= min(MEDIAN_LIMIT, P90_LIMIT)  # too few tokens for a p90
         scrape = server.get("/metrics")
 
     log = server.log.read_text(errors="replace")
+    assert "ep-plugin: saving the weights after EPLB has moved experts is not supported" in log
     (line,) = [line for line in log.splitlines() if "ep-plugin: transport=" in line]
     physical = 16 + settings["num_redundant_experts"]
     assert f"transport={'peer' if ON_GPU else 'collective'} " in line

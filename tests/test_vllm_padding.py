@@ -1,5 +1,8 @@
 """Padding holds whatever was in memory, here NaN. It must reach no expert, and every token must."""
 
+import os
+from unittest import mock
+
 import pytest
 import torch
 from support import oracle
@@ -45,25 +48,77 @@ def shared_out(worker, flag):
                 assert_only_tokens_are_computed(got, matrices, *own, own_marks)
 
 
-def unmarked(worker, flag):
+def not_shared_out(worker, flag):
     matrices = oracle.random_experts(*MATRICES)
+    layer = Layer(worker, True, checkpoint_of(matrices), flag, splits=False)
+    for real in (0, 2, 5):
+        *batch, marks = padded_batch(7, real)
+        assert_only_tokens_are_computed(layer(*batch, [7, 7], marks), matrices, *batch, marks)
+
+
+def nonfinite_in(layer, *step):
+    """The step's output, and what it adds to ep_plugin_nonfinite_outputs_total."""
+    timers = layer.runner.routed_experts._attachment._routed.timers
+    before = timers.read().nonfinite.item()
+    return layer(*step), timers.read().nonfinite.item() - before
+
+
+def as_draft(build):
+    """Through vLLM's speculator for a draft that is a model of its own, numbered from 0."""
+    from vllm.v1.worker.gpu.spec_decode.standalone_ar import speculator
+
+    with mock.patch.multiple(
+        speculator, get_model=lambda **_: build(), replace=mock.Mock(),
+        get_draft_load_config=mock.Mock(),
+    ):  # fmt: skip
+        return speculator.StandaloneARSpeculator.load_draft_model(mock.Mock(), None, set())
+
+
+def unmarked(worker, flag):
+    matrices, counts = oracle.random_experts(*MATRICES), [8] * worker.dp
     *batch, is_padding = padded_batch(8, 3)
     batch[0][-1, 1:] = 0  # as RMSNorm leaves a row that held an infinity
-    draft = Layer(worker, True, checkpoint_of(matrices), flag, index=3)
-    assert_only_tokens_are_computed(draft(*batch, [8] * worker.dp), matrices, *batch, is_padding)
+    batch[0][-2] = torch.inf
+    draft = as_draft(lambda: Layer(worker, True, checkpoint_of(matrices), flag, index=0))
+    got, counted = nonfinite_in(draft, *batch, counts)
+    assert_only_tokens_are_computed(got, matrices, *batch, is_padding)
+    assert counted == 0
+    batch[1][0] = torch.inf  # a token that the draft's own layer spoils
+    assert nonfinite_in(draft, *batch, counts)[1] == HIDDEN
 
-    # The target's padding is marked, so there such a row is a token, and its NaN must show.
-    target = Layer(worker, True, checkpoint_of(matrices), flag)
-    got = target(*batch, [8] * worker.dp, torch.zeros_like(is_padding))
-    assert torch.equal(got.isnan().any(1), is_padding)
+    # The target's padding is marked, so there such a row is a token, whatever the layer's number.
+    *batch, arrives_as_nan = padded_batch(8, 3)
+    target = Layer(worker, True, checkpoint_of(matrices), flag, index=3)
+    got, counted = nonfinite_in(target, *batch, counts, torch.zeros_like(is_padding))
+    assert torch.equal(got.isnan().any(1), arrives_as_nan) and counted == 5 * HIDDEN
+
+
+def with_skipping_turned_off(worker, flag):
+    from vllm import envs
+
+    matrices, counts = oracle.random_experts(*MATRICES), [8] * worker.dp
+    *batch, marks = padded_batch(8, 3)
+    with mock.patch.dict(os.environ, VLLM_MOE_SKIP_PADDING="0"), mock.patch.dict(vars(envs)):
+        layer = Layer(worker, True, checkpoint_of(matrices), flag)
+        assert envs.VLLM_MOE_SKIP_PADDING  # by which the model runner marks padding
+        with mock.patch.object(layer.method, "apply", wraps=layer.method.apply) as kernel:
+            got, counted = nonfinite_in(layer, *batch, counts, marks)
+        assert_only_tokens_are_computed(got, matrices, *batch, marks)
+        assert counted == 0
+        if flag == ENGINE:
+            assert kernel.call_args.kwargs["topk_ids"].min() >= 0
+        batch[0][1] = torch.nan
+        assert nonfinite_in(layer, *batch, counts, marks)[1] == HIDDEN
 
 
 @pytest.mark.parametrize("flag", FLAGS)
 def test_each_tp_rank_leaves_out_the_padding_of_its_own_share(vllm_ranks, flag):
     vllm_ranks(2, 2).run(shared_out, flag)
+    vllm_ranks(2, 2).run(not_shared_out, flag)
 
 
 @pytest.mark.parametrize("flag", FLAGS)
 @pytest.mark.parametrize("dp", [2, 1])
-def test_only_a_draft_leaves_out_rows_that_arrive_as_nan(vllm_ranks, dp, flag):
+def test_only_a_token_counts_as_not_finite(vllm_ranks, dp, flag):
     vllm_ranks(1, dp).run(unmarked, flag)
+    vllm_ranks(1, dp).run(with_skipping_turned_off, flag)

@@ -60,10 +60,11 @@ def route_as_given(hidden_states, gating_output, topk, renormalize):
 
 def checkpoint_of(matrices):
     """Gate, up and down as a layer's load_weights() takes them."""
+    scales = "weight_scale" if matrices[0].format == "mxfp4" else "weight_scale_inv"
     return [
         (f"{expert}.{name}_proj.{suffix}", tensor[expert])
         for name, matrix in zip(("gate", "up", "down"), matrices, strict=True)
-        for suffix, tensor in (("weight", matrix.data), ("weight_scale_inv", matrix.scales))
+        for suffix, tensor in (("weight", matrix.data), (scales, matrix.scales))
         for expert in range(matrix.num_experts)
         if tensor is not None
     ]

@@ -53,18 +53,20 @@ class FakeStreams:
 
 
 class Layer:
-    """A function of (x, weights, ids, tokens of each engine). Layer 3 is a draft's."""
+    """A function of (x, weights, ids, tokens of each engine). Without `splits`, it is the layer
+    of a model that never asks for sequence parallelism."""
 
     def __init__(
-        self, worker, ep, checkpoint, flag, quant_config=None, shared=0.0, backend="auto", index=2
-    ):
+        self, worker, ep, checkpoint, flag, quant_config=None, shared=0.0, backend="auto", index=2,
+        splits=True,
+    ):  # fmt: skip
         from vllm.model_executor.layers.fused_moe import layer as factory
 
         self.worker, self.config = worker, worker.config(flag)
         self.config.parallel_config.enable_expert_parallel = ep
         self.config.kernel_config.moe_backend = backend
         self.config.kernel_config.enable_jit_warmup = True
-        self.split = self.config.parallel_config.use_sequence_parallel_moe
+        self.split = splits and self.config.parallel_config.use_sequence_parallel_moe
         self.shared = SharedExpert(shared if self.split else shared / worker.tp)
         # That refusal is for a fault in vLLM's decoder layer, and there is none here.
         allow_eager = mock.patch("ep_plugin.engines.vllm.support.check_sequence_parallelism")

@@ -1,18 +1,22 @@
 """Joins one of vLLM's layers to the worker's transport, whoever's experts it has."""
 
+import logging
 from typing import Any
 
+import torch.nn.functional as F
 from torch import Tensor
 from vllm.distributed.eplb.eplb_state import EplbState
 from vllm.forward_context import get_forward_context
 
 from ep_plugin.engines.vllm.overlap import overlap_at_every_size
-from ep_plugin.engines.vllm.padding import Padding, is_draft
+from ep_plugin.engines.vllm.padding import Padding, building_a_draft, have_padding_marked
 from ep_plugin.engines.vllm.runtime import Runtime
 from ep_plugin.experts.tilings import Tuned
 from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.options import Options
+
+logger = logging.getLogger(__name__)
 
 
 class Attachment:
@@ -24,10 +28,47 @@ class Attachment:
         self._config, self._moe = config, moe
         self.dispatches: bool = moe.moe_parallel_config.use_all2all_kernels
         self._runtime.check_profile(self.dispatches)
+        # How many TP ranks bring the same tokens: all of an engine's, unless the model asks for
+        # sequence parallelism. Each then dispatches a share, and vLLM's all-reduce joins them.
+        self._twins: int = moe.ep_size // (moe.dp_size * moe.sp_size) if self.dispatches else 1
+        self.output_is_reduced = self.dispatches and self._twins == 1
+        self._in_draft = building_a_draft()
+        have_padding_marked()
         # The logical expert that each physical one is loaded with.
         self.initial_experts: list[int] = EplbState.build_initial_global_physical_to_logical_map(
             moe.num_logical_experts, moe.num_experts - moe.num_logical_experts
         )
+
+    def is_balanced(self, layer: Any) -> bool:
+        """Whether EPLB has taken the layer over. It does so after the load, and not for every
+        draft."""
+        runner = self._runners.get(layer.layer_name)
+        state = runner and runner.router.eplb_state
+        return state is not None and state.logical_to_physical_map is not None
+
+    def places_of(self, layer: Any, expert: int) -> list[int]:
+        """The physical experts, on any rank, that hold a logical one now. Some of vLLM's loaders
+        name an expert again by each redundant place that it had at first, and those ids have none:
+        a reload counts what it copies, and would take the layer to be complete too early."""
+        if self._moe.num_logical_experts <= expert < self._moe.num_experts:
+            return []
+        if self.is_balanced(layer):
+            table = self._runners[layer.layer_name].router.eplb_state.logical_to_physical_map
+            return [place for place in table[expert].tolist() if place >= 0]
+        first = self._moe.num_logical_experts
+        copies = enumerate(self.initial_experts[first:], first)
+        return [expert, *(place for place, held in copies if held == expert)]
+
+    def move_without_nixl(self) -> None:
+        """For layers that give EPLB the same memory more than once. NIXL can reject a peer that has
+        registered a range twice, and frees it twice (github.com/ai-dynamo/nixl/issues/1792)."""
+        balancing = self._config.parallel_config.eplb_config
+        if balancing.communicator == "nixl":
+            balancing.communicator = "torch_gloo"
+            logger.warning(
+                "ep-plugin: EPLB moves experts with torch_gloo, because NIXL cannot register the "
+                "layers of a GGUF whose formats differ."
+            )
 
     def router_masks_padding(self, layer: Any) -> bool:
         """The routers of the CPU and of AITER send padding to experts, as if it were tokens."""
@@ -42,7 +83,7 @@ class Attachment:
         )
         self._padding = Padding(
             router_masks=self.router_masks_padding(layer),
-            in_draft=is_draft(self._config, layer.layer_name),
+            in_draft=self._in_draft,
             shares=self._moe.sp_size,
             engine=self._moe.dp_rank,
         )
@@ -57,10 +98,12 @@ class Attachment:
         if self.dispatches:
             # These sizes are the same on all ranks, and already divided under sequence parallelism.
             bound = max(get_forward_context().dp_metadata.get_chunk_sizes_across_dp_rank())
-        return self._routed(
-            experts,
-            x.contiguous(),
-            topk_weights.float().contiguous(),
-            self._padding.mask(x, topk_ids.int()).contiguous(),
-            bound,
-        )
+        ids = self._padding.mask(x, topk_ids.int())
+        batch = (x.contiguous(), topk_weights.float().contiguous(), ids.contiguous())
+        if self._twins == 1:
+            return self._routed(experts, *batch, bound)
+        share = -(-len(x) // self._twins)
+        start = min(self._moe.ep_rank % self._twins * share, len(x))
+        x_own, weights_own, ids_own = (tensor[start : start + share] for tensor in batch)
+        out = self._routed(experts, x_own, weights_own, ids_own, -(-bound // self._twins))
+        return F.pad(out, (0, 0, start, len(x) - start - len(out)))

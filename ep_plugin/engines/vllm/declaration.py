@@ -42,6 +42,6 @@ class _PluginExperts(mk.FusedMoEExpertsModular):
 
 
 def declare_kernel(moe: Any, output_is_reduced: bool) -> Any:
-    """The output is reduced after a combine. Under TP alone, the runner's all-reduce sums it."""
+    """Where the output is not reduced, the runner's all-reduce sums it over the TP ranks."""
     experts = _PluginExperts(moe, FUSED_MOE_UNQUANTIZED_CONFIG)
     return mk.FusedMoEKernel(_Communication(output_is_reduced), experts)

@@ -7,6 +7,7 @@ with no one, and is then called on the rows that a dispatch delivers.
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 from ep_plugin.engines.vllm import deep_gemm
 from ep_plugin.engines.vllm.attachment import Attachment
 from ep_plugin.engines.vllm.declaration import declare_kernel
+from ep_plugin.engines.vllm.padding import kernels_may_skip_padding
 from ep_plugin.engines.vllm.support import check_quantizing_load, refuse_any
 from ep_plugin.errors import LoadError
 from ep_plugin.experts.engine import EngineExperts, Needs, rows_within_scratch
@@ -68,7 +70,8 @@ class EngineLayer:
     ) -> None:
         self.attachment = Attachment(config, options, moe)
         self._config, self._moe, self._reason = config, moe, reason
-        self._in_place = _InPlace(output_is_reduced=self.attachment.dispatches)
+        self._in_place = _InPlace(self.attachment.output_is_reduced)
+        self._prepared: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
 
         # vLLM then passes over kernels that route for themselves, and those of one all-to-all.
         moe.require_decomposed_backend = True
@@ -88,6 +91,7 @@ class EngineLayer:
         def process_weights_after_loading(layer: Any) -> None:
             prepare_weights(layer)  # which may build a new kernel, also when weights are reloaded
             self._adopt(layer)
+            self._prepared.update(layer.named_parameters())
 
         method.process_weights_after_loading = process_weights_after_loading
 
@@ -95,15 +99,24 @@ class EngineLayer:
         assert self._experts is not None
         return self.attachment.run(self._experts, x, topk_weights, topk_ids)
 
+    def follow_parameters(self, layer: Any) -> None:
+        """A reload prepares temporary parameters, and then copies them into the layer's own. A
+        kernel that was built meanwhile keeps the temporary scales, which EPLB would not move."""
+        for name, parameter in layer.named_parameters():
+            if (prepared := self._prepared.pop(name, parameter)) is not parameter:
+                prepared.data = parameter.data
+
     def _adopt(self, layer: Any) -> None:
         method, dispatches = self.method, self.attachment.dispatches
         kernels = None
         if method.moe_kernel is None:  # the method calls its kernels by itself
-            method.moe_kernel = declare_kernel(self._moe, output_is_reduced=dispatches)
+            method.moe_kernel = declare_kernel(self._moe, self.attachment.output_is_reduced)
         elif method.moe_kernel is not self._kernel:
             kernels = method.moe_kernel.fused_experts
             _refuse_monolithic(method, type(kernels))
             method.moe_kernel = mk.FusedMoEKernel(self._in_place, kernels)
+        elif type(kept := self._kernel.fused_experts).__module__.startswith(_CPU_EXPERTS):
+            kept.process_weights_after_loading(layer)  # vLLM packs their weights only at first
         self._kernel = method.moe_kernel
         if self._experts is not None:
             return
@@ -172,7 +185,7 @@ class EngineLayer:
         )
         by_tensor = isinstance(quant.quant_dtype, torch.dtype) and not scales_by_row
         return Needs(
-            takes_masked=padded or as_in_stock,
+            takes_masked=(padded or as_in_stock) and kernels_may_skip_padding(),
             mixes_rows=by_tensor and not scale_is_given,
             fp8_input=fp8 if takes_the_wire else None,
         )

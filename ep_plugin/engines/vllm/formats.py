@@ -7,7 +7,6 @@ import torch
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 
-from ep_plugin.engines.vllm.padding import is_draft
 from ep_plugin.engines.vllm.support import refuse_any
 from ep_plugin.errors import LoadError
 from ep_plugin.ops.device import describe
@@ -85,7 +84,7 @@ def check_one_format(config: Any, prefix: str, quant_config: Any, moe: Any) -> N
     if number is None or not moe.moe_parallel_config.enable_eplb:
         return
     model = config.model_config.hf_text_config
-    in_draft = is_draft(config, prefix)
+    in_draft = int(number[0]) >= model.num_hidden_layers  # as DeepSeek numbers them
     index = model.num_hidden_layers if in_draft else getattr(model, "first_k_dense_replace", 0)
     first = prefix.replace(number[0], str(index), 1)
     refuse_any(

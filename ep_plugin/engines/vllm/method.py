@@ -36,7 +36,7 @@ class PluginMethod(FusedMoEMethodBase):
     def process_weights_after_loading(self, layer: Any) -> None:
         if self.moe_kernel is None:  # not again when weights are reloaded
             self._tuned = self.attachment.open(layer, self._experts(layer), self._format)
-            self.moe_kernel = declare_kernel(self.moe, output_is_reduced=self.attachment.dispatches)
+            self.moe_kernel = declare_kernel(self.moe, self.attachment.output_is_reduced)
 
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """None: vLLM is to neither quantize for these experts nor warm up its own kernels."""

@@ -4,23 +4,44 @@ Attention does not write such a row, so it holds whatever was in memory. Compute
 experts that no token needs, and a NaN in it would be reported as a wrong answer.
 """
 
-import re
+import inspect
+import logging
+import traceback
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from vllm import envs
 from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 
+logger = logging.getLogger(__name__)
 
-def is_draft(config: Any, layer_name: str) -> bool:
-    """A DeepSeek draft's layers follow the target's in number."""
-    number = re.search(r"\d+", layer_name)
-    layers = config.model_config.hf_text_config.num_hidden_layers
-    return number is not None and int(number[0]) >= layers
+_SKIP_PADDING = "VLLM_MOE_SKIP_PADDING"
+
+
+def have_padding_marked() -> None:
+    """Only vLLM's model runner knows which rows are padding, and with that variable at 0 it does
+    not say. The variable is for kernels that cannot take an id of -1, so it keeps that meaning."""
+    if not getattr(envs, _SKIP_PADDING):
+        setattr(envs, _SKIP_PADDING, True)
+        logger.info(
+            "ep-plugin: padding is left out in spite of %s=0, which only keeps ids of -1 away from "
+            "vLLM's expert kernels.",
+            _SKIP_PADDING,
+        )
+
+
+def kernels_may_skip_padding() -> bool:
+    return bool(envs.environment_variables[_SKIP_PADDING]())
+
+
+def building_a_draft() -> bool:
+    """A draft's layers can have any names, but every kind of speculator builds them there."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code.co_name == "load_draft_model" for frame, _ in stack)
 
 
 @dataclass(frozen=True)
@@ -35,11 +56,10 @@ class Padding:
         if (marked := self._marked(len(x))) is not None:
             topk_ids = torch.where(marked[:, None], -1, topk_ids)
         if self.in_draft:
-            # vLLM does not mark a draft's padding. A token that arrives as NaN stays so in the
-            # residual, whatever its experts add.
-            topk_ids = torch.where(
-                x.sum(1, keepdim=True, dtype=torch.float32).isnan(), -1, topk_ids
-            )
+            # vLLM does not mark a draft's padding. A token that is not finite when it arrives is a
+            # bad guess whatever its experts add, and the target then rejects it.
+            size = torch.linalg.vector_norm(x, 1, dim=1, keepdim=True, dtype=torch.float32)
+            topk_ids = torch.where(size < torch.inf, topk_ids, -1)
         return topk_ids
 
     def _marked(self, rows: int) -> Tensor | None:

@@ -13,9 +13,14 @@ from ep_plugin.engines.vllm.attachment import Attachment
 from ep_plugin.engines.vllm.choice import Ours, choose_experts
 from ep_plugin.engines.vllm.engine_experts import EngineLayer
 from ep_plugin.engines.vllm.method import PluginMethod
+from ep_plugin.engines.vllm.reloads import guard_loading_worker
 from ep_plugin.engines.vllm.seam import GGUF_FORMAT
 from ep_plugin.engines.vllm.tensors import TensorMethod
 from ep_plugin.options import read_options
+
+
+class _Place(int):
+    """A physical expert's id. The plain ids that vLLM's loaders give name logical experts."""
 
 
 class RoutedExperts(stock.RoutedExperts):
@@ -23,6 +28,8 @@ class RoutedExperts(stock.RoutedExperts):
 
     _attachment: Attachment | None = None  # while the flag is on
     _engine: EngineLayer | None = None  # if the kernels are vLLM's
+    writes = 0  # of weights, since EPLB took the layer over
+    loads_stacks = False  # whether the model's loader picks this rank's experts by itself
 
     def _get_quant_method(self, prefix: str, quant_config: Any, moe_config: Any) -> Any:
         config = get_current_vllm_config()
@@ -30,6 +37,7 @@ class RoutedExperts(stock.RoutedExperts):
         stock_method = partial(super()._get_quant_method, prefix, quant_config, moe_config)
         if options is None:  # a later engine in the same process
             return stock_method()
+        guard_loading_worker()
         support.check_layer(self, moe_config)
         support.check_placement(config, self, moe_config)
         if quant_config is not None and quant_config.get_name() == GGUF_FORMAT:
@@ -67,19 +75,39 @@ class RoutedExperts(stock.RoutedExperts):
         expert_id: int,
         return_success: bool = False,
     ) -> bool | None:
-        """Fills an expert's redundant copies with it. vLLM would leave some uninitialized: its
-        DeepSeek loader stops at a rank's first copy, and its MTP loader knows of none."""
-        targets = [expert_id]
-        if self._attachment is not None:
-            first = self.moe_config.num_logical_experts
-            copies = enumerate(self._attachment.initial_experts[first:], first)
-            targets += [physical for physical, logical in copies if logical == expert_id]
-        load = super().weight_loader
-        loaded = [load(param, loaded_weight, weight_name, shard_id, e, True) for e in targets]
+        """Fills the places that hold this expert now, however many there are on this rank."""
+        if self._attachment is None or not self.moe_config.moe_parallel_config.enable_eplb:
+            places = [expert_id]
+        else:
+            is_stack = loaded_weight.ndim == 3  # all of this rank's experts, as first placed
+            self.loads_stacks |= is_stack
+            if self._attachment.is_balanced(self):
+                support.refuse_stack(is_stack, weight_name)
+                self.writes += 1
+            places = [expert_id] if is_stack else self._attachment.places_of(self, expert_id)
+        load = partial(super().weight_loader, param, loaded_weight, weight_name, shard_id)
+        loaded = [load(_Place(place), True) for place in places]
         return any(loaded) if return_success else None
 
     weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]
 
+    def _map_global_expert_id_to_local_expert_id(self, expert_id: int) -> int:
+        """Loaders that quantize ask this first, and skip an expert for which it gives -1."""
+        places = [expert_id]
+        if self._attachment is not None and not isinstance(expert_id, _Place):
+            places = self._attachment.places_of(self, expert_id)
+        return max(map(super()._map_global_expert_id_to_local_expert_id, places), default=-1)
+
+    def process_weights_after_loading(self) -> None:
+        """vLLM calls this when a load or a reload has ended."""
+        if self._engine is not None:
+            self._engine.follow_parameters(self)
+
     def get_expert_weights(self) -> Iterable[Tensor]:
         weights, method = list(super().get_expert_weights()), self.quant_method
-        return method.pad_for_eplb(weights) if isinstance(method, PluginMethod) else weights
+        if not isinstance(method, PluginMethod):
+            return weights
+        moved = method.pad_for_eplb(weights)
+        if len(moved) > len(weights):
+            method.attachment.move_without_nixl()
+        return moved

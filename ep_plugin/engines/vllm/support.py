@@ -172,6 +172,16 @@ def check_placement(config: Any, layer: Any, moe: Any) -> None:
     )
 
 
+def refuse_stack(is_stack: bool, name: str) -> None:
+    refuse_any(
+        (
+            is_stack,
+            f"loading {name} for all of a rank's experts at once, while EPLB moves them,",
+            "Remove --enable-eplb",
+        )
+    )
+
+
 def resolve_grouped_mmid(options: Options, device: torch.device) -> routes.Setting:
     try:
         setting = routes.resolve_setting(options.grouped_mmid)

@@ -1,0 +1,143 @@
+"""Stands before a worker's calls that replace or save its weights.
+
+It refuses those that cannot be done right, before they change anything, and counts the others for
+EPLB. vLLM's own hook for that, WeightReloadValidator, is not asked about updates from a trainer.
+"""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+import torch
+from vllm.distributed import get_tp_group
+from vllm.model_executor.model_loader.reload import weight_update_active
+
+from ep_plugin.engines.vllm import seam
+from ep_plugin.engines.vllm.moves import Loaded, MoveGuard
+from ep_plugin.engines.vllm.stacks import caller
+from ep_plugin.errors import LoadError
+
+# They write through the model's loaders. vLLM itself refuses EPLB with its other two.
+_TRANSFERS_BY_EXPERT = ("nccl", "ipc", "sparse_nccl", "nccl_m2n")
+_EXECUTOR_FRAME = "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop"
+_WITHOUT_EPLB = "or serve without --enable-eplb"
+
+_Case = tuple[object, str, str]  # whether it applies, what is refused, and the mend
+
+
+def guard_loading_worker() -> None:
+    """Guards the worker that is building a model, if there is one, once."""
+    loading = caller(seam.LOAD_FRAME)
+    if loading is not None and "reload_weights" not in vars(worker := loading.f_locals["self"]):
+        ReloadGuard(worker)
+
+
+class ReloadGuard:
+    def __init__(self, worker: Any) -> None:
+        self._worker, self._config = worker, worker.vllm_config
+        self._balanced = self._config.parallel_config.enable_eplb
+        self._reloads = 0
+        self._wrap("reload_weights", self._reload_cases, counts=True)
+        for name in ("start_weight_update", "start_draft_weight_update"):
+            self._wrap(name, self._update_cases, counts=True)
+        for name in ("save_sharded_state", "save_tensorized_model"):
+            self._wrap(name, self._save_cases, counts=False)
+        if self._balanced:
+            MoveGuard(worker.model_runner.eplb.state, self._loaded)
+
+    def _wrap(self, name: str, cases: Callable[..., list[_Case]], counts: bool) -> None:
+        stock = getattr(self._worker, name)
+
+        @wraps(stock)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            for applies, what, mend in cases(*args, **kwargs):
+                if applies:
+                    return _refuse(f"{what} is not supported, and nothing was changed. {mend}.")
+            self._reloads += counts  # also one that fails here, as it may succeed on other ranks
+            return stock(*args, **kwargs)
+
+        setattr(self._worker, name, guarded)
+
+    def _reload_cases(
+        self,
+        weights_iterator: object = None,
+        weights_path: str | None = None,
+        is_checkpoint_format: bool = True,
+    ) -> list[_Case]:
+        from_a_peer = self._config.load_config.load_format == "modelexpress"
+        return [
+            *self._model_cases(),
+            (
+                self._balanced and not is_checkpoint_format,
+                "reloading weights in kernel format under EPLB, which moves experts among ranks,",
+                f"Send them in checkpoint format, {_WITHOUT_EPLB}",
+            ),
+            (
+                self._balanced and from_a_peer and weights_iterator is None,
+                "reloading through --load-format modelexpress under EPLB",
+                f"Use another --load-format, {_WITHOUT_EPLB}",
+            ),
+        ]
+
+    def _update_cases(self) -> list[_Case]:
+        transfer = self._config.weight_transfer_config
+        backend = transfer and transfer.backend
+        return [
+            *self._model_cases(),
+            (
+                self._balanced and backend and backend not in _TRANSFERS_BY_EXPERT,
+                f"the weight transfer back end {backend} under EPLB",
+                f"Use one of {', '.join(_TRANSFERS_BY_EXPERT)}, {_WITHOUT_EPLB}",
+            ),
+        ]
+
+    def _model_cases(self) -> list[_Case]:
+        return [
+            (
+                self._config.model_config.quantization == seam.GGUF_FORMAT,
+                "replacing the weights of a GGUF",
+                "Restart the server with the new file",
+            ),
+            (
+                self._balanced and any(layer.loads_stacks for layer in self._layers()),
+                "reloading a model that loads each rank's experts as one tensor, under EPLB,",
+                f"Restart the server with the new weights, {_WITHOUT_EPLB}",
+            ),
+        ]
+
+    def _save_cases(self, *args: Any, **kwargs: Any) -> list[_Case]:
+        """Such a file holds a rank's experts in their present order, and does not record it."""
+        return [
+            (
+                self._balanced and self._experts_have_moved(),
+                "saving the weights after EPLB has moved experts",
+                "Save them from a server without --enable-eplb, or from one that has just started",
+            )
+        ]
+
+    def _experts_have_moved(self) -> bool:
+        state = self._worker.model_runner.eplb.state
+        for each in state.model_states.values():
+            model, now = each.model, each.physical_to_logical_map.cpu()
+            first = state.build_initial_global_physical_to_logical_map(
+                model.num_routed_experts, model.num_redundant_experts
+            )
+            if (now != torch.tensor(first, device="cpu")).any():
+                return True
+        return False
+
+    def _layers(self) -> list[Any]:
+        runners = self._config.compilation_config.static_forward_context.values()
+        layers = (getattr(runner, "routed_experts", None) for runner in runners)
+        return [layer for layer in layers if seam.is_ours(layer)]
+
+    def _loaded(self) -> Loaded:
+        unfinished = weight_update_active() or self._worker.has_incomplete_weight_update()
+        return Loaded(self._reloads, sum(layer.writes for layer in self._layers()), unfinished)
+
+
+def _refuse(message: str) -> None:
+    """vLLM's executor stops reading its workers' replies at the first error, and would take the
+    unread ones for the replies to its next call. So only the worker that it reads last raises."""
+    if caller(_EXECUTOR_FRAME) is None or get_tp_group().is_last_rank:
+        raise LoadError(message)
