@@ -39,7 +39,11 @@ def stored():
 def planned():
     """What a later version plans for the same command."""
     evidence = stored()
-    evidence.provenance = replace(evidence.provenance, ep_plugin="9.0", commit=None)
+    evidence.provenance = replace(
+        evidence.provenance, ep_plugin="9.0", commit=None, experts="plugin"
+    )
+    (study,) = evidence.studies
+    study.point = replace(study.point, key=replace(study.point.key, gpu="a better name"))
     evidence.asked |= {"--new": 1, "--model": evidence.asked["--model"] | {"new": 1}}
     return evidence
 
@@ -128,6 +132,22 @@ def test_another_version_resumes_and_says_so_but_another_system_does_not(interru
     change_samples(interrupted, lambda document: document["provenance"].update(torch="\x1b[2J\n"))
     with pytest.raises(InputError, match=r"holds a run with torch \\x1b\[2J\\n, not"):
         folder.resume(planned(), print)
+
+
+def test_a_gpu_may_get_a_better_name_only_from_another_version(interrupted):
+    change_samples(interrupted, lambda d: d["provenance"].update(gpu="AMD Radeon Graphics"))
+    folder = Folder(interrupted)
+    folder.save(evidence := folder.resume(planned(), print))
+    assert evidence.studies[0].point.key.gpu == "a better name"
+    change_samples(interrupted, lambda d: _study(d)["point"]["key"].update(gpu="a partition"))
+    with pytest.raises(InputError, match="other hosts, GPUs or points"):
+        folder.resume(planned(), print)
+
+
+def test_tiles_that_are_no_longer_tuned_by_default_are_named(interrupted):
+    change_samples(interrupted, lambda document: document.update(expert_format="dense"))
+    with pytest.raises(InputError, match="--experts plugin"):
+        run_again(interrupted)
 
 
 def _study(document):

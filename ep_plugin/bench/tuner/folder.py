@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from ep_plugin.bench.atomic import write_atomically
 from ep_plugin.bench.errors import InputError
@@ -22,6 +23,7 @@ from ep_plugin.bench.tuner.trials import Point, encode_trials
 from ep_plugin.errors import LoadError
 from ep_plugin.text import printable
 from ep_plugin.tuning.files import encode_profile, load_profile
+from ep_plugin.tuning.gpus import is_nameless
 from ep_plugin.tuning.profile import Profile, Provenance
 
 SAMPLES, PROVENANCE, PROFILE, PLOT = "samples.json", "provenance.json", "profile.json", "plot.png"
@@ -72,9 +74,11 @@ class Folder:
         if difference := next(_differences(saved, planned), None):
             raise InputError(f"{self.path} holds a run with {printable(difference)}. {_ELSEWHERE}")
         then, now = (_build(evidence.provenance) for evidence in (saved, planned))
-        note = f"this run was begun by ep-plugin {then}, and resumed by {now}"
-        if then != now and not saved.finished and note not in saved.notes:
-            saved.notes.append(note)
+        if then != now and not saved.finished:
+            saved.notes.append(f"this run was begun by ep-plugin {then}, and resumed by {now}")
+            saved.asked, saved.provenance = planned.asked, planned.provenance
+            for study, same in zip(saved.studies, planned.studies, strict=True):
+                study.point = same.point
         state = "is complete, and nothing is measured again" if saved.finished else "is resumed"
         show(Progress(f"the run in {self.path} {state}"))
         return saved
@@ -183,15 +187,22 @@ def _build(provenance: Provenance) -> str:
 
 def _differences(saved: Evidence, planned: Evidence) -> Iterator[str]:
     """Trials are judged together, so they must be of the same thing on the same system. Our own
-    version may differ, as each trial times both sides with the same one."""
+    version may differ, as each trial times both sides with the same one. Another version may have
+    recorded less, and may call the same GPU by another name."""
+    other_version = _build(saved.provenance) != _build(planned.provenance)
     for name, value in planned.asked.items():
         if not _agrees(then := saved.asked.get(name, value), value):
             yield f"{name} {then}, not {value}"
     for name, now in msgspec.structs.asdict(planned.provenance).items():
         then = getattr(saved.provenance, name)
-        if name not in ("date", "ep_plugin", "commit") and then != now:
+        unknown = other_version and (then is None or (name == "gpu" and is_nameless(then)))
+        if name not in ("date", "ep_plugin", "commit") and then != now and not unknown:
             yield f"{name} {then}, not {now}"
+    if saved.expert_format and not planned.expert_format:
+        yield "tiles, which this command does not tune without --experts plugin"
     points = [[study.point for study in evidence.studies] for evidence in (saved, planned)]
+    if other_version:
+        points = [[replace(p, key=replace(p.key, gpu="")) for p in each] for each in points]
     for then, now in zip(*points, strict=False):
         if then.reference != now.reference:
             yield f"the reference {then.reference} for {then}, not {now.reference}"
