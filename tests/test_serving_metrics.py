@@ -1,6 +1,7 @@
 """Real vLLM where it has no /metrics of its own, and with the flag on, off and on again."""
 
 import re
+import shutil
 import time
 from dataclasses import replace
 
@@ -17,13 +18,21 @@ from integration.demo.tiny_model import NUM_MOE_LAYERS
 pytestmark = [pytest.mark.vllm, pytest.mark.serve]
 
 
+def _once_it_has_a_rank(server):
+    deadline = time.monotonic() + 60
+    while not totals(found := samples(server.get("/metrics")), "info"):
+        assert time.monotonic() < deadline
+        time.sleep(0.25)
+    return found
+
+
 def test_a_head_and_a_headless_node_each_export_their_own_rank(tiny, tmp_path, monkeypatch):
     port, other = free_port(), tmp_path / "other"
     other.mkdir()
     shared = [*serving.parallel(dp=2), "--data-parallel-size-local=1"]
     shared += ["--data-parallel-address=127.0.0.1", f"--data-parallel-rpc-port={free_port()}"]
     headless = ["--headless", "--data-parallel-start-rank=1", *plugin_flag(metrics={"port": port})]
-    first = ["--api-server-count=1", *plugin_flag()]
+    first = ["--api-server-count=1", "--root-path=/", *plugin_flag()]
     with (
         serving.start(tiny("v3"), shared + headless, other, wait=False) as node,
         serving.start(tiny("v3"), shared + first, tmp_path) as head,
@@ -31,7 +40,10 @@ def test_a_head_and_a_headless_node_each_export_their_own_rank(tiny, tmp_path, m
         node = replace(node, port=port)
         assert len(list(head.stream([5, 6, 7], 4, engine=1))) == 4
         time.sleep(latency.VISIBLE_WITHIN_S)
-        ours, theirs = (samples(server.get("/metrics")) for server in (head, node))
+        for server in (head, node):  # as a job does that cleans out TMPDIR
+            (directory,) = serving.directories_of(server.process)
+            shutil.rmtree(directory.rename(directory.with_name(f"removed-{directory.name}")))
+        ours, theirs = map(_once_it_has_a_rank, (head, node))
         everyone = [psutil.Process(node.process.pid)]
         everyone += everyone[0].children(recursive=True)
         listening = [
