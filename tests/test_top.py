@@ -310,6 +310,7 @@ def test_what_is_no_address(given):
         ("<html>\n\x1b[2J</html>", "does not answer with Prometheus metrics"),
         ("", "does not answer with Prometheus metrics"),
         ('ep_plugin_tokens_total{ep_rank="\x1b', "cannot be read"),
+        (exported(0, 1, size=10**12), "no group has 1000000000000 ranks"),
         ('ep_plugin_phase_duration_seconds_count{ep_rank="0"} 1', "the server's version"),
         (503, "HTTP status 503"),
         (b"something else\r\n", "gave no HTTP reply"),

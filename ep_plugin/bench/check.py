@@ -34,7 +34,8 @@ def check(request: Request, world: World) -> Report:
     asked = msgspec.structs.asdict(request) | {"model": msgspec.structs.astuple(model)[1:]}
     ranks.agree({f"--{name}": value for name, value in asked.items()})
     owners = place_experts(model.num_experts, ranks.size, request.placement)
-    heartbeat = Heartbeat(ranks, Timeouts.for_command(world.options), lambda: (world.started, None))
+    timeouts = Timeouts.for_command(world.options)
+    heartbeat = Heartbeat(ranks, timeouts, lambda: (world.started, None), kills=False)
     connection = connect_rank(world, world.options, model, request.capacity, owners)
     transport = connection.transport
     heartbeat.watch(transport)

@@ -31,7 +31,8 @@ class Heartbeat:
     """All ranks construct it together. Its thread touches only host memory and sockets.
 
     That thread calls `sample` for whether the engine serves, and what it is doing. It calls
-    `on_verdict` before it ends the process.
+    `on_verdict` before it ends the process. Where a supervisor ends all ranks once one has exited,
+    no monitor `kills` its own.
     """
 
     def __init__(
@@ -41,10 +42,11 @@ class Heartbeat:
         sample: Callable[[], tuple[bool, Call | None]],
         engine_pid: int | None = None,
         on_verdict: Callable[[], None] = lambda: None,
+        kills: bool = True,
     ) -> None:
         self.late: tuple[LateRank, ...] = ()  # for any thread
         self._rank, self._timeouts, self._engine_pid = ranks.rank, timeouts, engine_pid
-        self._sample, self._on_verdict = sample, on_verdict
+        self._sample, self._on_verdict, self._kills = sample, on_verdict, kills
         self._interval_s = min(timeouts.shortest_s / 10, LONGEST_INTERVAL_S)
         self._transports: tuple[Transport, ...] = ()
         self._closing = self._sampling_failed = False
@@ -86,8 +88,8 @@ class Heartbeat:
         )
         with theirs:
             setup = Setup(
-                self._rank, self._timeouts, os.getpid(), self._engine_pid, theirs.fileno(),
-                incoming, outgoing,
+                self._rank, self._timeouts, os.getpid(), self._engine_pid, self._kills,
+                theirs.fileno(), incoming, outgoing,
             )  # fmt: skip
             self._monitor = subprocess.Popen(
                 [sys.executable, "-Pm", "ep_plugin.health.monitor", msgspec.json.encode(setup)],

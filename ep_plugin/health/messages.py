@@ -14,6 +14,7 @@ class Setup(msgspec.Struct, frozen=True):
     timeouts: Timeouts
     worker_pid: int
     engine_pid: int | None  # of a process that feeds the worker, if that is another one
+    kills: bool  # a worker that does not exit on a verdict
     channel: int
     incoming: dict[int, int]
     outgoing: dict[int, int]

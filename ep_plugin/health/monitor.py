@@ -56,7 +56,7 @@ class Monitor:
             if beat.answers:  # or else old notices would pile up
                 with suppress(OSError):
                     self._channel.send(msgspec.json.encode(notice), socket.MSG_NOSIGNAL)
-            if verdict is not None:
+            if verdict is not None and self._setup.kills:
                 self._end(verdict, beat)
             if verdict is not None or notice.may_leave:
                 break

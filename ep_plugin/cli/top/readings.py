@@ -11,6 +11,8 @@ from prometheus_client.samples import Sample
 from ep_plugin.cli.top.fetch import GIVE_THE_PORT, ScrapeError
 from ep_plugin.metrics import catalogue
 
+MOST_RANKS = 2**16
+
 QUANTILES = catalogue.PHASE_LATENCY.name
 CALLS, SECONDS = f"{QUANTILES}_count", f"{QUANTILES}_sum"
 
@@ -70,6 +72,8 @@ class Reading:
             self.late[int(labels["peer"])] = value, labels["place"]
         else:
             self.info, self.group_size = labels, int(labels["ranks"])
+            if not 0 < self.group_size <= MOST_RANKS:
+                raise ValueError(f"no group has {self.group_size} ranks")
 
 
 def parse(text: str) -> list[Reading]:

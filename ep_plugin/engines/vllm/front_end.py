@@ -1,4 +1,5 @@
-"""Steps in where vLLM makes an engine's configuration: to read a GGUF, and to export metrics.
+"""Steps in where vLLM makes an engine's configuration: to read a GGUF, to export metrics, and to
+see why a server ends.
 
 No hook of vLLM's sees both the flag and the model's path that early, so this wraps one method of
 EngineArgs. vllm-gguf-plugin wraps one that it calls, and then finds a folder and leaves it alone.
@@ -12,6 +13,7 @@ from typing import Any
 from ep_plugin.engines.gguf.paths import is_gguf
 from ep_plugin.engines.vllm import seam
 from ep_plugin.engines.vllm.export import export_metrics
+from ep_plugin.engines.vllm.server_exit import watch_engine_clients
 from ep_plugin.options import read_options
 
 
@@ -31,6 +33,7 @@ def watch_front_end() -> None:
             config = stock(self, *args, **kwargs)
         if options is not None and options.metrics_settings.enabled:
             export_metrics(config, options.metrics_settings)
+        watch_engine_clients()
         return config
 
     engine_args.create_engine_config = create_engine_config

@@ -116,8 +116,7 @@ _SEAM: dict[str, str | None] = {
 
 _GGUF_KERNELS = "vllm_gguf_plugin.quantization"
 _GGUF_SEAM: dict[str, str | None] = {
-    "gguf:GGUFReader._build_tensors": "self start_offs fields",
-    "gguf:ReaderField.contents": None,
+    "huggingface_hub.errors:StrictDataclassError": None,
     "vllm_gguf_plugin.ops:_CUDA_ENABLED": None,
     f"{_GGUF_KERNELS}:DEQUANT_TYPES": None,
     f"{_GGUF_KERNELS}:fused_mul_mat_gguf": None,

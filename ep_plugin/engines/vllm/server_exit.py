@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from functools import wraps
+from functools import cache, wraps
 from pkgutil import resolve_name
 from typing import Any, NoReturn
 
@@ -42,7 +42,6 @@ def watch_serve_command() -> None:
         if read_options(getattr(args, "additional_config", None)) is None:
             return stock(args)  # type: ignore[no-any-return]
         os.environ[_VARIABLE] = "1"
-        watch_engine_clients()
         _wrap(seam.SERVE_WAIT, _fail_on_error)
         _wrap(seam.SUPERVISOR_SIGNAL, _note_request)
         stock(args)  # the other modes answer a signal with SystemExit
@@ -52,6 +51,7 @@ def watch_serve_command() -> None:
     command.cmd = staticmethod(cmd)
 
 
+@cache
 def watch_engine_clients() -> None:
     """For each process that makes an engine's configuration."""
     if os.environ.get(_VARIABLE):
