@@ -1,6 +1,7 @@
 """A benchmark's routings: generated ones, saved traces, and the groups of a model's folder."""
 
 import json
+import os
 import pickle
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from ep_plugin.bench.draws import ROUTINGS, keep_best_groups
 from ep_plugin.bench.errors import InputError
 from ep_plugin.bench.models import PRESETS, Model, find_model
+from ep_plugin.bench.traces import MAX_BYTES, RECORDINGS
 from ep_plugin.bench.workload import Workload, digest
 
 R1 = PRESETS["r1"]
@@ -148,7 +150,7 @@ def test_impossible_groups(folder, fields, cause):
 
 @pytest.mark.parametrize("routing", ["unifrom", "", ".", "absent.npy", "~nobody-here/x", "x" * 999])
 def test_an_unknown_routing_lists_the_choices(routing):
-    with pytest.raises(InputError, match="uniform, group-limited, correlated, skewed, or the path"):
+    with pytest.raises(InputError, match="group-limited, correlated, skewed, granite, or the path"):
         Workload(R1, routing)
 
 
@@ -177,7 +179,7 @@ def test_a_trace_is_known_by_its_ids(save):
     forms = [ids, ids.astype(np.uint16), np.asfortranarray(ids, ">i4"), ids[:, None]]
     workloads = [Workload(SMALL, save(form, f"{n}.npy")) for n, form in enumerate(forms)]
     ((identity, _),) = {(w.identity(), digest([w.ids(1, 9)])) for w in workloads}
-    assert identity.startswith("trace:")
+    assert identity == "trace:aecadeb7baf579e4"  # stored in provenance.json
     assert Workload(SMALL, save(ids[:5], "0.npy")).identity() != identity
 
 
@@ -208,3 +210,52 @@ def test_a_damaged_trace(save, tmp_path):
         (path := tmp_path / f"{n}.npy").write_bytes(data)
         with pytest.raises(InputError, match=r"not a whole \.npy file.*numpy\.save"):
             Workload(SMALL, str(path))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "header",
+    [
+        "{'descr': '|u1', 'fortran_order': False, 'shape': (True, 2)}",
+        "{'descr': '|u1', 'fortran_order': False, 'shape': (4611686018427387904, 2)}",
+        "{'descr': (), 'fortran_order': False, 'shape': (4, 2)}",
+        "{[]: 1}",
+        "-" * 9000 + "1",
+        "1+" * 4000 + "1",
+        " " * 20_000,
+    ],
+    ids=lambda header: header[-24:],
+)
+def test_a_damaged_header_gets_one_short_line(header, tmp_path):
+    start = np.lib.format.magic(1, 0) + len(header).to_bytes(2, "little")
+    (path := tmp_path / "trace.npy").write_bytes(start + header.encode() + bytes(range(8)))
+    with pytest.raises(InputError, match=r"^the trace \S+ is not a whole \.npy file of numbers\."):
+        Workload(SMALL, str(path))
+
+
+def test_arrays_saved_one_after_another_are_not_cut_to_the_first(tmp_path):
+    with (tmp_path / "trace.npy").open("wb") as file:
+        np.save(file, [[1, 2]])
+        np.save(file, [[3, 4]])
+    with pytest.raises(InputError, match=r"more bytes after its first array.*numpy\.concatenate"):
+        Workload(SMALL, file.name)
+
+
+def test_a_huge_trace_is_refused_by_its_size(save):
+    os.truncate(path := save([[1, 2]]), MAX_BYTES + 1)
+    with pytest.raises(InputError, match="over the limit of 256 MiB"):
+        Workload(SMALL, path)
+
+
+def test_the_recorded_routing_is_named_like_its_file():
+    model = Model("wide", 7168, 32, 8, 2048)
+    named, by_path = Workload(model, "granite"), Workload(model, str(RECORDINGS["granite"].path))
+    assert named.identity() == by_path.identity() and named.note() is None
+    assert torch.equal(named.ids(1, 64), by_path.ids(1, 64))
+
+
+@pytest.mark.parametrize("model", [R1, Model("top-4", 64, 32, 4, 32)], ids=lambda model: model.name)
+def test_the_recorded_routing_is_refused_for_another_shape(model):
+    """Under R1 its ids would all be those of the first rank."""
+    with pytest.raises(InputError, match=f"top-8 of 32 experts, and {model.name} has.*ibm-granite"):
+        Workload(model, "granite")

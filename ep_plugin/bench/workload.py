@@ -12,7 +12,7 @@ from torch import Tensor
 from ep_plugin.bench.draws import ROUTINGS, Bits
 from ep_plugin.bench.errors import InputError
 from ep_plugin.bench.models import Model
-from ep_plugin.bench.traces import Trace, read_trace
+from ep_plugin.bench.traces import RECORDINGS, Trace, read_recording, read_trace
 
 _NAMES = {name: name for name in ROUTINGS} | dict.fromkeys(("grouped", "deepseek"), "group-limited")
 
@@ -58,11 +58,13 @@ class Workload(msgspec.Struct, frozen=True):
         return None
 
     def _trace(self) -> Trace:
+        if self.routing in RECORDINGS:
+            return read_recording(self.routing, self.model)
         path = os.path.expanduser(self.routing)  # noqa: PTH111 (Path's raises for an unknown user)
         if not os.path.isfile(path):  # noqa: PTH113 (and for a name that is too long)
             raise InputError(
                 f"--routing {self.routing} is neither a routing nor a file. Give "
-                f"{', '.join(ROUTINGS)}, or the path of a saved trace (.npy)."
+                f"{', '.join([*ROUTINGS, *RECORDINGS])}, or the path of a saved trace (.npy)."
             )
         return read_trace(Path(path), self.model)
 

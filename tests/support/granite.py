@@ -5,7 +5,7 @@ from importlib.resources import files
 import torch
 
 NAME = "ibm-granite/granite-3.1-1b-a400m-instruct"
-LAYERS, EXPERTS, TOPK = 24, 32, 8
+LAYERS, EXPERTS = 24, 32
 
 
 def load(layers=LAYERS):
