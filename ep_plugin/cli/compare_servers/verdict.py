@@ -17,7 +17,7 @@ class Limits(msgspec.Struct, frozen=True):
 
     max_mean_gap: float = 0.2
     max_p99_gap: float = 1.5
-    min_top1_percent: float = 80.0
+    min_top1_percent: float = 85.0
     max_perplexity_percent: float = 1.0
 
 
