@@ -530,7 +530,7 @@ def without_native_code(_, wheel):
 def test_a_missing_or_broken_mori_is_named(wheel, tmp_path):
     with Processes(1, set_up_alone, None, tmp_path) as process:
         ((missing, broken),) = process.run(without_native_code, wheel)
-    assert missing == "amd-mori is not installed (pip install amd-mori==1.2.4)"
+    assert missing.startswith("amd-mori is not installed (use vLLM's ROCm image, which has MORI")
     assert broken.startswith("MORI does not load: ") and "mori.cco.cco" in broken
 
 

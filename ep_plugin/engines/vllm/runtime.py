@@ -67,7 +67,8 @@ class Runtime:
         """Called on all ranks in the same order, before vLLM sizes its KV cache. Also gives the
         profile's tilings for these experts. `weights` and `reason` are for the log."""
         known = traits(experts)
-        capacity = -(-moe.max_num_tokens // moe.sp_size)  # TP ranks share their engine's batch
+        shares = moe.ep_size // moe.dp_size if dispatches else 1  # of an engine's batch
+        capacity = -(-moe.max_num_tokens // shares)
         shape = Shape(
             moe.hidden_dim, moe.experts_per_token, moe.num_experts, capacity, moe.in_dtype
         )

@@ -23,7 +23,9 @@ _METHOD = f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase"
 _RUNNER = f"{_MOE}.runner.moe_runner:MoERunner"
 _WORKER = "vllm.v1.worker.gpu_worker:Worker"
 _CORE = "vllm.v1.engine.core"
-_EPLB = "vllm.distributed.eplb.eplb_state:EplbState"
+_EPLB_MODULE = "vllm.distributed.eplb.eplb_state"
+_EPLB = f"{_EPLB_MODULE}:EplbState"
+_LOADER = "vllm.model_executor.model_loader"
 
 # The worker's methods that set the model up. Subclasses override them.
 STARTING_CALLS = {
@@ -71,6 +73,8 @@ SHUTDOWN_FRAMES = {f"{_WORKER}.shutdown", f"{_CORE}:EngineCore.shutdown"}
 # What we override or rely on, much of it private, with the parameters where they matter. A change
 # here could give wrong tokens and no error, so `allow_untested` does not waive this check.
 _SEAM: dict[str, str | None] = {
+    **{f"{_WORKER}.{name}": None for name in sorted(STARTING_CALLS)},
+    **dict.fromkeys(sorted({*STEP_FRAMES, *SLOW_FRAMES, *SHUTDOWN_FRAMES, *CORE_LOOP_FRAMES})),
     f"{_ROUTED_EXPERTS}._get_quant_method": "self prefix quant_config moe_config",
     f"{_ROUTED_EXPERTS}.expert_map": None,
     f"{_ROUTED_EXPERTS}.weight_loader": (
@@ -89,6 +93,24 @@ _SEAM: dict[str, str | None] = {
         "num_routed_experts num_redundant_experts"
     ),
     f"{_METHOD}.supports_eplb": None,
+    f"{_ROUTED_EXPERTS}._map_global_expert_id_to_local_expert_id": "self expert_id",
+    f"{_EPLB}.rearrange": "self is_profile rank_mapping use_last_expert_load",
+    f"{_EPLB}.model_state_cls": None,
+    f"{_EPLB_MODULE}:EplbModelState._move_to_workspace": "self ep_rank",
+    f"{_EPLB_MODULE}:EplbModelState.pending_result": None,
+    f"{_EPLB_MODULE}:EplbModelState.rebalanced": None,
+    f"{_EPLB_MODULE}:EplbLayerState.logical_to_physical_map": None,
+    f"{_WORKER}.reload_weights": "self weights_iterator weights_path is_checkpoint_format",
+    f"{_WORKER}.start_weight_update": "self",
+    f"{_WORKER}.start_draft_weight_update": "self",
+    f"{_WORKER}.has_incomplete_weight_update": "self",
+    f"{_WORKER}.save_tensorized_model": None,
+    f"{_LOADER}.reload:weight_update_active": None,
+    f"{_LOADER}.weight_utils:finalize_model_weights": None,
+    "vllm.v1.worker.gpu.eplb_utils:EPLBController.prepare_load": None,
+    "vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.load_draft_model": None,
+    "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop": None,
+    "vllm.distributed.parallel_state:GroupCoordinator.cpu_all_reduce_": None,
     f"{_METHOD}.apply": "self layer x topk_weights topk_ids shared_experts shared_experts_input",
     f"{_METHOD}.create_weights": (
         "self layer num_experts hidden_size intermediate_size_per_partition params_dtype "
@@ -110,8 +132,6 @@ _SEAM: dict[str, str | None] = {
     CORE_FORK_FRAME: None,
     LOAD_FRAME: None,
     KILL_TREE: "pid",
-    **{f"{_WORKER}.{name}": None for name in sorted(STARTING_CALLS)},
-    **dict.fromkeys(sorted({*STEP_FRAMES, *SLOW_FRAMES, *SHUTDOWN_FRAMES, *CORE_LOOP_FRAMES})),
 }
 
 _GGUF_KERNELS = "vllm_gguf_plugin.quantization"

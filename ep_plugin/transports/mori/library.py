@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from typing import Any
 
 CHECKED_VERSION = "1.2.4"
-INSTALL = f"pip install amd-mori=={CHECKED_VERSION}"
+INSTALL = f"use vLLM's ROCm image, which has MORI {CHECKED_VERSION}, or see docs/mori.md"
 
 # For each phase, the config's names for blocks, RDMA blocks and warps.
 GEOMETRY_FIELDS = {

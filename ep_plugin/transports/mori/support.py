@@ -23,7 +23,7 @@ def why_no_mori(allow_untested: bool) -> str | None:
             )
         wave = library.load().wave
     except (ImportError, AttributeError, OSError, RuntimeError, ValueError) as error:
-        return f"MORI does not load: {error} (it needs ROCm's libraries, and {library.INSTALL})"
+        return f"MORI does not load: {error} (it needs ROCm's libraries; {library.INSTALL})"
     if wave != MORI_WAVE:
         return f"MORI takes a wave to be {wave} wide (unset MORI_WAVE_SIZE and MORI_GPU_ARCHS)"
     return None
