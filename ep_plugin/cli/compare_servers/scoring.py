@@ -40,7 +40,8 @@ def make_batches(servers: Sequence[Client], texts: Sequence[str]) -> list[Batch]
     answer_tokens = min(ANSWER_TOKENS, context // 8)
     # The baseline must generate one token after the candidate's answer.
     length = min(PASSAGE_TOKENS, context - answer_tokens - 1)
-    passages = list(_passages(servers, texts, length))
+    # A first token has no probability, so one alone has nothing to score.
+    passages = [passage for passage in _passages(servers, texts, length) if len(passage) > 1]
     if (scored := sum(len(passage) - 1 for passage in passages)) < MIN_TOKENS:
         raise InputError(
             f"the text has {scored} tokens to score, and a verdict needs {MIN_TOKENS}. Give more, "
