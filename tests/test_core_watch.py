@@ -34,8 +34,8 @@ def test_only_a_core_with_the_flag_gets_a_thread(monkeypatch, flag, watched):
 
 def test_a_core_tells_its_workers_where_it_is_and_ends_once_one_has_died(monkeypatch):
     last_lines, told = [], threading.Event()
-    changes = {"POLL_S": 0.01, "GRACE_S": 0, "log_as_vllm_does": lambda: None}
-    for name, value in (changes | {"exit_with": lambda line, _: last_lines.append(line)}).items():
+    changes = {"POLL_S": 0.01, "kill_children_after_grace": list, "log_as_vllm_does": list}
+    for name, value in (changes | {"exit_with": last_lines.append}).items():
         monkeypatch.setattr(core_watch, name, value)
     descriptor = os.memfd_create("core")
     monkeypatch.setenv(core_watch._VARIABLE, f"{os.getpid()}:{descriptor}")

@@ -192,6 +192,13 @@ def test_under_tp_without_ep_a_worker_is_killed(replica):
     assert server.logged("ep-plugin: rank 0 (saw|lost) rank 1")
 
 
+@gpu
+@pytest.mark.parametrize("how", ["SIGKILL", "SIGSTOP"])
+def test_a_worker_that_runs_in_its_engine_core_is_lost(replica, how):
+    with replica(flags=["--distributed-executor-backend=uni"]) as server:
+        server.is_lost_in_a_step(how)
+
+
 def test_a_worker_of_an_idle_server_with_two_api_servers_is_killed(replica):
     with replica(api_servers=2) as server:
         time.sleep(5)  # for the last wave to end

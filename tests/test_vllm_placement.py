@@ -355,11 +355,16 @@ def test_a_reload_fills_the_places_that_experts_have_now(workers, kind, whose, w
     workers.run(reloaded, kind, whose, ways)
 
 
+def reloaded_under_a_graph(worker, whose):
+    with mock.patch.dict(oracle.TOLERANCE, {"fp8": oracle.VLLM_FP8} if whose == "engine" else {}):
+        reloaded(worker, "fp8", whose, [by_reload, by_update, by_reload], True)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["dp2"], indirect=True)
 @pytest.mark.parametrize("whose", ["plugin", "engine"])
 def test_a_graph_captured_before_a_reload_stays_right(workers, whose):
-    workers.run(reloaded, "fp8", whose, [by_reload, by_update, by_reload], True)
+    workers.run(reloaded_under_a_graph, whose)
 
 
 def reloaded_during_a_move(worker, way):

@@ -32,7 +32,7 @@ Capacity = Annotated[
 ]
 Seed = Annotated[int, Option(help="Of all data and routes.")]
 Routing = Annotated[
-    str, Option(help="uniform, group-limited, correlated, skewed, or the path of a saved trace.")
+    str, Option(help="uniform, group-limited, correlated, skewed, granite, or a trace's path.")
 ]
 Mode = Annotated[
     Literal["auto", "eager", "graph"], Option(help="auto replays a graph on GPUs, as serving does.")

@@ -10,6 +10,7 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2, "
 # So is GGUF: Q8_1 costs about 0.005 in one product and 0.013 in a layer.
 TOLERANCE |= dict.fromkeys(("gguf", *blocks.NAMES), 0.03)
 TOLERANCE["mxfp4"] = TOLERANCE[torch.bfloat16]
+VLLM_FP8 = 0.12  # of vLLM's FP8 kernels on a GPU
 
 
 def generator(seed):

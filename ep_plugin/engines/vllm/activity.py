@@ -84,6 +84,6 @@ def _must_end(frame: FrameType) -> bool:
 
 def _waits(stack: Stack) -> bool:
     """In a collective, or for the GPU, which may be in one."""
-    return stack[0].f_code.co_name == "synchronize" or any(
+    return stack[0].f_code.co_name in ("synchronize", "get_output") or any(
         name_of(frame).startswith(_WAITING_MODULES) for frame in stack
     )

@@ -19,7 +19,7 @@ import msgspec
 from ep_plugin.engines.vllm import seam
 from ep_plugin.engines.vllm.activity import Activity
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
-from ep_plugin.engines.vllm.server_exit import GRACE_S, kill_children
+from ep_plugin.engines.vllm.server_exit import kill_children_after_grace
 from ep_plugin.engines.vllm.stacks import name_of, other_threads
 from ep_plugin.errors import LoadError
 from ep_plugin.health.exits import exit_with
@@ -86,8 +86,8 @@ def _watch(descriptor: int) -> None:
         os.pwrite(descriptor, msgspec.json.encode(activity.sample()).ljust(_CALL_BYTES), 0)
         time.sleep(POLL_S)
     threading.Thread(target=core._send_engine_dead, daemon=True).start()
-    time.sleep(GRACE_S)
-    exit_with(f"engine {core.engine_index} has lost a worker, and exits.", kill_children)
+    kill_children_after_grace()
+    exit_with(f"engine {core.engine_index} has lost a worker, and exits.")
 
 
 def _running_core() -> Any:

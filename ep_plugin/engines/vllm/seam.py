@@ -47,7 +47,6 @@ SERVE_COMMAND = "vllm.entrypoints.cli.serve:ServeSubcommand.cmd"
 SERVE_WAIT = "vllm.entrypoints.cli.serve:wait_for_completion_or_failure"
 SUPERVISOR_SIGNAL = "vllm.entrypoints.launchers.dp_supervisor:DPSupervisor._handle_signal"
 ENGINE_CLIENT = "vllm.v1.engine.async_llm:AsyncLLM"
-KILL_TREE = "vllm.utils.system_utils:kill_process_tree"
 
 # Where an engine core loads plugins, where it is forked, and where it serves.
 CORE_START_FRAME = f"{_CORE}:EngineCore.__init__"
@@ -131,7 +130,6 @@ _SEAM: dict[str, str | None] = {
     f"{_CORE}:EngineCoreProc._send_engine_dead": "self",
     CORE_FORK_FRAME: None,
     LOAD_FRAME: None,
-    KILL_TREE: "pid",
 }
 
 _GGUF_KERNELS = "vllm_gguf_plugin.quantization"

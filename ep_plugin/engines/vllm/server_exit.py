@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, wraps
 from pkgutil import resolve_name
 from typing import Any, NoReturn
@@ -58,10 +59,20 @@ def watch_engine_clients() -> None:
         _wrap(f"{seam.ENGINE_CLIENT}.__init__", _watch_client)
 
 
-def kill_children() -> None:
-    """With their own children. Python's resource tracker is none of them, and stays to clean up."""
+def kill_children_after_grace() -> None:
+    """With their own children, which are listed first, as some are orphans by then. Python's
+    resource tracker is none of them, and stays to clean up."""
+    import psutil  # which vLLM has
+
+    doomed = []
     for child in multiprocessing.active_children():
-        resolve_name(seam.KILL_TREE)(child.pid)
+        with suppress(psutil.Error):
+            doomed += [process := psutil.Process(child.pid)]
+            doomed += process.children(recursive=True)
+    time.sleep(GRACE_S)
+    for process in doomed:
+        with suppress(psutil.Error):
+            process.kill()
 
 
 def _wrap(path: str, around: Callable[..., Any]) -> None:
@@ -115,11 +126,7 @@ def _watch_client(stock: Callable[..., None], client: Any, *args: Any, **more: A
 
 
 def _fail() -> NoReturn:
-    def clean_up() -> None:
-        kill_children()
-        atexit._run_exitfuncs()
-
     with _failing:
         log_as_vllm_does()
-        time.sleep(GRACE_S)
-        exit_with("the server has lost an engine, and exits with status 1.", clean_up)
+        kill_children_after_grace()
+        exit_with("the server has lost an engine, and exits with status 1.", atexit._run_exitfuncs)
