@@ -124,11 +124,12 @@ def _check_other_keys(config: dict[Any, object]) -> None:
     for key, value in config.items():
         if key == KEY:
             continue
-        head, _, rest = str(key).partition(".")
-        names_us = re.fullmatch(r"ep_?plugins?", _spelling(head))
-        if names_us and rest:
+        names_us = re.fullmatch(r"ep_?plugins?(?:[._](.+))?", _spelling(str(key)))
+        if names_us and (rest := names_us[1]):
             form = _right_form(rest, value) or _show({KEY: {rest: value}})
-            raise LoadError(f"{_show(key)} is not read, as a key has no dots. Write {form}.")
+            raise LoadError(
+                f"{_show(key)} is not read, as options are nested. Write {form}."
+            )
         if names_us and KEY in config:
             raise LoadError(f'{_show(key)} is not read. Move what it holds into "{KEY}".')
         if KEY not in config and _nearest(str(key), [KEY]):
@@ -146,6 +147,8 @@ def _check_other_keys(config: dict[Any, object]) -> None:
                 f'{_show(key)} is beside "{KEY}", where it is not read. Write '
                 f"{_right_form(str(key), value)}. If it is another plugin's, give ours too."
             )
+        elif KEY in config and (form := _right_form(str(key), value)):
+            logger.warning("ep-plugin: %s is not read. If it is ours, write %s.", _show(key), form)
 
 
 def _right_form(name: str, value: object) -> str | None:

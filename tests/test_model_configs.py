@@ -72,6 +72,9 @@ def test_the_reader_agrees_with_vllm(tmp_path, config, stored):
         ({"quantization_config": {"quant_method": "awq"}}, "quantization awq"),
         ({"quantization_config": FP8 | {"weight_block_size": None}}, "weight_block_size None"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
+        ({"mlp_hidden_act": "relu2"}, "activation 'relu2'"),
+        ({"model_type": "gpt_oss"}, "an expert bias"),
+        ({"text_config": V3 | {"model_type": "llama4_text"}}, "a router weight on the input"),
     ],
 )
 def test_what_only_vllms_experts_can_run(tmp_path, fields, unsupported):
@@ -80,6 +83,11 @@ def test_what_only_vllms_experts_can_run(tmp_path, fields, unsupported):
 
 
 @pytest.mark.vllm
+def test_a_latent_size_is_what_is_dispatched_however_deep_the_fields_lie(tmp_path):
+    config = {"thinker_config": {"text_config": V3 | {"moe_latent_size": 128}}}
+    assert find_model(folder_with(tmp_path, config)).hidden == 128
+
+
 def test_a_hub_name_is_found_by_the_hubs_client(tmp_path):
     """In its cache, so that the test needs no network."""
     repository, commit = tmp_path / "models--someone--tiny-moe", "0" * 40

@@ -59,6 +59,17 @@ def test_a_misplaced_option_gets_the_right_form(config, meant):
     assert read_options({"ep_plugin": meant}) != Options()
 
 
+def test_an_option_joined_to_our_name_gets_the_right_form():
+    with pytest.raises(LoadError, match=r'Write \{"ep_plugin": \{"timeout_s": 600\}\}'):
+        read_options({"ep_plugin_timeout_s": 600})
+
+
+@pytest.mark.parametrize("key", ["metrics.port", "per_layer", "num_qp", "stall_timeout"])
+def test_a_key_that_may_be_ours_or_anothers_is_pointed_out(caplog, key):
+    assert read_options({"ep_plugin": {}, key: 1}) == Options()
+    assert f'"{key}" is not read. If it is ours, write {{"ep_plugin"' in caplog.text
+
+
 def test_options_under_a_second_spelling_are_not_dropped():
     with pytest.raises(LoadError, match='"ep-plugin" is not read'):
         read_options({"ep_plugin": {}, "ep-plugin": {"timeout_s": 600}})

@@ -114,7 +114,7 @@ def test_a_shared_gpu_matches_only_a_shared_gpu(say, tuned):
     beside = say(f"{line} --ranks-per-gpu 2 --tokens 9 --format fp8 --json")
     assert (hit["source"], beside["source"], beside["outcome"]) == ("profile", "table", "hit")
     text = say(f"{line} --ranks-per-gpu 2")
-    assert "1-8 tokens: geometry=24x4/24x4\n  9-64 tokens: geometry=32x16/32x16" in text
+    assert "1-8 tokens: geometry=24x4/24x4\n  9-16 tokens: geometry=64x8/64x8" in text
     real = say(f"{line} --transport peer --gpus-per-node 8 --json")
     assert (real["source"], real["differing"]) == ("table", ["gpus_per_node", "ranks_per_gpu"])
 

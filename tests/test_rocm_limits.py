@@ -8,25 +8,30 @@ import pytest
 import torch
 from support.toolchains import ROOT, need_hip, run
 
-from ep_plugin.errors import LoadError
-from ep_plugin.transports import Shape, mapping, topology
+from ep_plugin.ops.peer import arena_layout
+from ep_plugin.options import Options
+from ep_plugin.planning import Layer, Site, Topology, plan
+from ep_plugin.transports import mapping, topology
+from ep_plugin.tuning.gpus import Gpu
 
-R1 = Shape(7168, 8, 256, 16384, torch.bfloat16)  # at vLLM's default capacity on an MI300X
+R1 = Layer(7168, 8, 256, 16384)  # at vLLM's default capacity on an MI300X
 
 
-@pytest.mark.parametrize("fp8", [None, torch.float8_e4m3fnuz])
-def test_no_buffer_that_an_old_rocm_would_hang_on_is_mapped(monkeypatch, fp8):
-    shape, doubled = replace(R1, fp8=fp8), replace(R1, fp8=fp8, capacity=32768)
-    monkeypatch.setattr(torch.version, "hip", "7.1.25424-4179531dcd")
-    mapping._check_size(shape, 8)
-    with pytest.raises(LoadError, match=r"cannot map a buffer of 3.5 GiB.*ROCm 7.2") as refused:
-        mapping._check_size(doubled, 8)
-    advised = int(re.search(r"at most (\d+) tokens", str(refused.value))[1])
-    assert shape.capacity < advised < 2**31 / (8 * 2 * 7168)
-    mapping._check_size(replace(shape, capacity=advised), 8)
-    for newer in ("7.2.26015", "7.14.0", None):
-        monkeypatch.setattr(torch.version, "hip", newer)
-        mapping._check_size(doubled, 8)
+@pytest.mark.parametrize("wire", ["bf16", "fp8"])
+def test_no_buffer_that_an_old_rocm_would_hang_on_is_mapped(wire):
+    def planned(capacity, hip):
+        node = Topology(("here",) * 8, tuple("01234567"))
+        site = Site([Gpu("AMD Instinct MI300X", "gfx942", 304)], node, hip=hip)
+        return plan(replace(R1, capacity=capacity), Options(wire=wire), site)
+
+    old = "7.1.25424-4179531dcd"
+    refused = planned(32768, old)
+    most = int(re.search(r"ROCm before 7.2 .* over (\d+) tokens", refused.reason)[1])
+    assert refused.transport == "collective" and most > R1.capacity
+    assert planned(most, old).transport == "peer"
+    layout = arena_layout(8 * most, R1.hidden, 2, R1.topk, wire == "fp8")
+    assert 0.99 * 2**31 < max(layout.results, layout.size - layout.results) < 2**31 - 2**21
+    assert {planned(32768, hip).transport for hip in ("7.2.26015", "7.14.0", None)} == {"peer"}
 
 
 def test_gpus_that_cannot_reach_each_other_are_not_mapped(monkeypatch):

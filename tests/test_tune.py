@@ -142,7 +142,6 @@ def test_the_files_agree_with_an_audit(tuned):
     [
         (["--seed=1"], {}, "--seed 0, not 1"),
         ([], {"MORI_EP_COMB_GEOM": "8,4,4"}, "holds a run with the reference 96(64 RDMA)x8/96"),
-        ([], {}, "profile.json is not what this run would write, and is kept"),
     ],
 )
 def test_a_finished_folder_is_not_taken_over(tuned, model, tmp_path, args, variables, text):
@@ -152,6 +151,15 @@ def test_a_finished_folder_is_not_taken_over(tuned, model, tmp_path, args, varia
     args = ("tune", model, "--capacity=16", GRID, *args, f"--out={folder}")
     assert text in run(*args, variables=variables).error(2)
     assert before == {path: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_a_profile_that_differs_from_a_finished_runs_is_kept_and_named(tuned, model, tmp_path):
+    """An earlier version may have drawn wider ranges from the same evidence."""
+    path = shutil.copytree(tuned / "mine", tmp_path / "mine") / "profile.json"
+    path.write_text(edited := path.read_text().replace('"min_tokens": 1,', '"min_tokens": 2,'))
+    outcome = run("tune", model, "--capacity=16", GRID, f"--out={path.parent}")
+    assert outcome.status == 0 and path.read_text() == edited
+    assert "profile.json is not what this run would write" in " ".join(outcome.document["notes"])
 
 
 @pytest.mark.parametrize(

@@ -194,7 +194,7 @@ def _nested(path):
         ("samples.json", _zeros, "too large, at over 1 GB"),
         ("samples.json", os.mkfifo, "not a regular file"),
         ("samples.json", _nested, "cannot be resumed"),
-        *[("profile.json", make, "is kept") for make in (_zeros, os.mkfifo, Path.mkdir)],
+        *[("profile.json", make, None) for make in (_zeros, os.mkfifo, Path.mkdir)],
         *[("trials.csv", make, None) for make in (_zeros, os.mkfifo, Path.mkdir)],
     ],
 )

@@ -433,6 +433,23 @@ def test_no_expert_moves_until_every_rank_has_reloaded(workers):
     workers.run(reloaded_in_turn)
 
 
+def loaded_in_turn(worker):
+    model = Balanced(worker, BF16)
+    served, first = model.served, model.served.placement
+    for rank in range(2):
+        assert served.placement == first
+        if worker.rank == rank:
+            by_load_weights(served, model.weights(1))
+        served.step_when_due(retries=3)
+    assert served.placement == MOVES[5][0]
+    model.check(1)
+
+
+@pytest.mark.parametrize("mode", ["dp2"], indirect=True)
+def test_nor_until_a_worker_extension_has_loaded_weights_on_every_rank(workers):
+    workers.run(loaded_in_turn)
+
+
 def refusals(worker, folder):
     model = Balanced(worker, BF16)
     served, config = model.served, model.config

@@ -71,7 +71,7 @@ _MEND = (
     "on Hugging Face."
 )
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
-_TEXT_CONFIGS = ("text_config", "llm_config", "language_config")
+_TEXT_CONFIGS = ("text_config", "llm_config", "language_config", "thinker_config")
 # For each of DeepSeek's names, those that models use, in the order in which vLLM tries them.
 _SPELLINGS = {
     "n_routed_experts": ("num_experts", "moe_num_experts", "n_routed_experts", "num_local_experts"),
@@ -80,7 +80,11 @@ _SPELLINGS = {
         *("moe_top_k", "moe_k", "top_k"),
     ),
     "moe_intermediate_size": ("moe_intermediate_size", "intermediate_size"),
+    "hidden_size": ("moe_latent_size", "hidden_size"),  # what the experts take
+    "hidden_act": ("mlp_hidden_act", "hidden_activation", "hidden_act"),
 }
+# What vLLM's code of a model gives its experts, though no field of the configuration says so.
+_IMPLIED = {"gpt_oss": "an expert bias", "llama4_text": "a router weight on the input"}
 
 
 class _Quantization(msgspec.Struct):
@@ -160,7 +164,7 @@ def _read_model(name: str) -> Model:
         group_scored_by=1 if config.topk_method == "group_limited_greedy" else 2,
         mxfp4_experts=in_blocks and stored == "fp4",
         dtype="float16" if half else "bfloat16",  # which vLLM also takes in place of float32
-        unsupported=foreign or activation,
+        unsupported=foreign or activation or _IMPLIED.get(config.model_type or ""),
     )
 
 
@@ -208,7 +212,9 @@ def _read_config(name: str, path: Path) -> _Config:
 def _flatten(root: dict[str, Any]) -> dict[str, Any]:
     """The language model's fields under DeepSeek's names. Type and quantization are the root's
     first."""
-    text = next((root[name] for name in _TEXT_CONFIGS if isinstance(root.get(name), dict)), root)
+    text = root
+    while inner := [text[name] for name in _TEXT_CONFIGS if isinstance(text.get(name), dict)]:
+        text = inner[0]
     fields = {name: value for name, value in text.items() if value is not None}
     for ours, names in _SPELLINGS.items():
         if values := [fields[name] for name in names if name in fields]:

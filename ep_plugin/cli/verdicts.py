@@ -44,7 +44,8 @@ def measure_and_report(
 
     points, seconds = [judged(study) for study in evidence.studies], time.monotonic() - start
     accepted, notes = sum(point.accepted for point in points), list(evidence.notes)
-    notes += [f"{file} was changed, and is kept. Move it away to get a new one" for file in kept]
+    differs = "is not what this run would write, and is kept. Move it away to get a new one"
+    notes += [f"{file} {differs}" for file in kept]
     if profile and any(entry.key.ranks_per_gpu > 1 for entry in profile.entries):
         notes.append("the ranks shared a GPU, so this profile matches only ranks that do the same")
     if profile and evidence.overridden:

@@ -73,6 +73,7 @@ class Site:
     no_peer: str | None = None  # why the GPUs cannot reach each other's memory
     no_mori: str | None = None  # what a host's installation lacks for MORI
     batch_invariant: bool = False  # whether a token's sum may not depend on its rank
+    hip: str | None = None  # its version
 
     @property
     def compute_units(self) -> int:

@@ -6,6 +6,10 @@ from ep_plugin.planning.facts import WIRES, Layer, Site
 from ep_plugin.planning.mori import why_mori_does_not_fit
 from ep_plugin.tuning.limits import FP8_WIRE_UNIT, why_no_peer
 
+# Before this release of ROCm, mapping 2 GiB between GPUs hangs (ROCm/rocm-systems#1999). The driver
+# rounds sizes up to its pages.
+_FIXED_ROCM, _MOST_BYTES = (7, 2), 2**31 - 2**22
+
 
 def choose_wire(wanted: str, layer: Layer, site: Site) -> str:
     """`auto` takes FP8 only where the experts would quantize to it anyway."""
@@ -49,6 +53,7 @@ def choose_transport(wanted: str, layer: Layer, wire: str, site: Site) -> tuple[
     else:
         sizes = (layer.topk, layer.capacity, layer.hidden, layer.itemsize)
         no_peer = why_no_peer(topology.size, *sizes) or site.no_peer
+        no_peer = no_peer or _why_not_mappable(layer, topology.size, site.hip)
     no_mori = why_mori_does_not_fit(layer, wire, site) or site.no_mori
     if wanted != "auto":
         if obstacle := {"peer": no_peer, "mori": no_mori}.get(wanted):
@@ -59,6 +64,19 @@ def choose_transport(wanted: str, layer: Layer, wire: str, site: Site) -> tuple[
     if topology.num_hosts == 1:
         return "collective", no_peer
     return ("collective", f"{hosts}, and {no_mori}") if no_mori else ("mori", hosts)
+
+
+def _why_not_mappable(layer: Layer, num_ranks: int, hip: str | None) -> str | None:
+    """Neither of peer's two buffers has more in a row than a whole token, its ids and weights."""
+    if hip is None or tuple(map(int, hip.split(".")[:2])) >= _FIXED_ROCM:
+        return None
+    most = _MOST_BYTES // (num_ranks * (layer.hidden * layer.itemsize + 8 * layer.topk))
+    if layer.capacity <= most:
+        return None
+    return (
+        f"ROCm before 7.2 cannot map peer's buffers for over {most} tokens a rank "
+        "(--max-num-batched-tokens, divided by the TP size)"
+    )
 
 
 def check_geometry_is_used(geometry: Geometry | None, transport: str, reason: str) -> None:

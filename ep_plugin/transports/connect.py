@@ -122,7 +122,8 @@ def _survey(
     asks = may_take_mori and gpu.arch in ARCHITECTURES and not invariant
     lack = why_no_mori(options.allow_untested) if asks else None
     gpus, lacks = zip(*ranks.share((gpu, lack)), strict=True)
-    return Site(gpus, topology, no_mori=next(filter(None, lacks), None), batch_invariant=invariant)
+    no_mori = next(filter(None, lacks), None)
+    return Site(gpus, topology, no_mori=no_mori, batch_invariant=invariant, hip=torch.version.hip)
 
 
 def _shared_options(options: Options) -> dict[str, object]:

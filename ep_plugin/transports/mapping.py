@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import torch
 
 from ep_plugin.errors import LoadError
-from ep_plugin.ops.peer import arena_layout
 from ep_plugin.transports import topology
 from ep_plugin.transports.base import Deadline, Shape
 from ep_plugin.transports.peer import PeerTransport
@@ -20,9 +19,6 @@ _TO_MAP = (
     "The GPUs need peer access, and the ranks one IPC namespace. On ROCm, try the other value "
     "of HSA_ENABLE_IPC_MODE_LEGACY (0 or 1)."
 )
-
-# Before this release of ROCm, mapping so many bytes hangs (ROCm/rocm-systems#1999).
-_FIXED_ROCM, _TOO_LARGE = (7, 2), 2**31
 
 
 class MappingError(LoadError):
@@ -41,7 +37,6 @@ def connect_peers(
     """Maps every rank's arenas into every other rank's process."""
     gpus = ranks.share(topology.gpu_id(device))
     ranks.together(lambda: _check_access(device, gpus), _TO_MAP, MappingError)
-    ranks.together(lambda: _check_size(shape, ranks.size), "", MappingError)
     transport = ranks.together(
         lambda: PeerTransport(
             shape, ranks.rank, ranks.size, owners, plans, deadline, device, ranks_per_gpu,
@@ -87,18 +82,3 @@ def _check_access(device: torch.device, gpus: Sequence[str | None]) -> None:
         other = topology.gpu_id(torch.device("cuda", index))
         if other != own and other in gpus and not torch.cuda.can_device_access_peer(device, index):
             raise RuntimeError(f"its GPU has no peer access to that of rank {gpus.index(other)}")
-
-
-def _check_size(shape: Shape, num_ranks: int) -> None:
-    hip = torch.version.hip
-    if hip is None or tuple(map(int, hip.split(".")[:2])) >= _FIXED_ROCM:
-        return
-    rows = num_ranks * shape.capacity
-    layout = arena_layout(rows, shape.hidden, shape.dtype.itemsize, shape.topk, bool(shape.fp8))
-    largest = max(layout.results, layout.size - layout.results)
-    if largest > (most := _TOO_LARGE - 2**21):  # the driver rounds up to its pages
-        raise LoadError(
-            f"ROCm {hip} cannot map a buffer of {largest / 2**30:.1f} GiB between GPUs. Use ROCm "
-            f"7.2 or later, or a capacity of at most {shape.capacity * most // largest - 1} tokens "
-            "(--max-num-batched-tokens, divided by the TP size)."
-        )

@@ -15,6 +15,7 @@ from ep_plugin.ops.peer import PHASES
 from ep_plugin.ops.stamps import clock_hz
 from ep_plugin.transports.base import Deadline, Step
 from ep_plugin.tuning import FAMILIES, Family
+from ep_plugin.tuning.limits import PEER_MAX_CAPACITY
 
 POLL_S = 0.05
 GRACE_S = 30.0  # a faulted kernel waits this long for its report before it traps regardless
@@ -22,7 +23,6 @@ EXIT_AFTER_S = 10.0  # after a fault, the process has this long to report its er
 
 # The low half of a flag: 11 bits of layer, one of family (zero for `ll`) and 20 of bound.
 _LAYER_SHIFT, _BOUND_BITS = 21, 20
-MAX_CAPACITY = 2**_BOUND_BITS - 1
 
 _TIMEOUT = 1  # ep::Fault
 _MOST_TICKS = 2**63 - 1
@@ -39,7 +39,7 @@ def _family_of(flag: int) -> Family:
 
 
 def _step_of(flag: int) -> Step:
-    return Step(layer=flag % 2**32 >> _LAYER_SHIFT, bound=flag & MAX_CAPACITY)
+    return Step(layer=flag % 2**32 >> _LAYER_SHIFT, bound=flag & PEER_MAX_CAPACITY)
 
 
 def _place(phase: int, flag: int) -> str:

@@ -90,7 +90,7 @@ class Folder:
         self, evidence: Evidence, model: str, profile: Profile | None
     ) -> tuple[list[Path], list[Path]]:
         """Writes the results that are missing, the profile after its evidence, and replaces none.
-        Returns the run's files, and those of them that somebody has changed."""
+        Returns the run's files, and those that an edit or another version has made different."""
         provenance = {n: getattr(evidence, n) for n in ("format_version", "provenance", "asked")}
         files = {PROVENANCE: msgspec.json.format(msgspec.json.encode(provenance)) + b"\n"}
         for part, name in TABLES.items():
@@ -99,12 +99,8 @@ class Folder:
         changed = [self.path / name for name in files if _differs(self.path / name, files[name])]
         if profile is not None:
             files[PROFILE] = encode_profile(profile)
-            # Other evidence only gets a note, but this is the file that a server would load.
             if (path := self.path / PROFILE).exists() and not _holds(path, profile):
-                raise InputError(
-                    f"{path} is not what this run would write, and is kept. Move it away to have "
-                    "it written again."
-                )
+                changed.append(path)
         for name, data in files.items():
             if not (self.path / name).exists():
                 write_atomically(self.path / name, data)

@@ -108,6 +108,6 @@ def _gpus(facts: Facts) -> list[Gpu]:
 def _preview(request: Request, facts: Facts) -> tuple[Kernels, LoadPlan]:
     ranks, gpus = num_ranks(request, facts), _gpus(facts)
     topology = topology_of(gpus[0], ranks, -(-ranks // request.hosts), len(gpus))
-    site = Site(gpus, topology, facts.no_peer, facts.no_mori)
+    site = Site(gpus, topology, facts.no_peer, facts.no_mori, hip=facts.versions.get("hip"))
     options = Options(wire=request.wire, experts=request.experts)
     return preview(request.model, request.capacity, options, site)

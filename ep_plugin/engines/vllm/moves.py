@@ -23,7 +23,7 @@ class Loaded(NamedTuple):
     """What one rank has done to its weights since it started."""
 
     reloads: int  # that it was asked for; ranks with the same number have the same weights
-    writes: int  # also by a program that calls the model's load_weights() itself
+    writes: int  # also by a program that calls a layer's loader itself
     unfinished: bool
 
 

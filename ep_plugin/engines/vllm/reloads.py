@@ -5,7 +5,7 @@ EPLB. vLLM's own hook for that, WeightReloadValidator, is not asked about update
 """
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -36,14 +36,28 @@ class ReloadGuard:
     def __init__(self, worker: Any) -> None:
         self._worker, self._config = worker, worker.vllm_config
         self._balanced = self._config.parallel_config.enable_eplb
-        self._reloads = 0
+        self._reloads, self._is_guarding = 0, False
         self._wrap("reload_weights", self._reload_cases, counts=True)
         for name in ("start_weight_update", "start_draft_weight_update"):
             self._wrap(name, self._update_cases, counts=True)
         for name in ("save_sharded_state", "save_tensorized_model"):
             self._wrap(name, self._save_cases, counts=False)
         if self._balanced:
-            MoveGuard(worker.model_runner.eplb.state, self._loaded)
+            state = worker.model_runner.eplb.state
+            MoveGuard(state, self._loaded)
+            state.add_model = partial(self._add_model, state.add_model)
+
+    def _add_model(self, stock: Callable[..., Any], model: Any, *rest: Any, **more: Any) -> Any:
+        """A worker extension may call a model's load_weights() itself, which is a reload too."""
+        load_weights = model.load_weights
+
+        @wraps(load_weights)
+        def counted(*args: Any, **kwargs: Any) -> Any:
+            self._reloads += not (self._is_guarding or self._loaded().unfinished)
+            return load_weights(*args, **kwargs)
+
+        model.load_weights = counted
+        return stock(model, *rest, **more)
 
     def _wrap(self, name: str, cases: Callable[..., list[_Case]], counts: bool) -> None:
         stock = getattr(self._worker, name)
@@ -54,7 +68,11 @@ class ReloadGuard:
                 if applies:
                     return _refuse(f"{what} is not supported, and nothing was changed. {mend}.")
             self._reloads += counts  # also one that fails here, as it may succeed on other ranks
-            return stock(*args, **kwargs)
+            self._is_guarding = True
+            try:
+                return stock(*args, **kwargs)
+            finally:
+                self._is_guarding = False
 
         setattr(self._worker, name, guarded)
 

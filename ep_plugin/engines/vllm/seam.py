@@ -95,6 +95,7 @@ _SEAM: dict[str, str | None] = {
     f"{_ROUTED_EXPERTS}._map_global_expert_id_to_local_expert_id": "self expert_id",
     f"{_EPLB}.rearrange": "self is_profile rank_mapping use_last_expert_load",
     f"{_EPLB}.model_state_cls": None,
+    f"{_EPLB}.add_model": "self model model_config model_name",
     f"{_EPLB_MODULE}:EplbModelState._move_to_workspace": "self ep_rank",
     f"{_EPLB_MODULE}:EplbModelState.pending_result": None,
     f"{_EPLB_MODULE}:EplbModelState.rebalanced": None,
