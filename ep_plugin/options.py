@@ -127,9 +127,7 @@ def _check_other_keys(config: dict[Any, object]) -> None:
         names_us = re.fullmatch(r"ep_?plugins?(?:[._](.+))?", _spelling(str(key)))
         if names_us and (rest := names_us[1]):
             form = _right_form(rest, value) or _show({KEY: {rest: value}})
-            raise LoadError(
-                f"{_show(key)} is not read, as options are nested. Write {form}."
-            )
+            raise LoadError(f"{_show(key)} is not read, as options are nested. Write {form}.")
         if names_us and KEY in config:
             raise LoadError(f'{_show(key)} is not read. Move what it holds into "{KEY}".')
         if KEY not in config and _nearest(str(key), [KEY]):
@@ -147,8 +145,8 @@ def _check_other_keys(config: dict[Any, object]) -> None:
                 f'{_show(key)} is beside "{KEY}", where it is not read. Write '
                 f"{_right_form(str(key), value)}. If it is another plugin's, give ours too."
             )
-        elif KEY in config and (form := _right_form(str(key), value)):
-            logger.warning("ep-plugin: %s is not read. If it is ours, write %s.", _show(key), form)
+        elif KEY in config and (meant := _right_form(str(key), value)):
+            logger.warning("ep-plugin: %s is not read. If it is ours, write %s.", _show(key), meant)
 
 
 def _right_form(name: str, value: object) -> str | None:

@@ -22,7 +22,7 @@ from support.processes import share_the_gpu
 from ep_plugin.errors import LoadError, PeerLostError
 from ep_plugin.health import sockets
 from ep_plugin.health.heartbeat import Heartbeat
-from ep_plugin.health.messages import Call
+from ep_plugin.health.messages import Call, Role
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.transports import Shape, Step
 from ep_plugin.transports.base import NO_DEADLINE
@@ -53,7 +53,7 @@ class Rank:
 
     def start(self, transport=None, stall_s=PATIENCE_S, **more):
         timeouts = Timeouts(TIMEOUT_S, stall_s, PATIENCE_S)
-        self.heartbeat = Heartbeat(self.ranks, timeouts, self.sample, **more)
+        self.heartbeat = Heartbeat(self.ranks, timeouts, self.sample, Role(**more))
         if transport is not None:
             self.heartbeat.watch(transport)
         time.sleep(1)  # until the monitors have heard each other
@@ -169,16 +169,32 @@ def test_a_silent_host_ends_the_others(job, tmp_path):
     assert "rank 0 gave up waiting for rank 1 (timeout_s = 3 s): no heartbeat." in line
 
 
-def engine_core_stops(rank):
+def engine_core_gets(rank, number):
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as core:
         rank.start(engine_pid=core.pid if rank.index == 1 else None)
         if rank.index == 1:
-            core.send_signal(signal.SIGSTOP)
+            core.send_signal(number)
         hang()
 
 
-def test_so_does_a_stopped_engine_core(job):
-    assert "rank 1 is lost: its engine core (pid " in job(2, engine_core_stops).verdict(0)
+@pytest.mark.parametrize(
+    ("number", "text"), [(signal.SIGSTOP, "stopped"), (signal.SIGKILL, "died")]
+)
+def test_so_does_a_stopped_or_dead_engine_core(job, number, text):
+    line = job(2, engine_core_gets, number).verdict(0)
+    assert "rank 1 is lost: its engine core (pid " in line and text in line
+
+
+def users_program_is_stopped(rank):
+    rank.start(may_be_killed=False)
+    resume = f"sleep {PAST_THE_TIMEOUT_S}; kill -CONT {os.getpid()}"
+    with subprocess.Popen(["sh", "-c", resume]):
+        rank.signal_self(signal.SIGSTOP)
+    time.sleep(1)
+
+
+def test_a_users_own_program_may_be_stopped_and_continued(job):
+    job(1, users_program_is_stopped).assert_ends_well()
 
 
 def test_a_killed_peer_ends_all_the_others(job):

@@ -27,9 +27,9 @@ changed = msgspec.structs.replace
 class Group:
     """A rank's report is None while its Python does not answer."""
 
-    def __init__(self, *reports, timeouts=DEFAULTS):
+    def __init__(self, *reports, timeouts=DEFAULTS, in_a_server=False):
         self.reports, ranks = list(reports), range(len(reports))
-        self.ranks = [Liveness(rank, set(ranks) - {rank}, timeouts) for rank in ranks]
+        self.ranks = [Liveness(rank, set(ranks) - {rank}, timeouts, in_a_server) for rank in ranks]
         self.stopped, self.cut_off = set(), set()
         self.now, self.log = 0, []
 
@@ -180,6 +180,13 @@ def test_a_rank_that_has_finished_ends_only_one_that_waits_for_it():
     assert "rank 1 in vLLM's execute_model (timeout_s = 30 s): it has shut down" in group.run(32)
 
 
+def test_in_a_server_it_ends_an_idle_one_too():
+    group = Group(IDLE, changed(IDLE, goodbye=True), in_a_server=True)
+    group.run(1)
+    group.cut_off.add(1)
+    assert group.run(29) is None and "it has shut down" in group.run(2)
+
+
 def test_one_rank_alone_is_warned_of_and_never_ended_for_being_late():
     group = Group(COMPILING, timeouts=Timeouts.for_engine(Options(), inf, 600))
     assert group.run(5000) is None
@@ -192,6 +199,7 @@ def test_one_rank_alone_is_warned_of_and_never_ended_for_being_late():
         ({}, (300, 600), (30, 1800, 14400)),
         ({}, (7200, 20000), (30, 7200, 20000)),
         ({}, (20000, 600), (30, 20000, 20000)),
+        ({}, (1e10, 600), (30, 1e10, 1e8)),
         ({"timeout_s": 3600}, (300, 600), (3600, 3600, 14400)),
         ({"stall_timeout_s": 5, "startup_timeout_s": 60}, (inf, 20000), (30, 5, 60)),
     ],

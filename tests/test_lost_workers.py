@@ -199,12 +199,20 @@ def test_a_worker_that_runs_in_its_engine_core_is_lost(replica, how):
         server.is_lost_in_a_step(how)
 
 
-def test_a_worker_of_an_idle_server_with_two_api_servers_is_killed(replica):
+def test_an_idle_server_with_two_api_servers_ends_with_a_core_that_exits_cleanly(replica):
     with replica(api_servers=2) as server:
         time.sleep(5)  # for the last wave to end
-        server.strike(server.workers[1].kill)
-        server.ends("SIGKILL while idle")
-    assert server.logged("ep-plugin: rank 0 (saw|lost) rank 1")
+        server.strike(server.workers[1].parent().terminate)
+        server.ends("SIGTERM to a core")
+
+
+def test_a_signal_to_all_its_processes_is_no_failure_even_if_the_api_server_is_busy(launch):
+    with launch(["--middleware=support.mishap.block_the_loop"]) as server:
+        with ThreadPoolExecutor() as pool:
+            pool.submit(server.get, "/block")
+            time.sleep(1)
+            os.killpg(server.process.pid, signal.SIGTERM)
+        assert server.process.wait(PATIENCE_S) == 0
 
 
 def test_a_worker_stops_while_the_other_engine_waits_in_the_all_reduce_of_the_cores(replica):
@@ -229,7 +237,7 @@ def test_a_hang_during_warm_up_is_named_and_ends_the_load_at_the_users_deadline(
 
 
 def test_both_hosts_of_a_group_exit_with_an_error(tiny, tmp_path, launch):
-    """The lost worker is the headless host's, so the head has only the heartbeat's word."""
+    """The head loses its engine core, so the idle headless host has only the heartbeat's word."""
     flags = [*serving.parallel(dp=2), "--data-parallel-size-local=1"]
     flags += ["--data-parallel-address=127.0.0.1", f"--data-parallel-rpc-port={free_port()}"]
     second = [*flags, *plugin_flag(), "--headless", "--data-parallel-start-rank=1"]
@@ -243,9 +251,9 @@ def test_both_hosts_of_a_group_exit_with_an_error(tiny, tmp_path, launch):
         ) as headless,
         launch([*flags, "--api-server-count=1"]) as head,
     ):
-        psutil.Process(int((tmp_path / "pid1").read_text())).kill()
+        psutil.Process(int((tmp_path / "pid0").read_text())).parent().kill()
         assert [server.process.wait(PATIENCE_S) for server in (head, headless)] == [1, 1]
-    assert re.search("CRITICAL.*rank 0 lost rank 1: its process died", head.log.read_text())
+    assert re.search("CRITICAL.*(rank 0 is lost|lost rank 0)", headless.log.read_text())
 
 
 def test_offline_ranks_may_call_generate_far_apart(tiny, tmp_path):

@@ -27,6 +27,7 @@ from ep_plugin.bench.report import Request
 from ep_plugin.bench.world import World
 from ep_plugin.errors import LoadError
 from ep_plugin.health.heartbeat import Heartbeat
+from ep_plugin.health.messages import Role
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.options import Options
 from ep_plugin.planning import Site
@@ -646,7 +647,7 @@ def test_more_rows_than_the_bound_allows_are_an_error_and_not_a_drop(hosts):
 def stall(rank, phase, folder):
     logging.basicConfig(filename=folder / f"{rank.index}.log")
     layer = Layer(rank)
-    Heartbeat(rank.ranks, Timeouts(30, 2, 600), lambda: (True, None)).watch(layer.transport)
+    Heartbeat(rank.ranks, Timeouts(30, 2, 600), lambda: (True, None), Role()).watch(layer.transport)
     inputs = layer.batch(2)
     if rank.index == 0:
         layer(*inputs, 2)

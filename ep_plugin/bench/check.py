@@ -14,6 +14,7 @@ from ep_plugin.bench.routings import Router, Routing, generator, place_experts, 
 from ep_plugin.bench.supervisor import Progress
 from ep_plugin.bench.world import World
 from ep_plugin.health.heartbeat import Heartbeat
+from ep_plugin.health.messages import Role
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.ops.device import describe
 from ep_plugin.transports import Transport
@@ -34,8 +35,8 @@ def check(request: Request, world: World) -> Report:
     asked = msgspec.structs.asdict(request) | {"model": msgspec.structs.astuple(model)[1:]}
     ranks.agree({f"--{name}": value for name, value in asked.items()})
     owners = place_experts(model.num_experts, ranks.size, request.placement)
-    timeouts = Timeouts.for_command(world.options)
-    heartbeat = Heartbeat(ranks, timeouts, lambda: (world.started, None), kills=False)
+    timeouts, role = Timeouts.for_command(world.options), Role(may_be_killed=False)
+    heartbeat = Heartbeat(ranks, timeouts, lambda: (world.started, None), role)
     connection = connect_rank(world, world.options, model, request.capacity, owners)
     transport = connection.transport
     heartbeat.watch(transport)

@@ -15,7 +15,7 @@ import msgspec
 
 from ep_plugin.errors import LoadError
 from ep_plugin.health.exits import exit_with, log_aside
-from ep_plugin.health.messages import Call, LateRank, Notice, Report, Setup
+from ep_plugin.health.messages import Call, LateRank, Notice, Report, Role, Setup
 from ep_plugin.health.sockets import connect_ranks
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.metrics.exporter import count_timeout
@@ -31,8 +31,7 @@ class Heartbeat:
     """All ranks construct it together. Its thread touches only host memory and sockets.
 
     That thread calls `sample` for whether the engine serves, and what it is doing. It calls
-    `on_verdict` before it ends the process. Where a supervisor ends all ranks once one has exited,
-    no monitor `kills` its own.
+    `on_verdict` before it ends the process.
     """
 
     def __init__(
@@ -40,13 +39,12 @@ class Heartbeat:
         ranks: "Ranks",
         timeouts: Timeouts,
         sample: Callable[[], tuple[bool, Call | None]],
-        engine_pid: int | None = None,
+        role: Role,
         on_verdict: Callable[[], None] = lambda: None,
-        kills: bool = True,
     ) -> None:
         self.late: tuple[LateRank, ...] = ()  # for any thread
-        self._rank, self._timeouts, self._engine_pid = ranks.rank, timeouts, engine_pid
-        self._sample, self._on_verdict, self._kills = sample, on_verdict, kills
+        self._rank, self._timeouts, self._role = ranks.rank, timeouts, role
+        self._sample, self._on_verdict = sample, on_verdict
         self._interval_s = min(timeouts.shortest_s / 10, LONGEST_INTERVAL_S)
         self._transports: tuple[Transport, ...] = ()
         self._closing = self._sampling_failed = False
@@ -88,9 +86,14 @@ class Heartbeat:
         )
         with theirs:
             setup = Setup(
-                self._rank, self._timeouts, os.getpid(), self._engine_pid, self._kills,
-                theirs.fileno(), incoming, outgoing,
-            )  # fmt: skip
+                self._rank,
+                self._timeouts,
+                os.getpid(),
+                self._role,
+                theirs.fileno(),
+                incoming,
+                outgoing,
+            )
             self._monitor = subprocess.Popen(
                 [sys.executable, "-Pm", "ep_plugin.health.monitor", msgspec.json.encode(setup)],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

@@ -30,8 +30,10 @@ class _Peer:
 class Liveness:
     """Times are seconds for which this monitor has run, so a pause of all ranks costs nothing."""
 
-    def __init__(self, rank: int, peers: Iterable[int], timeouts: Timeouts) -> None:
-        self._rank, self._timeouts = rank, timeouts
+    def __init__(
+        self, rank: int, peers: Iterable[int], timeouts: Timeouts, ends_with_peers: bool = False
+    ) -> None:
+        self._rank, self._timeouts, self._ends_with_peers = rank, timeouts, ends_with_peers
         self._peers = {peer: _Peer() for peer in peers}
         self._report = Report()
         self._stopped: str | None = None
@@ -97,7 +99,10 @@ class Liveness:
         if silent := [rank for rank in peers if self._silent_s(rank) > limit_s]:
             return self._give_up(silent, limit, "no heartbeat")
         left = [rank for rank, peer in peers.items() if peer.beat.report.goodbye]
-        if left and self._report.waits and self.beat().stalled_s > limit_s:
+        waited_s = self.beat().stalled_s * self._report.waits
+        if self._ends_with_peers:
+            waited_s = max([waited_s, *(self._now - (peers[i].heard_at or 0) for i in left)])
+        if left and waited_s > limit_s:
             return self._give_up(left, limit, "it has shut down")
 
         stalled_s = max(beat.stalled_s * beat.report.busy for beat in self._beats().values())

@@ -7,14 +7,21 @@ import msgspec
 from ep_plugin.health.timeouts import Timeouts
 
 
+class Role(msgspec.Struct, frozen=True):
+    """What kind of process a worker is."""
+
+    engine_pid: int | None = None  # of a process that feeds it, if that is another one
+    may_be_killed: bool = True  # if it is stopped, or does not exit on a verdict
+    ends_with_peers: bool = False  # in a server no rank is of use once another has left
+
+
 class Setup(msgspec.Struct, frozen=True):
     """A monitor's one argument. The connections are file descriptors, by peer."""
 
     rank: int
     timeouts: Timeouts
     worker_pid: int
-    engine_pid: int | None  # of a process that feeds the worker, if that is another one
-    kills: bool  # a worker that does not exit on a verdict
+    role: Role
     channel: int
     incoming: dict[int, int]
     outgoing: dict[int, int]

@@ -26,15 +26,15 @@ EXIT_S = LOGGING_S + 1  # for a worker that answers to exit by itself
 
 class Monitor:
     def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+        self._setup, role = setup, setup.role
         self._tick_s = min(setup.timeouts.shortest_s / 10, LONGEST_TICK_S)
         self._channel = socket.socket(fileno=setup.channel)
         self._channel.setblocking(False)
         self._mesh = Mesh(setup.incoming, setup.outgoing)
-        self._liveness = Liveness(setup.rank, setup.incoming, setup.timeouts)
-        self._processes = {"its process": setup.worker_pid}
-        if setup.engine_pid is not None:
-            self._processes["its engine core"] = setup.engine_pid
+        self._liveness = Liveness(setup.rank, setup.incoming, setup.timeouts, role.ends_with_peers)
+        self._processes = {"its process": setup.worker_pid} if role.may_be_killed else {}
+        if role.engine_pid is not None:
+            self._processes["its engine core"] = role.engine_pid
 
     def run(self) -> None:
         """Until the worker has died, left or been ended. The peers then see the mesh close."""
@@ -50,13 +50,13 @@ class Monitor:
             if not self._worker_can_log(beat):
                 while lines:
                     log_aside(*lines.pop(0))
-            verdict = liveness.verdict()
+            verdict = liveness.verdict() or self._orphaned()
             self._mesh.send(msgspec.json.encode(msgspec.structs.replace(beat, verdict=verdict)))
             notice = Notice(liveness.late(), tuple(lines), verdict, liveness.may_leave())
             if beat.answers:  # or else old notices would pile up
                 with suppress(OSError):
                     self._channel.send(msgspec.json.encode(notice), socket.MSG_NOSIGNAL)
-            if verdict is not None and self._setup.kills:
+            if verdict is not None and self._setup.role.may_be_killed:
                 self._end(verdict, beat)
             if verdict is not None or notice.may_leave:
                 break
@@ -75,9 +75,9 @@ class Monitor:
                     self._liveness.note_beat(peer, msgspec.json.decode(line, type=Beat))
 
     def _end(self, verdict: Verdict, beat: Beat) -> None:
-        setup = self._setup
-        if setup.engine_pid is not None and _is_stopped(setup.engine_pid):
-            _kill(setup.engine_pid)
+        setup, engine_pid = self._setup, self._setup.role.engine_pid
+        if engine_pid is not None and _is_stopped(engine_pid):
+            _kill(engine_pid)
         give_up = time.monotonic() + EXIT_S * self._worker_can_log(beat)
         while self._worker_lives() and time.monotonic() < give_up:
             time.sleep(0.02)
@@ -85,6 +85,15 @@ class Monitor:
             line = f"{verdict.cause} Rank {setup.rank} is killed."
             log_aside(logging.CRITICAL, line).join(LOGGING_S)
             _kill(setup.worker_pid)
+
+    def _orphaned(self) -> Verdict | None:
+        """Its worker would shut down as if it had been asked to."""
+        setup, engine_pid = self._setup, self._setup.role.engine_pid
+        if engine_pid is None or not _is_dead(engine_pid):
+            return None
+        return Verdict(
+            f"rank {setup.rank} is lost: its engine core (pid {engine_pid}) died.", False
+        )
 
     def _worker_lives(self) -> bool:
         return os.getppid() == self._setup.worker_pid
@@ -99,10 +108,22 @@ class Monitor:
 
 def _is_stopped(pid: int) -> bool:
     """By a signal. One that a debugger holds is only late."""
+    return _state(pid) == b"T"
+
+
+def _is_dead(pid: int) -> bool:
     try:
-        return b"\nState:\tT" in Path(f"/proc/{pid}/status").read_bytes()
+        os.kill(pid, 0)
+    except ProcessLookupError:
+        return True
+    return _state(pid) == b"Z"
+
+
+def _state(pid: int) -> bytes:
+    try:
+        return Path(f"/proc/{pid}/status").read_bytes().partition(b"\nState:\t")[2][:1]
     except OSError:  # it has just ended
-        return False
+        return b""
 
 
 def _kill(pid: int) -> None:

@@ -10,7 +10,7 @@ from ep_plugin.options import Options
 LEAST_STALL_S = 1800.0  # gloo's default, which is the longest of the engines' own waits
 LEAST_STARTUP_S = 4 * 3600.0  # a large model can take over an hour to load
 COMMAND_STARTUP_S = 600.0
-COMMAND_MARGIN_S = 3.0  # lets a command's own waits report first
+LONGEST_S = 1e8  # three years, which every library's timeout can still hold
 
 
 class Timeouts(msgspec.Struct, frozen=True):
@@ -26,13 +26,15 @@ class Timeouts(msgspec.Struct, frozen=True):
         stall_s = options.stall_timeout_s or max(LEAST_STALL_S, step_limit_s, options.timeout_s)
         limits = (LEAST_STARTUP_S, load_limit_s, stall_s)
         startup_s = options.startup_timeout_s or max(limit for limit in limits if limit < inf)
-        return cls(options.timeout_s, None if stall_s == inf else stall_s, startup_s)
+        return cls(
+            options.timeout_s, None if stall_s == inf else stall_s, min(startup_s, LONGEST_S)
+        )
 
     @classmethod
     def for_command(cls, options: Options) -> Self:
         """A check or a benchmark compiles before its first step, so a late rank is a fault."""
         startup_s = options.startup_timeout_s or COMMAND_STARTUP_S
-        return cls(options.timeout_s + COMMAND_MARGIN_S, options.timeout_s, startup_s, "timeout_s")
+        return cls(options.timeout_s, options.timeout_s, startup_s, "timeout_s")
 
     @property
     def shortest_s(self) -> float:

@@ -54,6 +54,13 @@ class Mishap:
         _after(self, "execute_dummy_batch", plan.dummy_step_ended)
 
 
+async def block_the_loop(request, call_next):
+    """For --middleware: /block keeps the API server's event loop busy, as a long prompt may."""
+    if request.url.path == "/block":
+        time.sleep(8)
+    return await call_next(request)
+
+
 def _after(owner, name, action):
     stock = getattr(owner, name)
 

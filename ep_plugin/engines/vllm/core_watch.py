@@ -6,6 +6,7 @@ that waits in the cores' all-reduce does not see that its workers have exited.
 
 import inspect
 import os
+import tempfile
 import threading
 import time
 import traceback
@@ -69,7 +70,8 @@ def _watch_if_inside(wanted: str) -> None:
     # What is wrong with the flag or with vLLM, the workers report.
     with suppress(LoadError, LookupError, AttributeError):
         if read_options(frames[wanted].f_locals["vllm_config"].additional_config) is not None:
-            descriptor = os.memfd_create("ep-plugin-engine-core")
+            with tempfile.TemporaryFile() as file:
+                descriptor = os.dup(file.fileno())
             os.environ[_VARIABLE] = f"{os.getpid()}:{descriptor}"
             watch = partial(_watch, descriptor)
             threading.Thread(target=watch, name="ep-plugin-core-watch", daemon=True).start()
@@ -83,7 +85,8 @@ def _watch(descriptor: int) -> None:
         return
     activity = Activity()
     while not core.model_executor.is_failed:
-        os.pwrite(descriptor, msgspec.json.encode(activity.sample()).ljust(_CALL_BYTES), 0)
+        with suppress(OSError):  # on a full disk, only the core's place is missing
+            os.pwrite(descriptor, msgspec.json.encode(activity.sample()).ljust(_CALL_BYTES), 0)
         time.sleep(POLL_S)
     threading.Thread(target=core._send_engine_dead, daemon=True).start()
     kill_children_after_grace()

@@ -13,7 +13,7 @@ from typing import Any
 from ep_plugin.engines.gguf.paths import is_gguf
 from ep_plugin.engines.vllm import seam
 from ep_plugin.engines.vllm.export import export_metrics
-from ep_plugin.engines.vllm.server_exit import watch_engine_clients
+from ep_plugin.engines.vllm.server_exit import watch_server_process
 from ep_plugin.options import read_options
 
 
@@ -33,7 +33,7 @@ def watch_front_end() -> None:
             config = stock(self, *args, **kwargs)
         if options is not None and options.metrics_settings.enabled:
             export_metrics(config, options.metrics_settings)
-        watch_engine_clients()
+        watch_server_process()
         return config
 
     engine_args.create_engine_config = create_engine_config

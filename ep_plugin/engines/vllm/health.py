@@ -1,5 +1,6 @@
 """Puts a vLLM worker under the heartbeat, with timeouts that follow vLLM's own."""
 
+import multiprocessing
 from collections.abc import Callable
 from math import inf
 from typing import Any
@@ -10,8 +11,9 @@ from vllm.distributed import get_ep_group
 
 from ep_plugin.engines.vllm.activity import Activity
 from ep_plugin.engines.vllm.core_watch import ParentCore, announce_death
+from ep_plugin.engines.vllm.server_exit import is_in_a_server
 from ep_plugin.health.heartbeat import Heartbeat
-from ep_plugin.health.messages import Call, LateRank
+from ep_plugin.health.messages import Call, LateRank, Role
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.metrics.counters import Counters
 from ep_plugin.options import Options
@@ -42,11 +44,15 @@ class WorkerHealth:
 
     def __init__(self, config: Any, options: Options, on_shutdown: Callable[[], None]) -> None:
         self._cache_config, self._on_shutdown = config.cache_config, on_shutdown
-        self._timeouts = timeouts_for(config, options, get_ep_group().world_size)
+        num_ranks = get_ep_group().world_size
+        self._timeouts = timeouts_for(config, options, num_ranks)
         self._activity, self._core = Activity(), ParentCore()
         self._layers = self._device_work = 0
+        # A lone rank in the user's own process keeps nobody waiting while it is stopped.
+        may_be_killed = num_ranks > 1 or multiprocessing.parent_process() is not None
+        role = Role(self._core.pid, may_be_killed, ends_with_peers=is_in_a_server())
         self._heartbeat = Heartbeat(
-            self.ranks(), self._timeouts, self._sample, self._core.pid, announce_death
+            self.ranks(), self._timeouts, self._sample, role, announce_death
         )
 
     def ranks(self) -> Ranks:

@@ -41,11 +41,12 @@ MIDDLEWARE_STEP = "vllm.entrypoints.launchers.app:init_entrypoints_middleware"
 # Where one of the servers of --data-parallel-multi-port-external-lb runs.
 SUPERVISED_FRAME = "vllm.entrypoints.launchers.dp_supervisor:_run_vllm_dp_server"
 
-# What tells why `vllm serve` ends: the command, its wait for several API servers, the supervisor's
-# handler of signals, and an API server's client of the engines.
+# What tells why `vllm serve` ends: the command, its wait for several API servers, where the
+# supervisor starts its servers, the event loop's signals, and an API server's engine client.
 SERVE_COMMAND = "vllm.entrypoints.cli.serve:ServeSubcommand.cmd"
 SERVE_WAIT = "vllm.entrypoints.cli.serve:wait_for_completion_or_failure"
-SUPERVISOR_SIGNAL = "vllm.entrypoints.launchers.dp_supervisor:DPSupervisor._handle_signal"
+SUPERVISOR_START = "vllm.entrypoints.launchers.dp_supervisor:DPSupervisor._start_children"
+LOOP_SIGNALS = "uvloop:Loop.add_signal_handler"
 ENGINE_CLIENT = "vllm.v1.engine.async_llm:AsyncLLM"
 
 # Where an engine core loads plugins, where it is forked, and where it serves.

@@ -1,4 +1,4 @@
-"""Makes `vllm serve` exit at once, and with status 1, when it ends without having been asked to.
+"""Makes `vllm serve` exit at once, and with status 1, when it ends without a signal to do so.
 
 By itself it takes up to 10 s to find a dead engine and clean up, and in most modes it then exits
 with 0. None of this touches a program that embeds vLLM.
@@ -7,14 +7,16 @@ with 0. None of this touches a program that embeds vLLM.
 import atexit
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, wraps
+from multiprocessing.connection import wait
 from pkgutil import resolve_name
-from typing import Any, NoReturn
+from typing import Any
 
 from ep_plugin.engines.vllm import seam
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
@@ -24,10 +26,14 @@ from ep_plugin.options import read_options
 GRACE_S = 1.5  # for the ranks to log the cause, and for open requests to get their error
 POLL_S = 0.1
 
-_VARIABLE = "_EP_PLUGIN_VLLM_SERVE"  # set in the command's process, and so in its API servers
+_VARIABLE = "_EP_PLUGIN_VLLM_SERVE"  # set in the command's process, and so in all that it starts
 
-_asked_to_stop = threading.Event()
+_signals: list[int] = []  # that have asked this process to stop
 _failing = threading.Lock()
+
+
+def is_in_a_server() -> bool:
+    return _VARIABLE in os.environ
 
 
 def watch_serve_command() -> None:
@@ -43,19 +49,20 @@ def watch_serve_command() -> None:
         if read_options(getattr(args, "additional_config", None)) is None:
             return stock(args)  # type: ignore[no-any-return]
         os.environ[_VARIABLE] = "1"
-        _wrap(seam.SERVE_WAIT, _fail_on_error)
-        _wrap(seam.SUPERVISOR_SIGNAL, _note_request)
-        stock(args)  # the other modes answer a signal with SystemExit
-        if not _asked_to_stop.is_set():
-            _fail()
+        watch_server_process()
+        _wrap(seam.SERVE_WAIT, _watch_engines)
+        _wrap(seam.SUPERVISOR_START, _watch_servers)
+        stock(args)  # the modes that have no event loop answer a signal with SystemExit
+        _fail()
 
     command.cmd = staticmethod(cmd)
 
 
 @cache
-def watch_engine_clients() -> None:
-    """For each process that makes an engine's configuration."""
-    if os.environ.get(_VARIABLE):
+def watch_server_process() -> None:
+    """For the command's process and each of its API servers."""
+    if is_in_a_server():
+        _wrap(seam.LOOP_SIGNALS, _note_signals)
         _wrap(f"{seam.ENGINE_CLIENT}.__init__", _watch_client)
 
 
@@ -70,9 +77,10 @@ def kill_children_after_grace() -> None:
             doomed += [process := psutil.Process(child.pid)]
             doomed += process.children(recursive=True)
     time.sleep(GRACE_S)
-    for process in doomed:
-        with suppress(psutil.Error):
-            process.kill()
+    if not _signals:
+        for process in doomed:
+            with suppress(psutil.Error):
+                process.kill()
 
 
 def _wrap(path: str, around: Callable[..., Any]) -> None:
@@ -87,46 +95,69 @@ def _wrap(path: str, around: Callable[..., Any]) -> None:
     setattr(owner, name, wraps(stock)(lambda *args, **more: around(stock, *args, **more)))
 
 
-def _fail_on_error(stock: Callable[..., None], *args: Any, **more: Any) -> None:
+def _note_signals(stock: Callable[..., None], loop: Any, number: int, *rest: Any) -> None:
+    """In Python's own handler, which also runs while the loop is busy."""
+    stock(loop, number, *rest)
+    loops_handler = signal.getsignal(number)
+    if number in (signal.SIGINT, signal.SIGTERM) and callable(loops_handler):
+
+        def handler(*args: Any) -> None:
+            _signals.append(number)
+            loops_handler(*args)
+
+        signal.signal(number, handler)
+        signal.siginterrupt(number, False)
+
+
+def _watch_client(stock: Callable[..., None], client: Any, *args: Any, **more: Any) -> None:
+    stock(client, *args, **more)
+    shutdown = client.shutdown
+
+    def shut_down(*args: Any, **more: Any) -> None:
+        if client.errored:  # it would kill the ranks before they have named the cause
+            _fail()
+        shutdown(*args, **more)
+
+    client.shutdown = shut_down
+    if not resolve_name("vllm.envs").VLLM_KEEP_ALIVE_ON_ENGINE_DEATH:
+        _fail_when(lambda: bool(client.errored))
+
+
+def _watch_engines(stock: Callable[..., None], **managers: Any) -> None:
+    """The wait for several API servers goes on after an engine core has exited with 0."""
+    if (engines := managers.get("engine_manager")) is not None:
+        _fail_when(engines.manager_stopped.is_set)
     try:
-        stock(*args, **more)
+        stock(**managers)
+    except SystemExit:
+        _signals.append(signal.SIGTERM)
+        raise
     except Exception:  # which vLLM has logged. Its clean-up fails the open requests
         threading.Thread(target=_fail, daemon=False).start()
         raise
 
 
-def _note_request(stock: Callable[..., None], *args: Any) -> None:
-    _asked_to_stop.set()
-    stock(*args)
+def _watch_servers(stock: Callable[..., None], supervisor: Any) -> None:
+    stock(supervisor)
+    sentinels = [child.sentinel for child in multiprocessing.active_children()]
+    _fail_when(lambda: bool(wait(sentinels, 0)))
 
 
-def _watch_client(stock: Callable[..., None], client: Any, *args: Any, **more: Any) -> None:
-    """Its engine counts as errored after any shutdown, so what matters is which comes first."""
-    stock(client, *args, **more)
-    shutdown = client.shutdown
-
-    def has_failed() -> bool:
-        return bool(client.errored) and not _asked_to_stop.is_set()
-
-    def shut_down(*args: Any, **more: Any) -> None:
-        if has_failed():
-            _fail()
-        _asked_to_stop.set()
-        shutdown(*args, **more)
-
+def _fail_when(has_failed: Callable[[], bool]) -> None:
     def poll() -> None:
-        while not has_failed():
-            if _asked_to_stop.wait(POLL_S):
-                return
+        while not (_signals or has_failed()):
+            time.sleep(POLL_S)
         _fail()
 
-    client.shutdown = shut_down
-    if not resolve_name("vllm.envs").VLLM_KEEP_ALIVE_ON_ENGINE_DEATH:
-        threading.Thread(target=poll, name="ep-plugin-server-exit", daemon=True).start()
+    threading.Thread(target=poll, name="ep-plugin-server-exit", daemon=True).start()
 
 
-def _fail() -> NoReturn:
+def _fail() -> None:
+    """Returns only if a signal has come, which may have reached the engines first."""
     with _failing:
-        log_as_vllm_does()
-        kill_children_after_grace()
-        exit_with("the server has lost an engine, and exits with status 1.", atexit._run_exitfuncs)
+        if not _signals:
+            kill_children_after_grace()
+        if not _signals:
+            log_as_vllm_does()
+            message = "the server has lost an engine, and exits with status 1."
+            exit_with(message, atexit._run_exitfuncs)
