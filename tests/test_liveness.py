@@ -187,6 +187,19 @@ def test_in_a_server_it_ends_an_idle_one_too():
     assert group.run(29) is None and "it has shut down" in group.run(2)
 
 
+@pytest.mark.parametrize(
+    ("peer_dies", "cause"), [(False, "rank 0 is lost: its core died"), (True, "lost rank 1")]
+)
+def test_a_cores_death_is_the_cause_unless_a_peer_died_too(peer_dies, cause):
+    group = Group(changed(IDLE, goodbye=True), IDLE)
+    group.ranks[0].note_orphaned("its core")
+    assert group.run(0.5) is None and not group.ranks[0].may_leave()
+    if peer_dies:
+        group.cut_off.add(1)
+        group.ranks[0].note_end(1)
+    assert cause in group.run(2)
+
+
 def test_one_rank_alone_is_warned_of_and_never_ended_for_being_late():
     group = Group(COMPILING, timeouts=Timeouts.for_engine(Options(), inf, 600))
     assert group.run(5000) is None

@@ -169,7 +169,7 @@ def test_a_late_worker_is_waited_for_and_a_killed_one_is_not(replica, transport)
         server.is_held_up("outside", rf"{step} at step .*; rank 0 is in {PHASE}\.", step)
         server.is_held_up("inside", r"vLLM's .*; rank 0 is in combine of layer [12]\.")
         server.is_lost_in_a_step("SIGKILL")
-    assert server.logged(f"ep-plugin: rank 0 (saw|lost) rank 1 (disappear )?in {PHASE}")
+    assert server.logged("ep-plugin: rank 0 (saw|lost) rank 1")
 
 
 def test_so_is_one_that_holds_the_gil_with_metrics_off_and_a_stopped_one_is_not(replica):

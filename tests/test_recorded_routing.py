@@ -25,9 +25,10 @@ numpy.save(trace, numpy.concatenate([o.outputs[0].routed_experts for o in output
 def chosen(model, tokens):
     """[tokens, layers, topk], from each router's logits."""
     logits = []
+    routers = [layer.block_sparse_moe.router for layer in model.model.layers]
     hooks = [
-        layer.block_sparse_moe.router.register_forward_hook(lambda *call: logits.append(call[2][0]))
-        for layer in model.model.layers
+        router.register_forward_pre_hook(lambda router, x: logits.append(x[0] @ router.weight.T))
+        for router in routers
     ]
     model.model(torch.tensor([tokens]), use_cache=False)
     for hook in hooks:

@@ -40,6 +40,7 @@ class Liveness:
         self._serving = False
         self._now = self._reported_at = self._moved_at = self._ran_at = self._deadline_set_at = 0.0
         self._leaving_at: float | None = None
+        self._orphaned: tuple[float, str] | None = None
         self._next_warning_s = 0.0
         self._has_warned = False
 
@@ -60,6 +61,10 @@ class Liveness:
             self._leaving_at = self._now
         self._report, self._reported_at = report, self._now
 
+    def note_orphaned(self, parent: str) -> None:
+        """The process that feeds the worker has died. The worker would shut down as if asked to."""
+        self._orphaned = self._orphaned or (self._now, parent)
+
     def note_beat(self, rank: int, beat: Beat) -> None:
         self._peers[rank] = _Peer(beat, self._now)
 
@@ -77,7 +82,7 @@ class Liveness:
     def may_leave(self) -> bool:
         """Once each peer has shown that it lives, or has had time to. This rank may be leaving
         because one is dying, whose sockets do not all close at once."""
-        if self._leaving_at is None or any(peer.died for peer in self._peers.values()):
+        if self._leaving_at is None or self._orphaned or self._a_peer_died():
             return False
         return self._now - self._leaving_at > LEAVE_S or all(
             peer.beat.report.goodbye or (peer.heard_at or 0) > self._leaving_at
@@ -92,6 +97,10 @@ class Liveness:
             if peer.died and self._silent_s(rank) > DEATH_S:
                 where = self._where() if self._has_reported_since(peer) else ""
                 return Verdict(f"{me} lost rank {rank}{where}: its process died.", False)
+
+        # The engine also ends its cores after a peer's death, which is then the cause.
+        if self._orphaned and self._now - self._orphaned[0] > DEATH_S and not self._a_peer_died():
+            return Verdict(f"{me} is lost: {self._orphaned[1]} died.", False)
 
         limit = f"timeout_s = {limit_s:g} s"
         if self._now - self._ran_at > limit_s:
@@ -156,6 +165,9 @@ class Liveness:
         if peer is None or peer.heard_at is None or peer.beat.report.goodbye:
             return 0.0
         return self._now - peer.heard_at
+
+    def _a_peer_died(self) -> bool:
+        return any(peer.died for peer in self._peers.values())
 
     def _has_reported_since(self, peer: _Peer) -> bool:
         """Whether this rank's place is the one that the peer's death has left it in."""

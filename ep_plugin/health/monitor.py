@@ -50,7 +50,7 @@ class Monitor:
             if not self._worker_can_log(beat):
                 while lines:
                     log_aside(*lines.pop(0))
-            verdict = liveness.verdict() or self._orphaned()
+            verdict = liveness.verdict()
             self._mesh.send(msgspec.json.encode(msgspec.structs.replace(beat, verdict=verdict)))
             notice = Notice(liveness.late(), tuple(lines), verdict, liveness.may_leave())
             if beat.answers:  # or else old notices would pile up
@@ -67,6 +67,8 @@ class Monitor:
         with suppress(OSError):  # there is no more
             while message := self._channel.recv(2**16):
                 self._liveness.note_report(msgspec.json.decode(message, type=Report))
+        if (pid := self._setup.role.engine_pid) is not None and _is_dead(pid):
+            self._liveness.note_orphaned(f"its engine core (pid {pid})")
         for peer, line in self._mesh.receive():
             if line is None:
                 self._liveness.note_end(peer)
@@ -85,15 +87,6 @@ class Monitor:
             line = f"{verdict.cause} Rank {setup.rank} is killed."
             log_aside(logging.CRITICAL, line).join(LOGGING_S)
             _kill(setup.worker_pid)
-
-    def _orphaned(self) -> Verdict | None:
-        """Its worker would shut down as if it had been asked to."""
-        setup, engine_pid = self._setup, self._setup.role.engine_pid
-        if engine_pid is None or not _is_dead(engine_pid):
-            return None
-        return Verdict(
-            f"rank {setup.rank} is lost: its engine core (pid {engine_pid}) died.", False
-        )
 
     def _worker_lives(self) -> bool:
         return os.getppid() == self._setup.worker_pid
