@@ -205,6 +205,21 @@ def test_a_killed_peer_ends_all_the_others(job):
     assert scrapes.timeouts_in(ranks.folder) == [0, 0, 0]
 
 
+def dies_slowly(rank):
+    """Like a worker whose last thread still frees GPU memory: its sockets are open, and it is
+    still its monitor's parent."""
+    rank.start(stall_s=PAST_THE_TIMEOUT_S)
+    rank.call = Call("a step")
+    if rank.index == 1:
+        time.sleep(0.5)
+        ctypes.PyDLL(None).pthread_exit(None)
+    hang()
+
+
+def test_so_does_one_that_takes_long_to_be_gone(job):
+    assert "rank 0 lost rank 1" in job(2, dies_slowly).verdict(0)
+
+
 def killed_in_a_step(rank):
     transport = rank.transport()
     rank.start(transport)

@@ -89,7 +89,7 @@ class Monitor:
             _kill(setup.worker_pid)
 
     def _worker_lives(self) -> bool:
-        return os.getppid() == self._setup.worker_pid
+        return os.getppid() == (pid := self._setup.worker_pid) and not _is_dead(pid)
 
     def _worker_can_log(self, beat: Beat) -> bool:
         return beat.answers and not _is_stopped(self._setup.worker_pid)
@@ -101,20 +101,22 @@ class Monitor:
 
 def _is_stopped(pid: int) -> bool:
     """By a signal. One that a debugger holds is only late."""
-    return _state(pid) == b"T"
+    return b"\nState:\tT" in _proc_file(pid, "status")
 
 
 def _is_dead(pid: int) -> bool:
+    """A dying process gives up its address space first. Its sockets close, and its children get a
+    new parent, only once the GPU's driver has cleaned up after it, which can take seconds."""
     try:
         os.kill(pid, 0)
     except ProcessLookupError:
         return True
-    return _state(pid) == b"Z"
+    return _proc_file(pid, "statm").startswith(b"0 ")
 
 
-def _state(pid: int) -> bytes:
+def _proc_file(pid: int, name: str) -> bytes:
     try:
-        return Path(f"/proc/{pid}/status").read_bytes().partition(b"\nState:\t")[2][:1]
+        return Path(f"/proc/{pid}/{name}").read_bytes()
     except OSError:  # it has just ended
         return b""
 
