@@ -4,6 +4,7 @@ import ctypes
 import logging
 import multiprocessing
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -77,6 +78,12 @@ class Rank:
 
 def hang():
     threading.Event().wait()
+
+
+def is_running(pid):
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def hold_the_gil(seconds):
@@ -218,6 +225,27 @@ def dies_slowly(rank):
 
 def test_so_does_one_that_takes_long_to_be_gone(job):
     assert "rank 0 lost rank 1" in job(2, dies_slowly).verdict(0)
+
+
+def ended_by_the_engine_after_a_death(rank):
+    rank.start()
+    monitors = [None, None]
+    dist.all_gather_object(monitors, rank.monitor().pid)
+    if rank.index == 0:
+        while is_running(monitors[1]):
+            time.sleep(0.001)
+    else:
+        time.sleep(0.5)
+    rank.signal_self(signal.SIGKILL)
+
+
+def test_a_killed_peer_is_named_even_if_the_engine_kills_the_others_at_once(job, tmp_path):
+    assert job(2, ended_by_the_engine_after_a_death).status(0) == -signal.SIGKILL
+    give_up = time.monotonic() + 20
+    while not (lines := re.findall(r"rank \d saw .*", (tmp_path / "stderr").read_text())):
+        assert time.monotonic() < give_up
+        time.sleep(0.1)
+    assert lines == ["rank 0 saw rank 1 disappear."]
 
 
 def killed_in_a_step(rank):

@@ -180,6 +180,14 @@ def test_a_rank_that_has_finished_ends_only_one_that_waits_for_it():
     assert "rank 1 in vLLM's execute_model (timeout_s = 30 s): it has shut down" in group.run(32)
 
 
+@pytest.mark.parametrize("in_a_server", [False, True])
+def test_a_late_rank_that_catches_up_and_leaves_is_not_blamed_for_the_wait_before(in_a_server):
+    group = Group(IN_DISPATCH, COMPILING, in_a_server=in_a_server)
+    assert group.run(120) is None
+    group.reports[1] = changed(IDLE, goodbye=True)
+    assert group.run(29) is None and "it has shut down" in group.run(2)
+
+
 def test_in_a_server_it_ends_an_idle_one_too():
     group = Group(IDLE, changed(IDLE, goodbye=True), in_a_server=True)
     group.run(1)

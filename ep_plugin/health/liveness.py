@@ -35,6 +35,7 @@ class Liveness:
     ) -> None:
         self._rank, self._timeouts, self._ends_with_peers = rank, timeouts, ends_with_peers
         self._peers = {peer: _Peer() for peer in peers}
+        self._left_at: dict[int, float] = {}
         self._report = Report()
         self._stopped: str | None = None
         self._serving = False
@@ -67,6 +68,8 @@ class Liveness:
 
     def note_beat(self, rank: int, beat: Beat) -> None:
         self._peers[rank] = _Peer(beat, self._now)
+        if beat.report.goodbye:
+            self._left_at.setdefault(rank, self._now)
 
     def note_end(self, rank: int) -> None:
         """Its connection has closed. To leave without a word is to die."""
@@ -107,11 +110,10 @@ class Liveness:
             return Verdict(f"{me} is lost: {self._stopped} has been stopped for {limit}.")
         if silent := [rank for rank in peers if self._silent_s(rank) > limit_s]:
             return self._give_up(silent, limit, "no heartbeat")
-        left = [rank for rank, peer in peers.items() if peer.beat.report.goodbye]
+        # One that has only just left may have done its part of the step that this rank waits in.
+        left = [rank for rank, at in sorted(self._left_at.items()) if self._now - at > limit_s]
         waited_s = self.beat().stalled_s * self._report.waits
-        if self._ends_with_peers:
-            waited_s = max([waited_s, *(self._now - (peers[i].heard_at or 0) for i in left)])
-        if left and waited_s > limit_s:
+        if left and (self._ends_with_peers or waited_s > limit_s):
             return self._give_up(left, limit, "it has shut down")
 
         stalled_s = max(beat.stalled_s * beat.report.busy for beat in self._beats().values())
@@ -128,12 +130,13 @@ class Liveness:
             return ()
         return tuple(LateRank(rank, seconds, self._place(rank)) for rank in self._suspects())
 
-    def new_deaths(self) -> list[str]:
+    def new_deaths(self, at_once: bool = False) -> list[str]:
         """A line for each, before the verdict is due: the engine may end this rank first."""
         lines = []
         for rank, peer in self._peers.items():
             placed = self._has_reported_since(peer)
-            if peer.died and not peer.death_logged and (placed or self._silent_s(rank) > DEATH_S):
+            due = at_once or placed or self._silent_s(rank) > DEATH_S
+            if peer.died and not peer.death_logged and due:
                 peer.death_logged = True
                 where = self._where() if placed else ""
                 lines.append(f"rank {self._rank} saw rank {rank} disappear{where}.")

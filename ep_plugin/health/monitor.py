@@ -21,6 +21,7 @@ from ep_plugin.health.mesh import Mesh
 from ep_plugin.health.messages import Beat, Notice, Report, Setup, Verdict
 
 LONGEST_TICK_S = 0.25
+DEATH_POLL_S = 0.02  # so that the monitors see deaths in the order in which they happen
 EXIT_S = LOGGING_S + 1  # for a worker that answers to exit by itself
 
 
@@ -60,8 +61,11 @@ class Monitor:
                 self._end(verdict, beat)
             if verdict is not None or notice.may_leave:
                 break
-            time.sleep(self._tick_s)
+            self._wait_for_death(self._tick_s)
+        self._listen()  # the engine may have ended the worker because a peer had just died
         self._mesh.close()
+        for line in liveness.new_deaths(at_once=True):
+            log_aside(logging.WARNING, line).join(LOGGING_S)
 
     def _listen(self) -> None:
         with suppress(OSError):  # there is no more
@@ -80,13 +84,16 @@ class Monitor:
         setup, engine_pid = self._setup, self._setup.role.engine_pid
         if engine_pid is not None and _is_stopped(engine_pid):
             _kill(engine_pid)
-        give_up = time.monotonic() + EXIT_S * self._worker_can_log(beat)
-        while self._worker_lives() and time.monotonic() < give_up:
-            time.sleep(0.02)
+        self._wait_for_death(EXIT_S * self._worker_can_log(beat))
         if self._worker_lives():
             line = f"{verdict.cause} Rank {setup.rank} is killed."
             log_aside(logging.CRITICAL, line).join(LOGGING_S)
             _kill(setup.worker_pid)
+
+    def _wait_for_death(self, seconds: float) -> None:
+        give_up = time.monotonic() + seconds
+        while (left_s := give_up - time.monotonic()) > 0 and self._worker_lives():
+            time.sleep(min(left_s, DEATH_POLL_S))
 
     def _worker_lives(self) -> bool:
         return os.getppid() == (pid := self._setup.worker_pid) and not _is_dead(pid)
