@@ -1,5 +1,6 @@
 """`make demo`: serve a tiny DeepSeek-V3 through the plugin, and show its accuracy and latency."""
 
+import signal
 import sys
 import tempfile
 from pathlib import Path
@@ -59,6 +60,9 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    # The server has a session of its own, so only the clean-up in serve() ends it.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, lambda number, _: sys.exit(128 + number))
     try:
         main()
     except ServerError as error:

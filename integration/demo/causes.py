@@ -8,6 +8,7 @@ _CAUSES = (
     r"\bLoadError: (ep-plugin: .*)",
     r"\bCRITICAL .*?(ep-plugin: .*) Rank \d+ (?:exits|is killed)\.$",
     r"\bERROR .*?\] (Worker proc \S+ died unexpectedly \(exit code: \S+\))",
+    r"\bWARNING .*?(ep-plugin: rank \d+ saw rank \d+ disappear.*)$",
     r"\bERROR .*?\] ((?:\w+\.)*\w*(?:Error|Exception)(?:: .*)?)$",
 )
 # Tracebacks without a level include harmless ones, so only the last counts.
