@@ -67,6 +67,23 @@ def test_of_two_threads_the_one_that_does_not_wait_is_reported(worker):
             assert (call.place, call.waits) == ("vLLM's sample_tokens", False)
 
 
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    "collective",
+    [
+        "vllm.distributed.utils:cpu_all_reduce_",
+        "vllm.distributed.utils:StatelessProcessGroup.barrier",
+        "vllm.distributed.parallel_state:GroupCoordinator.all_reduce",
+        "vllm.distributed.stateless_coordinator:StatelessGroupCoordinator.barrier",
+        "vllm.distributed.eplb.eplb_communicator:TorchDistGlooStagedEplbCommunicator.execute",
+    ],
+)
+def test_a_rank_in_one_of_vllms_collectives_waits_and_so_is_not_the_late_one(worker, collective):
+    assert callable(resolve_name(collective))
+    with inside(f"{WORKER}.execute_model", collective):
+        assert worker.sample().waits
+
+
 def test_the_metrics_tell_one_step_from_the_next_and_leave_out_slow_calls():
     assert activity.current_step() is None
     with inside(f"{WORKER}.execute_model"):

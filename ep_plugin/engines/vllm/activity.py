@@ -24,7 +24,10 @@ _FUNCTIONS = seam.STARTING_CALLS | {
 _WAITING_MODULES = (
     "torch.distributed.",
     "vllm.distributed.device_communicators.",
+    "vllm.distributed.eplb.eplb_communicator",
     "vllm.distributed.parallel_state",
+    "vllm.distributed.stateless_coordinator",
+    "vllm.distributed.utils",
     "ep_plugin.transports.ranks",
 )
 
