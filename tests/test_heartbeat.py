@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from support import scrapes
 from support.processes import share_the_gpu
+from support.running import is_running
 
 from ep_plugin.errors import LoadError, PeerLostError
 from ep_plugin.health import sockets
@@ -78,12 +79,6 @@ class Rank:
 
 def hang():
     threading.Event().wait()
-
-
-def is_running(pid):
-    with suppress(psutil.NoSuchProcess):
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def hold_the_gil(seconds):
@@ -231,8 +226,10 @@ def ended_by_the_engine_after_a_death(rank):
     rank.start()
     monitors = [None, None]
     dist.all_gather_object(monitors, rank.monitor().pid)
+    peers_monitor = psutil.Process(monitors[1])
+    rank.ranks.wait_for_all()
     if rank.index == 0:
-        while is_running(monitors[1]):
+        while is_running(peers_monitor):
             time.sleep(0.001)
     else:
         time.sleep(0.5)

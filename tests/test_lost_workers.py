@@ -15,6 +15,7 @@ import psutil
 import pytest
 import torch
 from support import mishap, serving
+from support.running import is_running
 from support.scrapes import samples
 
 from integration.demo.server import ENVIRONMENT, ServerError, free_port, plugin_flag, small_engine
@@ -30,12 +31,6 @@ PROMPT, NUM_TOKENS = [5, 17, 101, 33, 250, 8], 2 * mishap.STEPS
 PHASE = r"(dispatch|combine) of layer [12]" if ON_GPU else "dispatch of layer 1"
 STOPPED = r"CRITICAL.*rank 1 is lost: its process \(pid \d+\) has been stopped for timeout_s"
 SHOWN = re.compile(r"ep-plugin: |\[shutdown\]|Error: (?!Too many)")
-
-
-def is_running(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def plan(folder, what):

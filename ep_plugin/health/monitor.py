@@ -113,7 +113,7 @@ def _is_stopped(pid: int) -> bool:
 
 def _is_dead(pid: int) -> bool:
     """A dying process gives up its address space first. Its sockets close, and its children get a
-    new parent, only once the GPU's driver has cleaned up after it, which can take seconds."""
+    new parent, only once the GPU's driver has cleaned up after it."""
     try:
         os.kill(pid, 0)
     except ProcessLookupError:
