@@ -240,7 +240,7 @@ struct PeerState {
 };
 
 // In pinned host memory, which the host can use while a kernel spins and after it traps.
-// Mirrored in ep_plugin/transports/watchdog.py.
+// Mirrored in ep_plugin/transports/peer/watchdog.py.
 struct Mailbox {
   uint64_t timeout_ticks, grace_ticks, reported;     // written by the host
   uint64_t fault, phase, peer, own_flag, peer_flag;  // written by a kernel, `fault` last

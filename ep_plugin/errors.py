@@ -2,13 +2,13 @@
 
 
 class LoadError(RuntimeError):
-    """The plugin cannot serve this set-up correctly. The message names the cause and the mend."""
+    """The plugin cannot serve this set-up correctly. The message names the cause and the fix."""
 
     def __str__(self) -> str:
         return f"ep-plugin: {super().__str__()}"
 
 
-class PeerLostError(RuntimeError):
+class RankLostError(RuntimeError):
     """Another rank did not answer in time, so the step has no result."""
 
     def __str__(self) -> str:

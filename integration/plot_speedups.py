@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 from matplotlib.figure import Figure
 
-from ep_plugin.bench.experts.report import Report
+from ep_plugin.tools.bench.experts.report import Report
 
 LOOKS = {"bf16": ("#0072b2", "o"), "fp8": ("#d55e00", "s"), "mxfp4": ("#009e73", "^")}
 

@@ -33,7 +33,7 @@ jobs:
       # What needs Prometheus needs no GPU, and is left to .ci/run.
       PYTEST_ADDOPTS: >-
         --require-gpu=${{ matrix.arch }} --strict-skips -k "${{ matrix.select }}"
-        --deselect tests/test_serving_monitored.py::test_prometheus_
+        --deselect tests/engines/vllm/serving/test_serving_monitored.py::test_prometheus_
     defaults:
       run:
         shell: bash
@@ -49,13 +49,13 @@ jobs:
           dirname "$(command -v llama-quantize)" >>"$GITHUB_PATH"
 
       - name: Parity of the grouped and legacy routes
-        run: integration/run.sh test python -m pytest -q -m gpu tests/test_mmid_parity.py
+        run: integration/run.sh test python -m pytest -q -m gpu tests/experts/test_mmid_parity.py
 
       - name: Kernels, transports and serving
         if: ${{ !cancelled() }}
         run: >-
           integration/run.sh test python -m pytest -q -m "gpu or serve"
-          --ignore tests/test_mmid_parity.py
+          --ignore tests/experts/test_mmid_parity.py
 
       - name: The same with grouped MMID, which is opt-in on AMD
         if: ${{ !cancelled() && matrix.device == 'hip' }}
@@ -63,4 +63,4 @@ jobs:
           EP_PLUGIN_MMID_GROUPED: "1"
         run: >-
           integration/run.sh test python -m pytest -q -m "gpu or serve"
-          --ignore tests/test_mmid_parity.py
+          --ignore tests/experts/test_mmid_parity.py

@@ -7,19 +7,19 @@ from typing import Annotated, Any, NoReturn
 
 import typer
 
-from ep_plugin.bench.errors import InputError, RunError
-from ep_plugin.bench.torchrun import is_first, under_torchrun
 from ep_plugin.cli.bench_dispatch import dispatch
 from ep_plugin.cli.bench_experts import experts
 from ep_plugin.cli.bench_metrics import metrics
 from ep_plugin.cli.check import check
 from ep_plugin.cli.compare import compare
-from ep_plugin.cli.compare_servers.command import compare_servers
-from ep_plugin.cli.doctor.command import doctor
+from ep_plugin.cli.compare_servers import compare_servers
+from ep_plugin.cli.doctor import doctor
 from ep_plugin.cli.output import print_document, print_error
 from ep_plugin.cli.profiles import profiles
-from ep_plugin.cli.top.command import top
+from ep_plugin.cli.top import top
 from ep_plugin.cli.tune import tune
+from ep_plugin.tools.errors import InputError, RunError
+from ep_plugin.tools.ranks.torchrun import is_first, under_torchrun
 from ep_plugin.version import installed_version
 
 LINGER_S = 3.0

@@ -5,11 +5,12 @@ from typing import Any
 
 import msgspec
 
-from ep_plugin.bench.errors import InputError
-from ep_plugin.bench.models import Model
-from ep_plugin.bench.torchrun import torchrun_place, under_torchrun
 from ep_plugin.errors import LoadError
-from ep_plugin.options import KEY, Options, read_options
+from ep_plugin.options import KEY, Options
+from ep_plugin.runtime.flag import read_options
+from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.ranks.torchrun import torchrun_place, under_torchrun
+from ep_plugin.tools.workloads.models import Model
 
 MAX_LOCAL_RANKS = 128
 

@@ -8,11 +8,11 @@ from typing import Annotated
 from msgspec.structs import asdict
 from typer import Argument
 
-from ep_plugin.bench.torchrun import is_first
-from ep_plugin.bench.tuner.gates import Verdict, judge
-from ep_plugin.bench.tuner.trials import Point, read_trials
 from ep_plugin.cli import flags
 from ep_plugin.cli.output import print_document, print_table
+from ep_plugin.tools.ranks.torchrun import is_first
+from ep_plugin.tools.tuner.gates import Verdict, judge
+from ep_plugin.tools.tuner.trials import Point, read_trials
 
 
 def audit(

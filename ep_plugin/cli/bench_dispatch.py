@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from ep_plugin.bench.models import find_model
-from ep_plugin.bench.stats import NOISY
-from ep_plugin.bench.torchrun import is_first
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import parse_options, parse_tokens
 from ep_plugin.cli.flags import DEFAULTS
 from ep_plugin.cli.output import print_document, showing_progress
 from ep_plugin.cli.timed import set_up
+from ep_plugin.tools.bench.stats import NOISY
+from ep_plugin.tools.ranks.torchrun import is_first
+from ep_plugin.tools.workloads.models import find_model
 
 if TYPE_CHECKING:
-    from ep_plugin.bench.dispatch import Report
+    from ep_plugin.tools.bench.dispatch import Report
 
 
 def dispatch(
@@ -53,8 +53,8 @@ def dispatch(
         capacity=capacity or max(counts), routing=routing, seed=seed, mode=mode, warmup=warmup,
         rounds=rounds,
     )  # fmt: skip
-    from ep_plugin.bench.dispatch import time_dispatch
-    from ep_plugin.bench.launcher import launch
+    from ep_plugin.tools.bench.dispatch import time_dispatch
+    from ep_plugin.tools.ranks.launcher import launch
 
     with showing_progress() as show:
         job = partial(time_dispatch, setup, counts)

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from ep_plugin.bench.errors import InputError
-from ep_plugin.bench.experts.formats import FORMATS, GGUF, default_format, read_format
-from ep_plugin.bench.experts.report import Report, Request, Row
-from ep_plugin.bench.models import find_model
-from ep_plugin.bench.stats import NOISY
-from ep_plugin.bench.supervisor import Link, Patience, Progress, supervise
-from ep_plugin.bench.torchrun import under_torchrun
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import check_timed_counts, need_torch, parse_options, parse_tokens
 from ep_plugin.cli.output import print_document, showing_progress
+from ep_plugin.tools.bench.experts.formats import FORMATS, GGUF, default_format, read_format
+from ep_plugin.tools.bench.experts.report import Report, Request, Row
+from ep_plugin.tools.bench.stats import NOISY
+from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.ranks.supervisor import Link, Progress, SilenceLimit, supervise
+from ep_plugin.tools.ranks.torchrun import under_torchrun
+from ep_plugin.tools.workloads.models import find_model
 
 if TYPE_CHECKING:
-    from ep_plugin.bench.workload import Workload
+    from ep_plugin.tools.workloads.workload import Workload
 
 
 def experts(
@@ -69,8 +69,8 @@ def experts(
         raise InputError("bench experts times one device. Start it without torchrun.")
 
     need_torch()
-    from ep_plugin.bench.launcher import count_gpus
-    from ep_plugin.bench.workload import Workload
+    from ep_plugin.tools.ranks.launcher import count_gpus
+    from ep_plugin.tools.workloads.workload import Workload
 
     workload, on_gpu = Workload(shape, routing, seed), count_gpus(device, options) > 0
     gpu_only = {"--peers": peers, "--routes": routes, "--mode graph": mode == "graph"}
@@ -88,12 +88,12 @@ def experts(
         rounds=rounds or (9 if on_gpu else 3),
         routes=routes,
     )
-    patience = Patience(timeout, "--timeout")
-    job = partial(_in_child, request, workload, on_gpu, peers, patience)
+    silence_limit = SilenceLimit(timeout, "--timeout")
+    job = partial(_in_child, request, workload, on_gpu, peers, silence_limit)
     with showing_progress() as show:
         if note := workload.note():
             show(Progress(note))
-        (report,) = supervise({"the benchmark": job}, patience, show)
+        (report,) = supervise({"the benchmark": job}, silence_limit, show)
     if as_json:
         print_document(report)
     else:
@@ -105,19 +105,19 @@ def _in_child(
     workload: "Workload",
     on_gpu: bool,
     peers: bool,
-    patience: Patience,
+    silence_limit: SilenceLimit,
     link: Link,
 ) -> Report:
     import torch
 
-    from ep_plugin.bench.experts.points import time_experts
+    from ep_plugin.tools.bench.experts.points import time_experts
 
     device = torch.device("cuda:0" if on_gpu else "cpu")
     done, total = count(), len(request.formats) * len(request.tokens)
     with ExitStack() as stack, torch.no_grad():
         find_peers = None
         if peers:
-            from ep_plugin.engines.vllm.peers import open_peers
+            from ep_plugin.engines.vllm.baselines import open_peers
 
             opened = open_peers(device, workload.model.topk, max(request.tokens))
             find_peers = stack.enter_context(opened)
@@ -127,7 +127,7 @@ def _in_child(
             device,
             find_peers,
             starting=lambda text: link.send(Progress(text, next(done), total)),
-            alive=lambda: link.send(patience),
+            alive=lambda: link.send(silence_limit),
         )
 
 

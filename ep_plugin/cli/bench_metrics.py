@@ -5,17 +5,17 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from ep_plugin.bench.experts.formats import IN_PROFILES, default_format, read_format
-from ep_plugin.bench.models import find_model
-from ep_plugin.bench.torchrun import is_first
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import parse_options, parse_tokens
 from ep_plugin.cli.flags import DEFAULTS
 from ep_plugin.cli.output import print_document, showing_progress
 from ep_plugin.cli.timed import set_up
+from ep_plugin.tools.bench.experts.formats import IN_PROFILES, default_format, read_format
+from ep_plugin.tools.ranks.torchrun import is_first
+from ep_plugin.tools.workloads.models import find_model
 
 if TYPE_CHECKING:
-    from ep_plugin.bench.metrics.cost import Report
+    from ep_plugin.tools.bench.metrics.cost import Report
 
 
 def metrics(
@@ -53,8 +53,8 @@ def metrics(
         options, model=shape, ranks=ranks, device=device, counts=counts, capacity=max(counts),
         routing="uniform", seed=seed, mode="auto", warmup=warmup, rounds=rounds,
     )  # fmt: skip
-    from ep_plugin.bench.launcher import launch
-    from ep_plugin.bench.metrics.cost import Request, time_metrics
+    from ep_plugin.tools.bench.metrics.cost import Request, time_metrics
+    from ep_plugin.tools.ranks.launcher import launch
 
     with showing_progress() as show:
         job = partial(time_metrics, setup, Request(counts, format, stamped, soak))

@@ -8,9 +8,6 @@ from rich.console import Console
 from rich.table import Table
 from typer import Option
 
-from ep_plugin.bench.models import find_model
-from ep_plugin.bench.report import Report, Request
-from ep_plugin.bench.torchrun import is_first
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import (
     check_counts,
@@ -24,6 +21,9 @@ from ep_plugin.cli.arguments import (
 from ep_plugin.cli.flags import DEFAULTS
 from ep_plugin.cli.output import print_document, print_error, showing_progress
 from ep_plugin.options import LL_MAX_TOKENS, Options
+from ep_plugin.tools.check.report import Report, Request
+from ep_plugin.tools.ranks.torchrun import is_first
+from ep_plugin.tools.workloads.models import find_model
 
 
 def check(
@@ -70,8 +70,9 @@ def check(
     check_ranks(num_ranks, shape, transport)
 
     need_torch()
-    from ep_plugin.bench import check as checker
-    from ep_plugin.bench import launcher, payload
+    from ep_plugin.tools.check import strict as checker
+    from ep_plugin.tools.ranks import launcher
+    from ep_plugin.tools.workloads import payload
 
     num_gpus = launcher.count_gpus(device, options)
     num_ranks = num_ranks or default_ranks(shape, transport, num_gpus)

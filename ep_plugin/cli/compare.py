@@ -5,14 +5,14 @@ from typing import Annotated
 
 from typer import Option
 
-from ep_plugin.bench.errors import InputError
-from ep_plugin.bench.models import find_model
-from ep_plugin.bench.tuner.grid import parse_grid
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import parse_options, parse_tokens
 from ep_plugin.cli.flags import DEFAULTS
 from ep_plugin.cli.timed import set_up
 from ep_plugin.cli.verdicts import measure_and_report
+from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.tuner.grid import parse_grid
+from ep_plugin.tools.workloads.models import find_model
 
 
 def compare(
@@ -68,7 +68,7 @@ def compare(
         capacity=capacity or max(counts), routing=routing, seed=seed, mode=mode, warmup=warmup,
         rounds=rounds,
     )  # fmt: skip
-    from ep_plugin.bench.tuner.request import Request
+    from ep_plugin.tools.tuner.request import Request
 
     request = Request(setup, counts, "given", grid, profile)
     measure_and_report(request, out, None, num_gpus, options, as_json)

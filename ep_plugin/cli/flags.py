@@ -4,9 +4,9 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from ep_plugin.bench.models import PRESETS
 from ep_plugin.health.timeouts import COMMAND_STARTUP_S
 from ep_plugin.options import LL_MAX_TOKENS, Options
+from ep_plugin.tools.workloads.models import PRESETS
 
 DEFAULTS = Options()
 STARTUP_TIMEOUT_S = COMMAND_STARTUP_S

@@ -12,9 +12,9 @@ import rich.progress
 from rich.console import Console
 from rich.table import Table
 
-from ep_plugin.bench.supervisor import Progress
-from ep_plugin.bench.torchrun import is_first
 from ep_plugin.text import printable
+from ep_plugin.tools.ranks.supervisor import Progress
+from ep_plugin.tools.ranks.torchrun import is_first
 
 LINE_EVERY_S = 10.0
 

@@ -9,20 +9,20 @@ from typing import Annotated, Literal, NamedTuple
 from msgspec.structs import replace
 from typer import Option
 
-from ep_plugin.bench.errors import InputError
-from ep_plugin.bench.models import find_model
 from ep_plugin.cli import flags
 from ep_plugin.cli.output import print_document
 from ep_plugin.cli.profiles_input import Named, RequireProfile, as_input_error, one_profile
 from ep_plugin.options import KEY, Options
-from ep_plugin.planning.experts import why_engine
+from ep_plugin.runtime.planning.experts import why_engine
+from ep_plugin.runtime.profiles.files import load_profile, profile_path, shipped_profiles
+from ep_plugin.runtime.profiles.tile_flaws import GGUF
 from ep_plugin.text import printable
+from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.workloads.models import find_model
 from ep_plugin.tuning import Key, Profile, make_tiers
-from ep_plugin.tuning.files import load_profile, profile_path, shipped_profiles
 from ep_plugin.tuning.gpus import canonical_gpu, known_card
 from ep_plugin.tuning.matching import canonical, match
 from ep_plugin.tuning.profile import Entry
-from ep_plugin.tuning.validation import GGUF
 
 _DTYPES = {"fp16": "float16", "fp32": "float32"}
 
@@ -156,9 +156,9 @@ def _choose(profile: Profile, loads: list[Load], wanted: dict[str, object]) -> L
             kept = [load for load in loads if load.entry.key.family == "ll"]
         if not kept:
             offered = _list(load.traits()[flag] for load in loads)
-            mend = f"Use {offered}" if offered else "Leave it out"
+            fix = f"Use {offered}" if offered else "Leave it out"
             beside = f" with {' '.join(given)}" if given else ""
-            raise InputError(f"profile {name} has no entry for {flag} {value}{beside}. {mend}.")
+            raise InputError(f"profile {name} has no entry for {flag} {value}{beside}. {fix}.")
         loads = kept
         given.append(f"{flag} {value}")
 

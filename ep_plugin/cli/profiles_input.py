@@ -6,8 +6,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from ep_plugin.bench.errors import InputError
 from ep_plugin.errors import LoadError
+from ep_plugin.tools.errors import InputError
 
 Named = Annotated[
     str | None, Argument(metavar="PROFILE", help="The name of a shipped profile, or a path.")

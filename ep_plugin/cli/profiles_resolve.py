@@ -6,24 +6,24 @@ from typing import Annotated
 from msgspec.structs import asdict, astuple, replace
 from typer import Option
 
-from ep_plugin.bench.errors import InputError
-from ep_plugin.bench.experts.formats import IN_PROFILES
-from ep_plugin.bench.models import Model, find_model
-from ep_plugin.bench.preview import preview, topology_of
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import check_counts, check_ranks, parse_options
 from ep_plugin.cli.output import print_document
 from ep_plugin.cli.profiles_input import RequireProfile, as_input_error
 from ep_plugin.cli.profiles_show import show_tiles
-from ep_plugin.planning import LoadPlan, Site, Topology
+from ep_plugin.runtime.planning import LoadPlan, Site, Topology
+from ep_plugin.runtime.profiles.files import load_profile
+from ep_plugin.runtime.profiles.tile_flaws import FORMATS
 from ep_plugin.text import printable
+from ep_plugin.tools.bench.experts.formats import IN_PROFILES
+from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.preview import preview, topology_of
+from ep_plugin.tools.workloads.models import Model, find_model
 from ep_plugin.tuning import Bucket, Launch, Plan
-from ep_plugin.tuning.choice import Choice, ExpertKey, choose
-from ep_plugin.tuning.files import load_profile
 from ep_plugin.tuning.gpus import INSTINCT, Gpu, is_nameless, known_card
 from ep_plugin.tuning.limits import why_mori_cannot
 from ep_plugin.tuning.plans import show_bucket, show_launch
-from ep_plugin.tuning.validation import FORMATS
+from ep_plugin.tuning.profile_use import ExpertKey, ProfileUse, choose
 
 ASSUMED_COMPUTE_UNITS = 80
 USUAL_GPUS_PER_NODE = 8
@@ -195,7 +195,7 @@ def _check_for_mori(plans: tuple[Plan, ...], compute_units: int) -> None:
                     )
 
 
-def _print_tiers(planned: LoadPlan, choices: tuple[Choice, ...], notes: list[str]) -> None:
+def _print_tiers(planned: LoadPlan, choices: tuple[ProfileUse, ...], notes: list[str]) -> None:
     plans = planned.launches
     for index, (choice, tier) in enumerate(zip(choices, planned.tiers, strict=True)):
         print(choice)

@@ -11,12 +11,12 @@ from typer import Argument, Option
 from ep_plugin.cli import flags
 from ep_plugin.cli.output import print_document
 from ep_plugin.cli.profiles_input import Named, as_input_error, one_profile
+from ep_plugin.runtime.profiles.files import load_profile, profile_path, shipped_profiles
 from ep_plugin.text import printable
 from ep_plugin.tuning import Bucket, Key, Launch, Profile
-from ep_plugin.tuning.files import load_profile, profile_path, shipped_profiles
 from ep_plugin.tuning.plans import show_bucket
 from ep_plugin.tuning.profile import Entry, LaunchRange, Range, TileRange
-from ep_plugin.tuning.settings import Tiles
+from ep_plugin.tuning.tiles import Tiles
 
 _TITLES = ("wire", "family", "capacity", "tokens", "verdict", "reference us", "candidate us")
 
@@ -69,7 +69,7 @@ def show(
     with as_input_error():
         loaded = load_profile(name)
     if plot is not None:
-        from ep_plugin.bench.tuner.plot import plot_profile
+        from ep_plugin.tools.tuner.plot import plot_profile
 
         plot_profile(loaded, plot)
     if as_json:

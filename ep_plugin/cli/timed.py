@@ -4,9 +4,6 @@ import os
 import sys
 from typing import TYPE_CHECKING, Literal
 
-from ep_plugin.bench.errors import InputError
-from ep_plugin.bench.models import Model
-from ep_plugin.bench.torchrun import is_first, under_torchrun
 from ep_plugin.cli.arguments import (
     check_counts,
     check_ranks,
@@ -16,9 +13,12 @@ from ep_plugin.cli.arguments import (
     need_torch,
 )
 from ep_plugin.options import Options
+from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.ranks.torchrun import is_first, under_torchrun
+from ep_plugin.tools.workloads.models import Model
 
 if TYPE_CHECKING:
-    from ep_plugin.bench.setup import Setup
+    from ep_plugin.tools.bench.setup import Setup
 
 
 def set_up(
@@ -42,9 +42,10 @@ def set_up(
     check_timed_counts(counts)
 
     need_torch()
-    from ep_plugin.bench import launcher, payload, streams
-    from ep_plugin.bench.setup import Method, Setup
-    from ep_plugin.bench.workload import Workload
+    from ep_plugin.tools.bench.setup import Method, Setup
+    from ep_plugin.tools.ranks import launcher, streams
+    from ep_plugin.tools.workloads import payload
+    from ep_plugin.tools.workloads.workload import Workload
 
     payload.check_fit(model.hidden, capacity)
     workload = Workload(model, routing, seed)

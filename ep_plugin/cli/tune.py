@@ -5,16 +5,16 @@ from typing import Annotated, Literal
 
 from typer import Option
 
-from ep_plugin.bench.errors import InputError
-from ep_plugin.bench.experts.formats import IN_PROFILES, read_format
-from ep_plugin.bench.models import find_model
-from ep_plugin.bench.tuner.grid import parse_grid
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import parse_options, parse_tokens
 from ep_plugin.cli.flags import DEFAULTS
 from ep_plugin.cli.timed import set_up
 from ep_plugin.cli.verdicts import measure_and_report
-from ep_plugin.tuning.validation import MAX_NAME, is_name
+from ep_plugin.runtime.profiles.validation import MAX_NAME, is_name
+from ep_plugin.tools.bench.experts.formats import IN_PROFILES, read_format
+from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.tuner.grid import parse_grid
+from ep_plugin.tools.workloads.models import find_model
 
 SERVING_CAPACITY = 8192
 
@@ -102,7 +102,7 @@ def tune(
         capacity=capacity or max(counts or [SERVING_CAPACITY]), routing=routing, seed=seed,
         mode=mode, warmup=warmup, rounds=rounds,
     )  # fmt: skip
-    from ep_plugin.bench.tuner.request import Request
+    from ep_plugin.tools.tuner.request import Request
 
     request = Request(
         setup,

@@ -6,15 +6,15 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ep_plugin.bench.supervisor import Progress
-from ep_plugin.bench.torchrun import is_first
-from ep_plugin.bench.tuner.outcome import Judged, judged, label_of, profile_of
 from ep_plugin.cli.output import print_document, print_table, showing_progress
 from ep_plugin.options import Options
 from ep_plugin.text import printable
+from ep_plugin.tools.ranks.supervisor import Progress
+from ep_plugin.tools.ranks.torchrun import is_first
+from ep_plugin.tools.tuner.outcome import Judged, judged, label_of, profile_of
 
 if TYPE_CHECKING:
-    from ep_plugin.bench.tuner.request import Request
+    from ep_plugin.tools.tuner.request import Request
 
 
 def measure_and_report(
@@ -26,9 +26,9 @@ def measure_and_report(
     as_json: bool,
 ) -> None:
     """With a name, the folder gets a profile too. Under torchrun only rank 0 has the folder."""
-    from ep_plugin.bench.tuner import stages
-    from ep_plugin.bench.tuner.folder import PROFILE, Folder
-    from ep_plugin.bench.tuner.plot import why_no_plot
+    from ep_plugin.tools.tuner import stages
+    from ep_plugin.tools.tuner.folder import PROFILE, Folder
+    from ep_plugin.tools.tuner.plot import why_no_plot
 
     start, model = time.monotonic(), request.setup.workload.model
     folder = Folder(out) if out else None

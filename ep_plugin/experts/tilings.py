@@ -9,8 +9,8 @@ from msgspec.structs import asdict
 
 from ep_plugin.experts.gguf import FORMATS
 from ep_plugin.experts.matrix import ExpertMatrix
-from ep_plugin.tuning.settings import Tiles
 from ep_plugin.tuning.table import load_table
+from ep_plugin.tuning.tiles import Tiles
 
 
 class Tiling(NamedTuple):

@@ -21,8 +21,8 @@ from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.metrics.exporter import count_timeout
 
 if TYPE_CHECKING:
+    from ep_plugin.ranks import Ranks
     from ep_plugin.transports import Transport
-    from ep_plugin.transports.ranks import Ranks
 
 LONGEST_INTERVAL_S = 0.25
 

@@ -16,13 +16,13 @@ from typing import TYPE_CHECKING
 from ep_plugin.errors import LoadError
 
 if TYPE_CHECKING:
-    from ep_plugin.transports.ranks import Ranks
+    from ep_plugin.ranks import Ranks
 
 SET_UP_S = 30.0  # all ranks have met just before, so this is no wait for a slow one
 
 Connections = dict[int, socket.socket]  # by peer
 
-_MEND = (
+_FIX = (
     "The heartbeat connects the ranks on any TCP port, as gloo does. Set GLOO_SOCKET_IFNAME to an "
     "interface on which all hosts reach each other."
 )
@@ -36,12 +36,12 @@ def connect_ranks(ranks: "Ranks") -> tuple[Connections, Connections]:
     if not peers:
         return {}, {}
     token = secrets.token_bytes(16)
-    with ranks.together(_listen, _MEND) as listener:
+    with ranks.together(_listen, _FIX) as listener:
         listeners = ranks.share((listener.getsockname()[:2], token))
         outgoing = ranks.together(
-            lambda: {peer: _call(ranks.rank, peer, *listeners[peer]) for peer in peers}, _MEND
+            lambda: {peer: _call(ranks.rank, peer, *listeners[peer]) for peer in peers}, _FIX
         )
-        return ranks.together(lambda: _answer(listener, token, peers), _MEND), outgoing
+        return ranks.together(lambda: _answer(listener, token, peers), _FIX), outgoing
 
 
 def _call(rank: int, peer: int, address: tuple[str, int], token: bytes) -> socket.socket:
@@ -87,7 +87,7 @@ def _listen() -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         with suppress(OSError):
             return socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
-    raise LoadError(f"{interface or 'this host'} has no address to listen on. {_MEND}")
+    raise LoadError(f"{interface or 'this host'} has no address to listen on. {_FIX}")
 
 
 def _addresses_of(interface: str) -> list[str]:

@@ -21,7 +21,7 @@ def load() -> Any:
 
 def _import() -> Any:
     backend, toolkit = ("hip", "ROCm") if torch.version.hip else ("cuda", "the CUDA toolkit")
-    mend = (
+    fix = (
         f"On a machine with {toolkit}, reinstall it from its source folder with "
         f"`EP_PLUGIN_BACKEND={backend} pip install --force-reinstall --no-deps .`"
     )
@@ -30,18 +30,18 @@ def _import() -> Any:
         module = import_module("ep_plugin._C")
     except ModuleNotFoundError:
         if (package.parent / "CMakeLists.txt").exists():
-            mend += ", and run Python from outside that folder"
-        raise LoadError(f"a GPU needs the extension, and {package} has none. {mend}.") from None
+            fix += ", and run Python from outside that folder"
+        raise LoadError(f"a GPU needs the extension, and {package} has none. {fix}.") from None
     except ImportError as error:
-        raise LoadError(f"the extension in {package} does not load ({error}). {mend}.") from None
+        raise LoadError(f"the extension in {package} does not load ({error}). {fix}.") from None
     if backend != module.BACKEND:
         raise LoadError(
-            f"the extension was built for {module.BACKEND}, but this torch uses {backend}. {mend}."
+            f"the extension was built for {module.BACKEND}, but this torch uses {backend}. {fix}."
         )
     # Two HIP runtimes in one process do not know each other's streams. CUDA's share one driver.
     if torch.version.hip and not torch.version.hip.startswith(f"{module.RUNTIME_MAJOR}."):
         raise LoadError(
             f"the extension was built for HIP {module.RUNTIME_MAJOR}, but this torch uses HIP "
-            f"{torch.version.hip}. {mend}, with ROCM_PATH set to a ROCm of torch's version."
+            f"{torch.version.hip}. {fix}, with ROCM_PATH set to a ROCm of torch's version."
         )
     return module

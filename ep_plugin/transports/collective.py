@@ -15,7 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_plugin.errors import PeerLostError
+from ep_plugin.errors import RankLostError
 from ep_plugin.metrics.counters import MAX_PEERS
 from ep_plugin.metrics.exporter import count_timeout
 from ep_plugin.metrics.on_host import Traffic
@@ -112,7 +112,7 @@ class CollectiveTransport(Transport):
         try:
             self._wait(collective(out, given, group=self._group, async_op=True))
         except RuntimeError as error:
-            raise PeerLostError(
+            raise RankLostError(
                 f"rank {self._group.rank()} lost a peer in {phase} of layer {step.layer}: {error}"
             ) from error
 

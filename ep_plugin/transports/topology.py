@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import torch
 
-from ep_plugin import planning
-from ep_plugin.transports.ranks import Ranks
+from ep_plugin.ranks import Ranks
+from ep_plugin.runtime import planning
 
 
 class Topology(planning.Topology):

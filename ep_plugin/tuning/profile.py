@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from ep_plugin.tuning.settings import Count, Key, Launch, Tiles
+from ep_plugin.tuning.settings import Count, Key, Launch
+from ep_plugin.tuning.tiles import Tiles
 
 FORMAT_VERSION = 1
 REACH = 4  # a measurement speaks for steps that are up to this many times smaller

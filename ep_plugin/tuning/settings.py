@@ -62,24 +62,6 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
                 first = last + 1
 
 
-class Tile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Of one grouped matmul: the fields of experts.tilings.Tiling."""
-
-    pairs: int
-    features: int
-    depth: int
-    warps: int
-    stages: int
-    transposed: int = 0
-
-
-class Tiles(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """The two share one sort, so their `pairs` are equal."""
-
-    gate_up: Tile
-    down: Tile
-
-
 class TableEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Applies to every key that has the values in `match`, where a rank has that many compute
     units to itself."""

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from ep_plugin.tuning.settings import Count, TableEntry, Tiles
+from ep_plugin.tuning.settings import Count, TableEntry
+from ep_plugin.tuning.tiles import Tiles
 
 
 class WgmmaRow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

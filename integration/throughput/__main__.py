@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from ep_plugin.bench.provenance import commit
 from ep_plugin.errors import LoadError
-from ep_plugin.options import read_options
+from ep_plugin.runtime.flag import read_options
+from ep_plugin.tools.provenance import commit
 from ep_plugin.version import version_of
 from integration.demo.server import ServerError
 from integration.throughput.contest import KERNELS, PLUGIN, PLUGIN_OPTIONS, Contest, environment

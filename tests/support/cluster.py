@@ -14,8 +14,9 @@ from ep_plugin.ops import extension
 from ep_plugin.ops.stamps import clock_hz
 from ep_plugin.ops.timers import Timers
 from ep_plugin.options import Geometry, Options, PhaseGeometry
-from ep_plugin.transports import Deadline, Shape, connect, topology
-from ep_plugin.transports.ranks import Ranks
+from ep_plugin.ranks import Ranks
+from ep_plugin.runtime.connect import connect
+from ep_plugin.transports import Deadline, Shape, topology
 from support import harness, oracle
 from support.processes import share_the_gpu
 

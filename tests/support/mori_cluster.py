@@ -14,8 +14,9 @@ from ep_plugin.experts import Experts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.timers import Timers
-from ep_plugin.options import read_options
-from ep_plugin.transports import Shape, connect
+from ep_plugin.runtime.connect import connect
+from ep_plugin.runtime.flag import read_options
+from ep_plugin.transports import Shape
 from ep_plugin.transports.mori import support
 from support import cluster, mori_stand_in, oracle
 from support.mori_stand_in import machine
@@ -35,8 +36,8 @@ def install(wheel, folder):
     """Gives this process MORI, a GPU to choose settings for, and a NIC."""
     if wheel is not None:
         mori_stand_in.install(wheel)
-    for name in ("connect", "mori.connect", "mori.support"):
-        module = sys.modules[f"ep_plugin.transports.{name}"]
+    for name in ("runtime.connect", "transports.mori.connect", "transports.mori.support"):
+        module = sys.modules[f"ep_plugin.{name}"]
         module.describe = lambda _: Device("stand-in", site.arch, machine.gpu[0])
     support.RDMA_DEVICES = Path(folder)
     (support.RDMA_DEVICES / "uverbs0").touch()

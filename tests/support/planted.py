@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import torch
 
-from ep_plugin.bench.payload import Payload, as_integers
+from ep_plugin.tools.workloads.payload import Payload, as_integers
 from ep_plugin.transports import Transport
 
 RECEIVER, SOURCE = 1, 0
@@ -152,7 +152,7 @@ class Careless(Transport):
 
 if __name__ == "__main__":
     from ep_plugin import cli
-    from ep_plugin.bench import loading, supervisor
+    from ep_plugin.tools.ranks import loading, supervisor
 
     def connect_and_plant(options, shape, device, ranks, mine, *rest, connect=loading.connect):
         connection = connect(options, shape, device, ranks, mine, *rest)

@@ -1,13 +1,13 @@
 """Small profiles, built from their parts."""
 
-from ep_plugin.bench.models import PRESETS
-from ep_plugin.bench.preview import preview, topology_of
-from ep_plugin.planning import Site
+from ep_plugin.runtime.planning import Site
+from ep_plugin.runtime.profiles.files import encode_profile, load_profile
+from ep_plugin.tools.preview import preview, topology_of
+from ep_plugin.tools.workloads.models import PRESETS
 from ep_plugin.tuning import Key, Launch
-from ep_plugin.tuning.files import encode_profile, load_profile
 from ep_plugin.tuning.gpus import Gpu
 from ep_plugin.tuning.profile import Entry, ExpertEntry, LaunchRange, Profile, Provenance, TileRange
-from ep_plugin.tuning.settings import Tile, Tiles
+from ep_plugin.tuning.tiles import Tile, Tiles
 
 SHIPPED = "mi308x-thor2-ep16"
 MI308X = Gpu("AMD Instinct MI308X", "gfx942", 80)

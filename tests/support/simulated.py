@@ -67,8 +67,9 @@ if __name__ == "__main__":
     import tempfile
 
     from ep_plugin import cli
-    from ep_plugin.bench import launcher, provenance
-    from ep_plugin.bench.tuner import launches
+    from ep_plugin.tools import provenance
+    from ep_plugin.tools.ranks import launcher
+    from ep_plugin.tools.tuner import launches
 
     def join(place, *rest, real=launcher.join):
         os.environ["GROUP_RANK"] = str(place.rank)
@@ -79,7 +80,7 @@ if __name__ == "__main__":
 
     with tempfile.TemporaryDirectory() as folder:
         mori_cluster.install(os.environ[mori_stand_in.VARIABLE], folder)
-        describe = sys.modules["ep_plugin.transports.connect"].describe
+        describe = sys.modules["ep_plugin.runtime.connect"].describe
         launches.describe = provenance.describe = describe
         launcher.join = join
         cli.main()

@@ -4,7 +4,7 @@ our Python never runs, so this samples the threads' stacks."""
 from pathlib import Path
 from types import FrameType
 
-from ep_plugin.engines.vllm import seam
+from ep_plugin.engines.vllm import compatibility
 from ep_plugin.engines.vllm.stacks import name_of, other_threads
 from ep_plugin.health.messages import Call
 
@@ -16,10 +16,15 @@ _SET_UP_FRAMES = {
     "ep_plugin.engines.vllm.runtime:Runtime.add_layer",
     "ep_plugin.health.heartbeat:Heartbeat.__init__",
 }
-_UNTIMED_FRAMES = {*seam.SLOW_FRAMES, *seam.SHUTDOWN_FRAMES, seam.LOAD_FRAME}
+_UNTIMED_FRAMES = {
+    *compatibility.SLOW_FRAMES,
+    *compatibility.SHUTDOWN_FRAMES,
+    compatibility.LOAD_FRAME,
+}
 # A sample holds the GIL, so most frames are passed over by this alone.
-_FUNCTIONS = seam.STARTING_CALLS | {
-    name.rpartition(".")[2] for name in (*seam.STEP_FRAMES, *_SET_UP_FRAMES, *_UNTIMED_FRAMES)
+_FUNCTIONS = compatibility.STARTING_CALLS | {
+    name.rpartition(".")[2]
+    for name in (*compatibility.STEP_FRAMES, *_SET_UP_FRAMES, *_UNTIMED_FRAMES)
 }
 _WAITING_MODULES = (
     "torch.distributed.",
@@ -28,7 +33,7 @@ _WAITING_MODULES = (
     "vllm.distributed.parallel_state",
     "vllm.distributed.stateless_coordinator",
     "vllm.distributed.utils",
-    "ep_plugin.transports.ranks",
+    "ep_plugin.ranks",
 )
 
 
@@ -46,15 +51,19 @@ class Activity:
         """A call gets on when its frames are new, or when `work` has changed."""
         found = [(stack, calls) for stack in other_threads() if (calls := _known_calls(stack))]
         frames = [frame for _, calls in found for frame in calls]
-        self.is_shutting_down = any(name_of(frame) in seam.SHUTDOWN_FRAMES for frame in frames)
-        self.is_slow = any(name_of(frame) not in seam.STEP_FRAMES for frame in frames)
+        self.is_shutting_down = any(
+            name_of(frame) in compatibility.SHUTDOWN_FRAMES for frame in frames
+        )
+        self.is_slow = any(name_of(frame) not in compatibility.STEP_FRAMES for frame in frames)
         self._progress += self._mark != (frames, work)
         self._mark = (frames, work)
         if not found:
             return None
         # While one thread waits for the last step's result, another may be what holds it up.
         stack, calls = min(found, key=lambda one: _waits(one[0]))
-        call = next((frame for frame in calls if name_of(frame) not in seam.STEP_FRAMES), calls[0])
+        call = next(
+            (frame for frame in calls if name_of(frame) not in compatibility.STEP_FRAMES), calls[0]
+        )
         ours, code = name_of(call) in _SET_UP_FRAMES, stack[0].f_code
         return Call(
             place="the plugin's set-up" if ours else f"vLLM's {call.f_code.co_name}",
@@ -69,9 +78,11 @@ def current_step() -> frozenset[FrameType] | None:
     """The steps that other threads are in and that should end soon. A core whose requests all wait
     takes one empty step after another, so it matters whether they are the same ones."""
     frames = [frame for stack in other_threads() for frame in stack]
-    if any(name_of(frame) in seam.SLOW_FRAMES for frame in frames):
+    if any(name_of(frame) in compatibility.SLOW_FRAMES for frame in frames):
         return None
-    return frozenset(frame for frame in frames if name_of(frame) in seam.STEP_FRAMES) or None
+    return (
+        frozenset(frame for frame in frames if name_of(frame) in compatibility.STEP_FRAMES) or None
+    )
 
 
 def _known_calls(stack: Stack) -> Stack:
@@ -81,8 +92,8 @@ def _known_calls(stack: Stack) -> Stack:
 
 def _must_end(frame: FrameType) -> bool:
     name = name_of(frame)
-    starts = frame.f_code.co_name in seam.STARTING_CALLS and "Worker." in name
-    return starts or name in seam.STEP_FRAMES or name in _SET_UP_FRAMES
+    starts = frame.f_code.co_name in compatibility.STARTING_CALLS and "Worker." in name
+    return starts or name in compatibility.STEP_FRAMES or name in _SET_UP_FRAMES
 
 
 def _waits(stack: Stack) -> bool:

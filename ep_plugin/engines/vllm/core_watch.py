@@ -17,7 +17,7 @@ from typing import Any
 
 import msgspec
 
-from ep_plugin.engines.vllm import seam
+from ep_plugin.engines.vllm import compatibility
 from ep_plugin.engines.vllm.activity import Activity
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.server_exit import kill_children_after_grace
@@ -25,7 +25,7 @@ from ep_plugin.engines.vllm.stacks import name_of, other_threads
 from ep_plugin.errors import LoadError
 from ep_plugin.health.exits import exit_with
 from ep_plugin.health.messages import Call
-from ep_plugin.options import read_options
+from ep_plugin.runtime.flag import read_options
 
 POLL_S = 0.25
 
@@ -35,8 +35,8 @@ _CALL_BYTES = 2048
 
 def watch_engine_cores() -> None:
     """A spawned core loads plugins as it starts. A forked one inherits them, and their hooks."""
-    _watch_if_inside(seam.CORE_START_FRAME)
-    os.register_at_fork(after_in_child=partial(_watch_if_inside, seam.CORE_FORK_FRAME))
+    _watch_if_inside(compatibility.CORE_START_FRAME)
+    os.register_at_fork(after_in_child=partial(_watch_if_inside, compatibility.CORE_FORK_FRAME))
 
 
 class ParentCore:
@@ -64,7 +64,9 @@ def announce_death() -> None:
 
 def _watch_if_inside(wanted: str) -> None:
     frames = {name_of(frame): frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
-    is_forked_worker = wanted != seam.CORE_START_FRAME and seam.CORE_START_FRAME in frames
+    is_forked_worker = (
+        wanted != compatibility.CORE_START_FRAME and compatibility.CORE_START_FRAME in frames
+    )
     if wanted not in frames or is_forked_worker:
         return
     # What is wrong with the flag or with vLLM, the workers report.
@@ -95,5 +97,7 @@ def _watch(descriptor: int) -> None:
 
 def _running_core() -> Any:
     frames = (frame for stack in other_threads() for frame in stack)
-    loop = next((frame for frame in frames if name_of(frame) in seam.CORE_LOOP_FRAMES), None)
+    loop = next(
+        (frame for frame in frames if name_of(frame) in compatibility.CORE_LOOP_FRAMES), None
+    )
     return None if loop is None else loop.f_locals["self"]

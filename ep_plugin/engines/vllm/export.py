@@ -6,11 +6,12 @@ from functools import wraps
 from importlib import import_module
 from typing import Any
 
-from ep_plugin.engines.vllm import seam
+from ep_plugin.engines.vllm import compatibility
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.stacks import caller
 from ep_plugin.metrics import directory, endpoints, ray_relay
-from ep_plugin.options import Metrics, read_options
+from ep_plugin.options import Metrics
+from ep_plugin.runtime.flag import read_options
 
 _EXECUTORS = "vllm.v1.executor.abstract"
 _COPIED_TO_ACTORS = "VLLM_RAY_EXTRA_ENV_VARS_TO_COPY"
@@ -75,12 +76,12 @@ def _port_offset(parallel: Any) -> int:
     """Where one flag starts a front end for each rank."""
     if parallel.distributed_executor_backend == "external_launcher":
         return int(os.environ.get("LOCAL_RANK", 0))
-    return int(parallel.data_parallel_rank) if caller(seam.SUPERVISED_FRAME) else 0
+    return int(parallel.data_parallel_rank) if caller(compatibility.SUPERVISED_FRAME) else 0
 
 
 def _join_api_server() -> None:
     """vLLM's own hooks, endpoint plugins and --middleware, would each need a second flag."""
-    module, name = seam.MIDDLEWARE_STEP.split(":")
+    module, name = compatibility.MIDDLEWARE_STEP.split(":")
     stock = getattr(sys.modules.get(module), name, None)
     if stock is None or hasattr(stock, "appends_metrics"):  # no API server, or done already
         return

@@ -18,10 +18,10 @@ class ForeignFormat(LoadError):
 
 
 def _foreign_if(*cases: tuple[object, str, str]) -> None:
-    for applies, what, mend in cases:
+    for applies, what, fix in cases:
         if applies:
             raise ForeignFormat(
-                f"{what} is not supported by the plugin's experts. {mend}, "
+                f"{what} is not supported by the plugin's experts. {fix}, "
                 """or set "experts": "engine" to run vLLM's."""
             )
 
@@ -32,10 +32,10 @@ def weight_format(prefix: str, quant_config: Any, moe: Any) -> str:
         return "dense"
     name = quant_config.get_name()
     v4 = name == "deepseek_v4_fp8"  # a subclass of Fp8Config, and another one on GPUs
-    mend = "Use BF16, FP8 with 128x128 blocks, DeepSeek V4's MXFP4, or the path of a .gguf file"
+    fix = "Use BF16, FP8 with 128x128 blocks, DeepSeek V4's MXFP4, or the path of a .gguf file"
     _foreign_if(
-        (type(quant_config) is not Fp8Config and not v4, f"quantization {name}", mend),
-        (quant_config.online_quantization_config is not None, "online quantization", mend),
+        (type(quant_config) is not Fp8Config and not v4, f"quantization {name}", fix),
+        (quant_config.online_quantization_config is not None, "online quantization", fix),
     )
     if is_layer_skipped(
         prefix=prefix,
@@ -47,14 +47,14 @@ def weight_format(prefix: str, quant_config: Any, moe: Any) -> str:
 
     block, stored = quant_config.weight_block_size, quant_config.store_dtype
     _foreign_if(
-        (stored not in (None, "fp8"), f"storing experts as {stored}", mend),
-        (list(block or ()) != [FP8_BLOCK] * 2, f"FP8 with weight_block_size {block}", mend),
+        (stored not in (None, "fp8"), f"storing experts as {stored}", fix),
+        (list(block or ()) != [FP8_BLOCK] * 2, f"FP8 with weight_block_size {block}", fix),
     )
     if v4 and quant_config.expert_dtype == "fp4":
         algorithm, hidden = quant_config.moe_quant_algo, moe.hidden_dim
         _foreign_if(
-            (algorithm not in ("", "MXFP4"), f"storing experts as {algorithm}", mend),
-            (hidden % MXFP4_BLOCK, f"MXFP4 with a hidden size of {hidden}", mend),
+            (algorithm not in ("", "MXFP4"), f"storing experts as {algorithm}", fix),
+            (hidden % MXFP4_BLOCK, f"MXFP4 with a hidden size of {hidden}", fix),
         )
         _check_shard("MXFP4", MXFP4_BLOCK, moe)
         return "mxfp4"

@@ -10,11 +10,11 @@ from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from ep_plugin.engines.gguf.paths import is_gguf
-from ep_plugin.engines.vllm import seam
+from ep_plugin.checkpoints.gguf.paths import is_gguf
+from ep_plugin.engines.vllm import compatibility
 from ep_plugin.engines.vllm.export import export_metrics
 from ep_plugin.engines.vllm.server_exit import watch_server_process
-from ep_plugin.options import read_options
+from ep_plugin.runtime.flag import read_options
 
 
 def watch_front_end() -> None:
@@ -27,7 +27,7 @@ def watch_front_end() -> None:
     def create_engine_config(self: Any, *args: Any, **kwargs: Any) -> Any:
         options = read_options(self.additional_config)
         if options is not None and is_gguf(Path(str(self.model))):
-            arguments = seam.import_gguf_arguments(options)
+            arguments = compatibility.import_gguf_arguments(options)
             config = arguments.configure(self, lambda changed: stock(changed, *args, **kwargs))
         else:
             config = stock(self, *args, **kwargs)

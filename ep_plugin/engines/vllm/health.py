@@ -17,9 +17,9 @@ from ep_plugin.health.messages import Call, LateRank, Role
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.metrics.counters import Counters
 from ep_plugin.options import Options
+from ep_plugin.ranks import Ranks
 from ep_plugin.transports import Transport
 from ep_plugin.transports.base import NO_DEADLINE
-from ep_plugin.transports.ranks import Ranks
 
 BARRIER_MARGIN_S = 10.0  # lets the heartbeat report first: gloo cannot say which rank is missing
 

@@ -12,7 +12,7 @@ import torch
 from vllm.distributed import get_tp_group
 from vllm.model_executor.model_loader.reload import weight_update_active
 
-from ep_plugin.engines.vllm import seam
+from ep_plugin.engines.vllm import compatibility
 from ep_plugin.engines.vllm.moves import Loaded, MoveGuard
 from ep_plugin.engines.vllm.stacks import caller
 from ep_plugin.errors import LoadError
@@ -22,12 +22,12 @@ _TRANSFERS_BY_EXPERT = ("nccl", "ipc", "sparse_nccl", "nccl_m2n")
 _EXECUTOR_FRAME = "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop"
 _WITHOUT_EPLB = "or serve without --enable-eplb"
 
-_Case = tuple[object, str, str]  # whether it applies, what is refused, and the mend
+_Case = tuple[object, str, str]  # whether it applies, what is refused, and the fix
 
 
 def guard_loading_worker() -> None:
     """Guards the worker that is building a model, if there is one, once."""
-    loading = caller(seam.LOAD_FRAME)
+    loading = caller(compatibility.LOAD_FRAME)
     if loading is not None and "reload_weights" not in vars(worker := loading.f_locals["self"]):
         ReloadGuard(worker)
 
@@ -64,9 +64,9 @@ class ReloadGuard:
 
         @wraps(stock)
         def guarded(*args: Any, **kwargs: Any) -> Any:
-            for applies, what, mend in cases(*args, **kwargs):
+            for applies, what, fix in cases(*args, **kwargs):
                 if applies:
-                    return _refuse(f"{what} is not supported, and nothing was changed. {mend}.")
+                    return _refuse(f"{what} is not supported, and nothing was changed. {fix}.")
             self._reloads += counts  # also one that fails here, as it may succeed on other ranks
             self._is_guarding = True
             try:
@@ -112,7 +112,7 @@ class ReloadGuard:
     def _model_cases(self) -> list[_Case]:
         return [
             (
-                self._config.model_config.quantization == seam.GGUF_FORMAT,
+                self._config.model_config.quantization == compatibility.GGUF_FORMAT,
                 "replacing the weights of a GGUF",
                 "Restart the server with the new file",
             ),
@@ -147,7 +147,7 @@ class ReloadGuard:
     def _layers(self) -> list[Any]:
         runners = self._config.compilation_config.static_forward_context.values()
         layers = (getattr(runner, "routed_experts", None) for runner in runners)
-        return [layer for layer in layers if seam.is_ours(layer)]
+        return [layer for layer in layers if compatibility.is_ours(layer)]
 
     def _loaded(self) -> Loaded:
         unfinished = weight_update_active() or self._worker.has_incomplete_weight_update()

@@ -10,13 +10,13 @@ from vllm.model_executor.layers.fused_moe import routed_experts as stock
 
 from ep_plugin.engines.vllm import support
 from ep_plugin.engines.vllm.attachment import Attachment
-from ep_plugin.engines.vllm.choice import Ours, choose_experts
+from ep_plugin.engines.vllm.compatibility import GGUF_FORMAT
 from ep_plugin.engines.vllm.engine_experts import EngineLayer
+from ep_plugin.engines.vllm.expert_owner import Ours, choose_experts
 from ep_plugin.engines.vllm.method import PluginMethod
 from ep_plugin.engines.vllm.reloads import guard_loading_worker
-from ep_plugin.engines.vllm.seam import GGUF_FORMAT
 from ep_plugin.engines.vllm.tensors import TensorMethod
-from ep_plugin.options import read_options
+from ep_plugin.runtime.flag import read_options
 
 
 class _Place(int):

@@ -9,9 +9,9 @@ import vllm
 from vllm import envs
 from vllm.config import CUDAGraphMode
 
+from ep_plugin.engines.vllm.compatibility import same_engine
 from ep_plugin.engines.vllm.health import WorkerHealth
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
-from ep_plugin.engines.vllm.seam import same_engine
 from ep_plugin.engines.vllm.telemetry import Telemetry
 from ep_plugin.experts.engine import EngineExperts
 from ep_plugin.experts.tilings import Tuned
@@ -20,13 +20,14 @@ from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops import extension, wgmma
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
-from ep_plugin.self_check import self_check
-from ep_plugin.transports import Connection, Shape, connect
-from ep_plugin.transports.ranks import Ranks
-from ep_plugin.transports.selection import select_profile
-from ep_plugin.tuned_tiles import as_tuned, expert_key, prove_tiles, why_tiles_go_unused
-from ep_plugin.tuning.choice import Choice, choose
-from ep_plugin.tuning.files import profile_path
+from ep_plugin.ranks import Ranks
+from ep_plugin.runtime.connect import Connection, connect
+from ep_plugin.runtime.profiles.files import profile_path
+from ep_plugin.runtime.profiles.selection import select_profile
+from ep_plugin.runtime.self_check import self_check
+from ep_plugin.runtime.tuned_tiles import as_tuned, expert_key, prove_tiles, why_tiles_go_unused
+from ep_plugin.transports import Shape
+from ep_plugin.tuning.profile_use import ProfileUse, choose
 
 logger = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ class Runtime:
         self._checked: dict[object, tuple[Tuned, ...]] = {}
         self._announced: set[object] = set()
         self._profile_checked = False
-        self._reported: set[Choice] = set()
+        self._reported: set[ProfileUse] = set()
         self._telemetry: Telemetry | None = None
 
     def check_profile(self, dispatches: bool) -> None:
@@ -95,7 +96,7 @@ class Runtime:
         number = re.search(r"\d+", name)
         index = int(number[0]) if number else 0
         variant = (key, known)
-        choices: tuple[Choice, ...] = ()
+        choices: tuple[ProfileUse, ...] = ()
         if variant not in self._checked:
             choices = self._choose(connection, moe, experts)
             self._checked[variant] = self._prove(index, moe, experts, connection, ranks, choices)
@@ -113,7 +114,7 @@ class Runtime:
         experts: AnyExperts,
         connection: Connection,
         ranks: Ranks | None,
-        choices: tuple[Choice, ...],
+        choices: tuple[ProfileUse, ...],
     ) -> tuple[Tuned, ...]:
         """Compiles the experts' kernels and checks the layer. Gives the tilings that passed."""
         transport, on_gpu = connection.transport, self._config.device_config.device_type == "cuda"
@@ -132,7 +133,9 @@ class Runtime:
             prove_tiles(index, experts, spans, transport, ranks, file)
         return tuple(as_tuned(span, connection.tiers[0].key.ranks) for span in spans)
 
-    def _choose(self, connection: Connection, moe: Any, experts: AnyExperts) -> tuple[Choice, ...]:
+    def _choose(
+        self, connection: Connection, moe: Any, experts: AnyExperts
+    ) -> tuple[ProfileUse, ...]:
         """Also says in the log what became of the profile."""
         profile, plans = connection.profile, connection.transport.plans
         layer = expert_key(experts), why_tiles_go_unused(experts, connection.transport.shape.dtype)

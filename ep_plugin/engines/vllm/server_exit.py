@@ -18,10 +18,10 @@ from multiprocessing.connection import wait
 from pkgutil import resolve_name
 from typing import Any
 
-from ep_plugin.engines.vllm import seam
+from ep_plugin.engines.vllm import compatibility
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.health.exits import exit_with
-from ep_plugin.options import read_options
+from ep_plugin.runtime.flag import read_options
 
 GRACE_S = 1.5  # for the ranks to log the cause, and for open requests to get their error
 POLL_S = 0.1
@@ -38,7 +38,7 @@ def is_in_a_server() -> bool:
 
 def watch_serve_command() -> None:
     """Plugins load while vLLM builds its parser, which is before it looks the command up."""
-    module, name = seam.SERVE_COMMAND.split(":")
+    module, name = compatibility.SERVE_COMMAND.split(":")
     command = getattr(sys.modules.get(module), name.partition(".")[0], None)
     if command is None:
         return
@@ -50,8 +50,8 @@ def watch_serve_command() -> None:
             return stock(args)  # type: ignore[no-any-return]
         os.environ[_VARIABLE] = "1"
         watch_server_process()
-        _wrap(seam.SERVE_WAIT, _watch_engines)
-        _wrap(seam.SUPERVISOR_START, _watch_servers)
+        _wrap(compatibility.SERVE_WAIT, _watch_engines)
+        _wrap(compatibility.SUPERVISOR_START, _watch_servers)
         stock(args)  # the modes that have no event loop answer a signal with SystemExit
         _fail()
 
@@ -62,8 +62,8 @@ def watch_serve_command() -> None:
 def watch_server_process() -> None:
     """For the command's process and each of its API servers."""
     if is_in_a_server():
-        _wrap(seam.LOOP_SIGNALS, _note_signals)
-        _wrap(f"{seam.ENGINE_CLIENT}.__init__", _watch_client)
+        _wrap(compatibility.LOOP_SIGNALS, _note_signals)
+        _wrap(f"{compatibility.ENGINE_CLIENT}.__init__", _watch_client)
 
 
 def kill_children_after_grace() -> None:

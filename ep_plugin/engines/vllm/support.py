@@ -19,9 +19,9 @@ _DEFAULT_ALL2ALL = ("allgather_reducescatter", "flashinfer_nvlink_one_sided")
 
 
 def refuse_any(*cases: tuple[object, str, str]) -> None:
-    for applies, what, mend in cases:
+    for applies, what, fix in cases:
         if applies:
-            raise LoadError(f"{what} is not supported. {mend}, or leave the ep_plugin flag out.")
+            raise LoadError(f"{what} is not supported. {fix}, or leave the ep_plugin flag out.")
 
 
 def check_engine(config: Any) -> None:
@@ -123,17 +123,17 @@ def what_our_experts_lack(layer: Any, moe: Any) -> str | None:
     return next((what for applies, what in cases if applies), None)
 
 
-def require_our_experts(config: Any, layer: Any, moe: Any, mend: str) -> None:
+def require_our_experts(config: Any, layer: Any, moe: Any, fix: str) -> None:
     backend, lacking = config.kernel_config.moe_backend, what_our_experts_lack(layer, moe)
     ours = "with the plugin's experts"
     refuse_any(
-        (backend != "auto", f"--moe-backend {backend} {ours}", f"{mend}, or remove it"),
+        (backend != "auto", f"--moe-backend {backend} {ours}", f"{fix}, or remove it"),
         (
             envs.VLLM_BATCH_INVARIANT,
             f"VLLM_BATCH_INVARIANT {ours}, which choose kernels by batch size,",
-            f"{mend}, or unset it",
+            f"{fix}, or unset it",
         ),
-        (lacking, f"{lacking} {ours}", mend),
+        (lacking, f"{lacking} {ours}", fix),
     )
 
 

@@ -12,11 +12,11 @@ from torch import nn
 from torch.nn.modules import module as hooks
 from torch.utils.hooks import RemovableHandle
 
-from ep_plugin.engines.vllm import seam
+from ep_plugin.engines.vllm import compatibility
 from ep_plugin.errors import LoadError
-from ep_plugin.options import read_options
+from ep_plugin.runtime.flag import read_options
 
-_MEND = "Serve a DeepSeek V2, V3, R1 or V4 model, or leave the ep_plugin flag out."
+_FIX = "Serve a DeepSeek V2, V3, R1 or V4 model, or leave the ep_plugin flag out."
 
 
 class Switch:
@@ -37,13 +37,13 @@ class Switch:
             self._start(config)
         if not self._on:
             return
-        if seam.is_ours(child):
+        if compatibility.is_ours(child):
             self._took_over = True
             self._remove_backstop()
-        elif seam.holds_routed_experts(child):
+        elif compatibility.holds_routed_experts(child):
             raise LoadError(
                 f"this model builds its experts with {type(child).__module__}."
-                f"{type(child).__name__}, which the plugin cannot take over. {_MEND}"
+                f"{type(child).__name__}, which the plugin cannot take over. {_FIX}"
             )
         elif name == "logits_processor":  # models add it after their layers
             self._require_takeover()
@@ -52,21 +52,21 @@ class Switch:
         options = read_options(getattr(config, "additional_config", None))
         self._remove_backstop()
         # A draft model follows its target with a copy of the configuration, and may be dense.
-        self._took_over = self._took_over and seam.same_engine(config, self._config)
+        self._took_over = self._took_over and compatibility.same_engine(config, self._config)
         if options is not None and not self._took_over:
-            seam.take_over(config, options)
+            compatibility.take_over(config, options)
             self._backstop = hooks.register_module_forward_pre_hook(self._on_forward)
         self._config, self._on = config, options is not None
 
     def _on_forward(self, module: nn.Module, args: object) -> None:
         """For models with no logits processor: they are stopped in vLLM's first, profiling run."""
-        if seam.in_forward_pass():
+        if compatibility.in_forward_pass():
             self._require_takeover()
 
     def _require_takeover(self) -> None:
         self._remove_backstop()
         if not self._took_over:
-            raise LoadError(f"the flag is on, but it took over no MoE layer. {_MEND}")
+            raise LoadError(f"the flag is on, but it took over no MoE layer. {_FIX}")
 
     def _remove_backstop(self) -> None:
         if self._backstop is not None:

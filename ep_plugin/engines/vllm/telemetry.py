@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from ep_plugin.engines.vllm import seam
+from ep_plugin.engines.vllm import compatibility
 from ep_plugin.engines.vllm.activity import current_step
 from ep_plugin.engines.vllm.health import WorkerHealth
 from ep_plugin.engines.vllm.stacks import caller
@@ -14,8 +14,9 @@ from ep_plugin.metrics.page import Rank
 from ep_plugin.ops.library import synchronize
 from ep_plugin.ops.timers import Timers
 from ep_plugin.options import Metrics
-from ep_plugin.transports import Connection, Transport
-from ep_plugin.tuning.choice import Choice
+from ep_plugin.runtime.connect import Connection
+from ep_plugin.transports import Transport
+from ep_plugin.tuning.profile_use import ProfileUse
 from ep_plugin.version import installed_version
 
 
@@ -41,13 +42,13 @@ class Telemetry:
         }
         self._layers: dict[int, dict[int, int]] = {}
         self._transports: list[Transport] = []
-        self._choices: list[Choice] = []
+        self._choices: list[ProfileUse] = []
         self._profile = ""
         self._exporter: Exporter | None = None
         self._waits_for_warm_up = metrics.enabled and _after_warm_up(self._start)
 
     def add_layer(
-        self, index: int, experts: AnyExperts, connection: Connection, choices: Sequence[Choice]
+        self, index: int, experts: AnyExperts, connection: Connection, choices: Sequence[ProfileUse]
     ) -> None:
         if not self._metrics.enabled:
             return
@@ -106,7 +107,7 @@ def _each_once(words: Iterable[str]) -> str:
     return ",".join(dict.fromkeys(words))
 
 
-def _status(profile: str, choice: Choice) -> dict[str, str]:
+def _status(profile: str, choice: ProfileUse) -> dict[str, str]:
     return {
         "family": choice.key.family,
         "capacity": str(choice.key.capacity),
@@ -124,7 +125,7 @@ def _after_warm_up(action: Callable[[], None]) -> bool:
     vLLM has no hook for that, and no Python of ours runs in a replayed graph. A thread that polled
     would lose the first steps. So this wraps a method of that one worker, for one call.
     """
-    loading = caller(seam.LOAD_FRAME)
+    loading = caller(compatibility.LOAD_FRAME)
     if loading is None:
         return False
     worker = loading.f_locals["self"]

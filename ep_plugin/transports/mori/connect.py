@@ -9,10 +9,10 @@ import torch
 
 from ep_plugin.ops.device import describe
 from ep_plugin.ops.library import synchronize
+from ep_plugin.ranks import Ranks
 from ep_plugin.transports.base import Shape, Transport
 from ep_plugin.transports.mori import geometry, guard, library
 from ep_plugin.transports.mori.transport import Lane, MoriTransport
-from ep_plugin.transports.ranks import Ranks
 from ep_plugin.transports.topology import Topology
 from ep_plugin.tuning import Plan
 from ep_plugin.tuning.resolver import LEFT_TO_MORI

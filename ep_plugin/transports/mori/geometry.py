@@ -137,13 +137,13 @@ def _read_variables() -> dict[str, str]:
 
 def _refusal(plan: Plan, phase: str, triple: Triple, why: str, variables: dict[str, str]) -> str:
     if phase in variables:
-        mend = f"Change or unset {VARIABLES[phase]}"
+        fix = f"Change or unset {VARIABLES[phase]}"
     else:
-        mend = f'Set all three in "geometry": {{"{phase}": ...}}; MORI chooses those left out'
+        fix = f'Set all three in "geometry": {{"{phase}": ...}}; MORI chooses those left out'
     blocks, rdma_blocks, warps = triple
     return (
         f"MORI's {plan.family} {phase} cannot run with blocks={blocks}, rdma_blocks={rdma_blocks}, "
-        f"warps={warps}: {why}. {mend}."
+        f"warps={warps}: {why}. {fix}."
     )
 
 

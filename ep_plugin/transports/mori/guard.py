@@ -11,7 +11,7 @@ import torch
 
 from ep_plugin.errors import LoadError
 from ep_plugin.ops.library import on_device
-from ep_plugin.transports.ranks import Ranks
+from ep_plugin.ranks import Ranks
 
 T = TypeVar("T")
 
@@ -36,9 +36,7 @@ def start(action: Callable[[], T], device: torch.device) -> Future[T]:
     return future
 
 
-def together(
-    ranks: Ranks, device: torch.device, what: str, action: Callable[[], T], mend: str
-) -> T:
+def together(ranks: Ranks, device: torch.device, what: str, action: Callable[[], T], fix: str) -> T:
     """Like Ranks.together, for an action in which ranks wait for each other. If it fails on one,
     it never returns on the rest, so they keep talking while it runs."""
     give_up_at = time.monotonic() + ranks.startup_timeout_s
@@ -50,7 +48,7 @@ def together(
         states = ranks.share((done, failure, time.monotonic() > give_up_at))
         for rank, (_, failure, _) in enumerate(states):
             if failure is not None:
-                raise LoadError(f"on rank {rank}: MORI could not {what} ({failure}). {mend}")
+                raise LoadError(f"on rank {rank}: MORI could not {what} ({failure}). {fix}")
         waiting = [str(rank) for rank, (done, _, _) in enumerate(states) if not done]
         if not waiting:
             result, cpus = future.result()
@@ -59,5 +57,5 @@ def together(
         if any(late for _, _, late in states):
             raise LoadError(
                 f"MORI did not {what} on rank(s) {', '.join(waiting)} within startup_timeout_s = "
-                f"{ranks.startup_timeout_s:g} s. If it is only slow, raise that option. {mend}"
+                f"{ranks.startup_timeout_s:g} s. If it is only slow, raise that option. {fix}"
             )

@@ -7,9 +7,9 @@ on, and its workers when they unpickle their configuration, which holds a GgufCo
 from vllm.model_executor.layers.quantization import register_quantization_config
 from vllm.model_executor.model_loader import register_model_loader
 
+from ep_plugin.engines.vllm.compatibility import GGUF_FORMAT
 from ep_plugin.engines.vllm.gguf.loader import GgufLoader
 from ep_plugin.engines.vllm.gguf.quantization import GgufConfig
-from ep_plugin.engines.vllm.seam import GGUF_FORMAT
 
 register_quantization_config(GGUF_FORMAT)(GgufConfig)
 register_model_loader(GGUF_FORMAT)(GgufLoader)

@@ -9,15 +9,15 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from vllm import envs
 
-from ep_plugin.engines.gguf.checkpoint import Checkpoint
-from ep_plugin.engines.gguf.config import check_architecture, check_groups, model_config
-from ep_plugin.engines.gguf.errors import FileError
-from ep_plugin.engines.gguf.folder import write_model_folder
-from ep_plugin.engines.gguf.generation import generation_config
-from ep_plugin.engines.gguf.original import original_config, original_generation_config
-from ep_plugin.engines.gguf.weights import find_weights
+from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint
+from ep_plugin.checkpoints.gguf.config import check_architecture, check_groups, model_config
+from ep_plugin.checkpoints.gguf.errors import FileError
+from ep_plugin.checkpoints.gguf.folder import write_model_folder
+from ep_plugin.checkpoints.gguf.generation import generation_config
+from ep_plugin.checkpoints.gguf.original import original_config, original_generation_config
+from ep_plugin.checkpoints.gguf.weights import find_weights
+from ep_plugin.engines.vllm.compatibility import GGUF_FORMAT
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
-from ep_plugin.engines.vllm.seam import GGUF_FORMAT
 from ep_plugin.engines.vllm.support import refuse_any
 
 _SPECULATION_WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix")

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ep_plugin.engines.gguf.weights import Weights
+from ep_plugin.checkpoints.gguf.weights import Weights
 from ep_plugin.engines.vllm.method import PluginMethod
 from ep_plugin.engines.vllm.support import refuse_any, resolve_grouped_mmid
 from ep_plugin.experts import ExpertMatrix, Experts

@@ -16,7 +16,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from vllm.platforms import current_platform
 from vllm_gguf_plugin.quantization import apply_gguf_embedding, fused_mul_mat_gguf
 
-from ep_plugin.engines.gguf.checkpoint import StoredTensor, dequantize
+from ep_plugin.checkpoints.gguf.checkpoint import StoredTensor, dequantize
 
 # The matrix kernel reads whole tiles, and so past the last row. What it finds there is multiplied
 # by zero, and must not be NaN.

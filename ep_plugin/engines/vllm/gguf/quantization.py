@@ -9,13 +9,13 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm_gguf_plugin.quantization import DEQUANT_TYPES
 
-from ep_plugin.engines.gguf.checkpoint import StoredTensor
-from ep_plugin.engines.gguf.folder import ModelFolder
-from ep_plugin.engines.gguf.weights import Weights
+from ep_plugin.checkpoints.gguf.checkpoint import StoredTensor
+from ep_plugin.checkpoints.gguf.folder import ModelFolder
+from ep_plugin.checkpoints.gguf.weights import Weights
+from ep_plugin.engines.vllm.compatibility import GGUF_FORMAT
 from ep_plugin.engines.vllm.gguf.experts import GgufExpertsMethod
 from ep_plugin.engines.vllm.gguf.linear import PackedLinearMethod
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
-from ep_plugin.engines.vllm.seam import GGUF_FORMAT
 from ep_plugin.options import Options
 
 logger = logging.getLogger(__name__)

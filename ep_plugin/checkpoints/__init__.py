@@ -1,0 +1,1 @@
+"""Readers of checkpoint files. They know no engine."""

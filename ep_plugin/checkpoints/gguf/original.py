@@ -1,0 +1,67 @@
+"""The original model's configuration, where the user gives it in place of a GGUF's metadata."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from transformers import GenerationConfig, PreTrainedConfig
+
+from ep_plugin.checkpoints.gguf.errors import FileError, brief
+
+# The classes whose weights are those of a deepseek2 GGUF, with the model types that an engine knows
+# for each. The first stands in for any other, which would need the model's own code.
+_MODEL_TYPES = {
+    "DeepseekV3ForCausalLM": ("deepseek_v3", "kimi_k2"),
+    "DeepseekV2ForCausalLM": ("deepseek_v2",),
+    "Glm4MoeLiteForCausalLM": ("glm4_moe_lite",),
+}
+# What GLM's class does whatever its configuration says, or unless it says otherwise.
+_GLM = {"topk_method": "noaux_tc", "first_k_dense_replace": 1}
+# These describe the original's files.
+_DROPPED = ("auto_map", "quantization_config", "_commit_hash")
+
+
+def original_config(source: str, **hub: Any) -> dict[str, Any]:
+    """The content of a config.json. `source` is that file, its folder, or a name on the hub."""
+    try:
+        whole, _ = PreTrainedConfig.get_config_dict(source, **hub)
+        whole = msgspec.convert(whole, dict[str, Any])
+    except (OSError, ValueError, TypeError, msgspec.ValidationError) as error:
+        raise FileError(f"--hf-config-path {source} cannot be read: {error}") from None
+    if not whole:
+        raise FileError(f"--hf-config-path {source} has no config.json. Name the folder that does.")
+    config = whole.get("text_config") or whole  # a GGUF has only the language model
+    architecture = _architecture(config, source)
+    types = _MODEL_TYPES[architecture]
+    return {
+        **(_GLM if architecture == "Glm4MoeLiteForCausalLM" else {}),
+        **{name: value for name, value in config.items() if name not in _DROPPED},
+        **({"n_shared_experts": 0} if config.get("n_shared_experts", 0) is None else {}),
+        "architectures": [architecture],
+        "model_type": config["model_type"] if config.get("model_type") in types else types[0],
+    }
+
+
+def _architecture(config: dict[str, Any], source: str) -> str:
+    named, model_type = config.get("architectures"), config.get("model_type")
+    for architecture, types in _MODEL_TYPES.items():
+        if (architecture in named) if named else (model_type in (*types, None)):
+            return architecture
+    raise FileError(
+        f"--hf-config-path {source} describes {brief(named or model_type)}, and a deepseek2 GGUF "
+        f"has the weights of {' or '.join(_MODEL_TYPES)}. Name the configuration of the model that "
+        "the file was made from, or leave that flag out."
+    )
+
+
+def original_generation_config(source: str, **hub: Any) -> dict[str, Any]:
+    """The content of the generation_config.json beside it, which is empty if there is none."""
+    folder = Path(source).parent if Path(source).is_file() else source
+    if Path(folder).is_dir() and not Path(folder, "generation_config.json").exists():
+        return {}
+    try:
+        return dict(GenerationConfig.from_pretrained(folder, **hub).to_diff_dict())
+    except (OSError, ValueError) as error:
+        if not Path(folder).is_dir():  # the hub has none
+            return {}
+        raise FileError(f"--hf-config-path {source} cannot be read: {error}") from None

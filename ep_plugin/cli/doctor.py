@@ -1,0 +1,93 @@
+"""`ep-plugin doctor`: its options, and its report."""
+
+import sys
+from typing import Annotated
+
+import msgspec
+import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from typer import Option
+
+from ep_plugin.cli import flags
+from ep_plugin.cli.output import print_document, print_error
+from ep_plugin.text import printable
+from ep_plugin.tools.doctor.findings import Finding, Request
+from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.workloads.models import find_model
+
+MAX_TIMEOUT_S = 3600
+_STYLES = {"ok": "green", "warning": "yellow", "failed": "bold red", "skipped": "dim"}
+_STATUS_WIDTH, _CHECK_WIDTH = 9, 13
+
+
+def doctor(
+    model: flags.Model = "v2-lite",
+    ranks: Annotated[
+        int | None,
+        Option(min=1, help="Of all hosts together.", show_default="one per GPU, and 2 at least"),
+    ] = None,
+    hosts: Annotated[int, Option(min=1, help="How many like this one will serve together.")] = 1,
+    capacity: Annotated[
+        int, Option(min=1, max=2**31, help="vLLM's --max-num-batched-tokens over the TP size.")
+    ] = 8192,
+    wire: flags.Wire = "auto",
+    experts: flags.Experts = "auto",
+    dtype: flags.AnyDtype = "auto",
+    allow_untested: Annotated[
+        bool, Option("--allow-untested", help="As when serving: accept any vLLM or MORI version.")
+    ] = False,
+    timeout: Annotated[float, Option(help="Longest wait for one check, in seconds.")] = 120.0,
+    as_json: flags.Json = False,
+) -> None:
+    """Say what is installed and usable here, and how to fix what is not."""
+    from ep_plugin.tools.doctor.checks import CHECKS
+    from ep_plugin.tools.doctor.runner import CheckRunner
+
+    layer = find_model(model, dtype)
+    layer.check_ranks(ranks or hosts)
+    if ranks and ranks < hosts:
+        raise InputError(f"--ranks {ranks} leaves some of --hosts {hosts} empty. Count all ranks.")
+    if not 0 < timeout <= MAX_TIMEOUT_S:
+        raise InputError(f"--timeout {timeout:g} is out of range. Give up to {MAX_TIMEOUT_S}.")
+
+    request = Request(layer, ranks, hosts, capacity, wire, allow_untested, experts)
+    examination = CheckRunner(request, timeout)
+    console = Console(stderr=as_json, highlight=False)  # beside a document, the lines are progress
+    findings = []
+    for finding in examination.run(CHECKS):
+        findings.append(finding)
+        _print_finding(console, finding)
+
+    failed = dict.fromkeys(finding.check for finding in findings if finding.status == "failed")
+    error = f"fix {', '.join(failed)} before serving with the plugin." if failed else None
+    if as_json:
+        facts = msgspec.structs.asdict(examination.facts)
+        print_document({"ok": not failed, "error": error, **facts, "findings": findings})
+    elif not failed and (warned := [f.check for f in findings if f.status == "warning"]):
+        print(f"warning: before serving, see {', '.join(dict.fromkeys(warned))} above")
+    elif not failed:
+        print("ok: found nothing that would stop serving")
+    if error:
+        sys.stdout.flush()
+        print_error(error)
+        raise typer.Exit(1)
+
+
+def _print_finding(console: Console, finding: Finding) -> None:
+    rows: list[tuple[str, ...]] = [(finding.status, finding.check, printable(finding.text))]
+    if finding.fix and finding.status != "skipped":
+        rows.append(("", "", f"fix: {printable(finding.fix)}"))
+    if not console.is_terminal:  # unwrapped, for grep
+        for status, check, text in rows:
+            print(f"{status:{_STATUS_WIDTH}}{check:{_CHECK_WIDTH}}{text}", file=console.file)
+        console.file.flush()
+        return
+    table = Table.grid()
+    table.add_column(width=_STATUS_WIDTH, style=_STYLES[finding.status])
+    table.add_column(width=_CHECK_WIDTH)
+    table.add_column(overflow="fold")
+    for row in rows:
+        table.add_row(*map(Text, row))
+    console.print(table)

@@ -1,0 +1,1 @@
+"""Reads and checks profile files, and selects one for a load."""

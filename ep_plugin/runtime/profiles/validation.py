@@ -1,0 +1,127 @@
+"""What a well-typed profile can still get wrong, on any device."""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import pairwise
+
+from ep_plugin.runtime.profiles.flaws import Flaws, one_of
+from ep_plugin.runtime.profiles.tile_flaws import format_flaws, tile_flaws
+from ep_plugin.tuning.limits import MORI_MAX_WARPS
+from ep_plugin.tuning.matching import canonical
+from ep_plugin.tuning.profile import Entry, ExpertEntry, LaunchRange, Profile, TileRange
+from ep_plugin.tuning.settings import Key, Launch
+
+TRANSPORTS = ("local", "peer", "collective", "mori")
+WIRES = ("bf16", "fp8", "fp16", "fp32")
+MAX_NAME = 200
+
+_MAX_WARPS = {"peer": 32, "mori": MORI_MAX_WARPS}  # 1,024 threads
+
+
+def is_name(text: str) -> bool:
+    return 0 < len(text) <= MAX_NAME and text.isprintable()
+
+
+def find_flaws(profile: Profile) -> Flaws:
+    if not is_name(profile.name):
+        yield "name", f"must be 1 to {MAX_NAME} printable characters"
+    if not profile.entries:
+        yield "entries", "is empty"
+    for index, entry in enumerate(profile.entries):
+        yield from _under(f"entries[{index}]", _entry(entry))
+    for earlier, later in _repeats(canonical(entry.key) for entry in profile.entries):
+        yield f"entries[{later}].key", f"is a duplicate of `entries[{earlier}].key`"
+
+
+def _entry(entry: Entry) -> Flaws:
+    key = entry.key
+    yield from _under("key", _key(key))
+    yield from _ranges("launches", entry.launches, key.capacity)
+    for index, launches in enumerate(entry.launches):
+        yield from _under(f"launches[{index}]", _launches(launches, key.transport))
+    for index, experts in enumerate(entry.experts):
+        yield from _under(f"experts[{index}]", _experts(experts, key))
+    for earlier, later in _repeats(
+        (e.num_experts, e.intermediate, e.format) for e in entry.experts
+    ):
+        yield f"experts[{later}]", f"is a duplicate of `experts[{earlier}]`"
+
+
+def _key(key: Key) -> Flaws:
+    if not canonical(key).gpu:
+        yield "gpu", "names no GPU"
+    yield from one_of("transport", key.transport, TRANSPORTS)
+    yield from one_of("wire", key.wire, WIRES)
+    if (key.transport == "local") != (key.ranks == 1):
+        yield "ranks", f"is {key.ranks}, but local has one rank and other transports have more"
+    for name in ("gpus_per_node", "ranks_per_gpu"):
+        if getattr(key, name) > key.ranks:
+            yield name, f"is {getattr(key, name)}, but counts only what the {key.ranks} rank(s) use"
+    if key.transport == "peer" and key.gpus_per_node * key.ranks_per_gpu < key.ranks:
+        yield "gpus_per_node", f"is too few for {key.ranks} ranks, which peer has on one host"
+    if key.transport != "local" and key.topk > key.ranks * key.experts_per_rank:
+        yield "topk", f"is {key.topk}, more than the ranks have experts"
+
+
+def _ranges(name: str, ranges: Sequence[LaunchRange | TileRange], capacity: int) -> Flaws:
+    for index, span in enumerate(ranges):
+        field, low, high = f"{name}[{index}]", span.min_tokens, span.max_tokens
+        if low > high:
+            yield f"{field}.min_tokens", f"is {low}, over max_tokens {high}"
+        if high > capacity:
+            yield f"{field}.max_tokens", f"is {high}, over the capacity of {capacity}"
+        if span.measured_tokens is not None and span.measured_tokens > capacity:
+            yield f"{field}.measured_tokens", f"is over the capacity of {capacity}"
+        if span.accepted and not span.has_settings:
+            yield f"{field}.accepted", "is true, but the range has no settings"
+    for a, b in pairwise(sorted(range(len(ranges)), key=lambda i: ranges[i].min_tokens)):
+        if ranges[b].min_tokens <= ranges[a].max_tokens:
+            yield f"{name}[{b}].min_tokens", f"overlaps `{name}[{a}]`"
+
+
+def _launches(span: LaunchRange, transport: str) -> Flaws:
+    if span.num_qp is not None and transport != "mori":
+        yield "num_qp", f"is for the mori transport, not for {transport}"
+    for phase, launch in (("dispatch", span.dispatch), ("combine", span.combine)):
+        if launch is None or launch == Launch():
+            continue
+        if transport in _MAX_WARPS:
+            yield from _under(phase, _launch(launch, transport))
+        else:
+            yield phase, f"is for the peer and mori transports, not for {transport}"
+
+
+def _launch(launch: Launch, transport: str) -> Flaws:
+    if launch.warps and launch.warps > (most := _MAX_WARPS[transport]):
+        yield "warps", f"is {launch.warps}, and a block of {transport} has at most {most}"
+    if launch.rdma_blocks and transport != "mori":
+        yield "rdma_blocks", f"is for the mori transport, not for {transport}"
+    if launch.blocks == 1 and transport == "mori":
+        yield "blocks", "must be 2 or more, as some serve RDMA and the rest serve this host"
+    if launch.blocks and launch.rdma_blocks and launch.rdma_blocks >= launch.blocks:
+        yield "rdma_blocks", f"is {launch.rdma_blocks}, and must be under blocks ({launch.blocks})"
+
+
+def _experts(experts: ExpertEntry, key: Key) -> Flaws:
+    formats = experts.format.split("+")
+    yield from format_flaws(formats)
+    if not max(key.topk, key.experts_per_rank) <= experts.num_experts:
+        yield "num_experts", f"is {experts.num_experts}, under the key's topk or experts_per_rank"
+    yield from _ranges("ranges", experts.ranges, key.capacity)
+    for index, span in enumerate(experts.ranges):
+        if (tiles := span.tiles) is not None:
+            field = f"ranges[{index}].tiles"
+            yield from _under(f"{field}.gate_up", tile_flaws(tiles.gate_up, formats))
+            yield from _under(f"{field}.down", tile_flaws(tiles.down, formats))
+            if tiles.down.pairs != tiles.gate_up.pairs:
+                yield f"{field}.down.pairs", "must equal gate_up's, as the two share one sort"
+
+
+def _under(parent: str, flaws: Flaws) -> Flaws:
+    return ((f"{parent}.{field}", problem) for field, problem in flaws)
+
+
+def _repeats(items: Iterable[Hashable]) -> Iterator[tuple[int, int]]:
+    firsts: dict[Hashable, int] = {}
+    for index, item in enumerate(items):
+        if firsts.setdefault(item, index) != index:
+            yield firsts[item], index

@@ -1,0 +1,244 @@
+"""At load, sends tokens through the real transport and kernels, and checks what returns.
+
+The expected values take another way: every rank knows all the tokens, applies its own experts in
+plain torch, and the hosts add those up. Experts round too much for single values to be judged, so
+the transport also carries the tokens there and back alone.
+
+Only the engine can read weights that it has prepared for its own kernels. For those, the expected
+values come from calling the kernel directly: with no transport, no masked row and no chunks.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import zip_longest
+from math import ceil
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ep_plugin import reference
+from ep_plugin.errors import LoadError
+from ep_plugin.experts.engine import EngineExperts
+from ep_plugin.experts.swiglu import token_counts_for_every_kernel
+from ep_plugin.experts.traits import AnyExperts, traits
+from ep_plugin.layer import RoutedLayer
+from ep_plugin.ops.timers import Timers
+from ep_plugin.ranks import Ranks
+from ep_plugin.transports import Step, Transport
+
+# Of a row's L2 norm. BF16 costs about 0.005, and Q8_1 or FP8 activations about 0.02.
+DENSE_TOLERANCE, QUANTIZED_TOLERANCE = 0.03, 0.08
+# An engine's kernel may scale by the whole batch, or choose its activations' format by its size.
+ENGINE_QUANTIZED_TOLERANCE = 0.2
+ECHO_TOLERANCE = 0.008  # of each value: two roundings to BF16
+MASKED_EVERY = 7  # rows
+CHUNK_ROWS = 1024  # in FP32 at once
+
+_FIX = (
+    "The plugin would return wrong tokens here. `ep-plugin check` tests the transport alone: if it "
+    'fails, set another "transport"; if not, leave the ep_plugin flag out. Please report either.'
+)
+
+
+class Rows(NamedTuple):
+    x: Tensor
+    weights: Tensor
+    ids: Tensor
+    result: Tensor  # that the layer must return
+    echo: Tensor  # that the transport must return, if each rank returns what it got
+
+    def repeated(self, count: int, first: int = 0) -> "Rows":
+        """So that the experts' tiles fill. Some rows are masked instead, and hold NaN."""
+        rows = torch.arange(count, device=self.x.device)
+        source, masked = (rows + first) % len(self.x), (rows[:, None] + 1) % MASKED_EVERY == 0
+        fillers = (torch.nan, torch.nan, -1, 0, 0)
+        return Rows(
+            *(t[source].masked_fill_(masked, f) for t, f in zip(self, fillers, strict=True))
+        )
+
+
+def self_check(
+    index: int,
+    experts: AnyExperts,
+    transport: Transport,
+    ranks: Ranks | None,
+    replay: bool = False,
+    invariant: bool = False,
+) -> None:
+    """All ranks call this, and all raise LoadError if one is wrong. With `replay`, each family of a
+    transport that dispatches also runs from a graph. With `invariant`, a token must have the same
+    bits in every step."""
+    device, size = traits(experts).device, 1 if ranks is None else ranks.size
+    rows = _make_rows(experts, transport, ranks)  # the ranks meet here, after their compilers
+    trial = Trial(RoutedLayer(index, transport, Timers(device, enabled=False)), experts)
+
+    # Every step runs whatever the last one gave, so that the ranks stay in step.
+    bounds = _bounds(experts, transport, size)
+    faults = [trial.step(rows.repeated(bound)) for bound in bounds]
+    if invariant:
+        faults += trial.same_bits(rows, bounds)
+    if replay and ranks is not None:
+        for bound in _first_bounds(transport):
+            faults += trial.replays(rows, bound)
+
+    def judge() -> None:
+        failed = f"the self-check of layer {index} over {transport.name} failed"
+        if not rows.result.isfinite().all():
+            where = "called directly," if isinstance(experts, EngineExperts) else "in plain torch"
+            raise LoadError(
+                f"{failed}: {where} its experts turn ordinary tokens into NaN or infinity. "
+                "Check the weights, or use --dtype bfloat16."
+            )
+        if fault := next(filter(None, faults), None):
+            raise LoadError(f"{failed}: {fault}. {_FIX}")
+
+    if ranks is None:
+        judge()
+    else:
+        ranks.together(judge, _FIX)
+
+
+@dataclass(frozen=True)
+class Trial:
+    """Its methods say what was wrong, or give None."""
+
+    layer: RoutedLayer
+    experts: AnyExperts
+
+    def step(self, rows: Rows) -> str | None:
+        faults = [self._judge_echo(self._echo(rows), rows), self._judge(self._run(rows), rows)]
+        fault = faults[0] or faults[1]
+        return fault and f"in a step of {len(rows.x)} token(s), {fault}"
+
+    def replays(self, rows: Rows, bound: int) -> Iterator[str | None]:
+        """Each has other tokens and routes than the capture, and than the replay before."""
+        inputs = rows.repeated(bound)
+        got, replay = capture(partial(self._run, inputs))
+        for first in (1, 2):
+            for tensor, new in zip(inputs, rows.repeated(bound, first), strict=True):
+                tensor.copy_(new)
+            replay()
+            fault = self._judge(got, inputs)
+            yield fault and f"in a graph replay of {bound} token(s), {fault} (try --enforce-eager)"
+
+    def same_bits(self, rows: Rows, bounds: list[int]) -> Iterator[str | None]:
+        alone = [self._run(rows.repeated(1, first)) for first in range(len(rows.x))]
+        rows = rows._replace(result=torch.cat(alone))
+        for bound in bounds:
+            many = rows.repeated(bound, first=1)
+            fault = f"in a step of {bound} token(s), a result is not batch-invariant"
+            yield None if torch.equal(self._run(many), many.result) else fault
+
+    def _run(self, rows: Rows) -> Tensor:
+        return self.layer(self.experts, rows.x, rows.weights, rows.ids, len(rows.x))
+
+    def _echo(self, rows: Rows) -> Tensor:
+        transport = self.layer.transport
+        step = Step(self.layer.index, len(rows.x))
+        got = transport.dispatch(rows.x, rows.weights, rows.ids, step)
+        if got.scales is None:
+            got.results.copy_(got.x)
+        else:
+            parts = (tensor.split(CHUNK_ROWS) for tensor in (got.results, got.x, got.scales))
+            for results, codes, scales in zip(*parts, strict=True):
+                results.copy_(reference.dequantize_fp8(codes, scales))
+        got.results.masked_fill_(~_holds_any(self.experts, got.topk_ids), 0)
+        return transport.combine(got)
+
+    def _judge(self, got: Tensor, rows: Rows) -> str | None:
+        theirs = isinstance(self.experts, EngineExperts)
+        quantized = ENGINE_QUANTIZED_TOLERANCE if theirs else QUANTIZED_TOLERANCE
+        tolerance = quantized if traits(self.experts).quantized else DENSE_TOLERANCE
+        underflow = torch.finfo(got.dtype).tiny * got.shape[1] ** 0.5
+        error, size = (got - rows.result).norm(dim=1), rows.result.norm(dim=1)
+        for row in (~(error <= tolerance * size + underflow)).nonzero()[:1, 0].tolist():
+            return f"the experts' result for row {row} is off by {error[row] / size[row]:.0%}"
+        return None
+
+    def _judge_echo(self, got: Tensor, rows: Rows) -> str | None:
+        allowed = ECHO_TOLERANCE * rows.echo.abs() + torch.finfo(got.dtype).tiny
+        for row, column in (~((got - rows.echo).abs() <= allowed)).nonzero()[:1].tolist():
+            return (
+                f"what the transport returned in row {row}, column {column}, is "
+                f"{got[row, column]:.4g} and not {rows.echo[row, column]:.4g}"
+            )
+        return None
+
+
+def capture(function: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        result = function()
+    return result, graph.replay
+
+
+def _holds_any(experts: AnyExperts, ids: Tensor) -> Tensor:
+    """[rows, 1]: whether one of the row's experts is on this rank."""
+    held = (ids >= 0) & (ids < experts.num_global)
+    if experts.expert_map is not None:
+        held &= experts.expert_map[ids.clamp(0, experts.num_global - 1)] >= 0
+    return held.any(1, keepdim=True)
+
+
+def _make_rows(experts: AnyExperts, transport: Transport, ranks: Ranks | None) -> Rows:
+    """A few for this rank. They reach the first or last expert of every rank, and leave one slot
+    masked. Their groups differ in size, so that FP8 scales cannot stand in for each other."""
+    shape, device = transport.shape, traits(experts).device
+    held = experts.held()
+    placement = [held] if ranks is None else ranks.share(held)
+    ends = [[theirs[0], theirs[-1]] for theirs in placement]
+    size, random = len(ends), torch.Generator().manual_seed(0)
+    count = 3 + ceil(size / shape.topk)
+    with torch.device("cpu"):
+        x = torch.randn((size * count, shape.hidden), generator=random, dtype=torch.float32)
+        x /= 1 + torch.arange(shape.hidden) // reference.FP8_BLOCK % 3
+        weights = 0.5 + torch.rand((len(x), shape.topk), generator=random, dtype=torch.float32)
+        slots = torch.arange(weights.numel()).view_as(weights)
+        ids = torch.tensor(ends)[slots % size, torch.randint(2, slots.shape, generator=random)]
+    ids[count - 1 :: count, 0] = -1
+    if isinstance(experts, EngineExperts):
+        ids = _as_a_router_gives(placement, count, shape.topk)
+    x, weights = x.to(device, shape.dtype), (weights / shape.topk).to(device)
+    ids = ids.to(device, torch.int32)
+
+    sent = reference.round_to_fp8(x, shape.fp8).to(shape.dtype) if shape.fp8 else x
+    directly = experts.in_one_call if isinstance(experts, EngineExperts) else experts.in_plain_torch
+    result = directly(sent, weights, ids).float()
+    echo = sent.float() * _holds_any(experts, ids)
+    if ranks is None:
+        return Rows(x, weights, ids, result, echo)
+    result, echo = ranks.sum(torch.stack([result, echo]).cpu()).to(device)
+    return Rows(*(tensor.split(count)[ranks.rank] for tensor in (x, weights, ids, result, echo)))
+
+
+def _as_a_router_gives(placement: list[list[int]], count: int, topk: int) -> Tensor:
+    """`count` rows of ids for each rank, with none masked or repeated in a row, which an engine's
+    kernel need not bear. The last of each stays on as few ranks as it can; the others spread."""
+    spread = [e for turn in zip_longest(*placement) for e in turn if e is not None]
+    rows = []
+    for rank in range(len(placement)):
+        starts = range(rank * count * topk, ((rank + 1) * count - 1) * topk, topk)
+        rows += [[spread[(start + slot) % len(spread)] for slot in range(topk)] for start in starts]
+        rows += [[e for held in placement[rank + 1 :] + placement for e in held][:topk]]
+    return torch.tensor(rows, device="cpu")
+
+
+def _first_bounds(transport: Transport) -> list[int]:
+    return [1] + [plan.capacity + 1 for plan in transport.plans[:-1]]
+
+
+def _bounds(experts: AnyExperts, transport: Transport, size: int) -> list[int]:
+    """One for each family, each bucket of launch settings and each expert kernel. For an engine's,
+    one of them needs a second chunk."""
+    shape = transport.shape
+    bounds = {*_first_bounds(transport), min(shape.capacity, 3 + size)}
+    for plan in transport.plans:
+        bounds |= {b.max_tokens + 1 for b in plan.resolved.settings.buckets if b.max_tokens}
+    if isinstance(experts, EngineExperts):
+        bounds.add(experts.chunk_rows // size + 1)
+    if traits(experts).device.type == "cuda":
+        rows = token_counts_for_every_kernel(shape.topk, shape.num_experts, shape.capacity * size)
+        bounds |= {ceil(count / size) for count in rows}
+    return sorted(bound for bound in bounds if bound <= shape.capacity)

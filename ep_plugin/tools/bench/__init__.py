@@ -1,0 +1,1 @@
+"""`ep-plugin bench`: times the transports, the experts and the metrics."""

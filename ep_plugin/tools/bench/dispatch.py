@@ -1,0 +1,100 @@
+"""The benchmark of dispatch and combine, as one process runs it."""
+
+from typing import Literal
+
+import msgspec
+
+from ep_plugin.tools.bench.rounds import Rounds
+from ep_plugin.tools.bench.setup import Setup
+from ep_plugin.tools.bench.stats import Stats
+from ep_plugin.tools.bench.traffic import Traffic
+from ep_plugin.tools.provenance import provenance_of
+from ep_plugin.tools.ranks.local_ranks import Built, LocalRanks
+from ep_plugin.tools.ranks.supervisor import Progress
+from ep_plugin.tools.ranks.world import World
+from ep_plugin.tools.workloads.models import Model
+from ep_plugin.tuning import Bucket, plan_for
+from ep_plugin.tuning.profile import Provenance
+
+
+class Row(msgspec.Struct, frozen=True, kw_only=True):
+    tokens: int
+    routing_digest: str
+    received: int  # rows, over all ranks
+    received_per_rank: list[int]
+    family: str | None
+    source: str | None
+    settings: Bucket | None
+    noisy: bool  # the pair's mean is far above its min
+    dispatch: Stats
+    combine: Stats
+    pair: Stats
+    convert: Stats | None
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    ok: Literal[True] = True
+    model: Model
+    ranks: int
+    hosts: int
+    shared_gpus: bool
+    transport: str
+    wire: str
+    connection: str
+    capacity: int
+    warmup: int
+    rounds: int
+    provenance: Provenance
+    rows: list[Row]
+
+
+def time_dispatch(setup: Setup, counts: tuple[int, ...], world: World) -> Report:
+    world.ranks.agree({"--tokens": counts})
+    local_ranks, rows = LocalRanks(setup, world), []
+    with local_ranks.build() as built:
+        world.show(Progress(str(built.connection)))
+        if world.options.profile and not built.connection.transport.plans:
+            name = built.connection.transport.name
+            world.show(Progress(f"note: {name} has no launch settings, so --profile has no effect"))
+        for done, tokens in enumerate(counts):
+            world.show(Progress(f"{tokens} tokens", done, len(counts)))
+            rows.append(_time_point(Traffic(local_ranks, tokens), built))
+    transport = built.connection.transport
+    return Report(
+        model=setup.workload.model,
+        ranks=setup.ranks,
+        hosts=world.topology.num_hosts,
+        shared_gpus=local_ranks.shares_gpus,
+        transport=transport.name,
+        wire=transport.shape.wire,
+        connection=str(built.connection),
+        capacity=setup.capacity,
+        warmup=setup.method.warmup,
+        rounds=setup.method.rounds,
+        provenance=provenance_of(local_ranks, transport.name),
+        rows=rows,
+    )
+
+
+def _time_point(traffic: Traffic, built: Built) -> Row:
+    rounds, transport = Rounds(traffic, built), built.connection.transport
+    timings, shape = rounds.run(), transport.shape
+    back = shape.combined_bytes
+    out = shape.hidden + 4 * shape.num_scales if shape.fp8 else back
+    rows = [count * (transport.name != "local") for count in rounds.received]  # that moved
+    pair = Stats.of(timings.pair, [count * (out + back) for count in rows])
+    plan = plan_for(transport.plans, traffic.tokens) if transport.plans else None
+    return Row(
+        tokens=traffic.tokens,
+        routing_digest=traffic.digest,
+        received=sum(rounds.received),
+        received_per_rank=rounds.received,
+        family=plan.family if plan else None,
+        source=plan.resolved.source_for(traffic.tokens) if plan else None,
+        settings=plan.resolved.settings.bucket(traffic.tokens) if plan else None,
+        noisy=pair.noisy,
+        dispatch=Stats.of(timings.dispatch, [count * out for count in rows]),
+        combine=Stats.of(timings.combine, [count * back for count in rows]),
+        pair=pair,
+        convert=Stats.of(timings.convert, [n * out for n in rows]) if timings.convert else None,
+    )

@@ -1,0 +1,61 @@
+"""The inputs of a point's calls."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Generator, Tensor
+
+from ep_plugin.experts import Experts
+from ep_plugin.ops import fp8
+from ep_plugin.ops.device import describe
+from ep_plugin.ops.timers import UNTIMED
+from ep_plugin.tools.workloads.routings import seed_of
+from ep_plugin.tools.workloads.workload import Workload
+
+DTYPE = torch.bfloat16
+
+
+class Batch(NamedTuple):
+    x: Tensor
+    weights: Tensor
+    ids: Tensor
+    scales: Tensor | None = None  # of an x that came over the FP8 wire
+
+    def live(self, held: range) -> Tensor:
+        """Which of the pairs reach these experts."""
+        return (self.ids >= held.start) & (self.ids < held.stop)
+
+
+Layer = Callable[[Batch], Tensor]
+
+
+def draw(
+    workload: Workload,
+    sources: int,
+    tokens: int,
+    index: int,
+    device: torch.device,
+    fp8_wire: bool = False,
+) -> Batch:
+    """`tokens` rows from each of `sources` ranks."""
+    ranks = range(sources)
+    ids = torch.cat([workload.ids(rank, tokens, index) for rank in ranks]).to(device)
+    weights = torch.cat([workload.weights(rank, tokens, index) for rank in ranks]).to(device)
+    random = Generator(device).manual_seed(seed_of("payload", workload.seed, tokens, index))
+    x = torch.randn((len(ids), workload.model.hidden), generator=random, dtype=DTYPE, device=device)
+    if not fp8_wire:
+        return Batch(x, weights, ids)
+    codes, scales = fp8.quantize(x, describe(device).fp8)
+    return Batch(codes, weights, ids, scales)
+
+
+def as_layer(experts: Experts) -> Layer:
+    return partial(_run, experts)
+
+
+def _run(experts: Experts, batch: Batch) -> Tensor:
+    out = torch.empty_like(batch.x, dtype=DTYPE)
+    experts.run(batch.x, batch.weights, batch.ids, out, UNTIMED, batch.scales)
+    return out

@@ -1,0 +1,69 @@
+"""The check against FP32, which a kernel passes before it is timed."""
+
+from collections.abc import Sequence
+
+import torch
+
+from ep_plugin import reference
+from ep_plugin.experts import Experts
+from ep_plugin.tools.bench.experts.batches import Batch, Layer
+from ep_plugin.tools.bench.experts.formats import GGUF
+from ep_plugin.tools.bench.experts.weights import Share
+from ep_plugin.tools.errors import RunError
+
+MAX_ROWS = 512
+
+# Relative L2. FP8 activations alone cost about 0.04, and GGUF's Q8_1 ones 0.013.
+TOLERANCES = {"bf16": 0.01, "fp8": 0.06, "mxfp4": 0.01, **dict.fromkeys(GGUF, 0.02)}
+# AITER gives MXFP4 weights FP8 activations.
+PEER_TOLERANCES = TOLERANCES | {"mxfp4": TOLERANCES["fp8"], **dict.fromkeys(GGUF, 0.1)}
+
+# Over fewer values after SwiGLU than this, as in a toy model, rounding does not average out.
+_ENOUGH_VALUES = 2048
+
+
+class Exact:
+    """The FP32 result of the batch with the most work, for rows spread over all of it."""
+
+    def __init__(self, share: Share, experts: Experts, batches: Sequence[Batch]) -> None:
+        self._format, held = share.format, share.held
+        self.batch = batch = max(batches, key=lambda batch: int(batch.live(held).sum()))
+        live = batch.live(held)
+        rows = live.any(1).nonzero().flatten()
+        idle = (~live.any(1)).nonzero().flatten()[:8]
+        self._rows = rows = torch.cat([rows[:: len(rows) // MAX_ROWS + 1], idle])
+        values = int(live.sum()) * share.model.intermediate
+        self._slack = min(2.0, max(1.0, _ENOUGH_VALUES / max(1, values)))
+
+        x, weights = batch.x.float()[rows], batch.weights[rows]
+        if batch.scales is not None:
+            x = reference.dequantize_fp8(x, batch.scales[rows])
+        self._wanted = torch.zeros_like(x)
+        work = reference.pairs_by_expert(batch.ids[rows], experts.expert_map, len(held))
+        for expert, tokens, slots in work:
+            gate, up = (x[tokens] @ m.dequantize(expert).T for m in (experts.gate, experts.up))
+            result = reference.swiglu(gate, up, None) @ experts.down.dequantize(expert).T
+            self._wanted.index_add_(0, tokens, result * weights[tokens, slots, None])
+
+    def check(self, what: str, layer: Layer) -> float:
+        """The layer's error, or a RunError."""
+        error, problem = self.judge(layer)
+        if problem:
+            raise wrong(what, problem)
+        return error
+
+    def judge(self, layer: Layer, peer: bool = False) -> tuple[float, str | None]:
+        """The layer's error, and what to say if that is too large."""
+        limit = self._slack * (PEER_TOLERANCES if peer else TOLERANCES)[self._format]
+        got = layer(self.batch)
+        distance = (got[self._rows].float() - self._wanted).norm()
+        error = float(distance / self._wanted.norm().clamp(min=1e-30))
+        if not got.isfinite().all():
+            error = float("nan")
+        if error <= limit:
+            return error, None
+        return error, f"is off FP32 by {error:.3g}, where {limit:g} is allowed, so it was not timed"
+
+
+def wrong(what: str, problem: str) -> RunError:
+    return RunError(f"{what} {problem}. Please report this, with the GPU's name.")

@@ -1,0 +1,160 @@
+"""Checks and times the points of `bench experts`, in the process that has the device."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from statistics import fmean
+
+import torch
+from torch import Tensor
+
+from ep_plugin.experts import Experts, last_route, q8, routes
+from ep_plugin.ops.device import describe
+from ep_plugin.ops.pairs import sum_pairs
+from ep_plugin.ops.timers import UNTIMED
+from ep_plugin.tools.bench.experts.batches import Batch, Layer, as_layer, draw
+from ep_plugin.tools.bench.experts.exact import Exact, wrong
+from ep_plugin.tools.bench.experts.floor import Rates
+from ep_plugin.tools.bench.experts.memory import usable_bytes
+from ep_plugin.tools.bench.experts.report import Report, Request, Row
+from ep_plugin.tools.bench.experts.timing import Round, microseconds
+from ep_plugin.tools.bench.experts.weights import Share
+from ep_plugin.tools.bench.stats import Stats
+from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.workloads.workload import Workload, digest
+
+OURS, ROUTES = "ep-plugin", ("grouped", "per_pair")
+
+# An engine's kernels for these experts, given Weights.stored and .scales; or why one is absent.
+Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+FindPeers = Callable[[Experts, Sequence[Tensor], Sequence[Tensor]], Mapping[str, Kernel | str]]
+
+
+def time_experts(
+    request: Request,
+    workload: Workload,
+    device: torch.device,
+    find_peers: FindPeers | None,
+    starting: Callable[[str], None],
+    alive: Callable[[], None],
+) -> Report:
+    """`starting` is told of each point."""
+    if request.routes and (problem := routes.why_not_grouped(describe(device))):
+        raise InputError(f"{problem}. Leave --routes out.")
+    shares = [Share(workload.model, format, request.ranks) for format in request.formats]
+    rows = []
+    for share in shares:
+        kernels = _Kernels(request, workload, share, device, find_peers)
+        for tokens in request.tokens:
+            starting(f"{share.format}, {tokens} tokens")
+            rows.append(kernels.measure(tokens, alive))
+        del kernels  # before the next weights are made
+    return Report(
+        model=workload.model,
+        ranks=request.ranks,
+        local_experts=len(shares[0].held),
+        device=describe(device).name,
+        torch=str(torch.__version__),
+        mode="graph" if request.graph else "eager",
+        routing=workload.identity(),
+        seed=workload.seed,
+        rows=rows,
+    )
+
+
+def num_calls(tokens: int, device: torch.device) -> int:
+    return 1 if device.type == "cpu" else 64 if tokens <= 4 else 16 if tokens <= 64 else 8
+
+
+class _Kernels:
+    """All that is compared on one format, each as a layer for every copy of the weights."""
+
+    def __init__(
+        self,
+        request: Request,
+        workload: Workload,
+        share: Share,
+        device: torch.device,
+        find_peers: FindPeers | None,
+    ) -> None:
+        self._request, self._workload, self._share, self._device = request, workload, share, device
+        self._rates = Rates.measure(share.format, device) if find_peers else None
+        copies = share.make(workload.seed, device, for_peers=find_peers is not None)
+        self._experts = copies[0].experts
+        self._layers = {OURS: [as_layer(copy.experts) for copy in copies]}
+        for route in ROUTES if request.routes else ():
+            self._layers[route] = [partial(_on_route, copy.experts, route) for copy in copies]
+        self._peers: dict[str, list[Layer]] = {}
+        self._absent: dict[str, str] = {}
+        for copy in copies:
+            found = find_peers(copy.experts, copy.stored, copy.scales) if find_peers else {}
+            for name, kernel in found.items():
+                if isinstance(kernel, str):
+                    self._absent[name] = kernel
+                else:
+                    self._peers.setdefault(name, []).append(partial(_on_peer, kernel))
+        self._check_room(max(request.tokens))
+
+    def _check_room(self, tokens: int) -> None:
+        model, calls = self._workload.model, num_calls(tokens, self._device)
+        needed = tokens * (model.hidden * (2 * calls + 12) + 8 * model.num_experts)
+        if needed > (usable := usable_bytes(self._device)):
+            raise InputError(
+                f"--tokens {tokens} needs {needed / 1e9:.1f} GB beside the weights, and "
+                f"{self._device} has room for {usable / 1e9:.1f} GB. Give fewer tokens."
+            )
+
+    def measure(self, tokens: int, alive: Callable[[], None]) -> Row:
+        request, share, layers = self._request, self._share, self._layers | self._peers
+        calls = num_calls(tokens, self._device)
+        batches = [draw(self._workload, 1, tokens, index, self._device) for index in range(calls)]
+        exact, errors, absent = Exact(share, self._experts, batches), {}, dict(self._absent)
+        for name, copies in list(layers.items()):
+            alive()
+            error, problem = exact.judge(copies[0], peer=name in self._peers)
+            if problem is None:
+                errors[name] = error
+            elif name in self._peers:
+                absent[name] = f"in {share.format} at {tokens} tokens it {problem}"
+                del layers[name]
+            else:
+                raise wrong(f"the result of {name} for {share.format} at {tokens} tokens", problem)
+        route = last_route()
+        assert route is not None
+
+        rounds = [Round(copies, batches, request.graph) for copies in layers.values()]
+        samples = microseconds(rounds, request.warmup, request.rounds, alive)
+        ours = [batch.ids[batch.live(share.held)] for batch in batches]
+        received, touched = fmean(map(len, ours)), fmean(len(ids.unique()) for ids in ours)
+        num_bytes, flops = touched * share.expert_bytes, received * share.pair_flops
+        stats = {n: Stats.of([own], num_bytes) for n, own in zip(layers, samples, strict=True)}
+        return Row(
+            tokens=tokens,
+            format=share.format,
+            routing_digest=digest(batch.ids for batch in batches),
+            received=received,
+            touched=touched,
+            calls=calls,
+            weight_copies=len(layers[OURS]),
+            route=route.name,
+            route_reason=route.reason,
+            error=errors.pop(OURS),
+            experts=stats[OURS],
+            noisy=any(own.noisy for own in stats.values()),
+            routes={name: stats[name] for name in ROUTES if name in stats},
+            peers={name: stats[name] for name in self._peers if name in stats},
+            errors=errors,
+            absent_peers=absent,
+            floor=self._rates.floor(num_bytes, flops) if self._rates else None,
+        )
+
+
+def _on_route(experts: Experts, route: str, batch: Batch) -> Tensor:
+    """What Experts.run does on that route. No setting holds a route at every size."""
+    out = torch.empty_like(batch.x)
+    pairs = q8.weighted_pairs(experts, batch.x, batch.weights, batch.ids, route, UNTIMED)
+    sum_pairs(*pairs, out)
+    return out
+
+
+def _on_peer(kernel: Kernel, batch: Batch) -> Tensor:
+    return kernel(batch.x, batch.weights, batch.ids)

@@ -1,0 +1,59 @@
+"""What `bench experts` is asked, and what it answers."""
+
+import msgspec
+
+from ep_plugin.tools.bench.stats import Stats
+from ep_plugin.tools.workloads.models import Model
+
+
+class Request(msgspec.Struct, frozen=True):
+    formats: tuple[str, ...]
+    tokens: tuple[int, ...]  # of all ranks
+    ranks: int
+    graph: bool
+    warmup: int
+    rounds: int
+    routes: bool
+
+
+class Floor(msgspec.Struct, frozen=True):
+    us: float  # the larger of the next two
+    bytes_us: float
+    flops_us: float
+    copy_gb_per_s: float  # read plus written
+    matmul_tflops: float
+
+
+class Row(msgspec.Struct, frozen=True):
+    """An error is the relative L2 distance to FP32. Counts are means over the calls."""
+
+    tokens: int
+    format: str
+    routing_digest: str
+    received: float  # pairs that reach this rank's experts
+    touched: float  # experts that have a pair
+    calls: int  # in one sample
+    weight_copies: int
+    route: str
+    route_reason: str
+    error: float
+    experts: Stats  # its bytes are the touched weights
+    noisy: bool  # for any of the row's Stats
+    routes: dict[str, Stats]
+    peers: dict[str, Stats]
+    errors: dict[str, float]  # of the routes and the peers
+    absent_peers: dict[str, str]  # with the reason
+    floor: Floor | None
+
+
+class Report(msgspec.Struct, frozen=True):
+    model: Model
+    ranks: int
+    local_experts: int
+    device: str
+    torch: str
+    mode: str
+    routing: str
+    seed: int
+    rows: list[Row]
+    ok: bool = True

@@ -1,0 +1,159 @@
+"""The benchmark of the metrics, as one process runs it."""
+
+import statistics
+from typing import Literal
+
+import msgspec
+import torch
+
+from ep_plugin.experts import Experts
+from ep_plugin.metrics.counters import WHOLE_LAYER
+from ep_plugin.metrics.exporter import Exporter
+from ep_plugin.tools.bench.experts.batches import DTYPE
+from ep_plugin.tools.bench.experts.weights import Share
+from ep_plugin.tools.bench.metrics import export
+from ep_plugin.tools.bench.metrics.layers import LAYERS, Layers
+from ep_plugin.tools.bench.setup import Setup
+from ep_plugin.tools.bench.traffic import Traffic
+from ep_plugin.tools.provenance import provenance_of
+from ep_plugin.tools.ranks.local_ranks import Built, LocalRanks
+from ep_plugin.tools.ranks.supervisor import Progress
+from ep_plugin.tools.ranks.world import World
+from ep_plugin.tools.workloads.models import Model
+from ep_plugin.tuning.profile import Provenance
+
+RUNS_IN_A_ROW = 8  # of a soak, between two meetings of the ranks
+
+
+class Request(msgspec.Struct, frozen=True):
+    counts: tuple[int, ...]
+    format: str
+    stamped: bool
+    soak: int
+
+
+class Row(msgspec.Struct, frozen=True):
+    """Each time is of one layer on rank 0."""
+
+    tokens: int
+    off_us: float  # the median
+    cost_us: float  # the median of on less off, in pairs
+    cost_quartiles_us: tuple[float, float]
+    outside_mean_us: float  # with metrics on
+    reported_mean_us: float  # by the metrics, of the same calls
+
+
+class Soak(msgspec.Struct, frozen=True):
+    steps: int
+    counted: int
+    host_growth_bytes: int  # of the resident set, after the first tenth
+    device_growth_bytes: int
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    ok: Literal[True] = True
+    model: Model
+    format: str
+    ranks: int
+    shared_gpus: bool
+    transport: str
+    stamped: bool
+    rounds: int
+    provenance: Provenance
+    rows: list[Row]
+    scrape: export.Scrape
+    soak: Soak | None
+
+
+def time_metrics(setup: Setup, request: Request, world: World) -> Report:
+    world.ranks.agree({f"--{name}": v for name, v in msgspec.structs.asdict(request).items()})
+    local_ranks, rows, soak = LocalRanks(setup, world), [], None
+    with local_ranks.build() as built, export.own_directory():
+        world.show(Progress(str(built.connection)))
+        experts = [
+            _experts(local_ranks, built, index, request.format)
+            for index in range(len(local_ranks.ranks))
+        ]
+        for done, tokens in enumerate(request.counts):
+            world.show(Progress(f"{tokens} tokens", done, len(request.counts)))
+            Traffic(local_ranks, tokens).check(built)  # which also loads the transport's kernels
+            layers = Layers(local_ranks, built, experts, tokens, request.stamped)
+            rows.append(_compare(local_ranks, layers, tokens))
+            if request.soak and done == 0:
+                soak = _soak(local_ranks, layers, request.soak)
+            del layers  # NCCL cannot close while a graph holds it
+        scrape = export.time_scrape()
+    name = built.connection.transport.name
+    return Report(
+        model=setup.workload.model,
+        format=request.format,
+        ranks=setup.ranks,
+        shared_gpus=local_ranks.shares_gpus,
+        transport=name,
+        stamped=request.stamped,
+        rounds=setup.method.rounds,
+        provenance=provenance_of(local_ranks, name),
+        rows=rows,
+        scrape=scrape,
+        soak=soak,
+    )
+
+
+def _experts(local_ranks: LocalRanks, built: Built, index: int, format: str) -> list[Experts]:
+    setup, model = local_ranks.setup, local_ranks.setup.workload.model
+    share = Share(model, format, setup.ranks, local_ranks.ranks[index])
+    copies = [
+        weights.experts for weights in share.make(setup.workload.seed, local_ranks.world.device)
+    ]
+    rows = setup.ranks * setup.capacity
+    copies[0].compile(DTYPE, model.topk, rows, built.transports[index].buffers())
+    local_ranks.world.sign_of_life()
+    return copies
+
+
+def _compare(local_ranks: LocalRanks, layers: Layers, tokens: int) -> Row:
+    method = local_ranks.setup.method
+    for number in range(method.warmup):
+        layers.time_us(number % 2 == 0)
+    local_ranks.meet()
+    before, pairs = layers.timers[0].read(), []
+    for number in range(method.rounds):
+        order = (False, True) if number % 2 else (True, False)  # so that a drift cancels
+        pairs.append({on: layers.time_us(on) for on in order})
+    local_ranks.meet()
+    counted = layers.timers[0].read().since(before)
+    costs = [pair[True] - pair[False] for pair in pairs]
+    low, middle, high = statistics.quantiles(costs * (2 if len(costs) == 1 else 1))
+    reported_ns = counted.total_ns[WHOLE_LAYER].sum() / counted.buckets[WHOLE_LAYER].sum()
+    return Row(
+        tokens=tokens,
+        off_us=round(statistics.median(pair[False] for pair in pairs), 2),
+        cost_us=round(middle, 2),
+        cost_quartiles_us=(round(low, 2), round(high, 2)),
+        outside_mean_us=round(statistics.mean(pair[True] for pair in pairs), 2),
+        reported_mean_us=round(float(reported_ns) / 1e3, 2),
+    )
+
+
+def _soak(local_ranks: LocalRanks, layers: Layers, steps: int) -> Soak:
+    """With the exporter's thread running, as it does in a server."""
+    device, timers = local_ranks.world.device, layers.timers[0]
+
+    def memory() -> tuple[int, int]:
+        free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+        return export.resident_bytes(), -free
+
+    local_ranks.world.show(Progress(f"{steps} steps, to see whether memory grows"))
+    before = timers.read()
+    exporter = Exporter(export.describe_rank(0), timers.read)
+    exporter.start()
+    rounds, first = -(-steps // (LAYERS * RUNS_IN_A_ROW)), memory()
+    for number in range(rounds):
+        if number == rounds // 10:
+            first = memory()
+        layers.run(True, RUNS_IN_A_ROW)
+        local_ranks.meet()
+    last = memory()
+    exporter.stop(wait=True)
+    counted = int(timers.read().since(before).buckets[WHOLE_LAYER].sum())
+    return Soak(rounds * LAYERS * RUNS_IN_A_ROW, counted, last[0] - first[0], last[1] - first[1])

@@ -1,0 +1,81 @@
+"""What the export costs: a refresh, a scrape, and memory."""
+
+import os
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from http.client import HTTPConnection
+from pathlib import Path
+
+import msgspec
+import numpy as np
+
+from ep_plugin.metrics import directory, endpoints
+from ep_plugin.metrics.counters import PHASES, WORDS, Counters
+from ep_plugin.metrics.exporter import Exporter
+from ep_plugin.metrics.page import Rank
+from ep_plugin.tools.errors import RunError
+
+RANKS, MOE_LAYERS = 8, range(3, 61)  # R1 on one host
+REPEATS = 25
+
+
+class Scrape(msgspec.Struct, frozen=True):
+    ranks: int
+    series: int
+    refresh_ms: float  # of one rank, without the copy from its GPU
+    scrape_ms: float
+
+
+def describe_rank(rank: int) -> Rank:
+    return Rank(
+        labels={"model_name": "deepseek-ai/DeepSeek-R1", "engine": "0", "ep_rank": str(rank)},
+        info={"ranks": str(RANKS)},
+        phases=PHASES,
+        layers={layer: {} for layer in MOE_LAYERS},
+        peers=[peer for peer in range(RANKS) if peer != rank],
+    )
+
+
+@contextmanager
+def own_directory() -> Iterator[None]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ[directory.VARIABLE] = folder
+        yield
+
+
+def time_scrape() -> Scrape:
+    """Medians, over HTTP on loopback, with every counter in use."""
+    words, random = np.zeros(WORDS, dtype=np.int64), np.random.default_rng(0)
+    exporters = [
+        Exporter(describe_rank(rank), lambda: Counters(words.copy())) for rank in range(RANKS)
+    ]
+    words += random.integers(10**6, size=WORDS)
+    for exporter in exporters:
+        exporter.refresh()
+    port = endpoints.listen("127.0.0.1", 0)
+    if port is None:
+        raise RunError("a scrape cannot be timed, as nothing may listen on 127.0.0.1.")
+
+    def fetch() -> bytes:
+        with closing(HTTPConnection("127.0.0.1", port, timeout=30)) as connection:
+            connection.request("GET", "/metrics")
+            return connection.getresponse().read()
+
+    series = sum(not line.startswith(b"#") for line in fetch().splitlines())
+    return Scrape(RANKS, series, _median_ms(exporters[0].refresh), _median_ms(fetch))
+
+
+def resident_bytes() -> int:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def _median_ms(action: Callable[[], object]) -> float:
+    times = []
+    for _ in range(REPEATS):
+        start = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - start)
+    return round(statistics.median(times) * 1e3, 2)

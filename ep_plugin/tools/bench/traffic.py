@@ -1,0 +1,63 @@
+"""The tokens of one point, on the ranks of this process, and the check that they arrive."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from ep_plugin.tools.check.exchange import Exchange
+from ep_plugin.tools.check.report import EXPERTS, Case, first_cause
+from ep_plugin.tools.errors import RunError
+from ep_plugin.tools.ranks.local_ranks import Built, LocalRanks
+from ep_plugin.tools.workloads.payload import Payload
+from ep_plugin.tools.workloads.workload import digest
+
+PAYLOADS = 4  # the rounds take them in turn
+
+
+class Traffic:
+    def __init__(self, local_ranks: LocalRanks, tokens: int) -> None:
+        workload, device = local_ranks.setup.workload, local_ranks.world.device
+        self.local_ranks, self.tokens = local_ranks, tokens
+        own = [(workload.weights(r, tokens), workload.ids(r, tokens)) for r in local_ranks.ranks]
+        self._routes = local_ranks.gather(own)
+        self._payload = Payload(workload.model.hidden, workload.seed, device, workload.model.dtype)
+        self._owners = torch.tensor(local_ranks.owners, device=device)
+        self.digest = digest(ids for _, ids in self._routes)
+
+        numbers = torch.arange(tokens, device=device)
+        self.batches: list[list[tuple[Tensor, Tensor, Tensor]]] = []  # by rank and payload
+        for rank, (weights, ids) in zip(local_ranks.ranks, own, strict=True):
+            sources, routes = torch.full_like(numbers, rank), (weights.to(device), ids.to(device))
+            payloads = [self._payload.rows(sources, numbers, salt) for salt in range(PAYLOADS)]
+            self.batches.append([(x, *routes) for x in payloads])
+
+    def check(self, built: Built) -> list[int]:
+        """The strict check, on this point's routes. Returns the rows that each rank received."""
+        local_ranks = self.local_ranks
+        for layer, experts in enumerate(EXPERTS):
+            case = Case(self.tokens, 0, local_ranks.setup.workload.routing, experts)
+            exchange = partial(Exchange, case, routes=self._routes, owners=self._owners)
+            exchanges = [
+                exchange(rank, payload=self._payload, salt=layer, transport=transport)
+                for rank, transport in zip(local_ranks.ranks, built.transports, strict=True)
+            ]
+            self._exchange(exchanges, layer)
+            local_ranks.world.sign_of_life()
+            outcomes = local_ranks.gather([(e.verify(), e.delivered) for e in exchanges])
+            if first := first_cause(mismatch for mismatch, _ in outcomes):
+                raise RunError(f"{first} Nothing was timed with {built.connection}.")
+        return [delivered for _, delivered in outcomes]
+
+    def reserve_output(self, index: int) -> None:
+        """Leaves combine's result a cached block: an allocation may wait for a spinning kernel."""
+        torch.empty_like(self.batches[index][0][0])
+
+    def _exchange(self, exchanges: list[Exchange], layer: int) -> None:
+        """Phase by phase, so that no rank's torch kernel is loaded while another rank waits."""
+        local_ranks = self.local_ranks
+        local_ranks.meet()
+        local_ranks.each(lambda index: exchanges[index].dispatch(layer))
+        local_ranks.each(lambda index: exchanges[index].work())
+        local_ranks.each(self.reserve_output)
+        local_ranks.each(lambda index: exchanges[index].combine())

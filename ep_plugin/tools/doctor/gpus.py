@@ -1,0 +1,182 @@
+"""The GPUs, and whether the plugin's kernels run on them."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import permutations
+from pathlib import Path
+
+from ep_plugin.errors import LoadError
+from ep_plugin.tools.doctor.architectures import coverage, rebuild_for
+from ep_plugin.tools.doctor.findings import Check, Extension, Facts, Findings, Gpu, Request, size
+
+DRIVERS = {Path("/dev/kfd"): "ROCm", Path("/dev/nvidiactl"): "CUDA"}
+MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+OLDEST_SM = 70
+_FREE_MEMORY = "Run this again when the GPU has free memory."
+
+
+def devices(check: Check, request: Request, facts: Facts) -> Findings:
+    import torch
+
+    from ep_plugin.ops.device import describe
+
+    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
+        device = describe(torch.device("cuda", index))
+        memory = torch.cuda.get_device_properties(index).total_memory
+        facts.gpus.append(Gpu(index, device.names[0], device.arch, device.compute_units, memory))
+    kinds = _grouped(
+        (
+            f"{gpu.name}, {gpu.arch}, {gpu.compute_units} compute units, {size(gpu.memory_bytes)}",
+            gpu,
+        )
+        for gpu in facts.gpus
+    )
+    for kind, gpus in kinds.items():
+        if gpus[0].arch.startswith("sm_") and int(gpus[0].arch[3:]) < OLDEST_SM:
+            fix = f"Use GPUs of sm_{OLDEST_SM} or later, and hide others with {MASKS[0]}."
+            yield check.failed(f"{_named(gpus)}: {kind}, is too old for the kernels", fix)
+        else:
+            yield check.ok(f"{_named(gpus)}: {kind}")
+    if facts.gpus:
+        return
+
+    # Whether that stops serving is for vLLM to say, which may be one for the CPU.
+    if torch.version.hip or torch.version.cuda:
+        masks = [f"{name}={os.environ[name]}" for name in MASKS if name in os.environ]
+        fix = f"To use a GPU, unset or correct {' and '.join(masks)}." if masks else check.fix
+        yield check.warning("torch sees none", fix)
+    elif toolkit := next((name for node, name in DRIVERS.items() if node.exists()), None):
+        fix = f"To use the GPU, install the {toolkit} builds of torch and vLLM."
+        yield check.warning("this host has a GPU driver, but torch is built for the CPU", fix)
+    else:
+        yield check.warning("none, so only vLLM's build for the CPU could serve", check.fix)
+
+
+def extension(check: Check, request: Request, facts: Facts) -> Findings:
+    from ep_plugin.ops import wgmma
+    from ep_plugin.ops.extension import load
+
+    if not facts.gpus and not {"hip", "cuda"} & set(facts.versions):
+        yield check.ok("not needed with a torch for the CPU")
+        return
+    try:
+        module = load()
+    except LoadError as error:
+        refusal = check.refused(error.args[0])
+        yield refusal if facts.gpus else check.warning(refusal.text, refusal.fix or check.fix)
+        return
+    record = getattr(module, "ARCHITECTURES", None)
+    built = None if record is None else record.split()
+    facts.extension = Extension(module.BACKEND, built)
+    text = f"built for {module.BACKEND} {module.RUNTIME_MAJOR}: {record or 'no record of the GPUs'}"
+
+    archs = list(dict.fromkeys(gpu.arch for gpu in facts.gpus))
+    found = {arch: coverage(arch, built) for arch in archs}
+    if lacking := [arch for arch in archs if found[arch] == "none"]:
+        yield check.failed(f"{text}, and not for {', '.join(lacking)}", rebuild_for(archs))
+    elif lacking := [arch for arch in archs if found[arch] == "ptx"]:
+        text += f"; for {', '.join(lacking)} the driver must compile an older GPU's PTX"
+        yield check.warning(text, rebuild_for(archs))
+    elif "sm_90" in archs and not wgmma.is_built():
+        yield check.warning(f"{text}; {wgmma.NOT_BUILT}", wgmma.TO_BUILD)
+    else:
+        yield check.ok(text)
+
+
+def kernels(check: Check, request: Request, facts: Facts) -> Findings:
+    problems = _grouped((_try_kernels(gpu), gpu) for gpu in facts.gpus)
+    for problem, gpus in problems.items():
+        if not problem:
+            yield check.ok(f"{_named(gpus)}: the kernels load, and one ran with the right result")
+        elif _is_full(problem):
+            yield check.warning(f"{_named(gpus)}: not tried, for lack of memory", _FREE_MEMORY)
+        else:
+            fix = rebuild_for(list(dict.fromkeys(gpu.arch for gpu in facts.gpus)))
+            fix += ", with a toolkit that the driver supports."
+            yield check.failed(f"{_named(gpus)}: {problem}", fix)
+
+
+def experts(check: Check, request: Request, facts: Facts) -> Findings:
+    """Triton compiles when a model loads, and needs a toolchain on the host for that."""
+    import torch
+
+    from ep_plugin.experts import ExpertMatrix, fused_moe
+
+    def layer(device: str) -> torch.Tensor:
+        torch.manual_seed(0)
+        x, *matrices = torch.randn(4, 128), *(torch.randn(3, 2, 128, 128) / 11)
+        weights, ids = torch.rand(4, 2).topk(2)
+        gate, up, down = (ExpertMatrix(matrix.half().to(device)) for matrix in matrices)
+        y = fused_moe(x.half().to(device), gate, up, down, weights.to(device), ids.to(device))
+        return y.float().cpu()
+
+    usable = _grouped((gpu.arch, gpu) for gpu in facts.gpus if gpu.runs_kernels)
+    for arch, (gpu, *_) in usable.items():
+        try:
+            got, expected = layer(f"cuda:{gpu.index}"), layer("cpu")
+        except RuntimeError as problem:
+            if not _is_full(str(problem)):
+                raise
+            yield check.warning(f"{arch}: not tried, for lack of memory", _FREE_MEMORY)
+            continue
+        if (error := float((got - expected).norm() / expected.norm())) < 0.02:
+            yield check.ok(f"{arch}: Triton compiled a small layer, whose result is right")
+        else:
+            yield check.failed(f"{arch}: a small layer's result is off by {error:.0%}")
+
+
+def peer_access(check: Check, request: Request, facts: Facts) -> Findings:
+    import torch
+
+    pairs = list(permutations(range(len(facts.gpus)), 2))
+    if closed := [pair for pair in pairs if not torch.cuda.can_device_access_peer(*pair)]:
+        facts.no_peer = "the GPUs cannot all reach each other"
+        yield check.warning(
+            f"GPU {closed[0][0]} cannot reach GPU {closed[0][1]} ({len(closed)} of {len(pairs)} "
+            "directions are closed), so ranks on them would use collective, which is slower",
+            check.fix,
+        )
+    elif pairs:
+        yield check.ok(f"granted between all {len(facts.gpus)} GPUs; `ep-plugin check` tries it")
+    elif facts.gpus:
+        yield check.ok("not needed with one GPU")
+
+
+def _try_kernels(gpu: Gpu) -> str:
+    """What went wrong, if anything."""
+    import torch
+
+    from ep_plugin.ops import extension, fp8
+    from ep_plugin.ops.device import describe
+
+    device = torch.device("cuda", gpu.index)
+    x, encoding = torch.linspace(-3, 5, 512).view(2, 256), describe(device).fp8
+    try:
+        with torch.cuda.device(device):
+            extension.load().preload_peer_kernels()
+            codes, scales = (part.cpu() for part in fp8.quantize(x.to(device), encoding))
+    except RuntimeError as error:
+        problem = str(error).partition("\n")[0] or type(error).__name__
+        gpu.runs_kernels = None if _is_full(problem) else False
+        return problem
+    right_codes, right_scales = fp8.quantize(x, encoding)
+    same_codes = torch.equal(codes.view(torch.uint8), right_codes.view(torch.uint8))
+    gpu.runs_kernels = same_codes and torch.equal(scales, right_scales)
+    return "" if gpu.runs_kernels else "a kernel gave a wrong result"
+
+
+def _is_full(problem: str) -> bool:
+    """As a GPU is that serves already."""
+    return "out of memory" in problem
+
+
+def _grouped(items: Iterable[tuple[str, Gpu]]) -> dict[str, list[Gpu]]:
+    groups = defaultdict(list)
+    for key, gpu in items:
+        groups[key].append(gpu)
+    return groups
+
+
+def _named(gpus: list[Gpu]) -> str:
+    return f"GPU {', '.join(str(gpu.index) for gpu in gpus)}"

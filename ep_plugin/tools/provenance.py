@@ -1,0 +1,82 @@
+"""On what, and with what, a measurement is made."""
+
+import re
+import subprocess
+from datetime import UTC, datetime
+from pathlib import Path
+
+import torch
+
+from ep_plugin.ops.device import describe
+from ep_plugin.tools.ranks.local_ranks import LocalRanks
+from ep_plugin.tuning import environment
+from ep_plugin.tuning.gpus import is_nameless
+from ep_plugin.tuning.profile import Provenance
+from ep_plugin.version import installed_version, version_of
+
+_PACKAGE = Path(__file__).parents[1]
+_DRIVERS = (
+    "/sys/module/amdgpu/version",
+    "/sys/module/nvidia/version",
+    "/proc/driver/nvidia/version",
+)
+
+
+def provenance_of(local_ranks: LocalRanks, transport: str) -> Provenance:
+    device, workload = local_ranks.world.device, local_ranks.setup.workload
+    gpu, experts = describe(device), local_ranks.world.options.experts
+    return Provenance(
+        date=datetime.now(UTC).date().isoformat(),
+        gpu=gpu.names[0] if is_nameless(gpu.name) else gpu.name,
+        fabric=_fabric(local_ranks, transport),
+        nic=environment.nic() if local_ranks.world.topology.num_hosts > 1 else None,
+        driver=_driver() if device.type == "cuda" else None,
+        rocm=environment.rocm_version(),
+        cuda=torch.version.cuda,
+        mori=environment.mori_version() if transport == "mori" else None,
+        torch=str(torch.__version__),
+        triton=version_of("triton", "triton-rocm", "pytorch-triton-rocm", "pytorch-triton"),
+        ep_plugin=installed_version(),
+        commit=commit(),
+        seeds=(workload.seed,),
+        routing=workload.identity(),
+        mode=local_ranks.setup.method.mode,
+        experts=None if experts == "auto" else experts,
+    )
+
+
+def commit() -> str | None:
+    """Of the checkout that this package runs from, or else of the one that it was built from."""
+    if _output("git", "ls-files", "__init__.py"):
+        return _output("git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*")
+    recorded = _PACKAGE / "COMMIT"
+    return recorded.read_text().strip() if recorded.exists() else None
+
+
+def _fabric(local_ranks: LocalRanks, transport: str) -> str:
+    topology = local_ranks.world.topology
+    if local_ranks.setup.streams:
+        return "none: the ranks are streams of one GPU"
+    if local_ranks.shares_gpus:
+        return "none: the ranks are processes that share GPUs"
+    if transport == "local":
+        return "none: one rank"
+    library = "gloo" if not topology.on_gpus else "RCCL" if torch.version.hip else "NCCL"
+    link = {"peer": "peer-mapped memory", "mori": "RDMA"}.get(transport, library)
+    return f"{link}, {topology.num_hosts} host(s) of {topology.gpus_per_node}"
+
+
+def _driver() -> str | None:
+    for path in filter(Path.exists, map(Path, _DRIVERS)):
+        if version := re.search(r"\d+(\.\d+)+", path.read_text()):
+            return version[0]
+    versions = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
+    return versions.split()[0] if versions else None
+
+
+def _output(*command: str) -> str | None:
+    try:
+        done = subprocess.run(command, cwd=_PACKAGE, capture_output=True, check=True, timeout=10)
+    except (OSError, subprocess.SubprocessError):
+        return None
+    return done.stdout.decode().strip() or None

@@ -1,0 +1,1 @@
+"""Starts a command's ranks, and watches them."""

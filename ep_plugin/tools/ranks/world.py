@@ -1,0 +1,121 @@
+"""One rank's view of a command's ranks: its device, its groups, and its line to the supervisor."""
+
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import TypeVar, cast
+
+import torch
+import torch.distributed as dist
+from torch.distributed.rendezvous import rendezvous
+
+from ep_plugin.errors import LoadError, RankLostError
+from ep_plugin.health.timeouts import Timeouts
+from ep_plugin.options import Options
+from ep_plugin.ranks import Ranks
+from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.ranks.supervisor import Progress, SilenceLimit
+from ep_plugin.tools.ranks.torchrun import Place
+from ep_plugin.transports import Deadline
+from ep_plugin.transports.topology import Topology
+
+T = TypeVar("T")
+
+
+@dataclass
+class World:
+    ranks: Ranks
+    topology: Topology
+    device: torch.device
+    shares_gpus: bool
+    options: Options
+    tell: Callable[[Progress | SilenceLimit], None]
+    started: bool = False  # from then on the shorter deadline applies, as it does when serving
+
+    @property
+    def deadline(self) -> Deadline:
+        return Deadline(self.options.timeout_s, self.ranks.startup_timeout_s, lambda: self.started)
+
+    def show(self, progress: Progress) -> None:
+        if self.ranks.rank == 0:
+            self.tell(progress)
+
+    def sign_of_life(self) -> None:
+        option = "--timeout" if self.started else "--startup-timeout"
+        self.tell(SilenceLimit(self.deadline.seconds, option))
+
+    def share(self, value: T) -> list[T]:
+        """Every rank's value, under the deadline that applies now."""
+        self.sign_of_life()
+        if not self.started:
+            return self.ranks.share(value)
+        try:
+            return replace(self.ranks, startup_timeout_s=self.options.timeout_s).share(value)
+        except LoadError:
+            raise RankLostError(
+                f"rank {self.ranks.rank} lost a peer between two steps (--timeout "
+                f"{self.options.timeout_s:g}). If the machine is only slow, raise that option."
+            ) from None
+
+    def from_rank_0(self, action: Callable[[], T]) -> T:
+        """Rank 0 alone runs `action`. All get its result, or its complaint about the input."""
+        outcome: T | InputError | None = None
+        if self.ranks.rank == 0:
+            try:
+                outcome = action()
+            except InputError as error:
+                outcome = error
+        outcome = self.share(outcome)[0]
+        if isinstance(outcome, InputError):
+            raise outcome
+        return cast(T, outcome)
+
+
+def join(
+    place: Place,
+    device: torch.device,
+    options: Options,
+    tell: Callable[[Progress | SilenceLimit], None],
+    launch: int = 0,
+) -> World:
+    startup_s = Timeouts.for_command(options).startup_s
+    timeout = timedelta(seconds=max(startup_s, options.timeout_s))
+    try:
+        store, *_ = next(rendezvous(place.rendezvous, place.rank, place.size, timeout=timeout))
+        store.set_timeout(timeout)
+        # torchrun's store outlives a launch, and still has the addresses of its ranks.
+        store = dist.PrefixStore(f"launch-{launch}", store)  # type: ignore[attr-defined]
+        dist.init_process_group(
+            "gloo", timeout=timeout, world_size=place.size, rank=place.rank, store=store
+        )
+    except RuntimeError as error:
+        raise LoadError(
+            f"rank {place.rank} did not meet its peers ({str(error).splitlines()[0]}). Between "
+            "hosts, set GLOO_SOCKET_IFNAME to an interface on which they reach each other."
+        ) from error
+    group = dist.group.WORLD
+    assert group is not None
+    ranks = Ranks(group, group, startup_s)
+    ranks.agree({"--device": device.type})
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    topology = Topology.of(ranks, device)
+    shares_gpus = False
+    if device.type == "cuda":
+        machines = ranks.share(socket.gethostname())  # two agents of torchrun may be on one
+        shares_gpus = len(set(zip(machines, topology.gpus, strict=True))) < ranks.size
+        if shares_gpus:
+            _let_nccl_share(ranks.rank, len(set(machines)))
+        # Without a device_id, NCCL sets nothing up before its first collective.
+        ranks = replace(ranks, device_group=dist.new_group(backend="nccl", timeout=timeout))
+    return World(ranks, topology, device, shares_gpus, options, tell)
+
+
+def _let_nccl_share(rank: int, num_machines: int) -> None:
+    """NCCL refuses two ranks on one GPU, unless they seem to be on different hosts."""
+    os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket")
+    os.environ.update(NCCL_IB_DISABLE="1", NCCL_RAS_ENABLE="0")
+    if num_machines == 1:
+        os.environ["NCCL_SOCKET_IFNAME"] = "lo"

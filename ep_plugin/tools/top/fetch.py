@@ -1,0 +1,107 @@
+"""Gets the text of /metrics from the addresses that were given, and from no others."""
+
+import re
+import socket
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from threading import Thread, Timer
+from urllib.parse import urlsplit
+
+from ep_plugin.tools.errors import InputError
+
+MAX_BYTES = 64 << 20
+MAX_LINE = 8192  # of our own series; the parser takes quadratic time in a line's labels
+GIVE_THE_PORT = "Give the port of vLLM's API server, or the one in the option metrics.port."
+
+_LONG_LINE = re.compile(rb"^ep_plugin_.{%d}" % MAX_LINE, re.MULTILINE)
+
+
+class ScrapeError(Exception):
+    """Its message goes after the URL."""
+
+
+def metrics_url(given: str) -> str:
+    try:
+        parts = urlsplit(given if "://" in given else f"http://{given}")
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid or not (given.isascii() and given.isprintable()) or " " in given:
+        raise InputError(f"{given!r} is no server's address. An example: localhost:8000")
+    if parts.username is not None:
+        raise InputError("a URL cannot have a user or password. vLLM's /metrics needs none.")
+    if parts.netloc.isdecimal():
+        raise InputError(f"{given} has no host. An example: localhost:{parts.netloc}")
+    path = parts.path.rstrip("/")
+    path = parts.path if path.endswith("/metrics") else f"{path}/metrics"
+    return parts._replace(path=path, fragment="").geturl()
+
+
+def fetch_all(urls: Sequence[str], timeout_s: float) -> dict[str, str | ScrapeError]:
+    """In threads that can be left behind: no socket timeout covers a name lookup or a trickle."""
+    replies: dict[str, str | ScrapeError] = dict.fromkeys(urls, _too_slow(timeout_s))
+
+    def fetch(url: str) -> None:
+        try:
+            replies[url] = _fetch(url, timeout_s)
+        except ScrapeError as error:
+            replies[url] = error
+
+    deadline = time.monotonic() + timeout_s
+    threads = [Thread(target=fetch, args=(url,), daemon=True) for url in urls]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join(max(0, deadline - time.monotonic()))
+    return dict(replies)
+
+
+def _fetch(url: str, timeout_s: float) -> str:
+    parts = urlsplit(url)
+    connect = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+    target = f"{parts.path}?{parts.query}" if parts.query else parts.path
+    try:
+        with _for_at_most(2 * timeout_s, connect(parts.netloc, timeout=timeout_s)) as connection:
+            connection.request("GET", target, headers={"Accept": "text/plain; version=0.0.4"})
+            with connection.getresponse() as reply:
+                if reply.status != 200:
+                    raise ScrapeError(f"answers with HTTP status {reply.status}. {GIVE_THE_PORT}")
+                body = reply.read(MAX_BYTES + 1)
+                if len(body) > MAX_BYTES:
+                    raise ScrapeError(f"sends more than {MAX_BYTES >> 20} MiB. {GIVE_THE_PORT}")
+                if reply.length:
+                    raise ScrapeError("broke off its reply. Is the server stopping?")
+    except TimeoutError:
+        raise _too_slow(timeout_s) from None
+    except (OSError, UnicodeError) as error:  # the second is for a host name that cannot be one
+        cause = getattr(error, "strerror", None) or error
+        raise ScrapeError(f"cannot be reached ({cause}). Is the server up?") from None
+    except HTTPException as error:
+        raise ScrapeError(f"gave no HTTP reply ({type(error).__name__}). {GIVE_THE_PORT}") from None
+    if _LONG_LINE.search(body):
+        raise ScrapeError(f"sends a series of more than {MAX_LINE} bytes. {GIVE_THE_PORT}")
+    return body.decode(errors="replace")
+
+
+@contextmanager
+def _for_at_most(seconds: float, connection: HTTPConnection) -> Iterator[HTTPConnection]:
+    """Or an endless reply would cost a thread and a socket for each scrape that was left behind."""
+
+    def cut(sock: socket.socket) -> None:
+        with suppress(OSError):
+            sock.shutdown(socket.SHUT_RDWR)
+
+    with closing(connection):
+        connection.connect()
+        timer = Timer(seconds, cut, [connection.sock])
+        timer.start()
+        try:
+            yield connection
+        finally:
+            timer.cancel()
+
+
+def _too_slow(timeout_s: float) -> ScrapeError:
+    return ScrapeError(f"did not answer within {timeout_s:g} s. If it is busy, raise --timeout.")

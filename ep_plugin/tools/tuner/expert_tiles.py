@@ -1,0 +1,103 @@
+"""The experts' tiles as something to tune. Ranks have like shares, so rank 0 measures alone."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import TypeVar
+
+from ep_plugin.tools.bench.experts.formats import default_format
+from ep_plugin.tools.bench.stats import Samples
+from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.ranks.loading import kernels_on
+from ep_plugin.tools.ranks.local_ranks import LocalRanks
+from ep_plugin.tools.tuner.evidence import Choice, Point, Runs, Side, Study, Tried, first_with_same
+from ep_plugin.tools.tuner.protocol import run_trial
+from ep_plugin.tools.tuner.request import Request
+from ep_plugin.tools.tuner.tiles import SEARCH_STEPS, TileBench
+from ep_plugin.tools.workloads.workload import digest
+from ep_plugin.tuning import Key
+
+T = TypeVar("T")
+
+
+class ExpertTiles:
+    def __init__(self, request: Request, local_ranks: LocalRanks, wire: str) -> None:
+        self._request, self._crew, self._wire = request, local_ranks, wire
+
+    def why_not(self) -> str | None:
+        """Such as a format that this GPU lacks. That need not keep the transport from its turn."""
+
+        def make_weights() -> str | None:
+            try:
+                return self._bench.no_tiles
+            except InputError as error:
+                return f"no tiles are tuned: {error}"
+
+        world, model = self._crew.world, self._crew.setup.workload.model
+        if (kernels := kernels_on(world, model, world.options)).owner == "engine":
+            return (
+                f"no tiles are tuned, as {kernels.no_tiles}. For a server with "
+                '"experts": "plugin", give --experts plugin'
+            )
+        if world.device.type != "cuda":
+            return "experts have no tiles on a CPU"
+        if model.dtype != "bfloat16":
+            return f"tiles are tuned only for bfloat16, and this model has {model.dtype}"
+        return self._on_rank_0(make_weights)
+
+    def format(self) -> str:
+        return self._on_rank_0(lambda: self._bench.format)
+
+    def limits(self) -> set[int]:
+        return set()
+
+    def study(self, key: Key, min_tokens: int, tokens: int) -> Study | str:
+        """Or why there is none."""
+
+        def reference(count: int) -> Choice | str:
+            return self._bench.why_not(count) or Choice(tiles=self._bench.reference(count))
+
+        found, min_tokens = self._on_rank_0(
+            lambda: (reference(tokens), first_with_same(reference, min_tokens, tokens))
+        )
+        if isinstance(found, str):
+            return found
+        return Study(Point("experts", key, min_tokens, tokens, found, "table"))
+
+    def search_steps(self, point: Point) -> int:
+        return SEARCH_STEPS
+
+    def search(self, study: Study, tick: Callable[[str], None]) -> None:
+        found = self._on_rank_0(lambda: self._bench.search(study.point.tokens, tick))
+        study.searched = [Tried(Choice(tiles=tiles), us) for tiles, us in found]
+        study.candidate = study.searched[0].choice if found else study.point.reference
+
+    def trial(self, study: Study, tick: Callable[[], None]) -> Runs:
+        tokens, setup = study.point.tokens, self._crew.setup
+        study.routing_digest = digest(setup.workload.ids(r, tokens) for r in range(setup.ranks))
+
+        def open_side(side: Side) -> AbstractContextManager[Callable[[], Samples]]:
+            assert study.candidate is not None
+            run = self._bench.arm(tokens, study.candidate.tiles if side == "candidate" else None)
+            return nullcontext(lambda: [run()])
+
+        return self._on_rank_0(lambda: run_trial(open_side, study.stage, tick))
+
+    @cached_property
+    def _bench(self) -> TileBench:
+        setup = self._crew.setup
+        return TileBench(
+            setup.workload,
+            self._request.expert_format or default_format(setup.workload.model),
+            setup.ranks,
+            0,
+            self._crew.world.device,
+            self._wire == "fp8",
+            setup.method.mode == "graph",
+            setup.method.warmup,
+            setup.method.rounds,
+        )
+
+    def _on_rank_0(self, action: Callable[[], T]) -> T:
+        self._crew.world.started = False  # Triton compiles
+        return self._crew.world.from_rank_0(action)

@@ -1,0 +1,125 @@
+"""What finished evidence comes to: a verdict for each point, and a profile."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from ep_plugin.tools.tuner.evidence import Choice, Evidence, Part, Stretch, Study
+from ep_plugin.tools.tuner.gates import Trial
+from ep_plugin.tools.workloads.models import Model
+from ep_plugin.tuning.profile import (
+    FORMAT_VERSION,
+    REACH,
+    Entry,
+    ExpertEntry,
+    LaunchRange,
+    Profile,
+    TileRange,
+)
+
+
+class Judged(msgspec.Struct, frozen=True, kw_only=True):
+    part: Part
+    family: str
+    min_tokens: int
+    tokens: int
+    routing_digest: str | None
+    reference: Choice
+    reference_source: str
+    candidate: Choice | None
+    accepted: bool
+    failed_gates: tuple[str, ...]
+    gain_percent: float
+    reference_us: float
+    candidate_us: float
+    trials: list[Trial]
+
+
+def judged(study: Study) -> Judged:
+    """A verdict does not reach steps that are far smaller than those that were timed."""
+    point = study.point
+    least = point.tokens // REACH + 1 if point.tokens > REACH else 1
+    return Judged(
+        part=point.part,
+        family=point.key.family,
+        min_tokens=max(point.min_tokens, least),
+        tokens=point.tokens,
+        routing_digest=study.routing_digest,
+        reference=point.reference,
+        reference_source=point.reference_source,
+        candidate=study.candidate,
+        trials=[runs.trial() for runs in study.trials],
+        **msgspec.structs.asdict(study.verdict()),
+    )
+
+
+def profile_of(evidence: Evidence, name: str, model: Model) -> Profile:
+    entries = []
+    for key in dict.fromkeys(study.point.key for study in evidence.studies):
+        points = [judged(study) for study in evidence.studies if study.point.key == key]
+        launches = [_launch_range(point) for point in points if point.part == "transport"]
+        for stretch in evidence.overridden:
+            if stretch.family == key.family:
+                launches = _keep(stretch, launches)
+        experts = []
+        if tiles := tuple(_tile_range(point) for point in points if point.part == "experts"):
+            assert evidence.expert_format is not None
+            sizes = {"num_experts": model.num_experts, "intermediate": model.intermediate}
+            experts.append(ExpertEntry(**sizes, format=evidence.expert_format, ranges=tiles))
+        entries.append(
+            Entry(model=label_of(model), key=key, launches=tuple(launches), experts=tuple(experts))
+        )
+    return Profile(
+        format_version=FORMAT_VERSION,
+        name=name,
+        provenance=evidence.provenance,
+        entries=tuple(entries),
+    )
+
+
+def label_of(model: Model) -> str:
+    """A preset, or the last part of a folder's path."""
+    return Path(model.name).resolve().name if "/" in model.name or model.name == "." else model.name
+
+
+def _verdict(point: Judged) -> dict[str, Any]:
+    return {
+        "min_tokens": point.min_tokens,
+        "max_tokens": point.tokens,
+        "accepted": point.accepted,
+        "measured_tokens": point.tokens,
+        "reference_us": round(point.reference_us, 3),
+        "candidate_us": round(point.candidate_us, 3),
+    }
+
+
+def _tile_range(point: Judged) -> TileRange:
+    tiles = point.candidate.tiles if point.accepted and point.candidate else None
+    return TileRange(**_verdict(point), tiles=tiles)
+
+
+def _launch_range(point: Judged) -> LaunchRange:
+    bare = LaunchRange(**_verdict(point))
+    return _with(bare, point.candidate) if point.accepted and point.candidate else bare
+
+
+def _with(bare: LaunchRange, choice: Choice) -> LaunchRange:
+    return replace(bare, num_qp=choice.num_qp, dispatch=choice.dispatch, combine=choice.combine)
+
+
+def _keep(reference: Stretch, ranges: list[LaunchRange]) -> list[LaunchRange]:
+    """Writes an overridden reference into its rejected ranges, and into the gaps between them."""
+    low, high = reference.min_tokens, reference.max_tokens
+    inside = [each for each in ranges if low <= each.max_tokens <= high]
+    starts = [low, *(each.max_tokens + 1 for each in inside)]
+    ends = [*(each.min_tokens - 1 for each in inside), high]
+    gaps = [
+        LaunchRange(min_tokens=start, max_tokens=end, accepted=False)
+        for start, end in zip(starts, ends, strict=True)
+        if start <= end
+    ]
+    kept = [each if each.accepted else _with(each, reference.choice) for each in inside + gaps]
+    others = [each for each in ranges if each not in inside]
+    return sorted(others + kept, key=lambda each: each.min_tokens)

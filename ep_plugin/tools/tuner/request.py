@@ -1,0 +1,32 @@
+"""What `ep-plugin tune` or `compare` is asked."""
+
+from typing import Literal
+
+import msgspec
+
+from ep_plugin.runtime.profiles.files import digest, load_profile
+from ep_plugin.tools.bench.setup import Setup
+from ep_plugin.tools.tuner.evidence import Part
+from ep_plugin.tools.tuner.grid import Grid
+
+
+class Request(msgspec.Struct, frozen=True):
+    """`given` compares one candidate with no search: that of `profile`, or else of `grid`."""
+
+    setup: Setup
+    tokens: tuple[int, ...] | None  # None spreads them over each family's range
+    search: Literal["geometry", "qp", "grid", "given"]
+    grid: Grid | None = None
+    profile: str | None = None
+    parts: tuple[Part, ...] = ("transport",)
+    expert_format: str | None = None
+
+    def facts(self) -> dict[str, object]:
+        return self.setup.facts() | {
+            "--tokens": self.tokens and sorted(self.tokens),
+            "--search": self.search,
+            "--candidate" if self.search == "given" else "--grid": self.grid,
+            "--profile": self.profile and digest(load_profile(self.profile)),
+            "--only": self.parts,
+            "--format": self.expert_format,
+        }

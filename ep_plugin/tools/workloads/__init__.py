@@ -1,0 +1,1 @@
+"""The models, routings and tokens that the commands run."""

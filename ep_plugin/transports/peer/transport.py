@@ -1,0 +1,182 @@
+"""Our own dispatch and combine, over peer-mapped memory on one host (csrc/peer.cu)."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ep_plugin.errors import LoadError
+from ep_plugin.ops import extension, fp8, peer
+from ep_plugin.ops.library import on_device, synchronize
+from ep_plugin.ops.peer import RECEIVE, SEND
+from ep_plugin.ops.timers import UNTIMED, Span
+from ep_plugin.transports.base import Deadline, Delivery, Shape, Step, Transport
+from ep_plugin.transports.peer.arena import Arena
+from ep_plugin.transports.peer.watchdog import Watchdog, tag_of
+from ep_plugin.tuning import FAMILIES, Family, Launch, Plan, plan_for
+from ep_plugin.tuning.limits import why_no_peer
+
+_MAX_THREADS = 1024
+
+
+class PeerTransport(Transport):
+    """Made on every rank, and then linked. Ranks may be processes, or streams of one process.
+
+    `stages` splits a phase in two, SEND and later RECEIVE; a send never waits.
+    """
+
+    name = "peer"
+    blames_peers = True
+
+    def __init__(
+        self,
+        shape: Shape,
+        rank: int,
+        num_ranks: int,
+        owners: Sequence[int],
+        plans: Sequence[Plan],
+        deadline: Deadline,
+        device: torch.device,
+        ranks_per_gpu: int = 1,
+        wait_for_all: Callable[[], None] = lambda: None,
+    ) -> None:
+        super().__init__(shape)
+        sizes = (shape.topk, shape.capacity, shape.hidden, shape.dtype.itemsize)
+        if problem := why_no_peer(num_ranks, *sizes):
+            raise LoadError(f'{problem}. Set "transport": "collective".')
+        with on_device(device):
+            extension.load().preload_peer_kernels()
+            for plan in plans:
+                for bucket in plan.resolved.settings.buckets:
+                    _check_launch(bucket.dispatch, "dispatch", plan, shape, ranks_per_gpu)
+                    _check_launch(bucket.combine, "combine", plan, shape, ranks_per_gpu)
+        self.plans = tuple(plans)
+        self._num_ranks = num_ranks
+        self._wait_for_all = wait_for_all
+        self._all_arenas: list[int] = []
+        self._all_results: list[int] = []
+
+        rows, hidden = num_ranks * shape.capacity, shape.hidden
+        layout = peer.arena_layout(rows, hidden, shape.dtype.itemsize, shape.topk, bool(shape.fp8))
+        self.arenas = Arena(layout.results, device), Arena(layout.size - layout.results, device)
+        arena, results = self.arenas
+        self._inbox = arena.bytes
+        self._x = arena.view(layout.x, shape.fp8 or shape.dtype, rows, hidden)
+        self._results = results.view(0, shape.dtype, rows, hidden)
+        self._weights = arena.view(layout.weights, torch.float32, rows, shape.topk)
+        self._ids = arena.view(layout.ids, torch.int32, rows, shape.topk)
+        self._scales = (
+            arena.view(layout.scales, torch.float32, rows, shape.num_scales) if shape.fp8 else None
+        )
+
+        self._owners = torch.tensor(owners, dtype=torch.int32, device=device)
+        self._routes = torch.zeros(shape.capacity, dtype=torch.int32, device=device)
+        state = [1] + [0] * (peer.STATE_WORDS - 1)  # flags start at round zero
+        self._state = torch.tensor(state, dtype=torch.int32, device=device)
+        self._watchdog = Watchdog(rank, device, deadline)
+
+    @property
+    def buffer_bytes(self) -> int:
+        tensors = (*(a.bytes for a in self.arenas), self._owners, self._routes, self._state)
+        return sum(tensor.nbytes for tensor in tensors)
+
+    @property
+    def addresses(self) -> list[int]:
+        return [arena.address for arena in self.arenas]
+
+    def link(self, addresses: Sequence[Sequence[int]]) -> None:
+        """Takes those of each rank, as this process has mapped them."""
+        self._all_arenas, self._all_results = map(list, zip(*addresses, strict=True))
+
+    def dispatch(
+        self,
+        x: Tensor,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        step: Step,
+        span: Span = UNTIMED,
+        stages: int = SEND | RECEIVE,
+    ) -> Delivery:
+        self.check(x, topk_weights, topk_ids, step)
+        peer.peer_dispatch(
+            x, topk_weights, topk_ids, self._owners, *self._round(step, "dispatch"),
+            stages, span.counters, span.place,
+        )  # fmt: skip
+        rows = slice(self._num_ranks * step.bound)
+        return Delivery(
+            self._x[rows], self._weights[rows], self._ids[rows], self._results[rows], step, len(x),
+            None if self._scales is None else self._scales[rows],
+        )  # fmt: skip
+
+    def combine(
+        self, delivery: Delivery, span: Span = UNTIMED, stages: int = SEND | RECEIVE
+    ) -> Tensor:
+        out = self._results.new_empty((delivery.num_tokens, self.shape.hidden))
+        peer.peer_combine(
+            out, self.shape.topk, self._all_results, *self._round(delivery.step, "combine"),
+            stages, span.counters, span.place,
+        )  # fmt: skip
+        return out
+
+    def buffers(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self._x, self._weights, self._scales
+
+    def current_wait(self) -> str | None:
+        return self._watchdog.long_wait
+
+    def send_probe(self) -> None:
+        """Raises this rank's flag in every arena, without ending a round."""
+        shape, empty = self.shape, self._results.new_empty
+        weights, ids = (empty((0, shape.topk), dtype=t) for t in (torch.float32, torch.int32))
+        self.dispatch(empty((0, shape.hidden)), weights, ids, Step(0, 0), stages=SEND)
+        synchronize(self._state.device)
+
+    def receive_probes(self) -> list[int]:
+        """Once all have sent theirs: the ranks whose flag did not arrive."""
+        flags = self._inbox[: peer.FLAG_BYTES]
+        raised = flags.view(len(peer.PHASES), peer.MAX_RANKS, -1).cpu()[0].any(1)
+        flags.zero_()
+        synchronize(self._state.device)
+        return [rank for rank in range(self._num_ranks) if not raised[rank]]
+
+    def close(self) -> None:
+        synchronize(self._state.device)
+        self._watchdog.close()
+        for arena in self.arenas:
+            arena.unmap_peers()
+        self._wait_for_all()
+        for arena in self.arenas:
+            arena.close()
+
+    def _round(
+        self, step: Step, phase: str
+    ) -> tuple[Tensor, Tensor, Tensor, list[int], int, int, int, int, list[int]]:
+        plan = plan_for(self.plans, step.bound)
+        launch = getattr(plan.resolved.settings.bucket(step.bound), phase)
+        return (
+            self._routes, self._inbox, self._state, self._all_arenas, self._watchdog.address,
+            fp8.ENCODINGS.index(self.shape.fp8), tag_of(step, plan.family), step.bound,
+            [FAMILIES.index(plan.family), launch.blocks, launch.warps],
+        )  # fmt: skip
+
+
+def most_blocks(phase: str, family: Family, shape: Shape, warps: int, ranks_per_gpu: int) -> int:
+    """Waiting blocks must leave room for those that they wait for, on a GPU that ranks share."""
+    if warps > _MAX_THREADS // extension.load().wave_size():
+        return 0
+    kernel = (phase, FAMILIES.index(family), shape.dtype, bool(shape.fp8))
+    return peer.resident_blocks(*kernel, warps) // ranks_per_gpu
+
+
+def _check_launch(launch: Launch, phase: str, plan: Plan, shape: Shape, ranks_per_gpu: int) -> None:
+    given = (
+        f"geometry.{phase} has {launch.blocks} blocks of {launch.warps} warps for family "
+        f"{plan.family} (source: {plan.resolved.source})."
+    )
+    most = _MAX_THREADS // extension.load().wave_size()
+    if not launch.warps or not 1 <= launch.warps <= most:
+        raise LoadError(f"{given} On this GPU use 1 to {most} warps.")
+    most = most_blocks(phase, plan.family, shape, launch.warps, ranks_per_gpu)
+    if not launch.blocks or not 1 <= launch.blocks <= most:
+        shared = f" for each of the {ranks_per_gpu} ranks on it" if ranks_per_gpu > 1 else ""
+        raise LoadError(f"{given} This GPU holds {most} of those at once{shared}: use 1 to {most}.")

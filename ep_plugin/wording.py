@@ -1,0 +1,18 @@
+"""How a message names the settings that belong to the engine. Each adapter supplies its own."""
+
+from typing import NamedTuple
+
+
+class Wording(NamedTuple):
+    """The defaults suit a program that uses the plugin directly."""
+
+    engine: str = "the engine"
+    capacity: str = "the capacity"  # as in "lower ..."
+    bfloat16: str = "bfloat16 activations"  # as in "use ..."
+    linear_placement: str = "the default placement"
+    dispatching: str = "several ranks"  # as in "tokens are dispatched only with ..."
+    no_graphs: str = "running without graphs"  # as in "try ..."
+    turn_off: str = "do not use the plugin"
+
+
+NEUTRAL = Wording()

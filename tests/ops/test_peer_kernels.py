@@ -1,0 +1,214 @@
+"""csrc/peer.cu with many ranks in one process: all sends, and then all receives."""
+
+from contextlib import contextmanager
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support import oracle
+from support.cluster import deadline
+
+from ep_plugin.errors import LoadError
+from ep_plugin.ops import peer
+from ep_plugin.ops.library import FLOAT_TYPES
+from ep_plugin.ops.peer import RECEIVE, SEND
+from ep_plugin.transports import Shape, Step
+from ep_plugin.transports.peer.transport import PeerTransport
+from ep_plugin.tuning import FAMILIES, Bucket, Launch, Plan, Resolved, Settings
+
+BF16, OCP, FNUZ = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e4m3fnuz
+GUARD = 0xA5
+
+
+@contextmanager
+def linked(device, shape, size, owners, family="ll", launch=(3, 2), ranks_per_gpu=1):
+    geometry = Settings((Bucket(Launch(*launch), Launch(*launch)),))
+    plans = [Plan(family, shape.capacity, Resolved(geometry, "override", "a test"))]
+    made = [
+        PeerTransport(shape, rank, size, owners, plans, deadline(5), device, ranks_per_gpu)
+        for rank in range(size)
+    ]
+    for transport in made:
+        transport.link([other.addresses for other in made])
+    try:
+        yield made
+    finally:
+        for transport in made:
+            transport.close()
+
+
+def exchange(transports, owners, batches, bound):
+    """One round, in which each delivered bit and each returned one is checked."""
+    shape, step, device = transports[0].shape, Step(0, bound), batches[0][0].device
+    owner_of = torch.tensor([*owners, -1], device=device)
+    pairs = list(zip(transports, batches, strict=True))
+    for transport, batch in pairs:
+        transport.dispatch(*batch, step, stages=SEND)
+    deliveries = [transport.dispatch(*batch, step, stages=RECEIVE) for transport, batch in pairs]
+
+    wanted = []
+    for sender, (x, weights, ids) in enumerate(batches):
+        rows = slice(sender * bound, sender * bound + len(x))
+        payload, scales = oracle.fp8_parts(x, shape.fp8) if shape.fp8 else (x, None)
+        payload = payload.to(device).view(torch.uint8)
+        wanted.append(torch.zeros_like(x, dtype=torch.float32))
+        for receiver, delivery in enumerate(deliveries):
+            mine = owner_of[ids.clamp(-1, len(owners))] == receiver
+            routed = mine.any(1)
+            assert torch.equal(delivery.topk_ids[rows], torch.where(mine, ids, -1))
+            assert (delivery.topk_ids[rows.stop : (sender + 1) * bound] == -1).all()
+            assert torch.equal(delivery.topk_weights[rows][mine], weights[mine])
+            assert torch.equal(delivery.x[rows].view(torch.uint8)[routed], payload[routed])
+            if shape.fp8:
+                assert torch.equal(delivery.scales[rows][routed], scales.to(device)[routed])
+            # A factor for each receiver, so that a wrong return path cannot cancel.
+            delivery.results[sender * bound : (sender + 1) * bound] = torch.nan
+            delivery.results[rows][routed] = x[routed] * (receiver + 1)
+            wanted[sender][routed] += x[routed] * (receiver + 1)
+
+    for transport, delivery in zip(transports, deliveries, strict=True):
+        transport.combine(delivery, stages=SEND)
+    for transport, delivery, total in zip(transports, deliveries, wanted, strict=True):
+        assert torch.equal(transport.combine(delivery, stages=RECEIVE), total.to(shape.dtype))
+
+
+def batches_of(shape, counts, seed, device):
+    """Ids run from -1 to one past the last expert."""
+    batches = []
+    for rank, tokens in enumerate(counts):
+        x, weights, ids = oracle.random_batch(
+            tokens,
+            shape.hidden,
+            shape.num_experts + 2,
+            shape.topk,
+            shape.dtype,
+            seed + rank,
+            device,
+        )
+        batches.append((x, weights, ids - 1))
+    return batches
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("size", "hidden", "topk", "fp8", "launch"),
+    [
+        (1, 8, 1, None, (1, 1)),
+        (8, 7168, 8, None, (5, 2)),
+        (8, 7168, 8, OCP, (5, 2)),
+        (16, 520, 32, None, (2, 16)),
+        (5, 2880, 6, None, (80, 1)),
+        (5, 2880, 6, FNUZ, (80, 1)),
+    ],
+)
+def test_payload_metadata_and_return_path_are_exact(
+    kernel_device, family, size, hidden, topk, fp8, launch
+):
+    owners = [expert % size for expert in range(3 * size + 1)]
+    shape = Shape(hidden, topk, len(owners), 4, BF16, fp8)
+    with linked(kernel_device, shape, size, owners, family, launch) as transports:
+        for bound in (4, 2):  # the second round finds the first one's rows
+            counts = [(bound + rank) % (bound + 1) for rank in range(size)]
+            exchange(transports, owners, batches_of(shape, counts, bound, kernel_device), bound)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.data())
+def test_random_shapes_placements_and_routings(kernel_device, data):
+    draw = data.draw
+    size = draw(st.integers(2, 16))
+    owners = draw(st.lists(st.integers(0, size - 1), min_size=1, max_size=40))
+    fp8, dtype = draw(st.sampled_from([None, OCP, FNUZ])), draw(st.sampled_from(FLOAT_TYPES))
+    hidden = draw(st.integers(1, 80)) * (16 if fp8 else 16 // dtype.itemsize)
+    shape = Shape(
+        hidden, draw(st.integers(1, 12)), len(owners), draw(st.integers(1, 6)), dtype, fp8
+    )
+    family, launch = draw(st.sampled_from(FAMILIES)), draw(st.tuples(*[st.integers(1, 4)] * 2))
+    with linked(kernel_device, shape, size, owners, family, launch) as transports:
+        for seed in range(2):
+            counts = draw(st.lists(st.integers(0, shape.capacity), min_size=size, max_size=size))
+            bound = draw(st.integers(max(counts), shape.capacity))
+            exchange(transports, owners, batches_of(shape, counts, seed, kernel_device), bound)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("fp8", [None, OCP])
+@pytest.mark.parametrize("capacity", [1, 63, 64, 65])
+def test_a_full_buffer_leaves_the_bytes_around_it_alone(kernel_device, capacity, fp8, family):
+    shape, owners = Shape(144, 3, 3, capacity, BF16, fp8), [0, 1, 2]
+    rows, layout = 3 * capacity, peer.arena_layout(3 * capacity, 144, 2, 3, bool(fp8))
+    widths = {layout.ids: 12, layout.weights: 12, layout.results: 288}
+    widths |= {layout.scales: 8, layout.x: 144} if fp8 else {layout.x: 288}
+    with linked(kernel_device, shape, 3, owners, family) as transports:
+        for transport in transports:
+            arena, results = transport.arenas
+            arena.bytes[layout.ids :] = results.bytes[:] = GUARD
+        batches = batches_of(shape, [capacity] * 3, 0, kernel_device)
+        exchange(transports, owners, [(x, w, ids * 0 + 1) for x, w, ids in batches], capacity)
+        for rank, transport in enumerate(transports):
+            untouched = torch.cat([arena.bytes for arena in transport.arenas]) == GUARD
+            assert rank == 1 or untouched[layout.scales : layout.results].all()
+            for start, width in widths.items():
+                untouched[start : start + rows * width] = True
+            assert untouched[layout.ids :].all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("size", "hidden", "tokens", "family", "fp8"),
+    [
+        (16, 1024, 16384, "ht", None),
+        (16, 128, 16384, "ll", OCP),
+        (2, 7168, 160_000, "ht", None),  # past 2^31 values, and 2^32 bytes
+    ],
+)
+def test_the_largest_steps(size, hidden, tokens, family, fp8):
+    shape, owners = Shape(hidden, 8, size * 2, tokens, BF16, fp8), [*range(size)] * 2
+    with torch.device("cuda"):
+        batches = [
+            (
+                torch.randn(tokens, hidden, dtype=BF16),
+                torch.rand(tokens, 8),
+                torch.randint(size * 2, (tokens, 8), dtype=torch.int32),
+            )
+            for _ in range(size)
+        ]
+    with linked(torch.device("cuda", 0), shape, size, owners, family, (32, 16)) as transports:
+        exchange(transports, owners, batches, tokens)
+
+
+@pytest.mark.parametrize("fp8", [None, OCP])
+def test_buffers_are_little_more_than_two_copies_of_the_tokens(kernel_device, fp8):
+    shape = Shape(7168, 8, 256, 16, BF16, fp8)
+    with linked(kernel_device, shape, 8, [0] * 256) as (transport, *_):
+        assert transport.buffer_bytes <= (1.55 if fp8 else 2.02) * 8 * 16 * 7168 * 2
+
+
+def test_geometry_that_cannot_be_resident_is_refused(kernel_device):
+    def load(launch, ranks_per_gpu=1):
+        shape = Shape(8, 1, 2, 4, BF16)
+        with linked(kernel_device, shape, 2, [0, 1], "ht", launch, ranks_per_gpu):
+            pass
+
+    with pytest.raises(LoadError, match=r"geometry.dispatch .* family ht .* 1 to (16|32) warps"):
+        load((4, 33))
+    most = min(peer.resident_blocks(phase, 1, BF16, False, 8) for phase in peer.PHASES)
+    load((most, 8))
+    with pytest.raises(LoadError, match=f"holds {most} of those at once: use 1 to {most}"):
+        load((most + 1, 8))
+    with pytest.raises(LoadError, match="at once for each of the 2 ranks on it"):
+        load((most, 8), ranks_per_gpu=2)
+
+
+def test_a_launch_that_fails_raises_at_its_call_and_spoils_no_later_one(kernel_device, monkeypatch):
+    shape, owners = Shape(8, 1, 2, 4, BF16), [0, 1]
+    batches = batches_of(shape, [4, 4], 0, kernel_device)
+    monkeypatch.setattr("ep_plugin.transports.peer.transport._check_launch", lambda *_: None)
+    with (
+        linked(kernel_device, shape, 2, owners, launch=(1, 33)) as (too_wide, _),
+        pytest.raises(RuntimeError, match="launch"),
+    ):
+        too_wide.dispatch(*batches[0], Step(0, 4), stages=SEND)
+    with linked(kernel_device, shape, 2, owners) as transports:
+        exchange(transports, owners, batches, 4)

@@ -1,0 +1,99 @@
+"""Eight ranks side by side on one GPU, with no barrier but the transport's own."""
+
+import os
+import random
+
+import pytest
+import torch
+from support.processes import Processes
+
+from ep_plugin import reference
+from ep_plugin.options import Options
+from ep_plugin.tools.ranks.streams import stream_ranks
+from ep_plugin.transports import Shape, Step
+
+pytestmark = pytest.mark.gpu
+RANKS, HIDDEN, TOPK, EXPERTS = 8, 7168, 8, 256
+ROUNDS_IN_A_GRAPH, REPLAYS = 100, 1000
+
+
+def start(rank):
+    os.environ["CUDA_DEVICE_MAX_CONNECTIONS"] = "32"
+    torch.set_default_device("cuda")
+    return "started"
+
+
+class Load:
+    """One rank's tokens and delays for all the rounds of a graph, drawn anew for each replay."""
+
+    def __init__(self, counts):
+        self.x = torch.empty((sum(counts), HIDDEN), dtype=torch.bfloat16)
+        self.weights = torch.empty((sum(counts), TOPK))
+        self.ids = torch.empty((sum(counts), TOPK), dtype=torch.int32)
+        self.delays = torch.empty((len(counts), 2), dtype=torch.int32)
+        self.batches = list(zip(*(t.split(counts) for t in self.tokens), strict=True))
+        self.draw()
+
+    @property
+    def tokens(self):
+        return self.x, self.weights, self.ids
+
+    def draw(self):
+        self.x.normal_()
+        self.weights.random_(1, 8)
+        self.ids.random_(-40, EXPERTS)
+        self.delays.random_(-1500, 200).clamp_(min=0)  # one phase in eight, by up to 50 us or so
+
+
+def apply_experts(x, weights, ids):
+    """Depends on every delivered value. The sum is of small whole numbers, and so exact."""
+    return x * torch.where(ids >= 0, weights * (ids + 1), 0).sum(1, keepdim=True)
+
+
+def soak(_, fp8):
+    from support.delay import delay
+
+    draw = random.Random(0)
+    torch.manual_seed(0)
+    bounds = draw.choices([0, 1, 2, 4, 7, 16, 17, 64], k=ROUNDS_IN_A_GRAPH)
+    loads = [Load([draw.choice([b, draw.randint(0, b)]) for b in bounds]) for _ in range(RANKS)]
+    shape = Shape(HIDDEN, TOPK, EXPERTS, 64, torch.bfloat16, fp8)
+    with stream_ranks(shape, RANKS, Options(ll_max_tokens=16, timeout_s=20)) as ranks:
+        owners = torch.tensor([*ranks.owners, -1])
+
+        def run(rank):
+            transport, load, outputs = ranks.transports[rank], loads[rank], []
+            for index, (batch, bound) in enumerate(zip(load.batches, bounds, strict=True)):
+                delay(load.delays[index, 0])
+                got = transport.dispatch(*batch, Step(index, bound))
+                x = reference.dequantize_fp8(got.x, got.scales) if fp8 else got.x
+                got.results.copy_(apply_experts(x, got.topk_weights, got.topk_ids))
+                delay(load.delays[index, 1])
+                outputs.append(transport.combine(got))
+            return torch.cat(outputs)
+
+        def count_wrong(load, got):
+            x = reference.round_to_fp8(load.x, fp8) if fp8 else load.x
+            wanted = torch.zeros_like(x, dtype=torch.float32)
+            for rank in range(RANKS):
+                ids = torch.where(owners[load.ids.clamp(min=-1)] == rank, load.ids, -1)
+                wanted += apply_experts(x, load.weights, ids).bfloat16()
+            return (got != wanted.bfloat16()).sum()
+
+        delay(loads[0].delays)  # compiles it
+        outputs, replay = ranks.capture(run)
+        wrong = 0
+        for _ in range(REPLAYS):
+            for load in loads:
+                load.draw()
+            torch.cuda.synchronize()
+            replay()
+            torch.cuda.synchronize()
+            wrong += sum(map(count_wrong, loads, outputs))
+        return int(wrong), int(ranks.transports[0]._state[0]) - 1
+
+
+@pytest.mark.parametrize("fp8", [None, torch.float8_e4m3fn], ids=["bf16", "fp8"])
+def test_100000_rounds_with_random_delays_and_routes_have_no_wrong_element(fp8):
+    with Processes(1, start) as process:
+        assert process.run(soak, fp8) == [(0, 100_000)]
