@@ -5,6 +5,7 @@ from functools import partial
 
 from torch import Tensor
 
+from ep_plugin.experts.tilings import Tuned
 from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.ops.timers import Timers
 from ep_plugin.transports import Step, Transport
@@ -17,6 +18,7 @@ class RoutedLayer:
     index: int
     transport: Transport
     timers: Timers
+    tuned: tuple[Tuned, ...] = ()  # the profile's tiles, for the experts that it is called with
 
     def __call__(
         self, experts: AnyExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, bound: int

@@ -9,60 +9,65 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import msgspec
 
 from ep_plugin.errors import LoadError
-from ep_plugin.health.exits import exit_with, log_aside
+from ep_plugin.health.exits import log_aside
 from ep_plugin.health.messages import Call, LateRank, Notice, Report, Role, Setup
+from ep_plugin.health.policy import ExitPolicy, Policy
 from ep_plugin.health.sockets import connect_ranks
 from ep_plugin.health.timeouts import Timeouts
-from ep_plugin.metrics.exporter import count_timeout
-
-if TYPE_CHECKING:
-    from ep_plugin.ranks import Ranks
-    from ep_plugin.transports import Transport
+from ep_plugin.ranks import Ranks
 
 LONGEST_INTERVAL_S = 0.25
+
+
+class Watched(Protocol):
+    """A transport, as any thread may ask it."""
+
+    def phase_count(self) -> int: ...
+
+    def current_wait(self) -> str | None: ...
 
 
 class Heartbeat:
     """All ranks construct it together. Its thread touches only host memory and sockets.
 
-    That thread calls `sample` for whether the engine serves, and what it is doing. It calls
-    `on_verdict` before it ends the process.
+    That thread calls `sample` for whether the engine serves, and what it is doing. It gives the
+    first fault to `policy`, and then ends.
     """
 
     def __init__(
         self,
-        ranks: "Ranks",
+        ranks: Ranks,
         timeouts: Timeouts,
         sample: Callable[[], tuple[bool, Call | None]],
         role: Role,
-        on_verdict: Callable[[], None] = lambda: None,
+        policy: Policy | None = None,
     ) -> None:
         self.late: tuple[LateRank, ...] = ()  # for any thread
         self._rank, self._timeouts, self._role = ranks.rank, timeouts, role
-        self._sample, self._on_verdict = sample, on_verdict
+        self._sample, self._policy = sample, policy or ExitPolicy()
         self._interval_s = min(timeouts.shortest_s / 10, LONGEST_INTERVAL_S)
-        self._transports: tuple[Transport, ...] = ()
+        self._transports: tuple[Watched, ...] = ()
         self._closing = self._sampling_failed = False
-        # They stay open here too, so that the peers do not see a monitor's death as this rank's.
+        # They stay open here too, so that no rank takes a monitor's death for this rank's.
         self._incoming, self._outgoing = connect_ranks(ranks)
         # No daemon: it outlives the main thread to say goodbye, as workers run no exit handlers.
         self._thread = threading.Thread(target=self._run, name="ep-plugin-heartbeat", daemon=False)
         ranks.together(self._start, "See the lines above in that rank's log.")
 
-    def watch(self, transport: "Transport") -> None:
+    def watch(self, transport: Watched) -> None:
         """Reports its phases too. All ranks watch the same transports."""
         self._transports += (transport,)
 
-    def close(self) -> None:
-        """Tells the peers not to miss this rank, as the end of the main thread also does. If a peer
-        has just died, the process still exits with an error."""
+    def close(self, wait: bool = True) -> None:
+        """Tells the other ranks not to miss this one, as the end of the main thread also does. If
+        one of them has just died, that is still a fault."""
         self._closing = True
-        if threading.current_thread() is not self._thread:
+        if wait:
             self._thread.join()
 
     def _start(self) -> None:
@@ -81,7 +86,7 @@ class Heartbeat:
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._channel.settimeout(self._timeouts.startup_s)
         incoming, outgoing = (
-            {peer: connection.fileno() for peer, connection in connections.items()}
+            {other: connection.fileno() for other, connection in connections.items()}
             for connections in (self._incoming, self._outgoing)
         )
         with theirs:
@@ -90,6 +95,7 @@ class Heartbeat:
                 self._timeouts,
                 os.getpid(),
                 self._role,
+                self._role.may_be_killed and self._policy.ends_process,
                 theirs.fileno(),
                 incoming,
                 outgoing,
@@ -124,13 +130,13 @@ class Heartbeat:
             if not self._sampling_failed:
                 log_aside(logging.ERROR, f"rank {self._rank} cannot tell where it is: {error!r}.")
             self._sampling_failed, serving, call = True, False, None
-        count = sum(t.progress.read().count for t in self._transports if t.progress is not None)
+        count = sum(transport.phase_count() for transport in self._transports)
         phase = next(filter(None, (t.current_wait() for t in self._transports)), None)
         goodbye = self._closing or not threading.main_thread().is_alive()
         return Report(serving, call, count, phase, goodbye)
 
     def _exchange(self, report: Report) -> bool:
-        """Sends it, and takes notices until the next is due. Returns whether this rank may go."""
+        """Sends it, and takes notices until the next is due. Returns whether the watch is over."""
         self._channel.settimeout(self._interval_s)
         with suppress(TimeoutError, ConnectionError):  # the monitor's last notice may be unread
             self._channel.send(msgspec.json.encode(report), socket.MSG_NOSIGNAL)
@@ -150,10 +156,9 @@ class Heartbeat:
         self.late = notice.late
         for level, line in notice.lines:
             log_aside(level, line).join(self._interval_s / 10)  # which keeps them in order
-        if (verdict := notice.verdict) is not None:
-            last_acts = [count_timeout] * verdict.timed_out + [self._on_verdict]
-            exit_with(f"{verdict.cause} Rank {self._rank} exits.", *last_acts)
-        return notice.may_leave
+        if notice.fault is not None:
+            self._policy.handle(self._rank, notice.fault)
+        return notice.may_leave or notice.fault is not None
 
     def _replace_monitor(self, error: OSError) -> None:
         log_aside(logging.WARNING, f"rank {self._rank} starts its monitor again ({error}).")

@@ -9,7 +9,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from ep_plugin.health.messages import Beat, LateRank, Report, Verdict
+from ep_plugin.health.faults import Fault, FaultKind
+from ep_plugin.health.messages import Beat, LateRank, Report
 from ep_plugin.health.timeouts import Timeouts
 
 LATE_S = 10.0
@@ -20,7 +21,7 @@ LEAVE_S = 3.0
 
 
 @dataclass
-class _Peer:
+class _OtherRank:
     beat: Beat = field(default_factory=Beat)
     heard_at: float | None = None  # its monitor may take any time to start
     died: bool = False
@@ -31,10 +32,10 @@ class Liveness:
     """Times are seconds for which this monitor has run, so a pause of all ranks costs nothing."""
 
     def __init__(
-        self, rank: int, peers: Iterable[int], timeouts: Timeouts, ends_with_peers: bool = False
+        self, rank: int, others: Iterable[int], timeouts: Timeouts, ends_with_group: bool = False
     ) -> None:
-        self._rank, self._timeouts, self._ends_with_peers = rank, timeouts, ends_with_peers
-        self._peers = {peer: _Peer() for peer in peers}
+        self._rank, self._timeouts, self._ends_with_group = rank, timeouts, ends_with_group
+        self._others = {other: _OtherRank() for other in others}
         self._left_at: dict[int, float] = {}
         self._report = Report()
         self._stopped: str | None = None
@@ -67,15 +68,15 @@ class Liveness:
         self._orphaned = self._orphaned or (self._now, parent)
 
     def note_beat(self, rank: int, beat: Beat) -> None:
-        self._peers[rank] = _Peer(beat, self._now)
+        self._others[rank] = _OtherRank(beat, self._now)
         if beat.report.goodbye:
             self._left_at.setdefault(rank, self._now)
 
     def note_end(self, rank: int) -> None:
         """Its connection has closed. To leave without a word is to die."""
-        peer = self._peers[rank]
-        peer.died = not peer.beat.report.goodbye and peer.beat.verdict is None
-        peer.heard_at = self._now
+        other = self._others[rank]
+        other.died = not other.beat.report.goodbye and other.beat.fault is None
+        other.heard_at = self._now
 
     def beat(self) -> Beat:
         stopped = self._stopped is not None
@@ -83,61 +84,63 @@ class Liveness:
         return Beat(self._report, self._now - min(self._moved_at, self._ran_at), answers, stopped)
 
     def may_leave(self) -> bool:
-        """Once each peer has shown that it lives, or has had time to. This rank may be leaving
+        """Once each rank has shown that it lives, or has had time to. This rank may be leaving
         because one is dying, whose sockets do not all close at once."""
-        if self._leaving_at is None or self._orphaned or self._a_peer_died():
+        if self._leaving_at is None or self._orphaned or self._another_died():
             return False
         return self._now - self._leaving_at > LEAVE_S or all(
-            peer.beat.report.goodbye or (peer.heard_at or 0) > self._leaving_at
-            for peer in self._peers.values()
+            other.beat.report.goodbye or (other.heard_at or 0) > self._leaving_at
+            for other in self._others.values()
         )
 
-    def verdict(self) -> Verdict | None:
-        me, peers, limit_s = f"rank {self._rank}", self._peers, self._timeouts.silence_s
-        for rank, peer in peers.items():
-            if peer.beat.verdict is not None:
-                return peer.beat.verdict
-            if peer.died and self._silent_s(rank) > DEATH_S:
-                where = self._where() if self._has_reported_since(peer) else ""
-                return Verdict(f"{me} lost rank {rank}{where}: its process died.", False)
+    def fault(self) -> Fault | None:
+        me, others, limit_s = f"rank {self._rank}", self._others, self._timeouts.silence_s
+        for rank, other in others.items():
+            if other.beat.fault is not None:
+                return other.beat.fault
+            if other.died and self._silent_s(rank) > DEATH_S:
+                where = self._where() if self._has_reported_since(other) else ""
+                return Fault("died", (rank,), f"{me} lost rank {rank}{where}: its process died.")
 
-        # The engine also ends its cores after a peer's death, which is then the cause.
-        if self._orphaned and self._now - self._orphaned[0] > DEATH_S and not self._a_peer_died():
-            return Verdict(f"{me} is lost: {self._orphaned[1]} died.", False)
+        # The engine also ends its cores after another rank's death, which is then the cause.
+        if self._orphaned and self._now - self._orphaned[0] > DEATH_S and not self._another_died():
+            return Fault("died", (self._rank,), f"{me} is lost: {self._orphaned[1]} died.")
 
         limit = f"timeout_s = {limit_s:g} s"
         if self._now - self._ran_at > limit_s:
-            return Verdict(f"{me} is lost: {self._stopped} has been stopped for {limit}.")
-        if silent := [rank for rank in peers if self._silent_s(rank) > limit_s]:
-            return self._give_up(silent, limit, "no heartbeat")
+            cause = f"{me} is lost: {self._stopped} has been stopped for {limit}."
+            return Fault("stopped", (self._rank,), cause)
+        if silent := [rank for rank in others if self._silent_s(rank) > limit_s]:
+            return self._give_up("silent", silent, limit, "no heartbeat")
         # One that has only just left may have done its part of the step that this rank waits in.
         left = [rank for rank, at in sorted(self._left_at.items()) if self._now - at > limit_s]
         waited_s = self.beat().stalled_s * self._report.waits
-        if left and (self._ends_with_peers or waited_s > limit_s):
-            return self._give_up(left, limit, "it has shut down")
+        if left and (self._ends_with_group or waited_s > limit_s):
+            return self._give_up("left", left, limit, "it has shut down")
 
         stalled_s = max(beat.stalled_s * beat.report.busy for beat in self._beats().values())
         limit_s, limit = self._timeouts.for_stall(self._serving)
         if min(stalled_s, self._now - self._deadline_set_at) > limit_s:
             late = self._suspects()
-            return Verdict(f"the group gave up waiting ({limit}): {self._describe(late)}")
+            cause = f"the group gave up waiting ({limit}): {self._describe(late)}"
+            return Fault("stalled", tuple(late), cause)
         return None
 
     def late(self) -> tuple[LateRank, ...]:
         stalled_s = [beat.stalled_s for beat in self._beats().values()]
-        seconds = max([*stalled_s, *map(self._silent_s, self._peers)])
+        seconds = max([*stalled_s, *map(self._silent_s, self._others)])
         if seconds < self._late_s():
             return ()
         return tuple(LateRank(rank, seconds, self._place(rank)) for rank in self._suspects())
 
     def new_deaths(self, at_once: bool = False) -> list[str]:
-        """A line for each, before the verdict is due: the engine may end this rank first."""
+        """A line for each, before the fault is due: the engine may end this rank first."""
         lines = []
-        for rank, peer in self._peers.items():
-            placed = self._has_reported_since(peer)
+        for rank, other in self._others.items():
+            placed = self._has_reported_since(other)
             due = at_once or placed or self._silent_s(rank) > DEATH_S
-            if peer.died and not peer.death_logged and due:
-                peer.death_logged = True
+            if other.died and not other.death_logged and due:
+                other.death_logged = True
                 where = self._where() if placed else ""
                 lines.append(f"rank {self._rank} saw rank {rank} disappear{where}.")
         return lines
@@ -160,21 +163,23 @@ class Liveness:
 
     def _beats(self) -> dict[int, Beat]:
         """Of the ranks that have not left, this one included, in rank order."""
-        beats = {i: peer.beat for i, peer in self._peers.items() if not peer.beat.report.goodbye}
+        beats = {
+            i: other.beat for i, other in self._others.items() if not other.beat.report.goodbye
+        }
         return dict(sorted((beats | {self._rank: self.beat()}).items()))
 
     def _silent_s(self, rank: int) -> float:
-        peer = self._peers.get(rank)
-        if peer is None or peer.heard_at is None or peer.beat.report.goodbye:
+        other = self._others.get(rank)
+        if other is None or other.heard_at is None or other.beat.report.goodbye:
             return 0.0
-        return self._now - peer.heard_at
+        return self._now - other.heard_at
 
-    def _a_peer_died(self) -> bool:
-        return any(peer.died for peer in self._peers.values())
+    def _another_died(self) -> bool:
+        return any(other.died for other in self._others.values())
 
-    def _has_reported_since(self, peer: _Peer) -> bool:
-        """Whether this rank's place is the one that the peer's death has left it in."""
-        return self._reported_at > (peer.heard_at or 0)
+    def _has_reported_since(self, other: _OtherRank) -> bool:
+        """Whether this rank's place is the one that the rank's death has left it in."""
+        return self._reported_at > (other.heard_at or 0)
 
     def _late_s(self) -> float:
         limit_s, _ = self._timeouts.for_stall(self._serving)
@@ -240,11 +245,9 @@ class Liveness:
         place = report.phase or (report.call.place if report.call else None)
         return "" if place is None else f" in {place}"
 
-    def _give_up(self, ranks: list[int], limit: str, sign: str) -> Verdict:
-        return Verdict(
-            f"rank {self._rank} gave up waiting for {_listed(ranks)}{self._where()} ({limit}): "
-            f"{sign}."
-        )
+    def _give_up(self, kind: FaultKind, ranks: list[int], limit: str, sign: str) -> Fault:
+        waited = f"rank {self._rank} gave up waiting for {_listed(ranks)}{self._where()}"
+        return Fault(kind, tuple(ranks), f"{waited} ({limit}): {sign}.")
 
 
 def _progress(report: Report) -> object:

@@ -9,9 +9,9 @@ class Mesh:
     """A connection goes one way, so that closing it cannot discard the last line."""
 
     def __init__(self, incoming: Mapping[int, int], outgoing: Mapping[int, int]) -> None:
-        """Takes the file descriptors, by peer."""
+        """Takes the file descriptors, by rank."""
         self._incoming, self._outgoing = (
-            {peer: socket.socket(fileno=descriptor) for peer, descriptor in descriptors.items()}
+            {other: socket.socket(fileno=descriptor) for other, descriptor in descriptors.items()}
             for descriptors in (incoming, outgoing)
         )
         for connection in (*self._incoming.values(), *self._outgoing.values()):
@@ -20,30 +20,30 @@ class Mesh:
         self._unread = dict.fromkeys(incoming, b"")
 
     def send(self, line: bytes) -> None:
-        """To all peers. One that has long stopped reading misses it."""
-        for peer, connection in self._outgoing.items():
-            unsent = self._unsent[peer] or line + b"\n"
+        """To all other ranks. One that has long stopped reading misses it."""
+        for other, connection in self._outgoing.items():
+            unsent = self._unsent[other] or line + b"\n"
             with suppress(OSError):  # full, or closed, which receive() reports
-                self._unsent[peer] = unsent[connection.send(unsent, socket.MSG_NOSIGNAL) :]
+                self._unsent[other] = unsent[connection.send(unsent, socket.MSG_NOSIGNAL) :]
 
     def receive(self) -> list[tuple[int, bytes | None]]:
-        """(peer, line) for what has arrived. None is the end of that peer's connection."""
+        """(rank, line) for what has arrived. None is the end of that rank's connection."""
         arrived: list[tuple[int, bytes | None]] = []
-        for peer, connection in list(self._incoming.items()):
+        for other, connection in list(self._incoming.items()):
             try:
                 while data := connection.recv(2**16):
-                    *lines, self._unread[peer] = (self._unread[peer] + data).split(b"\n")
-                    arrived += [(peer, line) for line in lines]
+                    *lines, self._unread[other] = (self._unread[other] + data).split(b"\n")
+                    arrived += [(other, line) for line in lines]
             except BlockingIOError:
                 continue
             except OSError:
                 pass
-            arrived.append((peer, None))
-            del self._incoming[peer]
+            arrived.append((other, None))
+            del self._incoming[other]
         return arrived
 
     def close(self) -> None:
-        """For the peers too, though a child that the worker forked may hold the same sockets."""
+        """For the other ranks too, though a child of the worker may hold the same sockets."""
         for connection in self._outgoing.values():
             with suppress(OSError):
                 connection.shutdown(socket.SHUT_WR)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 
+from ep_plugin.health.faults import Fault
 from ep_plugin.health.timeouts import Timeouts
 
 
@@ -11,17 +12,18 @@ class Role(msgspec.Struct, frozen=True):
     """What kind of process a worker is."""
 
     engine_pid: int | None = None  # of a process that feeds it, if that is another one
-    may_be_killed: bool = True  # if it is stopped, or does not exit on a verdict
-    ends_with_peers: bool = False  # in a server no rank is of use once another has left
+    may_be_killed: bool = True  # if it is stopped, or does not exit on a fault
+    ends_with_group: bool = False  # in a server no rank is of use once another has left
 
 
 class Setup(msgspec.Struct, frozen=True):
-    """A monitor's one argument. The connections are file descriptors, by peer."""
+    """A monitor's one argument. The connections are file descriptors, by rank."""
 
     rank: int
     timeouts: Timeouts
     worker_pid: int
     role: Role
+    kills_on_fault: bool  # a worker that has not exited by itself
     channel: int
     incoming: dict[int, int]
     outgoing: dict[int, int]
@@ -55,13 +57,6 @@ class Report(msgspec.Struct, frozen=True):
         return self.phase is not None or (self.call is not None and self.call.waits)
 
 
-class Verdict(msgspec.Struct, frozen=True):
-    """Why the group must end."""
-
-    cause: str
-    timed_out: bool = True
-
-
 class Beat(msgspec.Struct, frozen=True):
     """From a monitor to the other ranks' monitors."""
 
@@ -69,7 +64,7 @@ class Beat(msgspec.Struct, frozen=True):
     stalled_s: float = 0.0
     answers: bool = True  # whether that report is fresh
     stopped: bool = False
-    verdict: Verdict | None = None
+    fault: Fault | None = None
 
 
 class LateRank(NamedTuple):
@@ -83,5 +78,5 @@ class Notice(msgspec.Struct, frozen=True):
 
     late: tuple[LateRank, ...] = ()
     lines: tuple[tuple[int, str], ...] = ()  # to log, each with its level
-    verdict: Verdict | None = None
+    fault: Fault | None = None
     may_leave: bool = False

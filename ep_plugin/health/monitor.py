@@ -16,9 +16,10 @@ from pathlib import Path
 import msgspec
 
 from ep_plugin.health.exits import LOGGING_S, log_aside
+from ep_plugin.health.faults import Fault
 from ep_plugin.health.liveness import Liveness
 from ep_plugin.health.mesh import Mesh
-from ep_plugin.health.messages import Beat, Notice, Report, Setup, Verdict
+from ep_plugin.health.messages import Beat, Notice, Report, Setup
 
 LONGEST_TICK_S = 0.25
 DEATH_POLL_S = 0.02  # so that the monitors see deaths in the order in which they happen
@@ -32,13 +33,13 @@ class Monitor:
         self._channel = socket.socket(fileno=setup.channel)
         self._channel.setblocking(False)
         self._mesh = Mesh(setup.incoming, setup.outgoing)
-        self._liveness = Liveness(setup.rank, setup.incoming, setup.timeouts, role.ends_with_peers)
+        self._liveness = Liveness(setup.rank, setup.incoming, setup.timeouts, role.ends_with_group)
         self._processes = {"its process": setup.worker_pid} if role.may_be_killed else {}
         if role.engine_pid is not None:
             self._processes["its engine core"] = role.engine_pid
 
     def run(self) -> None:
-        """Until the worker has died, left or been ended. The peers then see the mesh close."""
+        """Until the worker has died, left or been ended. The others then see the mesh close."""
         liveness, last = self._liveness, time.monotonic()
         while self._worker_lives():
             start, last = last, time.monotonic()
@@ -51,18 +52,18 @@ class Monitor:
             if not self._worker_can_log(beat):
                 while lines:
                     log_aside(*lines.pop(0))
-            verdict = liveness.verdict()
-            self._mesh.send(msgspec.json.encode(msgspec.structs.replace(beat, verdict=verdict)))
-            notice = Notice(liveness.late(), tuple(lines), verdict, liveness.may_leave())
+            fault = liveness.fault()
+            self._mesh.send(msgspec.json.encode(msgspec.structs.replace(beat, fault=fault)))
+            notice = Notice(liveness.late(), tuple(lines), fault, liveness.may_leave())
             if beat.answers:  # or else old notices would pile up
                 with suppress(OSError):
                     self._channel.send(msgspec.json.encode(notice), socket.MSG_NOSIGNAL)
-            if verdict is not None and self._setup.role.may_be_killed:
-                self._end(verdict, beat)
-            if verdict is not None or notice.may_leave:
+            if fault is not None and self._setup.kills_on_fault:
+                self._end(fault, beat)
+            if fault is not None or notice.may_leave:
                 break
             self._wait_for_death(self._tick_s)
-        self._listen()  # the engine may have ended the worker because a peer had just died
+        self._listen()  # the engine may have ended the worker because another rank had just died
         self._mesh.close()
         for line in liveness.new_deaths(at_once=True):
             log_aside(logging.WARNING, line).join(LOGGING_S)
@@ -73,20 +74,20 @@ class Monitor:
                 self._liveness.note_report(msgspec.json.decode(message, type=Report))
         if (pid := self._setup.role.engine_pid) is not None and _is_dead(pid):
             self._liveness.note_orphaned(f"its engine core (pid {pid})")
-        for peer, line in self._mesh.receive():
+        for other, line in self._mesh.receive():
             if line is None:
-                self._liveness.note_end(peer)
+                self._liveness.note_end(other)
             else:
                 with suppress(msgspec.DecodeError):  # cut by a monitor that was then replaced
-                    self._liveness.note_beat(peer, msgspec.json.decode(line, type=Beat))
+                    self._liveness.note_beat(other, msgspec.json.decode(line, type=Beat))
 
-    def _end(self, verdict: Verdict, beat: Beat) -> None:
+    def _end(self, fault: Fault, beat: Beat) -> None:
         setup, engine_pid = self._setup, self._setup.role.engine_pid
         if engine_pid is not None and _is_stopped(engine_pid):
             _kill(engine_pid)
         self._wait_for_death(EXIT_S * self._worker_can_log(beat))
         if self._worker_lives():
-            line = f"{verdict.cause} Rank {setup.rank} is killed."
+            line = f"{fault.cause} Rank {setup.rank} is killed."
             log_aside(logging.CRITICAL, line).join(LOGGING_S)
             _kill(setup.worker_pid)
 

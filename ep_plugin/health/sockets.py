@@ -3,72 +3,67 @@
 A gloo group would not do: its receives cannot be polled, and one timeout breaks all its pairs.
 """
 
-import fcntl
 import os
 import secrets
 import socket
 import struct
 from contextlib import suppress
-from ipaddress import IPv6Address
-from pathlib import Path
-from typing import TYPE_CHECKING
+
+import psutil
 
 from ep_plugin.errors import LoadError
-
-if TYPE_CHECKING:
-    from ep_plugin.ranks import Ranks
+from ep_plugin.ranks import Ranks
 
 SET_UP_S = 30.0  # all ranks have met just before, so this is no wait for a slow one
 
-Connections = dict[int, socket.socket]  # by peer
+Connections = dict[int, socket.socket]  # by rank
 
 _FIX = (
     "The heartbeat connects the ranks on any TCP port, as gloo does. Set GLOO_SOCKET_IFNAME to an "
     "interface on which all hosts reach each other."
 )
 _GREETING = struct.Struct("!16sI")  # the listener's token, and the caller's rank
-_SIOCGIFADDR = 0x8915
 
 
-def connect_ranks(ranks: "Ranks") -> tuple[Connections, Connections]:
+def connect_ranks(ranks: Ranks) -> tuple[Connections, Connections]:
     """The incoming connections and the outgoing ones. All ranks call this together."""
-    peers = set(range(ranks.size)) - {ranks.rank}
-    if not peers:
+    others = set(range(ranks.size)) - {ranks.rank}
+    if not others:
         return {}, {}
     token = secrets.token_bytes(16)
     with ranks.together(_listen, _FIX) as listener:
         listeners = ranks.share((listener.getsockname()[:2], token))
         outgoing = ranks.together(
-            lambda: {peer: _call(ranks.rank, peer, *listeners[peer]) for peer in peers}, _FIX
+            lambda: {other: _call(ranks.rank, other, *listeners[other]) for other in others}, _FIX
         )
-        return ranks.together(lambda: _answer(listener, token, peers), _FIX), outgoing
+        return ranks.together(lambda: _answer(listener, token, others), _FIX), outgoing
 
 
-def _call(rank: int, peer: int, address: tuple[str, int], token: bytes) -> socket.socket:
+def _call(rank: int, other: int, address: tuple[str, int], token: bytes) -> socket.socket:
     try:
         connection = socket.create_connection(address, SET_UP_S)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.sendall(_GREETING.pack(token, rank))
     except OSError as error:
-        raise RuntimeError(f"cannot reach rank {peer} at {address}: {error}") from error
+        raise RuntimeError(f"cannot reach rank {other} at {address}: {error}") from error
     return connection
 
 
-def _answer(listener: socket.socket, token: bytes, peers: set[int]) -> Connections:
-    """All peers have called and greeted by now, so a caller that has not is a stranger."""
+def _answer(listener: socket.socket, token: bytes, others: set[int]) -> Connections:
+    """All other ranks have called and greeted by now, so a caller that has not is a stranger."""
     listener.settimeout(SET_UP_S)
     incoming: Connections = {}
-    while awaited := peers - incoming.keys():
+    while awaited := others - incoming.keys():
         try:
             connection, _ = listener.accept()
         except OSError as error:
             raise RuntimeError(f"no call from rank {min(awaited)}: {error}") from error
         connection.settimeout(SET_UP_S / 10)
-        theirs, peer = None, -1
+        theirs, other = None, -1
         with suppress(OSError, struct.error):
-            theirs, peer = _GREETING.unpack(connection.recv(_GREETING.size))
-        if theirs == token and peer in awaited:
-            incoming[peer] = connection
+            theirs, other = _GREETING.unpack(connection.recv(_GREETING.size))
+        if theirs == token and other in awaited:
+            incoming[other] = connection
         else:
             connection.close()
     return incoming
@@ -91,11 +86,7 @@ def _listen() -> socket.socket:
 
 
 def _addresses_of(interface: str) -> list[str]:
-    addresses = []
-    with suppress(OSError), socket.socket() as probe:
-        reply = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", interface.encode()))
-        addresses.append(socket.inet_ntoa(reply[20:24]))
-    with suppress(OSError):
-        rows = map(str.split, Path("/proc/net/if_inet6").read_text().splitlines())
-        addresses += [str(IPv6Address(int(row[0], 16))) for row in rows if row[-1] == interface]
-    return addresses
+    """IPv4 first. A link-local address, which names its interface, is of no use to other hosts."""
+    found = psutil.net_if_addrs().get(interface, [])
+    families = (socket.AF_INET, socket.AF_INET6)
+    return [one.address for one in found if one.family in families and "%" not in one.address]

@@ -128,6 +128,10 @@ class Transport(ABC):
         """What a delivery's x, weights and scales are the first rows of, if they are views."""
         return None
 
+    def phase_count(self) -> int:
+        """The phases that this rank has entered plus those that it has left, if it counts them."""
+        return 0 if self.progress is None else self.progress.read().count
+
     def current_wait(self) -> str | None:
         """The phase and layer that this rank is in, at least if it has been there for long. For any
         thread."""

@@ -1,8 +1,6 @@
 """The heartbeat across processes: what must end them, and what must not."""
 
 import ctypes
-import logging
-import multiprocessing
 import os
 import re
 import signal
@@ -20,119 +18,19 @@ import torch.distributed as dist
 from support import scrapes
 from support.processes import share_the_gpu
 from support.running import is_running
+from support.watched_ranks import (
+    GIVE_UP_S,
+    PAST_THE_TIMEOUT_S,
+    STEP,
+    TIMEOUT_S,
+    hang,
+    hold_the_gil,
+)
 
 from ep_plugin.errors import LoadError, RankLostError
 from ep_plugin.health import sockets
-from ep_plugin.health.heartbeat import Heartbeat
-from ep_plugin.health.messages import Call, Role
-from ep_plugin.health.timeouts import Timeouts
+from ep_plugin.health.messages import Call
 from ep_plugin.ranks import Ranks
-from ep_plugin.transports import Shape, Step
-from ep_plugin.transports.base import NO_DEADLINE
-from ep_plugin.transports.collective import CollectiveTransport
-
-TIMEOUT_S = 3
-PAST_THE_TIMEOUT_S = TIMEOUT_S + 2
-PATIENCE_S = 120
-STEP = Step(7, 4)
-CPU = torch.device("cpu")
-
-
-class Rank:
-    """What a scenario has in each process. It plays the engine too."""
-
-    def __init__(self, index, size, folder):
-        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        self.index, self.folder = index, folder
-        os.dup2(os.open(folder / "stderr", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
-        self.log = logging.FileHandler(folder / f"log{index}")
-        self.log.setFormatter(logging.Formatter("%(levelname)s %(message)s"))
-        logging.getLogger("ep_plugin").addHandler(self.log)
-        dist.init_process_group("gloo", f"file://{folder}/store", rank=index, world_size=size)
-        self.ranks = Ranks(dist.group.WORLD, dist.group.WORLD, PATIENCE_S)
-        self.serving, self.call = True, None
-        scrapes.export_to(folder, index)
-
-    def start(self, transport=None, stall_s=PATIENCE_S, **more):
-        timeouts = Timeouts(TIMEOUT_S, stall_s, PATIENCE_S)
-        self.heartbeat = Heartbeat(self.ranks, timeouts, self.sample, Role(**more))
-        if transport is not None:
-            self.heartbeat.watch(transport)
-        time.sleep(1)  # until the monitors have heard each other
-        self.ranks.wait_for_all()
-
-    def sample(self):
-        return self.serving, self.call
-
-    def transport(self, device=CPU, group=None):
-        shape = Shape(8, 2, 4, STEP.bound, torch.float32)
-        with device:
-            self.batch = torch.ones(4, 8), torch.ones(4, 2), torch.zeros(4, 2, dtype=torch.int32)
-        return CollectiveTransport(shape, group or dist.group.WORLD, NO_DEADLINE, device)
-
-    def monitor(self):
-        return psutil.Process(self.heartbeat._monitor.pid)
-
-    def signal_self(self, number):
-        os.kill(os.getpid(), number)
-
-
-def hang():
-    threading.Event().wait()
-
-
-def hold_the_gil(seconds):
-    """As a compiler's native code may."""
-    ctypes.PyDLL(None).sleep(seconds)
-
-
-def _play(scenario, index, size, folder, arguments):
-    scenario(Rank(index, size, folder), *arguments)
-
-
-class Job:
-    def __init__(self, folder, size, scenario, arguments):
-        context = multiprocessing.get_context("forkserver")  # support.processes preloads torch
-        self.folder = folder
-        self.processes = [
-            context.Process(target=_play, args=(scenario, index, size, folder, arguments))
-            for index in range(size)
-        ]
-        for process in self.processes:
-            process.start()
-
-    def lines(self, index, level="CRITICAL"):
-        lines = (self.folder / f"log{index}").read_text().splitlines()
-        return [line for line in lines if line.startswith(level)]
-
-    def status(self, index):
-        self.processes[index].join(PATIENCE_S)
-        return self.processes[index].exitcode
-
-    def verdict(self, index):
-        assert self.status(index) == 1
-        (line,) = self.lines(index)
-        assert line.endswith(f"Rank {index} exits.")
-        return line
-
-    def assert_ends_well(self):
-        indices = range(len(self.processes))
-        assert [(self.status(i), self.lines(i)) for i in indices] == [(0, [])] * len(indices)
-
-
-@pytest.fixture
-def job(tmp_path):
-    jobs = []
-
-    def start(size, scenario, *arguments):
-        jobs.append(Job(tmp_path, size, scenario, arguments))
-        return jobs[-1]
-
-    yield start
-    for process in (process for job in jobs for process in job.processes):
-        process.kill()
-        process.join()
-    print((tmp_path / "stderr").read_text())
 
 
 def last_rank_gets(rank, number):
@@ -149,7 +47,7 @@ def test_a_stopped_peer_ends_all_the_others_and_is_killed(job, size):
     pid = ranks.processes[-1].pid
     for index in range(size - 1):
         wanted = f"rank {size - 1} is lost: its process (pid {pid}) has been stopped for timeout_s"
-        assert wanted in ranks.verdict(index)
+        assert wanted in ranks.fault(index)
     assert ranks.status(size - 1) == -signal.SIGKILL
     assert scrapes.timeouts_in(ranks.folder) == [1] * (size - 1) + [0]
 
@@ -165,7 +63,7 @@ def host_freezes(rank):
 
 def test_a_silent_host_ends_the_others(job, tmp_path):
     try:
-        line = job(2, host_freezes).verdict(0)
+        line = job(2, host_freezes).fault(0)
     finally:
         os.kill(int((tmp_path / "monitor").read_text()), signal.SIGKILL)
     assert "rank 0 gave up waiting for rank 1 (timeout_s = 3 s): no heartbeat." in line
@@ -183,7 +81,7 @@ def engine_core_gets(rank, number):
     ("number", "text"), [(signal.SIGSTOP, "stopped"), (signal.SIGKILL, "died")]
 )
 def test_so_does_a_stopped_or_dead_engine_core(job, number, text):
-    line = job(2, engine_core_gets, number).verdict(0)
+    line = job(2, engine_core_gets, number).fault(0)
     assert "rank 1 is lost: its engine core (pid " in line and text in line
 
 
@@ -202,7 +100,7 @@ def test_a_users_own_program_may_be_stopped_and_continued(job):
 def test_a_killed_peer_ends_all_the_others(job):
     ranks = job(3, last_rank_gets, signal.SIGKILL)
     for index in (0, 1):
-        assert "lost rank 2: its process died." in ranks.verdict(index)
+        assert "lost rank 2: its process died." in ranks.fault(index)
         assert f"rank {index} saw rank 2 disappear." in (ranks.folder / "stderr").read_text()
     assert scrapes.timeouts_in(ranks.folder) == [0, 0, 0]
 
@@ -219,7 +117,7 @@ def dies_slowly(rank):
 
 
 def test_so_does_one_that_takes_long_to_be_gone(job):
-    assert "rank 0 lost rank 1" in job(2, dies_slowly).verdict(0)
+    assert "rank 0 lost rank 1" in job(2, dies_slowly).fault(0)
 
 
 def ended_by_the_engine_after_a_death(rank):
@@ -257,7 +155,7 @@ def killed_in_a_step(rank):
 
 
 def test_a_rank_that_outlives_a_killed_peer_does_not_exit_as_if_all_were_well(job):
-    line = job(2, killed_in_a_step).verdict(0)
+    line = job(2, killed_in_a_step).fault(0)
     assert "rank 0 lost rank 1 in combine of layer 7: its process died." in line
 
 
@@ -276,7 +174,7 @@ def close_while_a_peer_is_dying(rank):
 
 
 def test_nor_does_one_that_learns_of_the_death_as_it_leaves(job):
-    assert "its process died." in job(2, close_while_a_peer_is_dying).verdict(0)
+    assert "its process died." in job(2, close_while_a_peer_is_dying).fault(0)
 
 
 def rank_1_misses(rank, phase, how):
@@ -295,13 +193,13 @@ def rank_1_misses(rank, phase, how):
 def test_a_phase_that_outlasts_the_stall_deadline_names_layer_and_rank(job, size, phase):
     ranks = job(size, rank_1_misses, phase, "hang")
     for index in range(size):
-        line = ranks.verdict(index)
+        line = ranks.fault(index)
         assert "(stall_timeout_s = 4 s): rank 1 is late in no step; rank 0" in line
         assert f" in {phase} of layer 7." in line
 
 
 def test_a_rank_that_has_shut_down_is_not_waited_for(job):
-    line = job(2, rank_1_misses, "combine", "close").verdict(0)
+    line = job(2, rank_1_misses, "combine", "close").fault(0)
     assert "waiting for rank 1 in combine of layer 7 (timeout_s = 3 s): it has shut down." in line
 
 
@@ -325,7 +223,7 @@ def peer_dies_while_the_gil_is_held(rank):
     if rank.index == 1:
         time.sleep(0.5)
         rank.signal_self(signal.SIGKILL)
-    hold_the_gil(10 * PATIENCE_S)
+    hold_the_gil(10 * GIVE_UP_S)
 
 
 def test_a_rank_that_cannot_exit_by_itself_is_killed(job):
@@ -345,7 +243,7 @@ def monitor_is_killed(rank):
 
 def test_a_monitor_that_is_killed_is_replaced(job):
     ranks = job(2, monitor_is_killed)
-    assert "rank 0 lost rank 1: its process died." in ranks.verdict(0)
+    assert "rank 0 lost rank 1: its process died." in ranks.fault(0)
     assert ranks.lines(1, "") == ["WARNING ep-plugin: rank 1 starts its monitor again (status -9)."]
 
 
@@ -396,7 +294,7 @@ def test_a_phase_that_does_not_end_inside_a_replayed_graph(job, tmp_path):
     ranks = job(2, rank_1_misses_a_replay)
     for index in (0, 1):
         wanted = "rank 1 is late in no step; rank 0 is in dispatch of layer 7."
-        assert wanted in ranks.verdict(index)
+        assert wanted in ranks.fault(index)
     assert not (tmp_path / "result").exists()
 
 
@@ -423,7 +321,7 @@ def engine_fails(rank):
 
 def test_an_error_in_sampling_the_engine_neither_ends_the_ranks_nor_leaves_them_unwatched(job):
     ranks = job(2, engine_fails)
-    assert "rank 0 lost rank 1: its process died." in ranks.verdict(0)
+    assert "rank 0 lost rank 1: its process died." in ranks.fault(0)
     (error,) = ranks.lines(0, "ERROR")
     assert "rank 0 cannot tell where it is: ZeroDivisionError" in error
 
@@ -455,7 +353,7 @@ def pause_within_a_step(rank):
 def test_all_ranks_may_be_paused_together(job):
     ranks = job(2, pause_within_a_step)
     first, second = (psutil.Process(process.pid) for process in ranks.processes)
-    give_up = time.monotonic() + PATIENCE_S
+    give_up = time.monotonic() + GIVE_UP_S
     while second.status() != psutil.STATUS_STOPPED:
         assert time.monotonic() < give_up
         time.sleep(0.01)
@@ -471,7 +369,7 @@ def test_all_ranks_may_be_paused_together(job):
 def in_a_subgroup(rank):
     group = dist.new_group([0, 2])
     if rank.index != 1:
-        rank.ranks = Ranks(group, group, PATIENCE_S)
+        rank.ranks = Ranks(group, group, GIVE_UP_S)
         rank.start()
         if rank.index == 2:
             time.sleep(0.5)
@@ -481,7 +379,7 @@ def in_a_subgroup(rank):
 
 def test_the_ranks_may_be_a_subgroup(job):
     ranks = job(3, in_a_subgroup)
-    assert "rank 0 lost rank 1" in ranks.verdict(0)
+    assert "rank 0 lost rank 1" in ranks.fault(0)
     assert ranks.status(1) == 0
 
 

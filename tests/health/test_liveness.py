@@ -34,7 +34,7 @@ class Group:
         self.now, self.log = 0, []
 
     def run(self, seconds):
-        """The first verdict, if there is one in that time."""
+        """The first fault, if there is one in that time."""
         for _ in range(round(seconds / TICK_S)):
             self.now += TICK_S
             for rank, liveness in enumerate(self.ranks):
@@ -46,8 +46,8 @@ class Group:
                 for other in set(self.ranks) - {liveness}:
                     other.note_beat(rank, liveness.beat())
                 self.log += [(self.now, rank, *line) for line in liveness.news()]
-                if verdict := liveness.verdict():
-                    return verdict.cause
+                if fault := liveness.fault():
+                    return fault.cause
         return None
 
     def late(self):
@@ -135,8 +135,8 @@ def test_a_stopped_or_silent_rank_ends_the_group_after_30_s(reports, how, place,
     getattr(group, how).add(1)
     assert group.run(29) is None and group.late() == [(1, place)]
     assert "The group ends after timeout_s = 30 s." in group.log[0][-1]
-    verdict = group.run(2)
-    assert cause in verdict and "timeout_s = 30 s" in verdict
+    fault = group.run(2)
+    assert cause in fault and "timeout_s = 30 s" in fault
 
 
 def test_a_rank_that_is_continued_in_time_is_forgiven():

@@ -20,9 +20,8 @@ import pytest
 from prometheus_client import CollectorRegistry, Counter, make_asgi_app
 from support.scrapes import Worker, samples, totals
 
-from ep_plugin.engines.vllm import compatibility
+from ep_plugin.engines.vllm import server_exit
 from ep_plugin.engines.vllm.export import export_metrics
-from ep_plugin.engines.vllm.stacks import name_of
 from ep_plugin.metrics import directory, endpoints, on_host
 from ep_plugin.options import Metrics
 
@@ -360,7 +359,7 @@ def test_only_who_starts_engines_listens_and_front_ends_of_one_flag_spread_out(
 ):
     monkeypatch.setenv("LOCAL_RANK", "3")
     if launcher == "supervisor":
-        monkeypatch.setattr(compatibility, "SUPERVISED_FRAME", name_of(sys._getframe()))
+        monkeypatch.setenv(server_exit._VARIABLE, "supervised")
     parallel = SimpleNamespace(
         distributed_executor_backend="external_launcher" if launcher == "torchrun" else "mp",
         data_parallel_rank=5, _api_process_count=api_server[0], _api_process_rank=api_server[1],

@@ -14,16 +14,10 @@ def register() -> None:
         return
     _registered = True
 
-    from ep_plugin.engines.vllm.core_watch import watch_engine_cores
-    from ep_plugin.engines.vllm.export import watch_ray_executors
-    from ep_plugin.engines.vllm.front_end import watch_front_end
-    from ep_plugin.engines.vllm.server_exit import watch_serve_command
+    from ep_plugin.engines.vllm import hooks
     from ep_plugin.engines.vllm.switch import Switch
     from ep_plugin.metrics import directory
 
     Switch().install()
-    watch_front_end()
-    watch_serve_command()
-    watch_engine_cores()
-    watch_ray_executors()
+    hooks.install()
     directory.reserve()

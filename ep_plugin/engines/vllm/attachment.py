@@ -1,20 +1,25 @@
 """Joins one of vLLM's layers to the worker's transport, whoever's experts it has."""
 
 import logging
+import re
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
+from vllm.config import VllmConfig
 from vllm.distributed.eplb.eplb_state import EplbState
 from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
 from ep_plugin.engines.vllm.overlap import overlap_at_every_size
 from ep_plugin.engines.vllm.padding import Padding, building_a_draft, have_padding_marked
-from ep_plugin.engines.vllm.runtime import Runtime
+from ep_plugin.engines.vllm.worker import state_of
 from ep_plugin.experts.tilings import Tuned
 from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.options import Options
+from ep_plugin.runtime.description import LayerSpec
+from ep_plugin.transports import Shape
 
 logger = logging.getLogger(__name__)
 
@@ -22,8 +27,9 @@ logger = logging.getLogger(__name__)
 class Attachment:
     _routed: RoutedLayer  # once it is open
 
-    def __init__(self, config: Any, options: Options, moe: Any) -> None:
-        self._runtime = Runtime.of(config, options)
+    def __init__(self, config: VllmConfig, options: Options, moe: FusedMoEConfig) -> None:
+        self._state = state_of(config)
+        self._runtime = self._state.runtime(options)
         self._runners = config.compilation_config.static_forward_context
         self._config, self._moe = config, moe
         self.dispatches: bool = moe.moe_parallel_config.use_all2all_kernels
@@ -32,7 +38,7 @@ class Attachment:
         # sequence parallelism. Each then dispatches a share, and vLLM's all-reduce joins them.
         self._twins: int = moe.ep_size // (moe.dp_size * moe.sp_size) if self.dispatches else 1
         self.output_is_reduced = self.dispatches and self._twins == 1
-        self._in_draft = building_a_draft()
+        self._in_draft = building_a_draft.get()
         have_padding_marked()
         # The logical expert that each physical one is loaded with.
         self.initial_experts: list[int] = EplbState.build_initial_global_physical_to_logical_map(
@@ -78,9 +84,16 @@ class Attachment:
         self, layer: Any, experts: AnyExperts, weights: str, reason: str = ""
     ) -> tuple[Tuned, ...]:
         """Once the weights are loaded. Gives the profile's tilings for these experts."""
-        self._routed, tuned = self._runtime.add_layer(
-            layer.layer_name, self._moe, experts, self.dispatches, weights, reason
+        moe, number = self._moe, re.search(r"\d+", layer.layer_name)
+        shares = moe.ep_size // moe.dp_size if self.dispatches else 1  # of an engine's batch
+        capacity = -(-moe.max_num_tokens // shares)
+        shape = Shape(
+            moe.hidden_dim, moe.experts_per_token, moe.num_experts, capacity, moe.in_dtype
         )
+        spec = LayerSpec(int(number[0]) if number else 0, shape, self.dispatches, weights, reason)
+        self._routed = self._runtime.add_layer(spec, experts)
+        if self._state.worker() is None:  # so no warm-up follows
+            self._runtime.start_metrics()
         self._padding = Padding(
             router_masks=self.router_masks_padding(layer),
             in_draft=self._in_draft,
@@ -89,11 +102,11 @@ class Attachment:
         )
         if self.dispatches:
             overlap_at_every_size(self._runners[layer.layer_name].shared_experts)
-        return tuned
+        return self._routed.tuned
 
     def run(self, experts: AnyExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         """The runner applies the shared experts and the routed scaling factor."""
-        self._runtime.health.note_layer()
+        self._runtime.activity.note_work()
         bound = len(x)
         if self.dispatches:
             # These sizes are the same on all ranks, and already divided under sequence parallelism.

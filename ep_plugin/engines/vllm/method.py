@@ -4,6 +4,8 @@ from abc import abstractmethod
 from typing import Any
 
 from torch import Tensor
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from ep_plugin.engines.vllm.attachment import Attachment
@@ -18,7 +20,9 @@ class PluginMethod(FusedMoEMethodBase):
     moe_kernel: Any
     _tuned: tuple[Tuned, ...] = ()
 
-    def __init__(self, config: Any, options: Options, moe: Any, weight_format: str) -> None:
+    def __init__(
+        self, config: VllmConfig, options: Options, moe: FusedMoEConfig, weight_format: str
+    ) -> None:
         super().__init__(moe)
         self.attachment = Attachment(config, options, moe)
         self._format = weight_format

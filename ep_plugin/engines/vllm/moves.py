@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import torch
 from vllm.distributed import get_ep_group
 
+from ep_plugin.engines.vllm import patches
+
 logger = logging.getLogger(__name__)
 
 RETRY_STEPS = 32  # far more than lie between two engines that were sent the same request
@@ -34,13 +36,16 @@ class MoveGuard:
         self._state, self._loaded = state, loaded
         self._before = Loaded(0, 0, False)  # when a rearrangement was last due
         self._reported: list[int] = []
-        self._rearrange, state.rearrange = state.rearrange, self.rearrange
-        state.model_state_cls = _checking_arrivals(state.model_state_cls, self._any_rank_has_loaded)
+        patches.EPLB_REARRANGE.wrap(self._rearrange, state)
+        checking = _checking_arrivals(state.model_state_cls, self._any_rank_has_loaded)
+        patches.EPLB_MODEL_STATE.replace(checking, state)
 
-    def rearrange(self, is_profile: bool = False, **arguments: Any) -> Any:
+    def _rearrange(
+        self, stock: Callable[..., Any], is_profile: bool = False, **arguments: Any
+    ) -> Any:
         """Puts it off until the ranks have had the same reloads, and have stopped loading."""
         if is_profile or self._ranks_are_settled():
-            return self._rearrange(is_profile, **arguments)
+            return stock(is_profile, **arguments)
         interval = self._state.expert_rearrangement_step_interval
         self._state.expert_rearrangement_step = max(interval - RETRY_STEPS, 0)
         return None

@@ -4,9 +4,9 @@ Attention does not write such a row, so it holds whatever was in memory. Compute
 experts that no token needs, and a NaN in it would be reported as a wrong answer.
 """
 
-import inspect
 import logging
-import traceback
+from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 import torch
@@ -17,16 +17,20 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.router.base_router import get_moe_padding_mask
 
+from ep_plugin.engines.vllm import patches
+
 logger = logging.getLogger(__name__)
 
-_SKIP_PADDING = "VLLM_MOE_SKIP_PADDING"
+_SKIP_PADDING = patches.SKIP_PADDING.name
+
+building_a_draft = ContextVar("building_a_draft", default=False)
 
 
 def have_padding_marked() -> None:
     """Only vLLM's model runner knows which rows are padding, and with that variable at 0 it does
     not say. The variable is for kernels that cannot take an id of -1, so it keeps that meaning."""
     if not getattr(envs, _SKIP_PADDING):
-        setattr(envs, _SKIP_PADDING, True)
+        patches.SKIP_PADDING.replace(True)
         logger.info(
             "ep-plugin: padding is left out in spite of %s=0, which only keeps ids of -1 away from "
             "vLLM's expert kernels.",
@@ -38,10 +42,16 @@ def kernels_may_skip_padding() -> bool:
     return bool(envs.environment_variables[_SKIP_PADDING]())
 
 
-def building_a_draft() -> bool:
-    """A draft's layers can have any names, but every kind of speculator builds them there."""
-    stack = traceback.walk_stack(inspect.currentframe())
-    return any(frame.f_code.co_name == "load_draft_model" for frame, _ in stack)
+def note_drafts() -> None:
+    patches.LOAD_DRAFT.wrap(_load_draft)
+
+
+def _load_draft(stock: Callable[..., None], *args: object, **kwargs: object) -> None:
+    token = building_a_draft.set(True)
+    try:
+        stock(*args, **kwargs)
+    finally:
+        building_a_draft.reset(token)
 
 
 @dataclass(frozen=True)

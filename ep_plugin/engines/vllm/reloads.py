@@ -1,35 +1,34 @@
 """Stands before a worker's calls that replace or save its weights.
 
 It refuses those that cannot be done right, before they change anything, and counts the others for
-EPLB. vLLM's own hook for that, WeightReloadValidator, is not asked about updates from a trainer.
+EPLB.
 """
 
+import threading
 from collections.abc import Callable
-from functools import partial, wraps
+from functools import partial
 from typing import Any
 
 import torch
 from vllm.distributed import get_tp_group
 from vllm.model_executor.model_loader.reload import weight_update_active
 
-from ep_plugin.engines.vllm import compatibility
+from ep_plugin.engines.vllm import compatibility, patches
 from ep_plugin.engines.vllm.moves import Loaded, MoveGuard
-from ep_plugin.engines.vllm.stacks import caller
 from ep_plugin.errors import LoadError
 
 # They write through the model's loaders. vLLM itself refuses EPLB with its other two.
 _TRANSFERS_BY_EXPERT = ("nccl", "ipc", "sparse_nccl", "nccl_m2n")
-_EXECUTOR_FRAME = "vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop"
 _WITHOUT_EPLB = "or serve without --enable-eplb"
 
 _Case = tuple[object, str, str]  # whether it applies, what is refused, and the fix
 
+_executor = threading.local()
 
-def guard_loading_worker() -> None:
-    """Guards the worker that is building a model, if there is one, once."""
-    loading = caller(compatibility.LOAD_FRAME)
-    if loading is not None and "reload_weights" not in vars(worker := loading.f_locals["self"]):
-        ReloadGuard(worker)
+
+def note_executor_loop(stock: Callable[[Any], None], process: Any) -> None:
+    _executor.is_calling = True
+    stock(process)
 
 
 class ReloadGuard:
@@ -37,44 +36,42 @@ class ReloadGuard:
         self._worker, self._config = worker, worker.vllm_config
         self._balanced = self._config.parallel_config.enable_eplb
         self._reloads, self._is_guarding = 0, False
-        self._wrap("reload_weights", self._reload_cases, counts=True)
-        for name in ("start_weight_update", "start_draft_weight_update"):
-            self._wrap(name, self._update_cases, counts=True)
-        for name in ("save_sharded_state", "save_tensorized_model"):
-            self._wrap(name, self._save_cases, counts=False)
+        patches.RELOAD.wrap(partial(self._guard, self._reload_cases, True), worker)
+        for patch in patches.UPDATES:
+            patch.wrap(partial(self._guard, self._update_cases, True), worker)
+        for patch in patches.SAVES:
+            patch.wrap(partial(self._guard, self._save_cases, False), worker)
         if self._balanced:
             state = worker.model_runner.eplb.state
             MoveGuard(state, self._loaded)
-            state.add_model = partial(self._add_model, state.add_model)
+            patches.EPLB_ADD_MODEL.wrap(self._add_model, state)
 
     def _add_model(self, stock: Callable[..., Any], model: Any, *rest: Any, **more: Any) -> Any:
-        """A worker extension may call a model's load_weights() itself, which is a reload too."""
-        load_weights = model.load_weights
-
-        @wraps(load_weights)
-        def counted(*args: Any, **kwargs: Any) -> Any:
-            self._reloads += not (self._is_guarding or self._loaded().unfinished)
-            return load_weights(*args, **kwargs)
-
-        model.load_weights = counted
+        patches.LOAD_WEIGHTS.wrap(self._count_load, model)
         return stock(model, *rest, **more)
 
-    def _wrap(self, name: str, cases: Callable[..., list[_Case]], counts: bool) -> None:
-        stock = getattr(self._worker, name)
+    def _count_load(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._reloads += not (self._is_guarding or self._loaded().unfinished)
+        return stock(*args, **kwargs)
 
-        @wraps(stock)
-        def guarded(*args: Any, **kwargs: Any) -> Any:
-            for applies, what, fix in cases(*args, **kwargs):
-                if applies:
-                    return _refuse(f"{what} is not supported, and nothing was changed. {fix}.")
-            self._reloads += counts  # also one that fails here, as it may succeed on other ranks
-            self._is_guarding = True
-            try:
-                return stock(*args, **kwargs)
-            finally:
-                self._is_guarding = False
-
-        setattr(self._worker, name, guarded)
+    def _guard(
+        self,
+        cases: Callable[..., list[_Case]],
+        counts: bool,
+        stock: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        for applies, what, fix in cases(*args, **kwargs):
+            if applies:
+                return _refuse(f"{what} is not supported, and nothing was changed. {fix}.")
+        self._reloads += counts  # also one that fails here, as it may succeed on other ranks
+        self._is_guarding = True
+        try:
+            return stock(*args, **kwargs)
+        finally:
+            self._is_guarding = False
 
     def _reload_cases(
         self,
@@ -147,7 +144,7 @@ class ReloadGuard:
     def _layers(self) -> list[Any]:
         runners = self._config.compilation_config.static_forward_context.values()
         layers = (getattr(runner, "routed_experts", None) for runner in runners)
-        return [layer for layer in layers if compatibility.is_ours(layer)]
+        return [layer for layer in layers if hasattr(layer, "writes")]
 
     def _loaded(self) -> Loaded:
         unfinished = weight_update_active() or self._worker.has_incomplete_weight_update()
@@ -157,5 +154,5 @@ class ReloadGuard:
 def _refuse(message: str) -> None:
     """vLLM's executor stops reading its workers' replies at the first error, and would take the
     unread ones for the replies to its next call. So only the worker that it reads last raises."""
-    if caller(_EXECUTOR_FRAME) is None or get_tp_group().is_last_rank:
+    if not hasattr(_executor, "is_calling") or get_tp_group().is_last_rank:
         raise LoadError(message)

@@ -14,7 +14,6 @@ from ep_plugin.engines.vllm.compatibility import GGUF_FORMAT
 from ep_plugin.engines.vllm.engine_experts import EngineLayer
 from ep_plugin.engines.vllm.expert_owner import Ours, choose_experts
 from ep_plugin.engines.vllm.method import PluginMethod
-from ep_plugin.engines.vllm.reloads import guard_loading_worker
 from ep_plugin.engines.vllm.tensors import TensorMethod
 from ep_plugin.runtime.flag import read_options
 
@@ -37,7 +36,6 @@ class RoutedExperts(stock.RoutedExperts):
         stock_method = partial(super()._get_quant_method, prefix, quant_config, moe_config)
         if options is None:  # a later engine in the same process
             return stock_method()
-        guard_loading_worker()
         support.check_layer(self, moe_config)
         support.check_placement(config, self, moe_config)
         if quant_config is not None and quant_config.get_name() == GGUF_FORMAT:

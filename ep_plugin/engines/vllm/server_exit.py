@@ -8,17 +8,17 @@ import atexit
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache, wraps
 from multiprocessing.connection import wait
 from pkgutil import resolve_name
 from typing import Any
 
-from ep_plugin.engines.vllm import compatibility
+import psutil
+
+from ep_plugin.engines.vllm import compatibility, patches
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.health.exits import exit_with
 from ep_plugin.runtime.flag import read_options
@@ -36,41 +36,35 @@ def is_in_a_server() -> bool:
     return _VARIABLE in os.environ
 
 
-def watch_serve_command() -> None:
+def is_supervised() -> bool:
+    """Whether this is one of the servers of --data-parallel-multi-port-external-lb."""
+    return os.environ.get(_VARIABLE) == "supervised"
+
+
+def serve(stock: Callable[[Any], None], args: Any) -> None:
     """Plugins load while vLLM builds its parser, which is before it looks the command up."""
-    module, name = compatibility.SERVE_COMMAND.split(":")
-    command = getattr(sys.modules.get(module), name.partition(".")[0], None)
-    if command is None:
-        return
-    stock = command.cmd
-
-    @wraps(stock)
-    def cmd(args: Any) -> None:
-        if read_options(getattr(args, "additional_config", None)) is None:
-            return stock(args)  # type: ignore[no-any-return]
-        os.environ[_VARIABLE] = "1"
+    options = read_options(getattr(args, "additional_config", None))
+    if options is None:
+        return stock(args)
+    os.environ[_VARIABLE] = "1"
+    with compatibility.blaming_vllm(options):
         watch_server_process()
-        _wrap(compatibility.SERVE_WAIT, _watch_engines)
-        _wrap(compatibility.SUPERVISOR_START, _watch_servers)
-        stock(args)  # the modes that have no event loop answer a signal with SystemExit
-        _fail()
-
-    command.cmd = staticmethod(cmd)
+        patches.SERVE_WAIT.wrap(_watch_engines)
+        patches.SUPERVISOR_START.wrap(_watch_servers)
+    stock(args)  # the modes that have no event loop answer a signal with SystemExit
+    _fail()
 
 
-@cache
 def watch_server_process() -> None:
     """For the command's process and each of its API servers."""
     if is_in_a_server():
-        _wrap(compatibility.LOOP_SIGNALS, _note_signals)
-        _wrap(f"{compatibility.ENGINE_CLIENT}.__init__", _watch_client)
+        patches.LOOP_SIGNALS.wrap(_note_signals)
+        patches.CLIENT_INIT.wrap(_watch_client)
 
 
 def kill_children_after_grace() -> None:
     """With their own children, which are listed first, as some are orphans by then. Python's
     resource tracker is none of them, and stays to clean up."""
-    import psutil  # which vLLM has
-
     doomed = []
     for child in multiprocessing.active_children():
         with suppress(psutil.Error):
@@ -81,18 +75,6 @@ def kill_children_after_grace() -> None:
         for process in doomed:
             with suppress(psutil.Error):
                 process.kill()
-
-
-def _wrap(path: str, around: Callable[..., Any]) -> None:
-    """around(stock, *its arguments) runs in its place. vLLM ends as it would if it lacks that."""
-    module, _, name = path.partition(":")
-    inner, _, name = name.rpartition(".")
-    try:
-        owner = resolve_name(f"{module}:{inner}")
-        stock = getattr(owner, name)
-    except (ImportError, AttributeError):
-        return
-    setattr(owner, name, wraps(stock)(lambda *args, **more: around(stock, *args, **more)))
 
 
 def _note_signals(stock: Callable[..., None], loop: Any, number: int, *rest: Any) -> None:
@@ -111,14 +93,13 @@ def _note_signals(stock: Callable[..., None], loop: Any, number: int, *rest: Any
 
 def _watch_client(stock: Callable[..., None], client: Any, *args: Any, **more: Any) -> None:
     stock(client, *args, **more)
-    shutdown = client.shutdown
 
-    def shut_down(*args: Any, **more: Any) -> None:
-        if client.errored:  # it would kill the ranks before they have named the cause
+    def shut_down(shutdown: Callable[..., None], *args: Any, **more: Any) -> None:
+        if client.errored:
             _fail()
         shutdown(*args, **more)
 
-    client.shutdown = shut_down
+    patches.CLIENT_SHUTDOWN.wrap(shut_down, client)
     if not resolve_name("vllm.envs").VLLM_KEEP_ALIVE_ON_ENGINE_DEATH:
         _fail_when(lambda: bool(client.errored))
 
@@ -138,6 +119,7 @@ def _watch_engines(stock: Callable[..., None], **managers: Any) -> None:
 
 
 def _watch_servers(stock: Callable[..., None], supervisor: Any) -> None:
+    os.environ[_VARIABLE] = "supervised"
     stock(supervisor)
     sentinels = [child.sentinel for child in multiprocessing.active_children()]
     _fail_when(lambda: bool(wait(sentinels, 0)))

@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 from vllm import envs
-from vllm.config import CompilationMode
+from vllm.config import CompilationMode, VllmConfig
 from vllm.config.kernel import MEGA_MOE_BACKENDS
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import routes
@@ -24,7 +25,7 @@ def refuse_any(*cases: tuple[object, str, str]) -> None:
             raise LoadError(f"{what} is not supported. {fix}, or leave the ep_plugin flag out.")
 
 
-def check_engine(config: Any) -> None:
+def check_engine(config: VllmConfig) -> None:
     parallel, device = config.parallel_config, config.device_config.device_type
     offload, backend = config.offload_config, config.kernel_config.moe_backend
     refuse_any(
@@ -80,7 +81,7 @@ def check_engine(config: Any) -> None:
         extension.load()
 
 
-def check_sequence_parallelism(config: Any) -> None:
+def check_sequence_parallelism(config: VllmConfig) -> None:
     """vLLM's DeepSeek tells by the row count whether a batch is split over the TP ranks, and so
     gives wrong tokens for a batch of one. Compiled, it keeps the branch of a larger batch.
     V4 is never compiled on CUDA, and has no such fault."""
@@ -95,7 +96,7 @@ def check_sequence_parallelism(config: Any) -> None:
     )
 
 
-def check_layer(layer: Any, moe: Any) -> None:
+def check_layer(layer: Any, moe: FusedMoEConfig) -> None:
     refuse_any(
         (
             layer.expert_map_manager.num_fused_shared_experts,
@@ -110,7 +111,7 @@ def check_layer(layer: Any, moe: Any) -> None:
     )
 
 
-def what_our_experts_lack(layer: Any, moe: Any) -> str | None:
+def what_our_experts_lack(layer: Any, moe: FusedMoEConfig) -> str | None:
     cases = (
         (moe.activation.value != "silu", f"activation {moe.activation.value}"),
         (
@@ -123,7 +124,7 @@ def what_our_experts_lack(layer: Any, moe: Any) -> str | None:
     return next((what for applies, what in cases if applies), None)
 
 
-def require_our_experts(config: Any, layer: Any, moe: Any, fix: str) -> None:
+def require_our_experts(config: VllmConfig, layer: Any, moe: FusedMoEConfig, fix: str) -> None:
     backend, lacking = config.kernel_config.moe_backend, what_our_experts_lack(layer, moe)
     ours = "with the plugin's experts"
     refuse_any(
@@ -137,13 +138,13 @@ def require_our_experts(config: Any, layer: Any, moe: Any, fix: str) -> None:
     )
 
 
-def check_gguf(config: Any, options: Options, layer: Any, moe: Any) -> None:
+def check_gguf(config: VllmConfig, options: Options, layer: Any, moe: FusedMoEConfig) -> None:
     """vllm-gguf-plugin's experts know neither an expert map nor masked ids."""
     refuse_any((options.experts == "engine", '"experts": "engine" with a GGUF', 'Use "auto"'))
     require_our_experts(config, layer, moe, "Serve a safetensors checkpoint")
 
 
-def check_quantizing_load(config: Any) -> None:
+def check_quantizing_load(config: VllmConfig) -> None:
     """A method that quantizes as it loads finishes a layer when this rank's last weight arrives,
     and the rank then waits for the others. They would wait for it in the loader's broadcast."""
     name, extra = config.load_config.load_format, config.load_config.model_loader_extra_config
@@ -157,7 +158,7 @@ def check_quantizing_load(config: Any) -> None:
     )
 
 
-def check_placement(config: Any, layer: Any, moe: Any) -> None:
+def check_placement(config: VllmConfig, layer: Any, moe: FusedMoEConfig) -> None:
     """vLLM's weight filter skips experts by the placement asked for, also where the layer has
     fallen back to another. Those that it skips wrongly stay uninitialized, with no error."""
     parallel = config.parallel_config

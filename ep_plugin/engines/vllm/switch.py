@@ -6,6 +6,7 @@ nothing with vLLM, and imports none of its MoE code.
 """
 
 import sys
+from pkgutil import resolve_name
 from typing import Any
 
 from torch import nn
@@ -14,12 +15,35 @@ from torch.utils.hooks import RemovableHandle
 
 from ep_plugin.engines.vllm import compatibility
 from ep_plugin.errors import LoadError
+from ep_plugin.options import Options
 from ep_plugin.runtime.flag import read_options
 
 _FIX = "Serve a DeepSeek V2, V3, R1 or V4 model, or leave the ep_plugin flag out."
 
 
+def register_layer(options: Options) -> type:
+    """From here on vLLM builds our RoutedExperts, which defers to its own where the flag is off."""
+    with compatibility.known_vllm(options):
+        from vllm.model_executor.custom_op import op_registry_oot
+
+        from ep_plugin.engines.vllm.padding import note_drafts
+        from ep_plugin.engines.vllm.routed_experts import RoutedExperts
+
+    holder = op_registry_oot.get("RoutedExperts")
+    if holder is None:
+        RoutedExperts.register_oot(RoutedExperts, name="RoutedExperts")
+    elif holder is not RoutedExperts:
+        raise LoadError(
+            f"{holder.__module__} has replaced vLLM's RoutedExperts already. Use one of the two "
+            "plugins: VLLM_PLUGINS chooses which ones load."
+        )
+    note_drafts()
+    return RoutedExperts
+
+
 class Switch:
+    _ours: type  # our layer, once the flag has been on
+
     def __init__(self) -> None:
         self._config: Any = None  # the last one seen
         self._on = False
@@ -37,10 +61,10 @@ class Switch:
             self._start(config)
         if not self._on:
             return
-        if compatibility.is_ours(child):
+        if isinstance(child, self._ours):
             self._took_over = True
             self._remove_backstop()
-        elif compatibility.holds_routed_experts(child):
+        elif isinstance(child, resolve_name(compatibility.ROUTED_EXPERTS)):
             raise LoadError(
                 f"this model builds its experts with {type(child).__module__}."
                 f"{type(child).__name__}, which the plugin cannot take over. {_FIX}"
@@ -54,13 +78,17 @@ class Switch:
         # A draft model follows its target with a copy of the configuration, and may be dense.
         self._took_over = self._took_over and compatibility.same_engine(config, self._config)
         if options is not None and not self._took_over:
-            compatibility.take_over(config, options)
+            with compatibility.known_vllm(options):
+                from ep_plugin.engines.vllm import support
+
+                support.check_engine(config)
+            self._ours = register_layer(options)
             self._backstop = hooks.register_module_forward_pre_hook(self._on_forward)
         self._config, self._on = config, options is not None
 
     def _on_forward(self, module: nn.Module, args: object) -> None:
         """For models with no logits processor: they are stopped in vLLM's first, profiling run."""
-        if compatibility.in_forward_pass():
+        if resolve_name("vllm.forward_context:is_forward_context_available")():
             self._require_takeover()
 
     def _require_takeover(self) -> None:

@@ -5,7 +5,8 @@ Other plugins run, and change the process, so this is for one that serves nothin
 
 import vllm
 
-from ep_plugin.engines.vllm import compatibility, register
+from ep_plugin.engines.vllm import register
+from ep_plugin.engines.vllm.switch import register_layer
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
 
@@ -34,4 +35,4 @@ def attach() -> None:
     for plugin in plugins:
         if plugin is not register:  # which only waits for an engine
             plugin()
-    compatibility.register_layer(Options(allow_untested=True))
+    register_layer(Options(allow_untested=True))

@@ -240,7 +240,7 @@ def untested_version(worker):
         assert methods(worker.build_model(worker.config(None))) == ["vllm"] * 2
 
 
-def changed_seam(worker):
+def changed_interface(worker):
     from pkgutil import resolve_name
 
     original = resolve_name(ROUTED)._get_quant_method
@@ -313,7 +313,7 @@ def gpu_without_the_extension(worker):
     "case",
     [
         untested_version,
-        changed_seam,
+        changed_interface,
         no_moe_layer,
         no_moe_layer_and_no_logits,
         subclass_escapes,

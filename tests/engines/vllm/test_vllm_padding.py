@@ -67,11 +67,19 @@ def as_draft(build):
     """Through vLLM's speculator for a draft that is a model of its own, numbered from 0."""
     from vllm.v1.worker.gpu.spec_decode.standalone_ar import speculator
 
+    from ep_plugin.engines.vllm.padding import note_drafts
+
+    kind, built = speculator.StandaloneARSpeculator, []
+    stand_in = mock.Mock(load_draft_model=lambda *_: built.append(build()) or mock.Mock())
+    note_drafts()
+    stand_in.use_acceptance_estimator = False
     with mock.patch.multiple(
-        speculator, get_model=lambda **_: build(), replace=mock.Mock(),
-        get_draft_load_config=mock.Mock(),
-    ):  # fmt: skip
-        return speculator.StandaloneARSpeculator.load_draft_model(mock.Mock(), None, set())
+        "vllm.v1.worker.gpu.spec_decode.speculator",
+        get_layers_from_vllm_config=lambda *_: {},
+        supports_multimodal_embeddings=lambda _: True,
+    ):
+        kind.load_model(stand_in, None)
+    return built[0]
 
 
 def unmarked(worker, flag):

@@ -494,7 +494,7 @@ def refused_by_an_executor(worker):
     from ep_plugin.engines.vllm import reloads
 
     served = Balanced(worker, BF16).served
-    with mock.patch.object(reloads, "caller"):  # as if under the executor's loop
+    with mock.patch.object(reloads, "_executor"):  # as if under the executor's loop
         try:
             return served.worker.reload_weights([("unknown", None)], is_checkpoint_format=False)
         except LoadError:

@@ -25,7 +25,7 @@ gpu = pytest.mark.gpu
 ON_GPU = torch.cuda.is_available()
 
 HOLD_S = int(os.environ.get("EP_PLUGIN_TEST_HOLD_S", 36))  # past timeout_s
-PATIENCE_S = 60  # after which a server that should have ended is taken to hang
+GIVE_UP_S = 60  # after which a server that should have ended is taken to hang
 PROMPT, NUM_TOKENS = [5, 17, 101, 33, 250, 8], 2 * mishap.STEPS
 # On a GPU, work that rank 1 had queued may be what is left undone.
 PHASE = r"(dispatch|combine) of layer [12]" if ON_GPU else "dispatch of layer 1"
@@ -105,10 +105,10 @@ class Replica:
 
     def ends(self, how):
         """Every process of the server goes, a stopped one too."""
-        status = self.server.process.wait(PATIENCE_S)
+        status = self.server.process.wait(GIVE_UP_S)
         seconds = self.since_struck_s()
         while left := list(filter(is_running, self.processes)):
-            assert self.since_struck_s() < seconds + PATIENCE_S, f"these are left: {left}"
+            assert self.since_struck_s() < seconds + GIVE_UP_S, f"these are left: {left}"
             time.sleep(0.1)
         self.note(
             f"{how}: status {status} after {seconds:.1f} s, and no process left after "
@@ -207,7 +207,7 @@ def test_a_signal_to_all_its_processes_is_no_failure_even_if_the_api_server_is_b
             pool.submit(server.get, "/block")
             time.sleep(1)
             os.killpg(server.process.pid, signal.SIGTERM)
-        assert server.process.wait(PATIENCE_S) == 0
+        assert server.process.wait(GIVE_UP_S) == 0
 
 
 def test_a_worker_stops_while_the_other_engine_waits_in_the_all_reduce_of_the_cores(replica):
@@ -247,7 +247,7 @@ def test_both_hosts_of_a_group_exit_with_an_error(tiny, tmp_path, launch):
         launch([*flags, "--api-server-count=1"]) as head,
     ):
         psutil.Process(int((tmp_path / "pid0").read_text())).parent().kill()
-        assert [server.process.wait(PATIENCE_S) for server in (head, headless)] == [1, 1]
+        assert [server.process.wait(GIVE_UP_S) for server in (head, headless)] == [1, 1]
     assert re.search("CRITICAL.*(rank 0 is lost|lost rank 0)", headless.log.read_text())
 
 

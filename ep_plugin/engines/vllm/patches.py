@@ -1,0 +1,156 @@
+"""Every patch of vLLM, with its reason. No other file replaces anything of vLLM's, and a load with
+the flag on checks that each target is still there.
+
+With the flag off, the first four only pass their calls on, and the others are not applied.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable
+from functools import wraps
+from pkgutil import resolve_name
+from typing import Any, NamedTuple
+
+from ep_plugin.health.activity import CallKind
+
+
+class Patch(NamedTuple):
+    target: str  # as module:qualified name
+    parameters: str | None = None  # where we depend on them
+
+    @property
+    def module(self) -> str:
+        return self.target.partition(":")[0]
+
+    @property
+    def name(self) -> str:
+        return self.target.replace(":", ".").rpartition(".")[2]
+
+    def wrap(self, around: Callable[..., Any], on: object = None) -> None:
+        """around(stock, *its arguments) runs in its place: on that object, or else in the whole
+        process, where a second call changes nothing."""
+        owner = self._owner() if on is None else on
+        stock = getattr(owner, self.name)
+        if on is None and hasattr(stock, "wrapped_by_ep_plugin"):
+            return
+        wrapper: Any = wraps(stock)(lambda *args, **kwargs: around(stock, *args, **kwargs))
+        wrapper.wrapped_by_ep_plugin = True
+        is_static = isinstance(inspect.getattr_static(owner, self.name, None), staticmethod)
+        self.replace(staticmethod(wrapper) if is_static else wrapper, owner)
+
+    def wrap_if_loaded(self, around: Callable[..., Any]) -> None:
+        """For before the flag is known, when nothing may be imported and nothing may fail."""
+        if self.module in sys.modules:
+            try:
+                self.wrap(around)
+            except AttributeError:  # which the check reports, if the flag is on
+                return
+
+    def replace(self, value: object, on: object = None) -> None:
+        setattr(self._owner() if on is None else on, self.name, value)
+
+    def _owner(self) -> object:
+        return resolve_name(f"{self.module}:{self.target.partition(':')[2].rpartition('.')[0]}")
+
+
+_WORKER = "vllm.v1.worker.gpu_worker:Worker"
+_CORE = "vllm.v1.engine.core"
+_EPLB = "vllm.distributed.eplb.eplb_state:EplbState"
+_MOE = "vllm.model_executor.layers.fused_moe"
+_LAUNCHERS = "vllm.entrypoints.launchers"
+
+# The first place that sees both the flag and the model's path. It reads a GGUF's header, and opens
+# the metrics' directory and port. vllm-gguf-plugin wraps a method that this one calls.
+CREATE_CONFIG = Patch("vllm.engine.arg_utils:EngineArgs.create_engine_config")
+# By itself the command takes up to 10 s to find a dead engine, and then mostly exits with 0.
+SERVE_COMMAND = Patch("vllm.entrypoints.cli.serve:ServeSubcommand.cmd")
+# The one call that every engine core makes after plugins have loaded and before it starts workers.
+# Its process is also the one that is connected to Ray, and so relays the workers' metrics.
+EXECUTOR_INIT = Patch("vllm.v1.executor.abstract:Executor.__init__")
+# The first call that gives us the worker, whatever its class.
+WORKER_INIT = Patch("vllm.v1.worker.worker_base:WorkerWrapperBase.init_device", "self")
+
+# vLLM's own ways to add to /metrics, endpoint plugins and --middleware, each need a second flag.
+MIDDLEWARE = Patch(f"{_LAUNCHERS}.app:init_entrypoints_middleware")
+# These four tell a requested stop from a lost engine, in each mode of `vllm serve`.
+LOOP_SIGNALS = Patch("uvloop:Loop.add_signal_handler")
+CLIENT_INIT = Patch("vllm.v1.engine.async_llm:AsyncLLM.__init__")
+SERVE_WAIT = Patch("vllm.entrypoints.cli.serve:wait_for_completion_or_failure")
+SUPERVISOR_START = Patch(f"{_LAUNCHERS}.dp_supervisor:DPSupervisor._start_children")
+# After an error it would kill the ranks before they have logged the cause.
+CLIENT_SHUTDOWN = Patch("vllm.v1.engine.async_llm:AsyncLLM.shutdown")
+
+# The first calls that give us an engine core. A core that waits for the other cores does not see
+# that its workers have died, so a thread of ours watches it from here on.
+CORE_LOOPS = [Patch(f"{_CORE}:{kind}EngineCoreProc.run_busy_loop") for kind in ("", "DP")]
+# An executor reads its workers' replies up to the first error, so only one of them may refuse.
+WORKER_LOOP = Patch("vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop", "self")
+
+
+def _calls(owner: str, kind: CallKind, *names: str) -> dict[Patch, CallKind]:
+    return {Patch(f"{owner}.{name}"): kind for name in names}
+
+
+# vLLM does not say what a worker is doing, and no Python of ours runs in a replayed graph. So these
+# calls report to activity.py. A worker's are wrapped on the object, as subclasses override them.
+WORKER_CALLS = {
+    **_calls(_WORKER, "step", "execute_model", "execute_dummy_batch"),
+    **_calls(_WORKER, "step", "sample_tokens", "take_draft_token_ids"),
+    **_calls(_WORKER, "start-up", "determine_available_memory", "initialize_from_config"),
+    **_calls(_WORKER, "start-up", "compile_or_warm_up_model", "extend_kv_cache"),
+    **_calls(_WORKER, "untimed", "load_model", "profile", "save_sharded_state", "reload_weights"),
+    **_calls(_WORKER, "untimed", "update_weights", "finish_weight_update"),
+}
+CALLS_IN_A_WORKER = {
+    **_calls("vllm.v1.worker.gpu.async_utils:AsyncOutput", "wait", "get_output"),
+    **_calls("vllm.profiler.wrapper:WorkerProfiler", "untimed", "_call_start", "_call_stop"),
+    **_calls(_EPLB, "untimed", "rearrange"),
+}
+CORE_CALLS = {
+    **_calls(f"{_CORE}:EngineCoreProc", "step", "_process_engine_step"),
+    **_calls(f"{_CORE}:DPEngineCoreProc", "step", "_has_global_unfinished_reqs"),
+    **_calls(f"{_CORE}:EngineCore", "untimed", "shutdown"),
+}
+# Counting starts when this returns. A thread that polled for that would lose the first steps.
+WARM_UP = Patch(f"{_WORKER}.compile_or_warm_up_model")
+# A rank says goodbye as this begins, because vLLM may kill its process before it ends.
+WORKER_SHUTDOWN = Patch(f"{_WORKER}.shutdown")
+
+# These refuse a reload or a save that cannot be right, and count the others for EPLB. vLLM's own
+# hook, WeightReloadValidator, is not asked about updates from a trainer.
+RELOAD = Patch(
+    f"{_WORKER}.reload_weights", "self weights_iterator weights_path is_checkpoint_format"
+)
+UPDATES = [Patch(f"{_WORKER}.start_{kind}weight_update", "self") for kind in ("", "draft_")]
+SAVES = [Patch(f"{_WORKER}.save_{kind}") for kind in ("sharded_state", "tensorized_model")]
+# A worker extension can call a model's load_weights() itself, which is a reload too.
+EPLB_ADD_MODEL = Patch(f"{_EPLB}.add_model", "self model model_config model_name")
+LOAD_WEIGHTS = Patch(":load_weights")  # of any model, so there is no class to check
+# A move of experts that overlaps a reload would bring the old weights back.
+EPLB_REARRANGE = Patch(f"{_EPLB}.rearrange", "self is_profile rank_mapping use_last_expert_load")
+EPLB_MODEL_STATE = Patch(f"{_EPLB}.model_state_cls")
+
+# A draft's layers can have any names, and its padding is not marked, so we note when one is built.
+LOAD_DRAFT = Patch("vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.load_model")
+# With this variable at 0, the model runner does not say which rows are padding.
+SKIP_PADDING = Patch("vllm.envs:VLLM_MOE_SKIP_PADDING")
+# So that the shared experts run beside dispatch and combine at every batch size.
+SHARED_EXPERTS_ORDER = Patch(
+    f"{_MOE}.runner.shared_experts:SharedExperts._determine_shared_experts_order",
+    "self hidden_states",
+)
+# vLLM's own expert kernel exists only once this has run, and our transport then goes around it.
+PROCESS_WEIGHTS = Patch(
+    f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase.process_weights_after_loading", "self layer"
+)
+# vLLM would warm DeepGEMM up for all ranks' tokens in one call, and keep that workspace.
+DEEP_GEMM_WARM = Patch(
+    "vllm.model_executor.warmup.deep_gemm_warmup:GROUPED_FP8_GEMM_NT_CONTIGUOUS_WARMUP_CACHE"
+)
+
+
+def every_patch() -> list[Patch]:
+    groups = (value if isinstance(value, list | dict) else [value] for value in globals().values())
+    return [
+        patch for group in groups for patch in group if isinstance(patch, Patch) and patch.module
+    ]

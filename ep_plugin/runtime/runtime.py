@@ -1,0 +1,162 @@
+"""What the layers of one rank share: transports, launch settings, the heartbeat and the metrics."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from ep_plugin.experts.engine import EngineExperts
+from ep_plugin.experts.tilings import Tuned
+from ep_plugin.experts.traits import AnyExperts, traits
+from ep_plugin.health.heartbeat import Heartbeat
+from ep_plugin.health.messages import Call
+from ep_plugin.layer import RoutedLayer
+from ep_plugin.ops import extension, wgmma
+from ep_plugin.ops.device import describe
+from ep_plugin.options import Options
+from ep_plugin.ranks import Ranks
+from ep_plugin.runtime.connect import Connection, connect
+from ep_plugin.runtime.description import EngineSpec, LayerSpec
+from ep_plugin.runtime.profiles.files import profile_path
+from ep_plugin.runtime.profiles.selection import select_profile
+from ep_plugin.runtime.self_check import self_check
+from ep_plugin.runtime.telemetry import Telemetry
+from ep_plugin.runtime.tuned_tiles import as_tuned, expert_key, prove_tiles, why_tiles_go_unused
+from ep_plugin.transports.base import NO_DEADLINE
+from ep_plugin.tuning.profile_use import ProfileUse, choose
+
+_SET_UP = "the plugin's set-up"  # in which a rank compiles, checks itself and meets the others
+
+logger = logging.getLogger(__name__)
+
+
+class Runtime:
+    """All ranks make theirs together, before they read any weight, and then make the same calls in
+    the same order."""
+
+    def __init__(self, engine: EngineSpec, options: Options) -> None:
+        self.activity = engine.activity
+        self._engine, self._options = engine, options
+        self._connections: dict[object, Connection] = {}
+        self._checked: dict[object, tuple[Tuned, ...]] = {}
+        self._announced: set[object] = set()
+        self._profile_checked = self._stopped = False
+        with self.activity.during(_SET_UP, "start-up"):
+            self._heartbeat = Heartbeat(
+                engine.ranks, engine.timeouts, self._sample, engine.role, engine.policy
+            )
+        self._telemetry = Telemetry(engine, options.metrics_settings, lambda: self._heartbeat.late)
+
+    def check_profile(self, dispatches: bool) -> None:
+        """An engine calls this as it builds a layer, so that a bad file costs no weight loading."""
+        if not self._profile_checked:
+            with self.activity.during(_SET_UP, "start-up"):
+                select_profile(self._options, self._ranks(dispatches))
+            self._profile_checked = True
+
+    def add_layer(self, layer: LayerSpec, experts: AnyExperts) -> RoutedLayer:
+        """Connects the layer, compiles its kernels and checks it, unless a like one came before.
+        An engine calls this before it sizes its KV cache, since the buffers are made here."""
+        with self.activity.during(_SET_UP, "start-up"):
+            connection = self._connect(layer, experts)
+            variant = (connection.transport, traits(experts))
+            uses: tuple[ProfileUse, ...] = ()
+            if variant not in self._checked:
+                uses = self._use_profile(connection, experts)
+                self._checked[variant] = self._prove(layer, experts, connection, uses)
+            timers = self._telemetry.add_layer(layer.index, experts, connection, uses)
+        return RoutedLayer(layer.index, connection.transport, timers, self._checked[variant])
+
+    def start_metrics(self) -> None:
+        """Counting starts here, so an engine calls it when its warm-up has ended."""
+        self._telemetry.start()
+
+    def stop(self, wait: bool = True) -> None:
+        """Tells the other ranks not to miss this one, and ends the metrics."""
+        self._stopped = True
+        self._heartbeat.close(wait)
+        self._telemetry.stop()
+
+    def _sample(self) -> tuple[bool, Call | None]:
+        if self._stopped:
+            return False, None
+        serving = self._engine.is_ready() and not self.activity.is_slow()
+        return serving, self.activity.current_call() or self._engine.feeder_call()
+
+    def _ranks(self, dispatches: bool) -> Ranks | None:
+        return self._engine.ranks if dispatches else None
+
+    def _connect(self, layer: LayerSpec, experts: AnyExperts) -> Connection:
+        engine, ranks, held = self._engine, self._ranks(layer.dispatches), experts.held()
+        fp8_experts = self._options.wire == "auto" and experts.input_encoding is not None
+        key = (layer.shape, tuple(held), fp8_experts)
+        is_new = (key, layer.weights) not in self._announced
+        if is_new and ranks is not None:
+            ranks.agree({**engine.facts, "weights": layer.weights})
+        if key not in self._connections:
+            self._connections[key] = connection = connect(
+                self._options, layer.shape, traits(experts).device, ranks, held, NO_DEADLINE,
+                fp8_experts, invariant=engine.batch_invariant,
+            )  # fmt: skip
+            self._heartbeat.watch(connection.transport)
+        if is_new and engine.ranks.rank == 0:
+            self._announce(layer, experts, self._connections[key])
+        self._announced.add((key, layer.weights))
+        return self._connections[key]
+
+    def _use_profile(self, connection: Connection, experts: AnyExperts) -> tuple[ProfileUse, ...]:
+        """Also says in the log what became of the profile."""
+        profile, plans = connection.profile, connection.transport.plans
+        layer = expert_key(experts), why_tiles_go_unused(experts, connection.transport.shape.dtype)
+        uses = choose(self._options, connection.tiers, plans, profile, *layer)
+        for use in uses:
+            if use not in self._announced and profile is not None and self._engine.ranks.rank == 0:
+                logger.log(logging.WARNING if use.differing else logging.INFO, "ep-plugin: %s", use)
+            self._announced.add(use)
+        return uses
+
+    def _prove(
+        self,
+        layer: LayerSpec,
+        experts: AnyExperts,
+        connection: Connection,
+        uses: Sequence[ProfileUse],
+    ) -> tuple[Tuned, ...]:
+        """Compiles the experts' kernels and checks the layer. Gives the tilings that passed."""
+        engine, transport, ranks = self._engine, connection.transport, self._ranks(layer.dispatches)
+        shape, buffers, size = transport.shape, transport.buffers(), ranks.size if ranks else 1
+        replay, index = engine.replays_graphs, layer.index
+        if isinstance(experts, EngineExperts):
+            experts.compile(shape.dtype, size, shape.capacity, buffers, shape.fp8)
+            self_check(index, experts, transport, ranks, replay, engine.batch_invariant)
+            return ()
+        experts.compile(shape.dtype, shape.topk, shape.capacity * size, buffers)
+        self_check(index, experts, transport, ranks, replay)
+        spans = [span for use in uses for span in use.tiles]
+        if self._options.profile is not None:
+            file = profile_path(self._options.profile)
+            prove_tiles(index, experts, spans, transport, ranks, file)
+        return tuple(as_tuned(span, size) for span in spans)
+
+    def _announce(self, layer: LayerSpec, experts: AnyExperts, connection: Connection) -> None:
+        known = traits(experts)
+        kernels = extension.load().BACKEND if known.device.type == "cuda" else "reference"
+        logger.info(
+            "ep-plugin: %s experts=%s (%s, %d of %d on each rank%s) kernels=%s (%s) "
+            "capacity=%d metrics=%s",
+            connection,
+            "engine" if isinstance(experts, EngineExperts) else "plugin",
+            layer.weights,
+            known.num_local,
+            layer.shape.num_experts,
+            layer.reason and f"; {layer.reason}",
+            kernels,
+            describe(known.device).arch,
+            layer.shape.capacity,
+            "on" if self._options.metrics_settings.enabled else "off",
+        )
+        on_hopper = describe(known.device).sm == 90
+        if on_hopper and known.format in wgmma.FORMATS and not wgmma.is_built():
+            logger.warning("ep-plugin: %s. %s", wgmma.NOT_BUILT, wgmma.TO_BUILD)
+        if torch.version.hip:
+            logger.warning("ep-plugin: this release has never run on an AMD GPU; check its output.")

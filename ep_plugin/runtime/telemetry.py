@@ -1,0 +1,117 @@
+"""One rank's metrics: its counters, what it learns of itself at load, and their export."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from ep_plugin.experts.traits import AnyExperts, traits
+from ep_plugin.health.messages import LateRank
+from ep_plugin.metrics.counters import Counters, layer_row
+from ep_plugin.metrics.exporter import Exporter
+from ep_plugin.metrics.page import Rank
+from ep_plugin.ops.library import synchronize
+from ep_plugin.ops.timers import Timers
+from ep_plugin.options import Metrics
+from ep_plugin.runtime.connect import Connection
+from ep_plugin.runtime.description import EngineSpec
+from ep_plugin.transports import Transport
+from ep_plugin.tuning.profile_use import ProfileUse
+from ep_plugin.version import installed_version
+
+
+class Telemetry:
+    _timers: Timers  # made with the first layer
+
+    def __init__(
+        self, engine: EngineSpec, metrics: Metrics, late_ranks: Callable[[], Sequence[LateRank]]
+    ) -> None:
+        self._engine, self._metrics, self._late_ranks = engine, metrics, late_ranks
+        self._layers: dict[int, dict[int, int]] = {}
+        self._transports: list[Transport] = []
+        self._uses: list[ProfileUse] = []
+        self._profile = ""
+        self._device_work = 0
+        self._exporter: Exporter | None = None
+
+    def add_layer(
+        self, index: int, experts: AnyExperts, connection: Connection, uses: Sequence[ProfileUse]
+    ) -> Timers:
+        if not self._layers:
+            # No layer has more local experts than the whole model has. A draft model might.
+            self._per_expert = experts.num_global * self._metrics.per_expert
+            self._device = traits(experts).device
+            self._timers = Timers(self._device, self._metrics.enabled, self._per_expert)
+        places = range(experts.num_global)
+        held = enumerate(places if experts.expert_map is None else experts.expert_map.tolist())
+        self._layers[layer_row(index)] = {at: e for e, at in held if 0 <= at < self._per_expert}
+        if connection.transport not in self._transports:
+            self._transports.append(connection.transport)
+        self._uses += uses
+        self._profile = connection.profile.name if connection.profile else ""
+        if self._exporter is not None:
+            self._exporter.rank = self._describe()
+        return self._timers
+
+    def start(self) -> None:
+        if self._exporter is None and self._metrics.enabled and self._layers:
+            synchronize(self._device)  # warm-up's last kernels may still be running
+            step = self._engine.activity.current_step
+            self._exporter = Exporter(
+                self._describe(), self._read, step, late_ranks=self._late_ranks
+            )
+            self._exporter.start()
+
+    def stop(self) -> None:
+        if self._exporter is not None:
+            self._exporter.stop()
+
+    def _read(self) -> Counters:
+        """While the counters move, a host that waits for its GPU gets on too."""
+        counters, before = self._timers.read(), self._device_work
+        self._device_work = sum(counters.moments.tolist()) + int(counters.ended)
+        if self._device_work != before:
+            self._engine.activity.note_work()
+        return counters
+
+    def _describe(self) -> Rank:
+        engine, transports = self._engine, self._transports
+        rank, size = engine.ranks.rank, engine.ranks.size
+        info = {
+            "version": installed_version(),
+            "ranks": str(size),
+            "transport": _each_once(transport.name for transport in transports),
+            "wire": _each_once(t.shape.wire for t in transports if "dispatch" in t.timed_phases),
+            "profile": self._profile,
+            "source": _each_once(use.source for use in self._uses),
+        }
+        statuses = {tuple(_status(self._profile, use).items()): None for use in self._uses}
+        blames = any(transport.blames_peers for transport in transports)
+        return Rank(
+            labels={
+                "model_name": engine.model_name,
+                "engine": str(engine.index),
+                "ep_rank": str(rank),
+            },
+            info=info,
+            phases=transports[0].timed_phases,
+            layers=dict(sorted(self._layers.items())),
+            peers=[other for other in range(size) if blames and other != rank],
+            profile_statuses=[dict(status) for status in statuses],
+            buffer_bytes=sum(transport.buffer_bytes for transport in transports),
+            per_layer=self._metrics.per_layer,
+            per_expert=self._metrics.per_expert,
+        )
+
+
+def _each_once(words: Iterable[str]) -> str:
+    return ",".join(dict.fromkeys(words))
+
+
+def _status(profile: str, use: ProfileUse) -> dict[str, str]:
+    return {
+        "family": use.key.family,
+        "capacity": str(use.key.capacity),
+        "profile": profile,
+        "outcome": use.outcome,
+        "source": use.source,
+        "differing": ",".join(use.differing),
+        "capacities": ",".join(map(str, use.capacities)),
+    }
