@@ -52,7 +52,7 @@ groups:
         labels:
           severity: critical
         annotations:
-          summary: A rank of {{ $labels.ep_group }} gave up waiting for a peer, and exits.
+          summary: A rank of {{ $labels.ep_group }} gave up waiting for another rank, and exits.
           runbook: docs/runbook.md#epplugintimedout
 
   # increase() misses what was counted before a server's first scrape, hence each second clause.

@@ -2,7 +2,7 @@
 # Needs Prometheus 2.42 or later. docs/operating.md explains it.
 
 global:
-  # A stall ends the server after 30 s. With longer intervals its alert may come too late.
+  # A stopped rank ends the server after 30 s. With longer intervals its alert may come too late.
   scrape_interval: 5s
   evaluation_interval: 5s
 
