@@ -1,6 +1,7 @@
 """The Markdown pages: their links resolve, and they describe the options that the code has."""
 
 import re
+import sys
 from functools import cache
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -8,7 +9,7 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 import pytest
 from markdown_it import MarkdownIt
-from support.toolchains import ROOT
+from support.toolchains import ROOT, run
 
 from ep_plugin.options import Geometry, Metrics, Options, PhaseGeometry
 
@@ -92,3 +93,10 @@ def test_the_table_of_options_has_every_option_with_its_default():
 def test_every_nested_option_is_documented(options, page):
     text = (ROOT / "docs" / page).read_text()
     assert [name for name in options.__struct_fields__ if f"`{name}`" not in text] == []
+
+
+def test_the_example_profile_is_valid(tmp_path):
+    (example,) = re.findall(r"```json\n(.*?)```", (ROOT / "docs/tuning.md").read_text(), re.DOTALL)
+    (tmp_path / "mine.json").write_text(example)
+    shown = run(sys.executable, "-m", "ep_plugin", "profiles", "show", "./mine.json", cwd=tmp_path)
+    assert "mine" in shown
