@@ -16,20 +16,29 @@ _ADDRESS = re.compile(
     r"((\[(?P<v6>[\w.%]*:[\w:.%]*)\]|(?P<host>[\w.-]+)):)?(?P<port>\d{1,5})", re.ASCII
 )
 
+# Each wire, and the type of the activations that it carries as they are. FP8 quantizes any type.
+WIRES = {"bf16": "bfloat16", "fp8": None, "fp16": "float16", "fp32": "float32"}
+
+WireOption = Literal["auto", "bf16", "fp8"]
+FamilyOption = Literal["auto", "ll", "ht"]
+ExpertsOption = Literal["auto", "plugin", "engine"]
 Positive = Annotated[int, msgspec.Meta(gt=0)]
+Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 Seconds = Annotated[float, msgspec.Meta(gt=0, le=7 * 86400)]
 
 
-class PhaseGeometry(msgspec.Struct, frozen=True):
-    blocks: Positive | None = None
-    rdma_blocks: Positive | None = None
-    warps: Positive | None = None
+class Launch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Of one phase's kernel. A field that is None is left to the next source of settings."""
+
+    blocks: Count | None = None
+    warps: Count | None = None
+    rdma_blocks: Count | None = None
 
 
-class Geometry(msgspec.Struct, frozen=True):
+class Geometry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    dispatch: Launch = Launch()
+    combine: Launch = Launch()
     num_qp: Positive | None = None
-    dispatch: PhaseGeometry = PhaseGeometry()
-    combine: PhaseGeometry = PhaseGeometry()
 
     @property
     def needs_rdma(self) -> bool:
@@ -58,11 +67,11 @@ class Metrics(msgspec.Struct, frozen=True):
 
 class Options(msgspec.Struct, frozen=True):
     enabled: bool = True
-    transport: Literal["auto", "local", "peer", "collective", "mori"] = "auto"
-    wire: Literal["auto", "bf16", "fp8"] = "auto"
-    family: Literal["auto", "ll", "ht"] = "auto"
+    transport: str = "auto"  # or a name in transports.registry
+    wire: WireOption = "auto"
+    family: FamilyOption = "auto"
     ll_max_tokens: Positive | None = None
-    experts: Literal["auto", "plugin", "engine"] = "auto"
+    experts: ExpertsOption = "auto"
     grouped_mmid: Literal["auto", "on", "off"] = "auto"
     profile: str | None = None
     require_profile: bool = False
@@ -76,6 +85,10 @@ class Options(msgspec.Struct, frozen=True):
     @property
     def metrics_settings(self) -> Metrics:
         return Metrics(self.metrics) if isinstance(self.metrics, bool) else self.metrics
+
+
+def plain_wire(dtype: str) -> str:
+    return next(wire for wire, carried in WIRES.items() if carried == dtype)
 
 
 def show_json(value: object) -> str:

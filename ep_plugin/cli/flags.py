@@ -1,12 +1,18 @@
 """The options that several commands share."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
 from ep_plugin.health.timeouts import COMMAND_STARTUP_S
-from ep_plugin.options import LL_MAX_TOKENS, Options
+from ep_plugin.options import LL_MAX_TOKENS, ExpertsOption, FamilyOption, Options, WireOption
 from ep_plugin.tools.workloads.models import PRESETS
+from ep_plugin.transports.registry import option_values
+
+if TYPE_CHECKING:
+    TransportOption = str
+else:
+    TransportOption = Literal[option_values()]
 
 DEFAULTS = Options()
 STARTUP_TIMEOUT_S = COMMAND_STARTUP_S
@@ -18,11 +24,9 @@ Ranks = Annotated[
     int | None,
     Option(help="Ranks to start here.", show_default="torchrun's, or one per GPU and 2 at least"),
 ]
-Transport = Annotated[
-    Literal["auto", "local", "peer", "collective", "mori"], Option(help="As when serving.")
-]
-Wire = Annotated[Literal["auto", "bf16", "fp8"], Option(help="Dispatch payload.")]
-Family = Annotated[Literal["auto", "ll", "ht"], Option(help="Kernel family.")]
+Transport = Annotated[TransportOption, Option(help="As when serving.")]
+Wire = Annotated[WireOption, Option(help="Dispatch payload.")]
+Family = Annotated[FamilyOption, Option(help="Kernel family.")]
 Device = Annotated[
     Literal["auto", "cuda", "cpu"], Option(help="cuda is also ROCm. auto takes GPUs if it can.")
 ]
@@ -45,7 +49,7 @@ LlMaxTokens = Annotated[
         min=1, help="Where --family auto switches.", show_default=f"{LL_MAX_TOKENS}, or a profile's"
     ),
 ]
-Experts = Annotated[Literal["auto", "plugin", "engine"], Option(help="As when serving.")]
+Experts = Annotated[ExpertsOption, Option(help="As when serving.")]
 _DTYPE = "Of the activations, as vLLM's --dtype."
 Dtype = Annotated[Literal["auto", "bfloat16", "float16"], Option(help=_DTYPE)]
 AnyDtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], Option(help=_DTYPE)]

@@ -3,55 +3,21 @@
 import json
 import shlex
 import sys
-from collections.abc import Iterable, Iterator
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal
 
-from msgspec.structs import replace
 from typer import Option
 
 from ep_plugin.cli import flags
 from ep_plugin.cli.output import print_document
 from ep_plugin.cli.profiles_input import Named, RequireProfile, as_input_error, one_profile
-from ep_plugin.options import KEY, Options
-from ep_plugin.runtime.planning.experts import why_engine
-from ep_plugin.runtime.profiles.files import load_profile, profile_path, shipped_profiles
-from ep_plugin.runtime.profiles.tile_flaws import GGUF
+from ep_plugin.options import ExpertsOption, FamilyOption, Options
+from ep_plugin.runtime.profiles.files import load_profile
 from ep_plugin.text import printable
-from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.workloads.models import find_model
-from ep_plugin.tuning import Key, Profile, make_tiers
-from ep_plugin.tuning.gpus import canonical_gpu, known_card
-from ep_plugin.tuning.matching import canonical, match
-from ep_plugin.tuning.profile import Entry
-
-_DTYPES = {"fp16": "float16", "fp32": "float32"}
+from ep_plugin.tools.profile_export import choose_load, export_notes, vllm_config
+from ep_plugin.tuning.gpus import canonical_gpu
 
 Text = Annotated[str | None, Option(help="Chooses among entries.")]
 Count = Annotated[int | None, Option(min=1, help="Chooses among entries.")]
-
-
-class Load(NamedTuple):
-    """One entry's family alone, or `family: auto` with an entry for each."""
-
-    entry: Entry
-    ll_max_tokens: int | None = None
-    by_default: bool = False  # whether it matches with neither `family` nor `ll_max_tokens`
-
-    def traits(self) -> dict[str, object]:
-        """By the flag that chooses it."""
-        key = self.entry.key
-        return {
-            "--model": self.entry.model,
-            "--gpu": canonical_gpu(key.gpu),
-            "--transport": key.transport,
-            "--ranks": key.ranks,
-            "--gpus-per-node": key.gpus_per_node,
-            "--ranks-per-gpu": key.ranks_per_gpu,
-            "--wire": key.wire,
-            "--capacity": key.capacity,
-            "--family": "auto" if self.ll_max_tokens else key.family,
-            "--ll-max-tokens": self.ll_max_tokens,
-        }
 
 
 def export(
@@ -68,13 +34,12 @@ def export(
     wire: Text = None,
     capacity: Count = None,
     family: Annotated[
-        Literal["auto", "ll", "ht"] | None,
+        FamilyOption | None,
         Option(help="Chooses among entries.", show_default="auto, where both are there"),
     ] = None,
     ll_max_tokens: Count = None,
     experts: Annotated[
-        Literal["auto", "plugin", "engine"] | None,
-        Option(help="As when serving.", show_default="as it was tuned"),
+        ExpertsOption | None, Option(help="As when serving.", show_default="as it was tuned")
     ] = None,
     require_profile: RequireProfile = False,
     style: Annotated[
@@ -97,10 +62,9 @@ def export(
         "--family": family,
         "--ll-max-tokens": ll_max_tokens,
     }
-    load = _choose(loaded, list(_loads(_for_model(loaded, model))), wanted)
-    place = name if name in shipped_profiles() else str(profile_path(name))
+    load = choose_load(loaded, model, wanted)
     experts = experts or loaded.provenance.experts or "auto"
-    config = _config(load, place, experts, require_profile)
+    config = vllm_config(load, name, experts, require_profile)
 
     arguments, lines = [], []
     for setting, value in config.items():
@@ -111,124 +75,5 @@ def export(
         print_document({"arguments": arguments, "config": config})
     else:
         print("\n".join(lines) if style == "yaml" else shlex.join(arguments))
-    for note in _notes(load.entry, Options(experts=experts)):
+    for note in export_notes(load.entry, Options(experts=experts)):
         print(printable(note), file=sys.stderr)
-
-
-def _for_model(profile: Profile, name: str | None) -> list[Entry]:
-    if named := [entry for entry in profile.entries if name in (None, entry.model)]:
-        return named
-    model = find_model(str(name))
-    alike = [
-        entry
-        for entry in profile.entries
-        if (entry.key.hidden, entry.key.topk) == (model.hidden, model.topk)
-        and entry.key.experts_per_rank == -(-model.num_experts // entry.key.ranks)
-    ]
-    if not alike:
-        offered = _list(entry.model for entry in profile.entries)
-        raise InputError(f"profile {profile.name} has no entry for --model {name}. Use {offered}.")
-    return alike
-
-
-def _loads(entries: list[Entry]) -> Iterator[Load]:
-    def set_up(key: Key) -> Key:
-        return replace(canonical(key), family="ll", capacity=1)
-
-    ll_capacities: dict[Key, list[int]] = {}
-    for key in (entry.key for entry in entries if entry.key.family == "ll"):
-        ll_capacities.setdefault(set_up(key), []).append(key.capacity)
-    for entry in entries:
-        yield Load(entry)
-        if entry.key.family == "ht":
-            below = ll_capacities.get(set_up(entry.key), [])
-            yield from (Load(entry, ll) for ll in below if ll < entry.key.capacity)
-
-
-def _choose(profile: Profile, loads: list[Load], wanted: dict[str, object]) -> Load:
-    name = profile.name
-    given: list[str] = []
-    for flag, value in wanted.items():
-        if value is None:
-            continue
-        kept = [load for load in loads if load.traits()[flag] == value]
-        if not kept and (flag, value) == ("--family", "auto"):  # it is ll alone at a small capacity
-            kept = [load for load in loads if load.entry.key.family == "ll"]
-        if not kept:
-            offered = _list(load.traits()[flag] for load in loads)
-            fix = f"Use {offered}" if offered else "Leave it out"
-            beside = f" with {' '.join(given)}" if given else ""
-            raise InputError(f"profile {name} has no entry for {flag} {value}{beside}. {fix}.")
-        loads = kept
-        given.append(f"{flag} {value}")
-
-    # Entries that were tuned together are served together.
-    paired = {
-        key
-        for entry, ll, _ in loads
-        if ll
-        for key in (entry.key, replace(entry.key, family="ll", capacity=ll))
-    }
-    best = [load for load in loads if load.ll_max_tokens or load.entry.key not in paired]
-    keys = {replace(canonical(load.entry.key), family="ll") for load in best}
-    left_open = wanted["--family"] in (None, "auto") and wanted["--ll-max-tokens"] is None
-    if len(keys) == 1 and left_open:
-        tiers = make_tiers(Options(), best[0].entry.key, profile)
-        if all(match(tier.key, profile).entry for tier in tiers):
-            return Load(best[0].entry, by_default=True)
-    if len(best) == 1:
-        return best[0]
-    traits = [load.traits() for load in loads]
-    values = {flag: [t[flag] for t in traits if t[flag]] for flag in traits[0]}
-    choices = [f"{flag} ({_list(some)})" for flag, some in values.items() if len(set(some)) > 1]
-    raise InputError(
-        f"profile {name} fits several set-ups. Choose one with "
-        f"{', '.join(choices) or '--model and the folder of yours'}."
-    )
-
-
-def _list(values: Iterable[object]) -> str:
-    return printable(", ".join(str(value) for value in dict.fromkeys(values) if value is not None))
-
-
-def _config(load: Load, place: str, experts: str, require_profile: bool) -> dict[str, object]:
-    key = load.entry.key
-    options: dict[str, object] = {"profile": place, "transport": key.transport}
-    config: dict[str, object] = {"max-num-batched-tokens": key.capacity}
-    if key.wire in _DTYPES:
-        config["dtype"] = _DTYPES[key.wire]
-    elif key.transport != "local":
-        options["wire"] = key.wire
-    if key.transport != "local":
-        config |= {"data-parallel-size": key.ranks, "enable-expert-parallel": True}
-    if (on_a_host := key.gpus_per_node * key.ranks_per_gpu) < key.ranks:
-        config["data-parallel-size-local"] = on_a_host
-    if load.ll_max_tokens:
-        options["ll_max_tokens"] = load.ll_max_tokens
-    elif not load.by_default:
-        options["family"] = key.family
-    if experts != "auto":
-        options["experts"] = experts
-    if require_profile:
-        options["require_profile"] = True
-    return config | {"additional-config": {KEY: options}}
-
-
-def _notes(entry: Entry, options: Options) -> Iterator[str]:
-    key = entry.key
-    yield f"For {entry.model} on {key.gpu}."
-    card = known_card(key.gpu)
-    on_rocm = card.arch.startswith("gfx") if card else key.gpu.startswith("AMD")
-    formats = [e.format for e in entry.experts if any(r.tiles for r in e.ranges)]
-    has_tiles = any(not format.startswith(GGUF) for format in formats)
-    if has_tiles and (reason := why_engine(options, on_rocm, None)):
-        yield f"Its tiles go unused, as vLLM's experts run ({reason}). --experts plugin uses them."
-    if key.gpu == "cpu":
-        yield "vLLM's CPU build sets the capacity itself: to --max-model-len, and 2048 at least."
-    if key.ranks_per_gpu > 1:
-        yield f"It was tuned with {key.ranks_per_gpu} ranks sharing one GPU, and matches only that."
-    if key.gpus_per_node * key.ranks_per_gpu < key.ranks:
-        yield (
-            "Add --data-parallel-address on every host, and --headless with "
-            "--data-parallel-start-rank on all but the first."
-        )

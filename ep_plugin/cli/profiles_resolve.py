@@ -1,9 +1,8 @@
 """`ep-plugin profiles resolve`: what a load would choose, by the function that it calls."""
 
-import re
 from typing import Annotated
 
-from msgspec.structs import asdict, astuple, replace
+from msgspec.structs import asdict, replace
 from typer import Option
 
 from ep_plugin.cli import flags
@@ -11,25 +10,13 @@ from ep_plugin.cli.arguments import check_counts, check_ranks, parse_options
 from ep_plugin.cli.output import print_document
 from ep_plugin.cli.profiles_input import RequireProfile, as_input_error
 from ep_plugin.cli.profiles_show import show_tiles
-from ep_plugin.runtime.planning import LoadPlan, Site, Topology
-from ep_plugin.runtime.profiles.files import load_profile
-from ep_plugin.runtime.profiles.tile_flaws import FORMATS
-from ep_plugin.text import printable
-from ep_plugin.tools.bench.experts.formats import IN_PROFILES
-from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.preview import preview, topology_of
-from ep_plugin.tools.workloads.models import Model, find_model
-from ep_plugin.tuning import Bucket, Launch, Plan
-from ep_plugin.tuning.gpus import INSTINCT, Gpu, is_nameless, known_card
-from ep_plugin.tuning.limits import why_mori_cannot
-from ep_plugin.tuning.plans import show_bucket, show_launch
-from ep_plugin.tuning.profile_use import ExpertKey, ProfileUse, choose
-
-ASSUMED_COMPUTE_UNITS = 80
-USUAL_GPUS_PER_NODE = 8
-
-_ARCH = re.compile(r"gfx[0-9a-f]+|sm_\d{2,3}")
-_NO_LAUNCH = Bucket(Launch(), Launch())
+from ep_plugin.runtime.planning import LoadPlan, Site
+from ep_plugin.tools.preview import in_format, read_gpu, read_topology, resolve_load
+from ep_plugin.tools.workloads.models import find_model
+from ep_plugin.transports.registry import find_transport
+from ep_plugin.tuning import Bucket
+from ep_plugin.tuning.plans import show_bucket
+from ep_plugin.tuning.profile_use import ProfileUse
 
 
 def resolve(
@@ -71,38 +58,26 @@ def resolve(
     as_json: flags.Json = False,
 ) -> None:
     """Preview the transport, launch settings and tiles that a load would get. It needs no GPU."""
-    shape, tokens = _in_format(find_model(model, dtype), weight_format), tokens or capacity
+    shape, tokens = in_format(find_model(model, dtype), weight_format), tokens or capacity
     options = parse_options(
         geometry, transport=transport, wire=wire, family=family, ll_max_tokens=ll_max_tokens,
         experts=experts, profile=profile, require_profile=require_profile,
     )  # fmt: skip
     check_counts((tokens,), capacity)
     check_ranks(ranks, shape, transport)
-    device, notes = _read_gpu(gpu, arch, compute_units)
-    topology = _read_topology(device, ranks, gpus_per_node, ranks_per_gpu, transport == "peer")
+    device, assumed = read_gpu(gpu, arch, compute_units)
+    site = Site([device], read_topology(device, ranks, gpus_per_node, ranks_per_gpu, transport))
     with as_input_error():
-        loaded = None if profile is None else load_profile(profile)
-        kernels, planned = preview(shape, capacity, options, Site([device], topology), loaded)
-        plans = planned.launches
-        layer = ExpertKey(shape.num_experts, shape.intermediate, shape.weights.format)
-        choices = choose(options, planned.tiers, plans, loaded, layer, kernels.no_tiles)
+        kernels, planned, uses, bucket, notes = resolve_load(shape, capacity, tokens, options, site)
 
     index = next(i for i, tier in enumerate(planned.tiers) if tokens <= tier.last)
-    choice = choices[index]
-    bucket = plans[index].resolved.settings.bucket(tokens) if plans else _NO_LAUNCH
-    if planned.transport == "mori":
-        _check_for_mori(plans, device.compute_units)
-        values = [n for phase in (bucket.dispatch, bucket.combine) for n in astuple(phase)]
-        if None in (*values, bucket.num_qp):
-            notes.append("what is not set is left to MORI's own table or default, at load")
-        if transport == "auto":
-            notes.append("auto takes mori only if each host has MORI and an RDMA device")
+    plans, choice, notes = planned.launches, uses[index], assumed + notes
     if not as_json:
         print(
             f"transport={planned.transport} ({planned.reason}) wire={planned.wire} "
             f"experts={kernels.owner} ({kernels.reason})"
         )
-        _print_tiers(planned, choices, notes)
+        _print_tiers(planned, uses, notes)
         return
     print_document(
         {
@@ -125,7 +100,7 @@ def resolve(
             "differing": choice.differing,
             "capacities": choice.capacities,
             "families": [
-                asdict(choices[i])
+                asdict(uses[i])
                 | {"min_tokens": tier.first, "max_tokens": tier.last}
                 | {"buckets": plans[i].resolved.settings.buckets if plans else ()}
                 for i, tier in enumerate(planned.tiers)
@@ -134,75 +109,15 @@ def resolve(
     )
 
 
-def _in_format(model: Model, weight_format: str | None) -> Model:
-    if weight_format is None:
-        return model
-    weight_format = IN_PROFILES.get(weight_format.lower(), weight_format.lower())
-    if not set(weight_format.split("+")) <= set(FORMATS):
-        raise InputError(f"--format {weight_format} is unknown. Use {', '.join(FORMATS)}.")
-    return model.with_format(weight_format)
-
-
-def _read_gpu(name: str, arch: str | None, units: int | None) -> tuple[Gpu, list[str]]:
-    """As a load would describe it, and what had to be assumed for that."""
-    if arch is not None and not _ARCH.fullmatch(arch):
-        raise InputError(f"--arch {arch!r} is no architecture. Examples: gfx942, sm_90.")
-    card, notes, shown = known_card(name), [], printable(name)
-    if counted := re.search(r"\b([1-9]\d{0,3}) CUs$", name):
-        units = units or int(counted[1])
-    if units is None and is_nameless(name):
-        raise InputError(
-            f"--gpu {name!r} names no GPU. Name the card, as in --gpu MI308X, or give "
-            "--compute-units and --arch."
-        )
-    if units is None and card is None:
-        notes.append(f"assumed {ASSUMED_COMPUTE_UNITS} compute units for {shown} (--compute-units)")
-    units = units or (card.compute_units if card else ASSUMED_COMPUTE_UNITS)
-
-    named = _ARCH.search(name)
-    arch = arch or (named[0] if named else card.arch if card else None)
-    if arch is None:
-        alike = [c.arch for c in INSTINCT if c.compute_units == units and is_nameless(name)]
-        on_rocm = re.match(r"amd|radeon|instinct|mi\d", name.strip(), re.IGNORECASE)
-        arch = alike[0] if alike else "gfx" if on_rocm else "unknown"
-        notes.append(f"assumed {arch if alike else 'no known architecture'} (--arch)")
-    return Gpu(name, arch, units), notes
-
-
-def _read_topology(
-    gpu: Gpu, ranks: int, gpus_per_node: int | None, ranks_per_gpu: int | None, one_host: bool
-) -> Topology | None:
-    if ranks_per_gpu and ranks_per_gpu > ranks:
-        raise InputError(f"--ranks-per-gpu {ranks_per_gpu} is over --ranks {ranks}. Lower it.")
-    gpus = -(-ranks // (ranks_per_gpu or 1))
-    gpus_per_node = min(gpus, gpus_per_node or (gpus if one_host else USUAL_GPUS_PER_NODE))
-    shares = one_host and ranks_per_gpu is None  # as far as the host's GPUs are too few
-    per_host = ranks if shares else gpus_per_node * (ranks_per_gpu or 1)
-    return topology_of(gpu, ranks, per_host, gpus_per_node)
-
-
-def _check_for_mori(plans: tuple[Plan, ...], compute_units: int) -> None:
-    """What is left to MORI is checked only at load."""
-    for plan in plans:
-        for bucket in plan.resolved.settings.buckets:
-            for launch in (bucket.dispatch, bucket.combine):
-                rdma_blocks = launch.rdma_blocks or 1
-                given = (launch.blocks or rdma_blocks + 1, rdma_blocks, launch.warps or 1)
-                if problem := why_mori_cannot(given, compute_units):
-                    raise InputError(
-                        f"a load would refuse {show_launch(launch)} for family {plan.family} "
-                        f"(source: {plan.resolved.source}): {problem}. Change that."
-                    )
-
-
 def _print_tiers(planned: LoadPlan, choices: tuple[ProfileUse, ...], notes: list[str]) -> None:
-    plans = planned.launches
+    plans, rules = planned.launches, find_transport(planned.transport).launches
     for index, (choice, tier) in enumerate(zip(choices, planned.tiers, strict=True)):
         print(choice)
         spans = plans[index].resolved.settings.spans(tier.first, tier.last) if plans else ()
         for low, high, bucket in spans:
-            left = replace(bucket, max_tokens=None) == _NO_LAUNCH
-            shown = "left to MORI" if left else f"geometry={show_bucket(bucket)}"
+            shown = f"geometry={show_bucket(bucket)}"
+            if rules and replace(bucket, max_tokens=None) == Bucket():
+                shown = f"left to {rules.library}"
             print(f"  {low}-{high} tokens: {shown}")
         for span in choice.tiles:
             print(f"  {span.min_tokens}-{span.max_tokens} tokens: {show_tiles(span.tiles)}")

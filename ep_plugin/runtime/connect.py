@@ -12,24 +12,24 @@ from ep_plugin.ops.device import Device, describe
 from ep_plugin.options import Options
 from ep_plugin.ranks import Ranks
 from ep_plugin.runtime.planning import Layer, LoadPlan, Site, plan
-from ep_plugin.runtime.planning.mori import ARCHITECTURES
+from ep_plugin.runtime.planning.load import choose_transport
 from ep_plugin.runtime.profiles.selection import (
     naming_profile,
     select_profile,
     warn_of_other_environment,
 )
-from ep_plugin.transports.base import Deadline, Shape, Transport
-from ep_plugin.transports.collective import CollectiveTransport
+from ep_plugin.transports.base import ConnectArgs, Deadline, Shape, Transport
 from ep_plugin.transports.local import LocalTransport
-from ep_plugin.transports.mori import connect_mori, why_no_mori
-from ep_plugin.transports.peer.mapping import MappingError, connect_peers
-from ep_plugin.transports.topology import Topology
-from ep_plugin.tuning import FAMILIES, Plan, Profile, Tier
+from ep_plugin.transports.registry import COLLECTIVE, candidates, find_transport
+from ep_plugin.transports.spec import MappingError
+from ep_plugin.transports.topology import find_topology
+from ep_plugin.tuning import FAMILIES, LaunchPlan, Profile, Tier
 from ep_plugin.version import installed_version
+from ep_plugin.wording import NEUTRAL, Wording
 
 logger = logging.getLogger(__name__)
 
-Replan = Callable[[tuple[Plan, ...]], tuple[Plan, ...]]
+Replan = Callable[[tuple[LaunchPlan, ...]], tuple[LaunchPlan, ...]]
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,7 @@ def connect(
     fp8_experts: bool = False,
     replan: Replan = tuple,
     invariant: bool = False,
+    wording: Wording = NEUTRAL,
 ) -> Connection:
     """`ranks` is None where nothing is dispatched. `local_experts` are this rank's global ids, and
     `fp8_experts` says that they quantize their input to FP8. The tuner's `replan` may change the
@@ -65,7 +66,7 @@ def connect(
     if ranks is None:
         profile = select_profile(options, None)
         layer = layer_of(shape, fp8_experts, [0] * len(local_experts))
-        planned = plan(layer, options, Site([gpu]), profile)
+        planned = plan(layer, options, Site([gpu], wording=wording), profile)
         warn_of_other_environment(profile, None)
         return Connection(LocalTransport(shape), planned.reason, planned.tiers, profile)
 
@@ -73,35 +74,40 @@ def connect(
     ranks.agree(asdict(shape) | {"FP8 experts": fp8_experts} | _shared_options(options))
     profile = select_profile(options, ranks)
     warn_of_other_environment(profile, ranks)
-    topology = Topology.of(ranks, device)
+    topology = find_topology(ranks, device)
     owners = _owners(ranks.share(local_experts), shape.num_experts)
     layer = layer_of(shape, fp8_experts, owners)
-    site = _survey(options, ranks, gpu, topology, invariant)
+    site = _survey(options, ranks, Site([gpu], topology, {}, invariant, torch.version.hip, wording))
     planned = plan(layer, options, site, profile)
     shape = on_the_wire(shape, planned, gpu)
     ranks.agree({"FP8 encoding": shape.fp8})
 
-    if planned.transport != "collective":
-        plans = replan(planned.launches)
-        _agree_on_plans(ranks, plans)
-        if planned.transport == "mori":
-            with naming_profile(options, plans):
-                transport = connect_mori(shape, ranks, topology, owners, plans, device)
-            _agree_on_plans(ranks, transport.plans)  # MORI has a lookup and variables of its own
-            return Connection(transport, planned.reason, planned.tiers, profile)
+    while True:
+        plans = planned.launches and replan(planned.launches)
+        args = ConnectArgs(shape, ranks, site, owners, plans, deadline, device)
         try:
-            sharing = topology.ranks_per_gpu
-            with naming_profile(options, plans):
-                transport = connect_peers(shape, ranks, owners, plans, deadline, device, sharing)
+            transport = _build(planned.transport, options, args)
             return Connection(transport, planned.reason, planned.tiers, profile)
         except MappingError as error:
-            if options.transport == "peer":
-                raise LoadError(f'{error.args[0]} Or set "transport": "collective".') from None
-            logger.warning("%s All ranks fall back to collective, which is slower.", error)
-            site = replace(site, no_peer="the ranks could not map each other's memory")
+            if options.transport != "auto":
+                fix = f'Or set "transport": "{COLLECTIVE.name}".'
+                raise LoadError(f"{error.args[0]} {fix}") from None
+            failed = {planned.transport: "the ranks could not map each other's memory"}
+            site = replace(site, obstacles={**site.obstacles, **failed})
+            other, _ = choose_transport("auto", layer, planned.wire, site)
+            logger.warning("%s All ranks fall back to %s, which is slower.", error, other.name)
             planned = plan(layer, msgspec.structs.replace(options, geometry=None), site, profile)
-    transport = CollectiveTransport(shape, ranks.device_group, deadline, device)
-    return Connection(transport, planned.reason, planned.tiers, profile)
+
+
+def _build(name: str, options: Options, args: ConnectArgs) -> Transport:
+    build = find_transport(name).connect
+    assert build is not None
+    _agree_on_plans(args.ranks, args.plans)
+    with naming_profile(options, args.plans):
+        transport = build(args)
+    _agree_on_plans(args.ranks, transport.plans)  # it may have a lookup and variables of its own
+    transport.wording = args.site.wording
+    return transport
 
 
 def layer_of(shape: Shape, fp8_experts: bool, owners: Sequence[int]) -> Layer:
@@ -114,16 +120,12 @@ def on_the_wire(shape: Shape, planned: LoadPlan, gpu: Device) -> Shape:
     return replace(shape, fp8=gpu.fp8 if planned.wire == "fp8" else None)
 
 
-def _survey(
-    options: Options, ranks: Ranks, gpu: Device, topology: Topology, invariant: bool
-) -> Site:
-    """It is the same on all ranks, and so is the plan."""
-    may_take_mori = options.transport in ("auto", "mori") and topology.num_hosts > 1
-    asks = may_take_mori and gpu.arch in ARCHITECTURES and not invariant
-    lack = why_no_mori(options.allow_untested) if asks else None
-    gpus, lacks = zip(*ranks.share((gpu, lack)), strict=True)
-    no_mori = next(filter(None, lacks), None)
-    return Site(gpus, topology, no_mori=no_mori, batch_invariant=invariant, hip=torch.version.hip)
+def _survey(options: Options, ranks: Ranks, own: Site) -> Site:
+    """From what each rank finds on its host. It is the same on all ranks, and so is the plan."""
+    lacks = {s.name: s.probe(options, own) for s in candidates(options.transport, own.topology)}
+    gpus, found = zip(*ranks.share((own.gpus[0], lacks)), strict=True)
+    obstacles = {name: lack for theirs in reversed(found) for name, lack in theirs.items() if lack}
+    return replace(own, gpus=gpus, obstacles=obstacles)
 
 
 def _shared_options(options: Options) -> dict[str, object]:
@@ -132,7 +134,7 @@ def _shared_options(options: Options) -> dict[str, object]:
     return {f'option "{name}"': value for name, value in fields.items()}
 
 
-def _agree_on_plans(ranks: Ranks, plans: Sequence[Plan]) -> None:
+def _agree_on_plans(ranks: Ranks, plans: Sequence[LaunchPlan]) -> None:
     by_family = {f: [p.resolved.settings for p in plans if p.family == f] for f in FAMILIES}
     ranks.agree({f"the launch settings of {family}": s for family, s in by_family.items()})
 

@@ -116,6 +116,10 @@ def _spelling(name: str) -> str:
 
 def _check_names(given: object, expected: msgspec.inspect.Type, path: str) -> None:
     """Refuses an unknown key or choice and lists the valid ones, which msgspec's errors do not."""
+    if path == f"{KEY}.transport":
+        from ep_plugin.transports.registry import option_values  # only with the plugin on
+
+        expected = msgspec.inspect.LiteralType(option_values())
     if isinstance(expected, msgspec.inspect.UnionType):
         for member in expected.types:
             _check_names(given, member, path)

@@ -1,14 +1,42 @@
 """The plan of a load that has not happened, from a model and from what is known of its hosts."""
 
 import os
+import re
 from dataclasses import replace
+from typing import NamedTuple
 
+from msgspec.structs import astuple
+
+from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.options import Options
 from ep_plugin.runtime.planning import Layer, LoadPlan, Site, Topology, plan
 from ep_plugin.runtime.planning.experts import Kernels, is_batch_invariant, predict_kernels
+from ep_plugin.runtime.profiles.files import load_profile
+from ep_plugin.runtime.profiles.tile_flaws import FORMATS
+from ep_plugin.text import printable
+from ep_plugin.tools.bench.experts.formats import IN_PROFILES
+from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.workloads.models import Model
-from ep_plugin.tuning import Profile
-from ep_plugin.tuning.gpus import Gpu
+from ep_plugin.transports.facts import ALONE
+from ep_plugin.transports.registry import find_transport
+from ep_plugin.transports.spec import LaunchRules
+from ep_plugin.tuning import Bucket, LaunchPlan, Profile, plan_for
+from ep_plugin.tuning.gpus import INSTINCT, Gpu, is_nameless, known_card
+from ep_plugin.tuning.plans import show_launch
+from ep_plugin.tuning.profile_use import ExpertKey, ProfileUse, choose
+
+ASSUMED_COMPUTE_UNITS = 80
+USUAL_GPUS_PER_NODE = 8
+
+_ARCH = re.compile(r"gfx[0-9a-f]+|sm_\d{2,3}")
+
+
+class ResolvedLoad(NamedTuple):
+    kernels: Kernels
+    planned: LoadPlan
+    uses: tuple[ProfileUse, ...]  # for each tier
+    bucket: Bucket  # of the step that was asked about
+    notes: list[str]
 
 
 def kernels_of(model: Model, options: Options, gpu: Gpu) -> Kernels:
@@ -23,14 +51,94 @@ def preview(
     kernels = kernels_of(model, options, gpu)
     dtype = "float16" if 0 < gpu.sm < 80 and model.dtype == "bfloat16" else model.dtype  # as vLLM
     layer = Layer(model.hidden, model.topk, model.num_experts, capacity, dtype, kernels.takes_fp8)
-    site = replace(site, batch_invariant=is_batch_invariant(os.environ))
+    site = replace(site, batch_invariant=is_batch_invariant(os.environ), wording=VLLM)
     return kernels, plan(layer, options, site, profile)
 
 
-def topology_of(gpu: Gpu, ranks: int, ranks_per_host: int, gpus_per_host: int) -> Topology | None:
+def topology_of(gpu: Gpu, ranks: int, ranks_per_host: int, gpus_per_host: int) -> Topology:
     """The ranks fill one host after the other, and take its GPUs in turn."""
     if ranks == 1:
-        return None
+        return ALONE
     hosts = tuple(str(rank // ranks_per_host) for rank in range(ranks))
     gpus = (str(rank % ranks_per_host % gpus_per_host) for rank in range(ranks))
     return Topology(hosts, (None,) * ranks if gpu.arch == "cpu" else tuple(gpus))
+
+
+def resolve_load(
+    model: Model, capacity: int, tokens: int, options: Options, site: Site
+) -> ResolvedLoad:
+    profile = None if options.profile is None else load_profile(options.profile)
+    kernels, planned = preview(model, capacity, options, site, profile)
+    plans, spec = planned.launches, find_transport(planned.transport)
+    layer = ExpertKey(model.num_experts, model.intermediate, model.weights.format)
+    uses = choose(options, planned.tiers, plans, profile, layer, kernels.no_tiles)
+    bucket, notes = Bucket(), []
+    if rules := spec.launches:
+        _check_launches(plans, rules, site.gpus[0].compute_units)
+        bucket = plan_for(plans, tokens).resolved.settings.bucket(tokens)
+        values = (*astuple(bucket.dispatch), *astuple(bucket.combine), bucket.num_qp)
+        if rules.library and None in values:
+            notes = [f"what is not set is left to {rules.library}'s own table or default, at load"]
+    if spec.needs and options.transport == "auto":
+        notes.append(f"auto takes {spec.name} only if each host has {spec.needs}")
+    return ResolvedLoad(kernels, planned, uses, bucket, notes)
+
+
+def in_format(model: Model, weight_format: str | None) -> Model:
+    if weight_format is None:
+        return model
+    weight_format = IN_PROFILES.get(weight_format.lower(), weight_format.lower())
+    if not set(weight_format.split("+")) <= set(FORMATS):
+        raise InputError(f"--format {weight_format} is unknown. Use {', '.join(FORMATS)}.")
+    return model.with_format(weight_format)
+
+
+def read_gpu(name: str, arch: str | None, units: int | None) -> tuple[Gpu, list[str]]:
+    """As a load would describe it, and what had to be assumed for that."""
+    if arch is not None and not _ARCH.fullmatch(arch):
+        raise InputError(f"--arch {arch!r} is no architecture. Examples: gfx942, sm_90.")
+    card, notes, shown = known_card(name), [], printable(name)
+    if counted := re.search(r"\b([1-9]\d{0,3}) CUs$", name):
+        units = units or int(counted[1])
+    if units is None and is_nameless(name):
+        raise InputError(
+            f"--gpu {name!r} names no GPU. Name the card, as in --gpu MI308X, or give "
+            "--compute-units and --arch."
+        )
+    if units is None and card is None:
+        notes.append(f"assumed {ASSUMED_COMPUTE_UNITS} compute units for {shown} (--compute-units)")
+    units = units or (card.compute_units if card else ASSUMED_COMPUTE_UNITS)
+
+    named = _ARCH.search(name)
+    arch = arch or (named[0] if named else card.arch if card else None)
+    if arch is None:
+        alike = [c.arch for c in INSTINCT if c.compute_units == units and is_nameless(name)]
+        on_rocm = re.match(r"amd|radeon|instinct|mi\d", name.strip(), re.IGNORECASE)
+        arch = alike[0] if alike else "gfx" if on_rocm else "unknown"
+        notes.append(f"assumed {arch if alike else 'no known architecture'} (--arch)")
+    return Gpu(name, arch, units), notes
+
+
+def read_topology(
+    gpu: Gpu, ranks: int, gpus_per_node: int | None, ranks_per_gpu: int | None, transport: str
+) -> Topology:
+    one_host = transport != "auto" and find_transport(transport).one_host
+    if ranks_per_gpu and ranks_per_gpu > ranks:
+        raise InputError(f"--ranks-per-gpu {ranks_per_gpu} is over --ranks {ranks}. Lower it.")
+    gpus = -(-ranks // (ranks_per_gpu or 1))
+    gpus_per_node = min(gpus, gpus_per_node or (gpus if one_host else USUAL_GPUS_PER_NODE))
+    shares = one_host and ranks_per_gpu is None  # as far as the host's GPUs are too few
+    per_host = ranks if shares else gpus_per_node * (ranks_per_gpu or 1)
+    return topology_of(gpu, ranks, per_host, gpus_per_node)
+
+
+def _check_launches(plans: tuple[LaunchPlan, ...], rules: LaunchRules, compute_units: int) -> None:
+    """What is not set is checked only at load."""
+    for tier in plans:
+        for bucket in tier.resolved.settings.buckets:
+            for launch in (bucket.dispatch, bucket.combine):
+                if problem := rules.why_not(launch, compute_units):
+                    raise InputError(
+                        f"a load would refuse {show_launch(launch)} for family {tier.family} "
+                        f"(source: {tier.resolved.source}): {problem}. Change that."
+                    )

@@ -1,10 +1,10 @@
 """The contract that every transport keeps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import inf
-from typing import TYPE_CHECKING, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,12 +12,12 @@ from torch import Tensor
 from ep_plugin.metrics.counters import PHASES, Phase
 from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.timers import UNTIMED, Span
-from ep_plugin.tuning import Plan
-
-if TYPE_CHECKING:
-    from ep_plugin.transports.progress import Progress
-
-_WIRES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
+from ep_plugin.options import plain_wire
+from ep_plugin.ranks import Ranks
+from ep_plugin.transports.facts import Site
+from ep_plugin.transports.progress import PhaseTracker
+from ep_plugin.tuning import LaunchPlan
+from ep_plugin.wording import NEUTRAL
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Shape:
 
     @property
     def wire(self) -> str:
-        return "fp8" if self.fp8 else _WIRES[self.dtype]
+        return "fp8" if self.fp8 else plain_wire(str(self.dtype).removeprefix("torch."))
 
     @property
     def num_scales(self) -> int:
@@ -57,7 +57,7 @@ class Step(NamedTuple):
 
 @dataclass(frozen=True)
 class Deadline:
-    """A transport's own longest wait for a peer: generous at the start, and then short."""
+    """A transport's own longest wait for another rank: generous at the start, and then short."""
 
     timeout_s: float
     startup_timeout_s: float
@@ -75,8 +75,18 @@ class Deadline:
         return f"{self.option} = {self.seconds:g} s"
 
 
-# For a transport under a heartbeat, which tells a late peer from a lost one and ends the process.
+# For a transport under a heartbeat, which tells a late rank from a lost one and ends the process.
 NO_DEADLINE = Deadline(inf, inf, lambda: True)
+
+
+class ConnectArgs(NamedTuple):
+    shape: Shape
+    ranks: Ranks
+    site: Site
+    owners: Sequence[int]  # the rank of each expert
+    plans: tuple[LaunchPlan, ...]
+    deadline: Deadline
+    device: torch.device
 
 
 @dataclass(frozen=True)
@@ -102,9 +112,10 @@ class Transport(ABC):
 
     name: ClassVar[str]
     timed_phases: ClassVar[tuple[Phase, ...]] = PHASES
-    plans: tuple[Plan, ...] = ()  # where it has launch settings
-    progress: "Progress | None" = None  # where its waits have no deadline of their own
+    plans: tuple[LaunchPlan, ...] = ()  # where it has launch settings
+    progress: PhaseTracker | None = None  # where its waits have no deadline of their own
     blames_peers = False  # whether it counts each wait against the rank that came last
+    wording = NEUTRAL  # connect() gives it the engine's
 
     def __init__(self, shape: Shape) -> None:
         self.shape = shape
@@ -142,7 +153,7 @@ class Transport(ABC):
         if step.bound > shape.capacity:
             raise ValueError(
                 f"ep-plugin: a step of {step.bound} tokens is over the capacity of "
-                f"{shape.capacity}; raise it (--max-num-batched-tokens in vLLM)"
+                f"{shape.capacity}; {self.wording.raise_capacity}"
             )
         if len(x) > step.bound:
             raise ValueError(f"ep-plugin: {len(x)} tokens are over the step's bound {step.bound}")

@@ -22,7 +22,7 @@ from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.base import Deadline, Delivery, Shape, Step, Transport
-from ep_plugin.transports.progress import Progress
+from ep_plugin.transports.progress import PhaseTracker
 
 SLICE_S = 0.25
 MARGIN_S = 3.0
@@ -30,13 +30,13 @@ MARGIN_S = 3.0
 
 class CollectiveTransport(Transport):
     name = "collective"
-    progress: Progress
+    progress: PhaseTracker
 
     def __init__(
         self, shape: Shape, group: dist.ProcessGroup, deadline: Deadline, device: torch.device
     ) -> None:
         super().__init__(shape)
-        self.progress = Progress(device)
+        self.progress = PhaseTracker(device)
         self.blames_peers = device.type == "cpu" and group.size() <= MAX_PEERS
         self._group = group
         self._deadline = deadline
@@ -46,7 +46,7 @@ class CollectiveTransport(Transport):
     ) -> Delivery:
         self.check(x, topk_weights, topk_ids, step)
         shape, padding = self.shape, (0, 0, 0, step.bound - len(x))
-        with self.progress.inside("dispatch", step, span):
+        with self.progress.inside("dispatch", step.layer, span):
             self._compare_arrivals("dispatch", step, span)
             # Ids, weights and scales are all 32 bits wide, and travel together. Padding is -1.
             words = [topk_ids, topk_weights.view(torch.int32)]
@@ -68,7 +68,7 @@ class CollectiveTransport(Transport):
 
     def combine(self, delivery: Delivery, span: Span = UNTIMED) -> Tensor:
         results, step = delivery.results, delivery.step
-        with self.progress.inside("combine", step, span):
+        with self.progress.inside("combine", step.layer, span):
             self._compare_arrivals("combine", step, span)
             returned = torch.empty_like(results)
             self._run(dist.all_to_all_single, returned, results, "combine", step)

@@ -11,13 +11,12 @@ from ep_plugin.ops import extension
 from ep_plugin.ops.library import on_device
 from ep_plugin.ops.stamps import mark
 from ep_plugin.ops.timers import Span
-from ep_plugin.transports.base import Step
 
 Exchange = Literal["dispatch", "combine"]
 _PHASES: tuple[Exchange, ...] = get_args(Exchange)
 
 
-class Position(NamedTuple):
+class PhasePosition(NamedTuple):
     count: int  # type: ignore[assignment]  # phases entered plus phases left, modulo 2^32
     phase: Exchange  # the one last entered
     layer: int
@@ -30,7 +29,7 @@ class Position(NamedTuple):
         return f"{self.phase} of layer {self.layer}"
 
 
-class Progress:
+class PhaseTracker:
     """On a GPU, tiny kernels write the position to pinned host memory, also under graph replay."""
 
     def __init__(self, device: torch.device) -> None:
@@ -42,9 +41,9 @@ class Progress:
                 self._word = ctypes.c_uint64.from_address(extension.load().allocate_pinned(8))
 
     @contextmanager
-    def inside(self, phase: Exchange, step: Step, span: Span) -> Iterator[None]:
+    def inside(self, phase: Exchange, layer: int, span: Span) -> Iterator[None]:
         """Also times the phase. One that raises is never left."""
-        tag = step.layer << 1 | _PHASES.index(phase)
+        tag = layer << 1 | _PHASES.index(phase)
         if self._count is None:
             with span.around_exchange_on_host():
                 self._mark_on_host(tag)
@@ -56,10 +55,10 @@ class Progress:
             yield
             mark(*arguments)
 
-    def read(self) -> Position:
+    def read(self) -> PhasePosition:
         """For any thread. It touches only host memory."""
         count, tag = divmod(self._word.value, 2**32)
-        return Position(count, _PHASES[tag & 1], tag >> 1)
+        return PhasePosition(count, _PHASES[tag & 1], tag >> 1)
 
     def _mark_on_host(self, tag: int) -> None:
         self._word.value = (self.read().count + 1) << 32 | tag

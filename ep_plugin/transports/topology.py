@@ -3,19 +3,16 @@
 import os
 import socket
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 
 from ep_plugin.ranks import Ranks
-from ep_plugin.runtime import planning
+from ep_plugin.transports.facts import Topology
 
 
-class Topology(planning.Topology):
-    @classmethod
-    def of(cls, ranks: Ranks, device: torch.device) -> Self:
-        hosts, gpus = zip(*ranks.share((_host(), gpu_id(device))), strict=True)
-        return cls(hosts, gpus)
+def find_topology(ranks: Ranks, device: torch.device) -> Topology:
+    return Topology(*zip(*ranks.share((_host(), gpu_id(device))), strict=True))
 
 
 def _host() -> str:

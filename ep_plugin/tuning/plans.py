@@ -4,23 +4,23 @@ from collections.abc import Sequence
 
 import msgspec
 
-from ep_plugin.options import Options
+from ep_plugin.options import Geometry, Launch, Options
 from ep_plugin.tuning.profile import Profile
 from ep_plugin.tuning.resolver import Resolved, resolve
-from ep_plugin.tuning.settings import Bucket, Family, Launch
+from ep_plugin.tuning.settings import Family, Settings
 from ep_plugin.tuning.table import global_table
 from ep_plugin.tuning.tiers import Tier
 
 FAMILIES: tuple[Family, ...] = ("ll", "ht")  # in the order of ep::Family
 
 
-class Plan(msgspec.Struct, frozen=True):
+class LaunchPlan(msgspec.Struct, frozen=True):
     """A family takes the steps up to its capacity that no earlier plan takes."""
 
     family: Family
     capacity: int
     resolved: Resolved
-    op_capacity: int = 0  # of MORI's op, if the settings were measured with a larger one
+    op_capacity: int = 0  # of its buffers, if the settings were measured with larger ones
 
     def __str__(self) -> str:
         geometry = ",".join(map(show_bucket, self.resolved.settings.buckets))
@@ -31,23 +31,23 @@ class Plan(msgspec.Struct, frozen=True):
 
 
 def resolve_plans(
-    options: Options, tiers: Sequence[Tier], profile: Profile | None, compute_units: int
-) -> tuple[Plan, ...]:
-    """For a GPU with that many `compute_units`, which its ranks share."""
-    plans = []
+    options: Options, tiers: Sequence[Tier], profile: Profile | None, units: int, default: Settings
+) -> tuple[LaunchPlan, ...]:
+    """For a GPU with that many compute `units`, which its ranks share."""
+    plans, table = [], global_table()
     for key, first, last in tiers:
-        share = compute_units // key.ranks_per_gpu
-        resolved = resolve(key, global_table(), profile, options.geometry, share, first, last)
+        share = units // key.ranks_per_gpu
+        resolved = resolve(key, table, profile, options.geometry, share, first, last, default)
         larger = key.capacity if resolved.field and last < key.capacity else 0
-        plans.append(Plan(key.family, last, resolved, larger))
+        plans.append(LaunchPlan(key.family, last, resolved, larger))
     return tuple(plans)
 
 
-def plan_for(plans: Sequence[Plan], bound: int) -> Plan:
+def plan_for(plans: Sequence[LaunchPlan], bound: int) -> LaunchPlan:
     return next(plan for plan in plans if bound <= plan.capacity)
 
 
-def show_bucket(bucket: Bucket) -> str:
+def show_bucket(bucket: Geometry) -> str:
     qp = f" num_qp={bucket.num_qp}" if bucket.num_qp else ""
     return f"{show_launch(bucket.dispatch)}/{show_launch(bucket.combine)}{qp}"
 

@@ -4,7 +4,8 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from ep_plugin.tuning.settings import Count, Key, Launch
+from ep_plugin.options import Count, Launch
+from ep_plugin.tuning.settings import Key
 from ep_plugin.tuning.tiles import Tiles
 
 FORMAT_VERSION = 1

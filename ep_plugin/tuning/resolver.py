@@ -6,16 +6,12 @@ from typing import Literal
 import msgspec
 from msgspec.structs import asdict, replace
 
-from ep_plugin.options import Geometry, PhaseGeometry
+from ep_plugin.options import Geometry, Launch
 from ep_plugin.tuning.matching import match, reaching, show_ranges
 from ep_plugin.tuning.profile import LaunchRange, Profile
-from ep_plugin.tuning.settings import Bucket, Key, Launch, Settings, TableEntry
+from ep_plugin.tuning.settings import UNSET, Bucket, Key, Settings, TableEntry
 
 Source = Literal["override", "profile", "table", "default"]
-
-# Resident on the smallest share of a GPU, and within 1,024 threads at either wave size.
-DEFAULT = Settings((Bucket(Launch(blocks=4, warps=16), Launch(blocks=4, warps=16)),))
-LEFT_TO_MORI = Settings((Bucket(Launch(), Launch()),))
 
 
 class Resolved(msgspec.Struct, frozen=True):
@@ -39,13 +35,14 @@ def resolve(
     compute_units: int = 0,
     first: int = 1,
     last: int | None = None,
+    default: Settings = UNSET,
 ) -> Resolved:
     """Overrides, field by field; then the profile, on an exact match of the whole key; then the
-    table's most specific entry for a rank with that many `compute_units`; then the default.
+    table's most specific entry for a rank with that many `compute_units`; then the `default`.
 
     The family takes the bounds from `first` to `last`, which by default is its capacity.
     """
-    lookup = _look_up(key, table, compute_units)
+    lookup = _look_up(key, table, compute_units, default)
     resolved = _apply_profile(lookup, key, profile, first, last or key.capacity)
     if overrides is None or overrides == Geometry():
         return resolved
@@ -57,13 +54,12 @@ def resolve(
     )
 
 
-def _look_up(key: Key, table: Sequence[TableEntry], compute_units: int) -> Resolved:
+def _look_up(key: Key, table: Sequence[TableEntry], units: int, default: Settings) -> Resolved:
     fields = asdict(key).items()
-    hits = [e for e in table if e.min_compute_units <= compute_units and e.match.items() <= fields]
+    hits = [e for e in table if e.min_compute_units <= units and e.match.items() <= fields]
     if hits:
         best = max(hits, key=lambda entry: (len(entry.match), entry.min_compute_units))
         return Resolved(best.settings, "table", "the global table matches")
-    default = LEFT_TO_MORI if key.transport == "mori" else DEFAULT
     return Resolved(default, "default", "the global table has no entry")
 
 
@@ -104,7 +100,7 @@ def _overlay(bucket: Bucket, given: Geometry | LaunchRange) -> Bucket:
     )
 
 
-def _overlay_launch(launch: Launch, given: PhaseGeometry | Launch | None) -> Launch:
+def _overlay_launch(launch: Launch, given: Launch | None) -> Launch:
     fields = {} if given is None else asdict(given)
     return replace(launch, **{name: n for name, n in fields.items() if n is not None})
 

@@ -1,12 +1,13 @@
 """What is tuned, and what it is tuned for."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 
+from ep_plugin.options import Count, Geometry
+
 Family = Literal["ll", "ht"]
-Count = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
 
 class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -25,21 +26,10 @@ class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     ranks_per_gpu: Count = 1
 
 
-class Launch(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """None leaves a field to MORI's own lookup."""
-
-    blocks: Count | None = None
-    warps: Count | None = None
-    rdma_blocks: Count | None = None
-
-
-class Bucket(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class Bucket(Geometry, frozen=True):
     """The geometry for steps whose bound is at most `max_tokens`, or for any if that is None."""
 
-    dispatch: Launch
-    combine: Launch
     max_tokens: int | None = None
-    num_qp: int | None = None
 
 
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -60,6 +50,9 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
             if first <= last:
                 yield first, last, bucket
                 first = last + 1
+
+
+UNSET = Settings((Bucket(),))
 
 
 class TableEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -31,13 +31,15 @@ def family_capacities(options: Options, capacity: int) -> dict[Family, int]:
     return {"ll": capacity} if capacity <= switch else {"ll": switch, "ht": capacity}
 
 
-def make_tiers(options: Options, load: Key, profile: Profile | None) -> tuple[Tier, ...]:
+def make_tiers(
+    options: Options, load: Key, profile: Profile | None, buffers_per_tier: bool = False
+) -> tuple[Tier, ...]:
     """`load` has the load's whole capacity, and any family.
 
-    There is a tier for each family. MORI's ops have their own buffers, so an entry of a smaller
+    There is a tier for each family. Where each tier has its own buffers, an entry of a smaller
     capacity describes an op that a load can build as it was measured, and gets a tier too.
     """
-    entries = _entries(load, profile) if load.transport == "mori" else {}
+    entries = _entries(load, profile) if buffers_per_tier else {}
     free = options.family == "auto" and options.ll_max_tokens is None
     tiers: list[Tier] = []
     for family, limit in family_capacities(options, load.capacity).items():

@@ -10,10 +10,11 @@ import torch
 from ep_plugin.errors import LoadError
 from ep_plugin.ops import extension, fp8, peer, wgmma
 from ep_plugin.ops.device import Device
-from ep_plugin.options import Geometry, Options, PhaseGeometry
+from ep_plugin.options import Geometry, Launch, Options
 from ep_plugin.runtime.connect import connect, on_the_wire
 from ep_plugin.runtime.planning import Layer, Site, Topology, plan
 from ep_plugin.transports import Shape
+from ep_plugin.transports.facts import ALONE
 from ep_plugin.tuning import limits
 
 R1 = Layer(7168, 8, 256, 8192)
@@ -27,13 +28,13 @@ def on(hosts, gpus=True):
 
 
 def planned(layer, topology, no_mori=None, arch="gfx942", **options):
-    return plan(layer, Options(**options), Site([Device("", arch)], topology, no_mori=no_mori))
+    return plan(layer, Options(**options), Site([Device("", arch)], topology, {"mori": no_mori}))
 
 
 @pytest.mark.parametrize(
     ("wanted", "shape", "topology", "no_mori", "name", "reason"),
     [
-        ("auto", R1, None, None, "local", "nothing is dispatched"),
+        ("auto", R1, ALONE, None, "local", "nothing is dispatched"),
         ("auto", R1, on("aaaaaaaa"), None, "peer", "8 ranks on one GPU host"),
         ("auto", R1, on("aabb"), None, "mori", "on 2 hosts"),
         ("auto", R1, on("aabb"), NO_MORI, "collective", f"on 2 hosts, and {NO_MORI}"),
@@ -52,8 +53,8 @@ def test_transport(wanted, shape, topology, no_mori, name, reason):
 @pytest.mark.parametrize(
     ("wanted", "topology", "message"),
     [
-        ("peer", None, "nothing to carry"),
-        ("collective", None, "nothing to carry"),
+        ("peer", ALONE, "nothing to carry"),
+        ("collective", ALONE, "nothing to carry"),
         ("local", on("aa"), "cannot reach the experts"),
         ("peer", on("ab"), "on 2 hosts"),
         ("peer", on("aa", gpus=False), "on CPUs"),
@@ -107,10 +108,10 @@ def test_a_wire_that_does_not_fit_is_refused(wanted, shape, message):
 
 
 def test_geometry_that_nothing_would_use_is_refused():
-    options = Options(geometry=Geometry(dispatch=PhaseGeometry(blocks=8)))
+    options = Options(geometry=Geometry(dispatch=Launch(blocks=8)))
     with pytest.raises(LoadError, match="peer and mori transports, and this load uses local"):
         connect(options, SHAPE, torch.device("cpu"), None, [], None)
-    for rdma in (Geometry(num_qp=2), Geometry(combine=PhaseGeometry(rdma_blocks=8))):
+    for rdma in (Geometry(num_qp=2), Geometry(combine=Launch(rdma_blocks=8))):
         with pytest.raises(LoadError, match="for the mori transport, and this load uses peer"):
             planned(R1, on("aa"), geometry=rdma)
 

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from support import oracle
 from support.cluster import Model
-from transports.test_transports import EVERY, PEER, VARIANTS, Lines, variants
+from support.transport_cases import EVERY, PEER, VARIANTS, Lines, variants
 
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import Experts
@@ -20,6 +20,8 @@ from ep_plugin.runtime.self_check import self_check
 from ep_plugin.transports import Shape
 from ep_plugin.transports.local import LocalTransport
 from ep_plugin.transports.peer.arena import Arena
+from ep_plugin.transports.registry import TRANSPORTS
+from ep_plugin.tuning import Bucket, Launch, Settings
 
 
 def unequal_loads(rank):
@@ -41,11 +43,12 @@ def test_ranks_that_loaded_differently_are_refused(cluster):
 
 
 def unequal_tables(rank):
-    from ep_plugin.tuning import Bucket, Launch, Settings
-
     default = Settings((Bucket(Launch(1 + rank.index, 1), Launch(1, 1)),))
+    spec = TRANSPORTS["peer"]
     with (
-        mock.patch("ep_plugin.tuning.resolver.DEFAULT", default),
+        mock.patch.dict(
+            TRANSPORTS, peer=replace(spec, launches=replace(spec.launches, default=default))
+        ),
         pytest.raises(
             LoadError, match=r"launch settings of ll: .*blocks=1.* on rank 0, .*blocks=2"
         ),
@@ -76,7 +79,7 @@ def cannot_map(rank, fault):
     log = Lines()
     broken = {
         "export": lambda self: b"not a handle",
-        "map_peer": lambda self, handle: Arena(len(self.bytes), rank.device).address,
+        "map_remote": lambda self, handle: Arena(len(self.bytes), rank.device).address,
     }
     method = broken[fault] if rank.index == 0 else getattr(Arena, fault)
     closing = mock.patch.object(Arena, "close", autospec=True, side_effect=Arena.close)
@@ -96,7 +99,7 @@ def cannot_map(rank, fault):
 @pytest.mark.parametrize(
     "kind", ["peer-wave64", pytest.param("collective-gpu", marks=PEER[2].marks)]
 )
-@pytest.mark.parametrize("fault", ["export", "map_peer"])
+@pytest.mark.parametrize("fault", ["export", "map_remote"])
 def test_a_failed_mapping_stops_peer_and_makes_auto_fall_back_on_all_ranks(cluster, kind, fault):
     cluster(kind).run(as_peer, cannot_map, fault)
 

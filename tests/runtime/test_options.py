@@ -137,7 +137,7 @@ def test_metrics(metrics, enabled):
         ({"wire": "int4"}, 'wire = "int4" is not valid. The values are "auto", "bf16", "fp8"'),
         ({"wire": ["bf16"]}, "is not valid"),
         ({"metrics": {"prot": 1}}, 'ep_plugin.metrics has no key "prot"'),
-        ({"geometry": {"combine": {"block": 1}}}, "Its keys are blocks, rdma_blocks, warps"),
+        ({"geometry": {"combine": {"block": 1}}}, "Its keys are blocks, warps, rdma_blocks"),
         ({"geometry": {"combine": {"warps": 0}}}, ">= 1 - at `ep_plugin.geometry.combine.warps`"),
         ({"timeout_s": "30"}, "got `str` - at `ep_plugin.timeout_s`"),
         ({"timeout_s": 0}, "ep_plugin.timeout_s"),

@@ -11,6 +11,7 @@ from ep_plugin.options import Options
 from ep_plugin.runtime.planning.experts import predict_kernels
 from ep_plugin.runtime.profiles.files import load_profile
 from ep_plugin.tools.workloads.models import PRESETS
+from ep_plugin.transports.registry import TRANSPORTS
 from ep_plugin.tuning import make_tiers
 from ep_plugin.tuning.gpus import Gpu
 
@@ -89,7 +90,8 @@ def test_only_mori_takes_smaller_entries_and_an_entrys_own_measurements_come_fir
     def sizes(load, *ranges):
         smaller = [entry(replace(load, capacity=n), launches(1, n, 8)) for n in (16, 64)]
         selected = profile(entry(load, *ranges), *smaller)
-        return [tier.key.capacity for tier in make_tiers(Options(), load, selected)]
+        per_tier = TRANSPORTS[load.transport].buffers_per_tier
+        return [tier.key.capacity for tier in make_tiers(Options(), load, selected, per_tier)]
 
     mori = replace(KEY, transport="mori")
     assert sizes(KEY, launches(1, 512, 8)) == [512]

@@ -10,7 +10,7 @@ from msgspec import structs
 from support import oracle
 from support.cluster import HIDDEN, TOPK, Model
 from support.profiles import TILES, entry, launches, write
-from transports.test_transports import Lines
+from support.transport_cases import Lines
 
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import Experts, tiled

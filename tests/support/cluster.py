@@ -13,7 +13,7 @@ from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops import extension
 from ep_plugin.ops.stamps import clock_hz
 from ep_plugin.ops.timers import Timers
-from ep_plugin.options import Geometry, Options, PhaseGeometry
+from ep_plugin.options import Geometry, Launch, Options
 from ep_plugin.ranks import Ranks
 from ep_plugin.runtime.connect import connect
 from ep_plugin.transports import Deadline, Shape, topology
@@ -21,7 +21,7 @@ from support import harness, oracle
 from support.processes import share_the_gpu
 
 HIDDEN, INNER, TOPK = 272, 32, 2  # 34 packs a row: more than one wave of 32, and a ragged end
-SMALL_GRID = Geometry(None, *[PhaseGeometry(blocks=3, warps=2)] * 2)  # few fibers
+SMALL_GRID = Geometry(*[Launch(blocks=3, warps=2)] * 2)  # few fibers
 
 
 def deadline(seconds=60):

@@ -1,12 +1,12 @@
 """Ranks that seem to be MI308Xs on several hosts, with the stand-in for MORI's native code."""
 
 import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from msgspec import structs
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ep_plugin import ExpertMatrix, reference
@@ -14,33 +14,44 @@ from ep_plugin.experts import Experts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.timers import Timers
-from ep_plugin.runtime.connect import connect
+from ep_plugin.runtime import connect as connecting
 from ep_plugin.runtime.flag import read_options
+from ep_plugin.tools.preview import topology_of
 from ep_plugin.transports import Shape
-from ep_plugin.transports.mori import support
+from ep_plugin.transports.facts import Site
+from ep_plugin.transports.mori import geometry, library, spec
+from ep_plugin.tuning import Bucket, Launch, LaunchPlan, Resolved, Settings
 from support import cluster, mori_stand_in, oracle
 from support.mori_stand_in import machine
 
 HIDDEN, INNER, TOPK = 256, 32, 2
+R1 = Shape(7168, 8, 256, 4096, torch.bfloat16)
 
 
 @dataclass
-class Site:
+class StandInGpu:
     arch: str = "gfx942"
 
 
-site = Site()
+gpu = StandInGpu()
+
+
+def describe(device):
+    return Device("stand-in", gpu.arch, machine.gpu[0])
 
 
 def install(wheel, folder):
     """Gives this process MORI, a GPU to choose settings for, and a NIC."""
     if wheel is not None:
         mori_stand_in.install(wheel)
-    for name in ("runtime.connect", "transports.mori.connect", "transports.mori.support"):
-        module = sys.modules[f"ep_plugin.{name}"]
-        module.describe = lambda _: Device("stand-in", site.arch, machine.gpu[0])
-    support.RDMA_DEVICES = Path(folder)
-    (support.RDMA_DEVICES / "uverbs0").touch()
+    connecting.describe = describe
+    spec.RDMA_DEVICES = Path(folder)
+    (spec.RDMA_DEVICES / "uverbs0").touch()
+
+
+def set_up_alone(_, wheel, folder):
+    install(wheel, folder)
+    return True
 
 
 def join(rank, size, folder, wheel, ranks_per_host):
@@ -70,7 +81,7 @@ class Layer:
         places[mine] = torch.arange(2, dtype=torch.int32)
         self.experts = Experts(*(ExpertMatrix(m.data[mine]) for m in self.matrices), places)
         options = read_options({"ep_plugin": options})
-        self.connection = connect(
+        self.connection = connecting.connect(
             options, self.shape, rank.device, rank.ranks, mine, cluster.deadline()
         )
         self.transport = self.connection.transport
@@ -92,6 +103,33 @@ class Layer:
         assert got.dtype == x.dtype
         oracle.assert_rows_close(got, oracle.moe(x, *self.matrices, weights, ids), x.dtype)
         return got
+
+
+def launched():
+    """Since the last call: each kernel's name, capacity, QPs, blocks, RDMA blocks and warps."""
+    names = ("maxNumInpTokenPerRank", "numQpPerPe", "blockNum", "rdmaBlockNum", "warpPerBlock")
+    found = [(kernel, *map(request.get, names)) for kernel, request in machine.launches]
+    machine.launches.clear()
+    return found
+
+
+def launch(blocks=None, rdma_blocks=None, warps=None):
+    return Launch(blocks=blocks, rdma_blocks=rdma_blocks, warps=warps)
+
+
+def plan_of(*buckets, num_qp=None, source="default", capacity=4096):
+    buckets = buckets or [Bucket(launch(), launch())]
+    settings = Settings(tuple(structs.replace(bucket, num_qp=num_qp) for bucket in buckets))
+    return LaunchPlan("ll", capacity, Resolved(settings, source, "asked"))
+
+
+def lay_out(shape, plan, hosts=2):
+    """On the first of 16 ranks: the plan as it would run, and the config of its only op."""
+    device = describe(None)
+    site = Site([device], topology_of(device, 16, 16 // hosts, 16 // hosts))
+    plan, configs = geometry.lay_out(library.load(), shape, site, 0, plan)
+    (config,) = configs.values()
+    return plan, config
 
 
 class _Recorder(TorchDispatchMode):

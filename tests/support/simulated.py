@@ -63,7 +63,6 @@ def simulate(rank, plan):
 
 
 if __name__ == "__main__":
-    import sys
     import tempfile
 
     from ep_plugin import cli
@@ -80,7 +79,6 @@ if __name__ == "__main__":
 
     with tempfile.TemporaryDirectory() as folder:
         mori_cluster.install(os.environ[mori_stand_in.VARIABLE], folder)
-        describe = sys.modules["ep_plugin.runtime.connect"].describe
-        launches.describe = provenance.describe = describe
+        launches.describe = provenance.describe = mori_cluster.describe
         launcher.join = join
         cli.main()

@@ -10,12 +10,12 @@ from ep_plugin.tools.tuner import search
 from ep_plugin.tools.tuner.evidence import Choice, Tried, first_with_same
 from ep_plugin.tools.tuner.gates import judge
 from ep_plugin.tools.tuner.protocol import run_trial
-from ep_plugin.tools.tuner.space import Space
+from ep_plugin.tools.tuner.space import LaunchSpace
 from ep_plugin.tools.tuner.stages import token_counts
 from ep_plugin.tuning import Launch
 
 MORIS = Choice(Launch(96, 8, 64), Launch(96, 8, 64), 2)
-ROOMY = Space(True, 304, lambda phase, warps: 1000)
+ROOMY = LaunchSpace(True, 304, lambda phase, warps: 1000)
 
 
 def verdict(seed, factor, drift=0.0, crowding=1.0):
@@ -83,7 +83,7 @@ def test_geometry_and_qp_count_are_searched_jointly():
 
 
 def test_candidates_fit_the_device_and_the_reference_is_not_proposed():
-    space = Space(False, 40, lambda phase, warps: 128 // warps)
+    space = LaunchSpace(False, 40, lambda phase, warps: 128 // warps)
     reference = Choice(Launch(16, 8), Launch(16, 8))
     found, seen = searched(space, reference, lambda choice: 50 if choice == reference else 100)
     launches = {launch for choice in seen for launch in (choice.dispatch, choice.combine)}

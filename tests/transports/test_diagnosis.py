@@ -3,46 +3,14 @@
 import time
 
 import pytest
-import torch
-from support.cluster import HIDDEN, TOPK, Model, with_options
+from support.cluster import Model, with_options
+from support.transport_cases import counts
 
-from ep_plugin.metrics.counters import WHOLE_LAYER
 from ep_plugin.ops.library import synchronize
 
 gpu = pytest.mark.gpu
 BLAMING = ["peer-wave32", "peer-wave64", "collective-cpu", pytest.param("peer-gpu", marks=gpu)]
 DELAY_S, STEPS = 0.02, 10
-
-
-def counts(rank, model=None):
-    """Rank r holds experts 2r and 2r + 1. Only the first rank has tokens."""
-    size = rank.ranks.size
-    model = model or Model(rank, owners=[expert // 2 for expert in range(2 * size)])
-    routes = [[0, 1], [2, 2], [-1, -1], [3, 0], [99, 2], [-5, -1]] * (rank.index == 0)
-    x, weights, _ = model.batch(len(routes))
-    ids = torch.tensor(routes, dtype=torch.int32, device=x.device).view(-1, TOPK)
-    x[2:3], weights[3:4] = torch.nan, torch.inf  # padding, and a real token
-    model(x, weights, ids, 7)
-    synchronize(rank.device)
-    counted, shape = model.layer.timers.read(), model.transport.shape
-
-    assert counted.expert_tokens[7] == counted.expert_tokens.sum() == [3, 4, 0][rank.index]
-    own = (counted.tokens, counted.invalid_ids, counted.nonfinite)
-    assert own == ((4, 2, shape.hidden) if rank.index == 0 else (0, 0, 0))
-    token = shape.hidden + 4 * -(-shape.hidden // 128) if shape.fp8 else 2 * shape.hidden
-    rows, slots = 3 * (rank.index == 0), 8 * TOPK
-    assert (
-        counted.sent_bytes.tolist()
-        == {
-            "peer": [rows * token + (size - 1) * 7 * slots, rows * 2 * shape.hidden],
-            "mori": [rows * (token + slots), rows * 2 * shape.hidden],
-            "collective": [(size - 1) * 7 * (token + slots), (size - 1) * 7 * 2 * HIDDEN],
-        }[model.transport.name]
-    )
-    assert counted.buckets.sum(-1).tolist() == [[1, 0, 0, 0]] * 4
-    assert counted.layer_ns[7].tolist() == counted.total_ns[:WHOLE_LAYER, 0].tolist()
-    if model.transport.name != "peer" or x.is_cuda:  # the harness's lanes read the clock in turn
-        assert counted.layer_ns.sum() == pytest.approx(counted.total_ns[WHOLE_LAYER, 0], abs=3)
 
 
 @pytest.mark.parametrize("kind", [*BLAMING, pytest.param("collective-gpu", marks=gpu)])

@@ -1,13 +1,10 @@
 """Profiles on the mori transport: what reaches MORI's own config."""
 
-# ruff: noqa: F811
-
 import pytest
 import torch
 from msgspec import structs
 from support import profiles
-from support.mori_cluster import HIDDEN, Layer
-from test_mori import alone, hosts, launch, launched, wheel  # noqa: F401
+from support.mori_cluster import HIDDEN, Layer, launch, launched, lay_out
 
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
@@ -15,7 +12,7 @@ from ep_plugin.runtime.profiles.files import load_profile
 from ep_plugin.runtime.self_check import self_check
 from ep_plugin.tools.workloads.models import PRESETS
 from ep_plugin.transports import Shape
-from ep_plugin.transports.mori import geometry, library
+from ep_plugin.transports.mori import library
 from ep_plugin.tuning import Bucket, Key
 
 
@@ -32,7 +29,7 @@ def profiled_load(rank, folder):
     options = {"capacity": 130, "ll_max_tokens": 8, "profile": str(path), "require_profile": True}
     profiles.write(path, decode, prefill)
     layer = Layer(rank, **options)
-    assert [lane.max_tokens for lane in layer.transport._lanes] == [4, 8, 130]
+    assert list(layer.transport._ops) == [4, 8, 130]
     for bound, wanted in [
         (4, (64, 1, 32, 16, 4)),
         (5, (64, 2, 96, 64, 8)),
@@ -65,7 +62,7 @@ def laddered_load(rank, folder):
     points += [point("ht", 256, 4, us=50.0), point("ll", 640, 5), point("ht", 640, 6)]
     path = profiles.write(folder / f"{rank.index}.json", *points)
     layer = Layer(rank, capacity=640, profile=path, require_profile=True)
-    assert [lane.max_tokens for lane in layer.transport._lanes] == [16, 64, 256, 512, 640]
+    assert list(layer.transport._ops) == [16, 64, 256, 512, 640]
     for bound, wanted in [
         (1, ("dispatch_ll", 64, 2)),
         (17, ("dispatch_ll", 64, 1)),
@@ -88,8 +85,7 @@ def study_load(model, wire, family, capacity, **options):
     plan = profiles.planned(Options(wire=wire, family=family, **options), capacity, model)
     model, fp8 = PRESETS[model], torch.float8_e4m3fnuz if wire == "fp8" else None
     shape = Shape(model.hidden, model.topk, model.num_experts, capacity, torch.bfloat16, fp8)
-    site = geometry.Site(0, 16, 8, 80)
-    plan, ((_, _, config),) = geometry.lay_out(library.load(), shape, site, plan.launches[-1])
+    plan, config = lay_out(shape, plan.launches[-1])
     return plan.resolved, config
 
 
@@ -107,9 +103,7 @@ def the_study(_):
         assert config.internode_kernel == {"ll": "v2_ll", "ht": "v2"}[key.family]
         if span.accepted:
             assert configured(config) == (span.num_qp, span.dispatch, span.combine)
-            assert resolved.settings.buckets == (
-                Bucket(span.dispatch, span.combine, None, span.num_qp),
-            )
+            assert resolved.settings.buckets == (Bucket(span.dispatch, span.combine, span.num_qp),)
         else:
             plain, plain_config = study_load(*load)
             assert (resolved.settings, resolved.source) == (plain.settings, plain.source)

@@ -3,13 +3,15 @@ from msgspec.structs import replace
 from support.profiles import KEY, TILES, entry, launches, profile, tiled
 
 from ep_plugin.errors import LoadError
-from ep_plugin.options import Geometry, Options, PhaseGeometry
+from ep_plugin.options import Geometry, Options
+from ep_plugin.transports.peer.spec import DEFAULT
+from ep_plugin.transports.registry import TRANSPORTS
 from ep_plugin.tuning import (
     FAMILIES,
     Bucket,
     Key,
     Launch,
-    Plan,
+    LaunchPlan,
     Settings,
     Tier,
     global_table,
@@ -20,13 +22,13 @@ from ep_plugin.tuning import (
 )
 from ep_plugin.tuning.gpus import canonical_gpu
 from ep_plugin.tuning.profile_use import ExpertKey, choose
-from ep_plugin.tuning.resolver import DEFAULT
 from ep_plugin.tuning.settings import TableEntry
 from ep_plugin.tuning.tiers import family_capacities
 
 R1 = ExpertKey(256, 2048, "dense")
 MORI = replace(KEY, transport="mori", ranks=16)
 COLLECTIVE = replace(KEY, transport="collective")
+MORIS_DEFAULT = TRANSPORTS["mori"].launches.default
 
 
 def uniform(blocks):
@@ -39,7 +41,7 @@ def limits_and_blocks(resolved):
 
 def choice_for(key, selected, experts=R1, no_tiles=None, **options):
     options, tiers = Options(profile="mine.json", **options), [Tier(key, 1, key.capacity)]
-    plans = () if key.transport == "collective" else resolve_plans(options, tiers, selected, 304)
+    plans = () if key == COLLECTIVE else resolve_plans(options, tiers, selected, 304, DEFAULT)
     (choice,) = choose(options, tiers, plans, selected, experts, no_tiles)
     return choice
 
@@ -63,7 +65,7 @@ TABLE = [
 
 
 def test_the_order_is_profile_then_table_then_default():
-    found = [resolve(KEY, TABLE, PROFILE), resolve(KEY, TABLE), resolve(KEY, [])]
+    found = [resolve(KEY, TABLE, PROFILE), resolve(KEY, TABLE), resolve(KEY, [], default=DEFAULT)]
     assert [(r.source, r.settings) for r in found] == [
         ("profile", TUNED),
         ("table", uniform(3)),
@@ -117,7 +119,7 @@ def test_gaps_and_rejected_ranges_keep_the_lookups_buckets():
 def test_a_range_sets_only_the_fields_that_it_has():
     only_qps = profile(entry(MORI, launches(1, 8, accepted=True, num_qp=4), launches(9, 512)))
     assert resolve(MORI, TABLE, only_qps).settings.buckets == (
-        Bucket(Launch(), Launch(), 8, num_qp=4),
+        Bucket(Launch(), Launch(), num_qp=4, max_tokens=8),
         Bucket(Launch(), Launch()),
     )
     only_warps = profile(entry(KEY, launches(1, 512, accepted=True, combine=Launch(warps=2))))
@@ -139,9 +141,9 @@ def test_a_prefill_entry_never_reaches_decode():
     selected = profile(
         entry(keys[1], *ranges, tiles), entry(replace(MORI, capacity=4096), ranges[0])
     )
-    tiers = make_tiers(Options(), keys[1], selected)
+    tiers = make_tiers(Options(), keys[1], selected, buffers_per_tier=True)
     assert tiers == (Tier(keys[0], 1, 512), Tier(keys[1], 513, 4096))
-    plans = resolve_plans(Options(), tiers, selected, 80)
+    plans = resolve_plans(Options(), tiers, selected, 80, MORIS_DEFAULT)
     assert [limits_and_blocks(p.resolved) for p in plans] == [
         [(None, None)],
         [(1024, 8), (None, 9)],
@@ -175,11 +177,11 @@ def test_tiles_that_would_not_run_are_no_hit_and_stop_no_load():
 
 
 def test_overrides_change_only_their_fields_in_every_bucket():
-    overrides = Geometry(combine=PhaseGeometry(warps=2))
+    overrides = Geometry(combine=Launch(warps=2))
     resolved = resolve(KEY, TABLE, PROFILE, overrides)
     assert resolved.source == "override"
     assert resolved.settings == Settings(
-        (Bucket(Launch(8, 4), Launch(16, 2), 32), Bucket(Launch(32, 8), Launch(80, 2)))
+        (Bucket(Launch(8, 4), Launch(16, 2), max_tokens=32), Bucket(Launch(32, 8), Launch(80, 2)))
     )
     qps = profile(entry(MORI, launches(1, 8, accepted=True, num_qp=4)))
     merged = resolve(MORI, TABLE, qps, Geometry(num_qp=1)).settings
@@ -194,7 +196,7 @@ def test_the_bucket_follows_the_bound():
 @pytest.mark.parametrize("limits", [[], [8], [None, None], [64, 8, None], [8, 8, None]])
 def test_buckets_must_cover_every_bound_once(limits):
     with pytest.raises(ValueError, match="rising max_tokens"):
-        Settings(tuple(Bucket(Launch(1, 1), Launch(1, 1), limit) for limit in limits))
+        Settings(tuple(Bucket(Launch(1, 1), Launch(1, 1), max_tokens=limit) for limit in limits))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -203,17 +205,18 @@ def test_buckets_must_cover_every_bound_once(limits):
 )
 def test_shipped_settings_are_a_block_for_each_compute_unit_at_most(family, compute_units, blocks):
     """One block of 1,024 threads is always resident, and that is 16 warps at wave 64."""
-    resolved = resolve(replace(KEY, family=family), global_table(), compute_units=compute_units)
+    key = replace(KEY, family=family)
+    resolved = resolve(key, global_table(), compute_units=compute_units, default=DEFAULT)
     assert resolved.source == ("table" if compute_units >= 16 else "default")
     launches = [launch for b in resolved.settings.buckets for launch in (b.dispatch, b.combine)]
     assert all(launch.blocks == blocks and launch.warps <= 16 for launch in launches)
 
 
 def test_mori_is_given_only_what_was_asked_for():
-    key, overrides = replace(KEY, transport="mori"), Geometry(combine=PhaseGeometry(warps=2))
-    untouched = resolve(key, global_table(), compute_units=304)
+    key, overrides = replace(KEY, transport="mori"), Geometry(combine=Launch(warps=2))
+    untouched = resolve(key, global_table(), compute_units=304, default=MORIS_DEFAULT)
     assert untouched.settings == Settings((Bucket(Launch(), Launch()),))
-    changed = resolve(key, global_table(), overrides=overrides, compute_units=304)
+    changed = resolve(key, global_table(), None, overrides, 304, default=MORIS_DEFAULT)
     assert changed.settings == Settings((Bucket(Launch(), Launch(warps=2)),))
 
 
@@ -232,5 +235,7 @@ def test_each_family_has_its_own_capacity(options, capacity, capacities):
 
 
 def test_the_family_switches_after_ll_max_tokens():
-    plans = [Plan(*pair, resolve(KEY, [])) for pair in family_capacities(Options(), 600).items()]
+    plans = [
+        LaunchPlan(*pair, resolve(KEY, [])) for pair in family_capacities(Options(), 600).items()
+    ]
     assert [plan_for(plans, n).family for n in (0, 512, 513, 600)] == ["ll", "ll", "ht", "ht"]

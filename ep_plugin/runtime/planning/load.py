@@ -1,21 +1,18 @@
-"""The plan of one load."""
+"""The plan of one load: its wire, its transport and its launch settings, and why."""
 
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from ep_plugin.options import Options
-from ep_plugin.runtime.planning.facts import Layer, Site, Topology
-from ep_plugin.runtime.planning.transport import (
-    check_geometry_is_used,
-    choose_transport,
-    choose_wire,
-)
-from ep_plugin.tuning import Key, Plan, Profile, Tier, make_tiers, resolve_plans
+from ep_plugin.errors import LoadError
+from ep_plugin.options import Geometry, Options, plain_wire
+from ep_plugin.transports.facts import ALONE, Layer, Site
+from ep_plugin.transports.registry import LOCAL, candidates, find_transport, only_for
+from ep_plugin.transports.spec import TransportSpec
+from ep_plugin.tuning import Key, LaunchPlan, Profile, Tier, make_tiers, resolve_plans
 from ep_plugin.tuning.gpus import canonical_gpu
+from ep_plugin.tuning.limits import FP8_WIRE_UNIT
 from ep_plugin.tuning.matching import match, require_matches
-
-_ALONE = Topology(("here",), (None,))
 
 
 @dataclass(frozen=True)
@@ -24,19 +21,19 @@ class LoadPlan:
     reason: str
     wire: str
     tiers: tuple[Tier, ...]
-    launches: tuple[Plan, ...]  # for each tier, where the transport has launch settings
+    launches: tuple[LaunchPlan, ...]  # for each tier, where the transport has launch settings
 
 
 def plan(layer: Layer, options: Options, site: Site, profile: Profile | None = None) -> LoadPlan:
     """A pure function. It raises LoadError for what a load refuses before it builds anything."""
-    wire = choose_wire(options.wire, layer, site)
-    transport, reason = choose_transport(options.transport, layer, wire, site)
-    check_geometry_is_used(options.geometry, transport, reason)
+    wire = _choose_wire(options.wire, layer, site)
+    spec, reason = choose_transport(options.transport, layer, wire, site)
+    _check_geometry_is_used(options.geometry or Geometry(), spec, reason)
 
-    topology = site.topology or _ALONE
+    topology, rules = site.topology, spec.launches
     key = Key(
         gpu="",
-        transport=transport,
+        transport=spec.name,
         ranks=topology.size,
         gpus_per_node=topology.gpus_per_node,
         hidden=layer.hidden,
@@ -48,12 +45,66 @@ def plan(layer: Layer, options: Options, site: Site, profile: Profile | None = N
         ranks_per_gpu=topology.ranks_per_gpu,
     )
     keys = [replace(key, gpu=name) for name in _gpu_names(site)]
-    tiers = make_tiers(options, min(keys, key=lambda key: _remoteness(key, profile)), profile)
+    nearest = min(keys, key=lambda key: _remoteness(key, profile))
+    tiers = make_tiers(options, nearest, profile, spec.buffers_per_tier)
     require_matches(options, [tier.key for tier in tiers], profile)
-    launches: tuple[Plan, ...] = ()
-    if transport in ("peer", "mori"):
-        launches = resolve_plans(options, tiers, profile, site.compute_units)
-    return LoadPlan(transport, reason, wire, tiers, launches)
+    units = min(gpu.compute_units for gpu in site.gpus)
+    launches = resolve_plans(options, tiers, profile, units, rules.default) if rules else ()
+    return LoadPlan(spec.name, reason, wire, tiers, launches)
+
+
+def _choose_wire(wanted: str, layer: Layer, site: Site) -> str:
+    """`auto` takes FP8 only where the experts would quantize to it anyway."""
+    if site.topology == ALONE:
+        return plain_wire(layer.dtype)
+    if wanted == "bf16" and layer.dtype != "bfloat16":
+        raise LoadError(
+            f'"wire": "bf16" would round this model\'s {layer.dtype} activations. '
+            f'Use "auto", or {site.wording.bfloat16}.'
+        )
+    if wanted == "fp8" and layer.hidden % FP8_WIRE_UNIT:
+        raise LoadError(
+            f'"wire": "fp8" needs a hidden size that is a multiple of {FP8_WIRE_UNIT}, not '
+            f'{layer.hidden}. Use "auto".'
+        )
+    lossless = wanted == "auto" and layer.takes_fp8 and layer.hidden % FP8_WIRE_UNIT == 0
+    return "fp8" if wanted == "fp8" or lossless else plain_wire(layer.dtype)
+
+
+def choose_transport(wanted: str, layer: Layer, wire: str, site: Site) -> tuple[TransportSpec, str]:
+    """With the reason, which for `auto` is what stands in the way of those that it prefers."""
+    if site.topology == ALONE:
+        if wanted != "auto" and find_transport(wanted).connect:
+            raise LoadError(
+                f'"transport": "{wanted}" has nothing to carry: tokens are dispatched only with '
+                f"{site.wording.dispatching}. Leave the option out."
+            )
+        return LOCAL, "nothing is dispatched"
+    if wanted != "auto" and not find_transport(wanted).connect:
+        raise LoadError(
+            f'"transport": "{wanted}" cannot reach the experts of the other '
+            f"{site.topology.size - 1} rank(s). Leave the option out."
+        )
+
+    obstacles: list[str] = []
+    for spec in candidates(wanted, site.topology):
+        if obstacle := spec.why_not(layer, wire, site) or site.obstacles.get(spec.name):
+            obstacles.append(obstacle)
+        elif wanted == "auto":
+            return spec, ", and ".join(obstacles) or spec.why_first(site.topology)
+        else:
+            return spec, "requested"
+    raise LoadError(f'"transport": "{wanted}" cannot be used: {obstacles[-1]}. Use "auto".')
+
+
+def _check_geometry_is_used(geometry: Geometry, spec: TransportSpec, reason: str) -> None:
+    if geometry != Geometry() and not spec.launches:
+        unused = f'"geometry" is {only_for(lambda other: other.launches)}'
+    elif geometry.needs_rdma and not spec.has_rdma:
+        unused = f'"num_qp" and "rdma_blocks" are {only_for(lambda other: other.has_rdma)}'
+    else:
+        return
+    raise LoadError(f"{unused}, and this load uses {spec.name} ({reason}). Leave that out.")
 
 
 def _gpu_names(site: Site) -> list[str]:

@@ -15,7 +15,6 @@ from ep_plugin.tuning.profile import FORMAT_VERSION, Profile
 from ep_plugin.tuning.table import table_path
 
 MAX_BYTES = 16 << 20
-_WIDTH = 100
 
 
 class _DuplicateKey:
@@ -56,7 +55,7 @@ def load_profile(name_or_path: str | Path) -> Profile:
 
 def encode_profile(profile: Profile) -> bytes:
     """Raises LoadError for one that would not load."""
-    data = f"{_lay_out(_without_nulls(msgspec.to_builtins(profile)))}\n".encode()
+    data = f"{json.dumps(_without_nulls(msgspec.to_builtins(profile)), indent=2)}\n".encode()
     _decode(data, f"profile {profile.name}")
     return data
 
@@ -108,16 +107,3 @@ def _without_nulls(value: Any) -> Any:
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list | tuple) else value
-
-
-def _lay_out(value: Any, indent: str = "", label: str = "") -> str:
-    """Indented JSON, in which a key, a launch and whatever else is short keep to one line."""
-    line = f"{indent}{label}{json.dumps(value)}"
-    if len(line) <= _WIDTH or label == '"key": ' or not isinstance(value, dict | list):
-        return line
-    if isinstance(value, dict):
-        (left, right), items = "{}", [(item, f'"{name}": ') for name, item in value.items()]
-    else:
-        (left, right), items = "[]", [(item, "") for item in value]
-    body = ",\n".join(_lay_out(item, f"{indent}  ", name) for item, name in items)
-    return f"{indent}{label}{left}\n{body}\n{indent}{right}"

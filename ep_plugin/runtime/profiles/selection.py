@@ -8,8 +8,8 @@ from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
 from ep_plugin.ranks import Ranks
 from ep_plugin.runtime.profiles.files import digest, load_profile, profile_path
-from ep_plugin.transports.peer.mapping import MappingError
-from ep_plugin.tuning import Plan, Profile, environment
+from ep_plugin.transports.spec import MappingError
+from ep_plugin.tuning import LaunchPlan, Profile, environment
 
 logger = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ def warn_of_other_environment(profile: Profile | None, ranks: Ranks | None) -> N
 
 
 @contextmanager
-def naming_profile(options: Options, plans: Sequence[Plan]) -> Iterator[None]:
+def naming_profile(options: Options, plans: Sequence[LaunchPlan]) -> Iterator[None]:
     """A transport knows the device's limits, but not the file that went past them."""
     try:
         yield

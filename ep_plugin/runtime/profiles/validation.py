@@ -3,18 +3,16 @@
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
+from ep_plugin.options import WIRES, Launch
 from ep_plugin.runtime.profiles.flaws import Flaws, one_of
 from ep_plugin.runtime.profiles.tile_flaws import format_flaws, tile_flaws
-from ep_plugin.tuning.limits import MORI_MAX_WARPS
+from ep_plugin.transports.registry import TRANSPORTS, only_for
+from ep_plugin.transports.spec import TransportSpec
 from ep_plugin.tuning.matching import canonical
 from ep_plugin.tuning.profile import Entry, ExpertEntry, LaunchRange, Profile, TileRange
-from ep_plugin.tuning.settings import Key, Launch
+from ep_plugin.tuning.settings import Key
 
-TRANSPORTS = ("local", "peer", "collective", "mori")
-WIRES = ("bf16", "fp8", "fp16", "fp32")
 MAX_NAME = 200
-
-_MAX_WARPS = {"peer": 32, "mori": MORI_MAX_WARPS}  # 1,024 threads
 
 
 def is_name(text: str) -> bool:
@@ -34,10 +32,13 @@ def find_flaws(profile: Profile) -> Flaws:
 
 def _entry(entry: Entry) -> Flaws:
     key = entry.key
-    yield from _under("key", _key(key))
+    if (spec := TRANSPORTS.get(key.transport)) is None:
+        yield from one_of("key.transport", key.transport, list(TRANSPORTS))
+        return
+    yield from _under("key", _key(key, spec))
     yield from _ranges("launches", entry.launches, key.capacity)
     for index, launches in enumerate(entry.launches):
-        yield from _under(f"launches[{index}]", _launches(launches, key.transport))
+        yield from _under(f"launches[{index}]", _launches(launches, spec))
     for index, experts in enumerate(entry.experts):
         yield from _under(f"experts[{index}]", _experts(experts, key))
     for earlier, later in _repeats(
@@ -46,19 +47,21 @@ def _entry(entry: Entry) -> Flaws:
         yield f"experts[{later}]", f"is a duplicate of `experts[{earlier}]`"
 
 
-def _key(key: Key) -> Flaws:
+def _key(key: Key, spec: TransportSpec) -> Flaws:
     if not canonical(key).gpu:
         yield "gpu", "names no GPU"
-    yield from one_of("transport", key.transport, TRANSPORTS)
-    yield from one_of("wire", key.wire, WIRES)
-    if (key.transport == "local") != (key.ranks == 1):
+    yield from one_of("wire", key.wire, list(WIRES))
+    if (spec.connect is None) != (key.ranks == 1):
         yield "ranks", f"is {key.ranks}, but local has one rank and other transports have more"
     for name in ("gpus_per_node", "ranks_per_gpu"):
         if getattr(key, name) > key.ranks:
             yield name, f"is {getattr(key, name)}, but counts only what the {key.ranks} rank(s) use"
-    if key.transport == "peer" and key.gpus_per_node * key.ranks_per_gpu < key.ranks:
-        yield "gpus_per_node", f"is too few for {key.ranks} ranks, which peer has on one host"
-    if key.transport != "local" and key.topk > key.ranks * key.experts_per_rank:
+    if spec.one_host and key.gpus_per_node * key.ranks_per_gpu < key.ranks:
+        yield (
+            "gpus_per_node",
+            f"is too few for {key.ranks} ranks, which {spec.name} has on one host",
+        )
+    if key.ranks > 1 and key.topk > key.ranks * key.experts_per_rank:
         yield "topk", f"is {key.topk}, more than the ranks have experts"
 
 
@@ -78,24 +81,24 @@ def _ranges(name: str, ranges: Sequence[LaunchRange | TileRange], capacity: int)
             yield f"{name}[{b}].min_tokens", f"overlaps `{name}[{a}]`"
 
 
-def _launches(span: LaunchRange, transport: str) -> Flaws:
-    if span.num_qp is not None and transport != "mori":
-        yield "num_qp", f"is for the mori transport, not for {transport}"
+def _launches(span: LaunchRange, spec: TransportSpec) -> Flaws:
+    if span.num_qp is not None and not spec.has_rdma:
+        yield "num_qp", f"is {only_for(lambda other: other.has_rdma)}, not for {spec.name}"
     for phase, launch in (("dispatch", span.dispatch), ("combine", span.combine)):
         if launch is None or launch == Launch():
             continue
-        if transport in _MAX_WARPS:
-            yield from _under(phase, _launch(launch, transport))
+        if spec.launches:
+            yield from _under(phase, _launch(launch, spec, spec.launches.max_warps))
         else:
-            yield phase, f"is for the peer and mori transports, not for {transport}"
+            yield phase, f"is {only_for(lambda other: other.launches)}, not for {spec.name}"
 
 
-def _launch(launch: Launch, transport: str) -> Flaws:
-    if launch.warps and launch.warps > (most := _MAX_WARPS[transport]):
-        yield "warps", f"is {launch.warps}, and a block of {transport} has at most {most}"
-    if launch.rdma_blocks and transport != "mori":
-        yield "rdma_blocks", f"is for the mori transport, not for {transport}"
-    if launch.blocks == 1 and transport == "mori":
+def _launch(launch: Launch, spec: TransportSpec, max_warps: int) -> Flaws:
+    if launch.warps and launch.warps > max_warps:
+        yield "warps", f"is {launch.warps}, and a block of {spec.name} has at most {max_warps}"
+    if launch.rdma_blocks and not spec.has_rdma:
+        yield "rdma_blocks", f"is {only_for(lambda other: other.has_rdma)}, not for {spec.name}"
+    if launch.blocks == 1 and spec.has_rdma:
         yield "blocks", "must be 2 or more, as some serve RDMA and the rest serve this host"
     if launch.blocks and launch.rdma_blocks and launch.rdma_blocks >= launch.blocks:
         yield "rdma_blocks", f"is {launch.rdma_blocks}, and must be under blocks ({launch.blocks})"

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.runtime.connect import Connection, Replan, connect
@@ -40,4 +41,5 @@ def connect_rank(
         world.deadline,
         kernels_on(world, model, options).takes_fp8,
         replan,
+        wording=VLLM,
     )

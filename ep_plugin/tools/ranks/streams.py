@@ -13,6 +13,7 @@ from typing import TypeVar
 import torch
 from msgspec.structs import replace
 
+from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.runtime.connect import Replan, layer_of, on_the_wire
@@ -21,6 +22,7 @@ from ep_plugin.runtime.profiles.selection import select_profile
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tools.workloads.routings import place_experts
 from ep_plugin.transports import Deadline, Shape
+from ep_plugin.transports.peer.spec import PEER
 from ep_plugin.transports.peer.transport import PeerTransport
 from ep_plugin.tuning import Tier
 from ep_plugin.tuning.gpus import Gpu
@@ -55,14 +57,12 @@ class StreamRanks:
 def takes_peer(model: Model, capacity: int, size: int, options: Options) -> bool:
     """Whether a load of that many ranks on one GPU would. That does not depend on the GPU."""
     layer = Layer(model.hidden, model.topk, model.num_experts, capacity, model.dtype)
-    site = _one_gpu(Gpu("", "unknown"), size)
-    return (
-        options.transport in ("auto", "peer") and plan(layer, Options(), site).transport == "peer"
-    )
+    planned = plan(layer, Options(), _one_gpu(Gpu("", "unknown"), size))
+    return planned.transport == PEER.name and options.transport in ("auto", PEER.name)
 
 
 def _one_gpu(gpu: Gpu, size: int) -> Site:
-    return Site([gpu], Topology(("here",) * size, ("one",) * size))
+    return Site([gpu], Topology(("here",) * size, ("one",) * size), wording=VLLM)
 
 
 @contextmanager
@@ -73,7 +73,7 @@ def stream_ranks(
     device = torch.device("cuda", torch.cuda.current_device())
     owners = place_experts(shape.num_experts, size, "linear")
     gpu, layer = describe(device), layer_of(shape, takes_fp8, owners)
-    options = replace(options, transport="peer", wire="fp8" if shape.fp8 else options.wire)
+    options = replace(options, transport=PEER.name, wire="fp8" if shape.fp8 else options.wire)
     planned = plan(layer, options, _one_gpu(gpu, size), select_profile(options, None))
     shape = shape if shape.fp8 else on_the_wire(shape, planned, gpu)
     plans = replan(planned.launches)

@@ -5,10 +5,9 @@ from typing import Annotated
 
 import msgspec
 
-from ep_plugin.options import Positive
+from ep_plugin.options import Launch, Positive
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.tuner.evidence import Choice
-from ep_plugin.tuning.settings import Launch
 
 Values = Positive | Annotated[tuple[Positive, ...], msgspec.Meta(min_length=1)] | None
 

@@ -28,12 +28,10 @@ from ep_plugin.tools.tuner.evidence import (
 from ep_plugin.tools.tuner.grid import Grid
 from ep_plugin.tools.tuner.protocol import run_trial
 from ep_plugin.tools.tuner.request import Request
-from ep_plugin.tools.tuner.space import Space
+from ep_plugin.tools.tuner.space import LaunchSpace
 from ep_plugin.transports import Transport
-from ep_plugin.transports.mori.geometry import VARIABLES
-from ep_plugin.transports.peer.transport import most_blocks
-from ep_plugin.tuning import Key, Plan, Settings, plan_for
-from ep_plugin.tuning.limits import mori_resident_blocks
+from ep_plugin.transports.registry import find_transport
+from ep_plugin.tuning import Key, LaunchPlan, Settings, plan_for
 
 
 class Launches:
@@ -41,13 +39,15 @@ class Launches:
     what really runs, also where MORI's table, default or variables chose."""
 
     def __init__(self, request: Request, local_ranks: LocalRanks, reference: Transport) -> None:
-        self._request, self._crew = request, local_ranks
+        self._request, self._local_ranks = request, local_ranks
         self._name, self._shape, self._plans = reference.name, reference.shape, reference.plans
+        self._spec = find_transport(reference.name)
+        self._variables = self._spec.launches.variables if self._spec.launches else ()
 
     def why_not(self) -> str | None:
         """Why there is nothing to search for. What was asked for by name must be possible."""
         request, grid = self._request, self._request.grid
-        if self._name != "mori" and (request.search == "qp" or (grid and grid.needs_rdma)):
+        if not self._spec.has_rdma and (request.search == "qp" or (grid and grid.needs_rdma)):
             raise InputError(
                 f"the {self._name} transport has no QP count and no RDMA blocks, which are MORI's. "
                 "Leave those out, or run on several hosts."
@@ -91,7 +91,7 @@ class Launches:
 
     def search(self, study: Study, tick: Callable[[str], None]) -> None:
         point = study.point
-        traffic, searched = Traffic(self._crew, point.tokens), []
+        traffic, searched = Traffic(self._local_ranks, point.tokens), []
 
         def measure(choice: Choice | None) -> Tried:
             with self._open(traffic, point, choice) as run:
@@ -110,7 +110,7 @@ class Launches:
         study.candidate = search.pick(finalists, reference)
 
     def trial(self, study: Study, tick: Callable[[], None]) -> Runs:
-        traffic = Traffic(self._crew, study.point.tokens)
+        traffic = Traffic(self._local_ranks, study.point.tokens)
         study.routing_digest = traffic.digest
         sides: dict[Side, Choice | None] = {"reference": None, "candidate": study.candidate}
         return run_trial(
@@ -124,7 +124,7 @@ class Launches:
         """The point's family alone, as a load builds it or with the candidate's settings. A profile
         is compared as a whole load, with all its ops alive."""
 
-        def replan(plans: tuple[Plan, ...]) -> tuple[Plan, ...]:
+        def replan(plans: tuple[LaunchPlan, ...]) -> tuple[LaunchPlan, ...]:
             if self._request.profile:
                 return plans
             plan = plan_for(plans, point.tokens)
@@ -134,10 +134,10 @@ class Launches:
             return (replace(plan, resolved=resolved),)
 
         options = self._with_profile() if candidate and self._request.profile else None
-        hidden = VARIABLES.values() if candidate else ()  # they would win over the candidate
+        hidden = self._variables if candidate else ()  # they would win over the candidate
         with ExitStack() as stack:
             with _unset(*hidden):
-                built = stack.enter_context(self._crew.build(options, replan))
+                built = stack.enter_context(self._local_ranks.build(options, replan))
             self._confirm(built, point, candidate or point.reference)
             rounds = Rounds(traffic, built)
             yield lambda: rounds.run().pair
@@ -152,14 +152,11 @@ class Launches:
                 "changing the GPUs or the installation."
             )
 
-    def _space(self, point: Point) -> Space:
-        units, key = describe(self._crew.world.device).compute_units, point.key
-        if self._name == "mori":
-            return Space(True, units, lambda _, warps: mori_resident_blocks(units, warps))
-        resident = partial(most_blocks, family=key.family, shape=self._shape)
-        return Space(
-            False, units, lambda p, warps: resident(p, warps=warps, ranks_per_gpu=key.ranks_per_gpu)
-        )
+    def _space(self, point: Point) -> LaunchSpace:
+        assert self._spec.launches is not None
+        units = describe(self._local_ranks.world.device).compute_units
+        resident = partial(self._spec.launches.resident_blocks, self._shape, point.key, units)
+        return LaunchSpace(self._spec.has_rdma, units, resident)
 
     def _listed(self, point: Point) -> list[Choice]:
         """The candidates of every search but that for geometry."""
@@ -183,11 +180,13 @@ class Launches:
         return choices
 
     def _with_profile(self) -> Options:
-        return replace(self._crew.world.options, profile=self._request.profile, geometry=None)
+        return replace(
+            self._local_ranks.world.options, profile=self._request.profile, geometry=None
+        )
 
     @cached_property
-    def _profiles_plans(self) -> tuple[Plan, ...]:
-        with _unset(*VARIABLES.values()), self._crew.build(self._with_profile()) as built:
+    def _profiles_plans(self) -> tuple[LaunchPlan, ...]:
+        with _unset(*self._variables), self._local_ranks.build(self._with_profile()) as built:
             return built.connection.transport.plans
 
     def _from_profile(self, point: Point) -> Choice:
@@ -200,7 +199,7 @@ class Launches:
         return _choice(self._profiles_plans, point.tokens)
 
 
-def _choice(plans: tuple[Plan, ...], tokens: int) -> Choice:
+def _choice(plans: tuple[LaunchPlan, ...], tokens: int) -> Choice:
     if not plans:
         return Choice()
     bucket = plan_for(plans, tokens).resolved.settings.bucket(tokens)

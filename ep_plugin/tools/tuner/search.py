@@ -6,16 +6,16 @@ from math import log
 
 from msgspec.structs import replace
 
+from ep_plugin.options import Launch
 from ep_plugin.tools.tuner.evidence import Choice, Tried
-from ep_plugin.tools.tuner.space import PHASES, QP_COUNTS, Space
-from ep_plugin.tuning.settings import Launch
+from ep_plugin.tools.tuner.space import PHASES, QP_COUNTS, LaunchSpace
 
 Measure = Callable[[Choice], Tried]
 
 TAIL, TIE = 1.1, 1.02
 
 
-def search_geometry(space: Space, reference: Choice, measure: Measure) -> list[Tried]:
+def search_geometry(space: LaunchSpace, reference: Choice, measure: Measure) -> list[Tried]:
     """The best for each QP count. One phase varies at a time, and is judged on the pair."""
     measure = cache(measure)
     start = {p: _nearest(space.launches(p), getattr(reference, p)) for p in PHASES}
@@ -32,7 +32,7 @@ def search_geometry(space: Space, reference: Choice, measure: Measure) -> list[T
     return finalists
 
 
-def geometry_steps(space: Space) -> int:
+def geometry_steps(space: LaunchSpace) -> int:
     """The second sweep meets the winner of the first again."""
     sweeps = sum(len(space.launches(phase)) for phase in PHASES) - 1
     return sweeps * (len(QP_COUNTS) if space.has_rdma else 1)

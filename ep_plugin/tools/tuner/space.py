@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product
 
+from ep_plugin.options import Launch
 from ep_plugin.tools.tuner.evidence import Choice
-from ep_plugin.tuning.settings import Launch
 
 MAX_BLOCKS = 80
 BLOCKS, WARPS, QP_COUNTS = (8, 16, 32, 64, MAX_BLOCKS), (4, 8, 16), (1, 2, 4, 8)
@@ -14,7 +14,7 @@ PHASES = ("dispatch", "combine")
 
 
 @dataclass(frozen=True)
-class Space:
+class LaunchSpace:
     has_rdma: bool  # and so a QP count too
     compute_units: int
     resident: Callable[[str, int], int]  # the blocks of a phase, with that many warps, that fit

@@ -7,8 +7,10 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from ep_plugin.tuning import Bucket, Launch
+
 CHECKED_VERSION = "1.2.4"
-INSTALL = f"use vLLM's ROCm image, which has MORI {CHECKED_VERSION}, or see docs/mori.md"
+VARIABLES = {"dispatch": "MORI_EP_DISP_GEOM", "combine": "MORI_EP_COMB_GEOM"}
 
 # For each phase, the config's names for blocks, RDMA blocks and warps.
 GEOMETRY_FIELDS = {
@@ -26,11 +28,9 @@ _METHODS = (
     *("combine_in_view", "_internode_geometry_buckets_raw"),
 )
 
-Triple = tuple[int, int, int]
-
 
 @dataclass(frozen=True)
-class Library:
+class MoriApi:
     communicator: Any
     config: Any
     op: Any
@@ -38,13 +38,17 @@ class Library:
     _regions: Callable[[Any], list[tuple[str, int]]]
     _look_up: Callable[[int, int, int, int], object]
 
-    def schedule(self, config: Any) -> list[tuple[int | None, Triple, Triple]]:
-        """(most tokens, dispatch, combine) as an op would choose them, before it clamps them.
+    def schedule(self, config: Any) -> list[Bucket]:
+        """The launches that an op would choose, before it clamps them.
 
         The config's own fields show only the fallback. This asks an op that was never built,
         because building one is collective.
         """
-        return list(object.__new__(self.op)._internode_geometry_buckets_raw(config))
+        rows = object.__new__(self.op)._internode_geometry_buckets_raw(config)
+        return [
+            Bucket(_launch(*dispatch), _launch(*combine), config.num_qp_per_pe, max_tokens)
+            for max_tokens, dispatch, combine in rows
+        ]
 
     def has_table_entry(self, config: Any) -> bool:
         key = config.world_size, config.hidden_dim, config.num_experts_per_token
@@ -54,16 +58,20 @@ class Library:
         return sum(size for _, size in self._regions(config))
 
 
+def _launch(blocks: int, rdma_blocks: int, warps: int) -> Launch:
+    return Launch(blocks, warps, rdma_blocks)
+
+
 def version() -> str | None:
     if find_spec("mori") is None:
         return None
     return str(getattr(import_module("mori"), "__version__", "unknown"))
 
 
-def load() -> Library:
+def load() -> MoriApi:
     """Loads MORI's native code. Raises whatever that does, or AttributeError if it changed."""
     v2 = "mori.ops.dispatch_combine_v2"
-    library = Library(
+    library = MoriApi(
         import_module("mori.cco").Communicator,
         import_module(v2).EpDispatchCombineConfig,
         import_module(f"{v2}.hip_backend").EpDispatchCombineOpHip,

@@ -2,7 +2,7 @@
 
 import logging
 from concurrent.futures import wait
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,48 +11,34 @@ from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.library import synchronize
 from ep_plugin.ops.timers import UNTIMED, Span
-from ep_plugin.transports.base import Delivery, Shape, Step, Transport
+from ep_plugin.transports.base import ConnectArgs, Delivery, Step, Transport
 from ep_plugin.transports.mori import guard
-from ep_plugin.transports.progress import Progress
-from ep_plugin.tuning import Plan
+from ep_plugin.transports.progress import PhaseTracker
 
 CLOSE_S = 10.0
 
 logger = logging.getLogger(__name__)
 
 
-class Lane(NamedTuple):
-    """One of MORI's ops, for the steps whose bound is at most `max_tokens`."""
-
-    max_tokens: int
-    op: Any
-
-
 class MoriTransport(Transport):
     name = "mori"
-    progress: Progress
+    progress: PhaseTracker
 
     def __init__(
-        self,
-        shape: Shape,
-        rank: int,
-        num_ranks: int,
-        plans: tuple[Plan, ...],
-        communicator: Any,
-        lanes: list[Lane],
-        buffer_bytes: int,
-        device: torch.device,
+        self, args: ConnectArgs, communicator: Any, ops: dict[int, Any], buffer_bytes: int
     ) -> None:
+        """`ops` are MORI's, by the largest bound of the steps that each takes, in rising order."""
+        shape, num_ranks, device = args.shape, args.ranks.size, args.device
         super().__init__(shape)
-        self.plans = plans
-        self.progress = Progress(device)
+        self.plans = args.plans
+        self.progress = PhaseTracker(device)
         self._num_ranks = num_ranks
         self._communicator = communicator
-        self._lanes = lanes
+        self._ops = ops
         self._buffer_bytes = buffer_bytes
         self._device = device
         sizes = (shape.dispatched_bytes, shape.combined_bytes)
-        self._traffic = Traffic(0, 0, *sizes, rank, shape.num_experts // num_ranks)
+        self._traffic = Traffic(0, 0, *sizes, args.ranks.rank, shape.num_experts // num_ranks)
         rows = num_ranks * shape.capacity
         self._row_numbers = torch.arange(rows, dtype=torch.int32, device=device)[:, None]
 
@@ -60,9 +46,9 @@ class MoriTransport(Transport):
         self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, step: Step, span: Span = UNTIMED
     ) -> Delivery:
         self._check_for_mori(x, topk_weights, topk_ids, step)
-        op = next(lane.op for lane in self._lanes if step.bound <= lane.max_tokens)
+        op = next(op for max_tokens, op in self._ops.items() if step.bound <= max_tokens)
         rows = self._num_ranks * step.bound
-        with self.progress.inside("dispatch", step, span):
+        with self.progress.inside("dispatch", step.layer, span):
             # Always a copy, which MORI reads again in combine. For an id that is out of range it
             # would keep the route of an earlier step.
             ids = topk_ids.clamp(min=-1).masked_fill_(topk_ids >= self.shape.num_experts, -1)
@@ -92,7 +78,7 @@ class MoriTransport(Transport):
     def combine(self, delivery: Delivery, span: Span = UNTIMED) -> Tensor:
         """As the contract says, but each host's sum is rounded before the hosts' are added."""
         op, routing, ids = cast(tuple[Any, Any, Tensor], delivery.handle)
-        with self.progress.inside("combine", delivery.step, span):
+        with self.progress.inside("combine", delivery.step.layer, span):
             # MORI's own is overwritten by the next layer.
             out: Tensor = op.combine(delivery.results, routing=routing)[0].clone()
         span.end_layer(ids, self.shape.num_experts, out, self._traffic)
@@ -104,21 +90,21 @@ class MoriTransport(Transport):
 
     def buffers(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Those of the largest op."""
-        op = self._lanes[-1].op
+        op = self._ops[max(self._ops)]
         return op.recv_tokens(), op.recv_weights(), _as_floats(op.recv_scales())
 
     def close(self) -> None:
         """All ranks call this. If one does not, the others leave MORI's memory to their exit."""
-        lanes, self._lanes = self._lanes, []
+        ops, self._ops = self._ops, {}
 
         def release() -> None:
             synchronize(self._device)
-            self._communicator.barrier()  # until here, peers read this rank's results
-            for lane in reversed(lanes):
-                lane.op.close()
+            self._communicator.barrier()  # until here, others read this rank's results
+            for op in reversed(ops.values()):
+                op.close()
             self._communicator.destroy()
 
-        if lanes:
+        if ops:
             released = guard.start(release, self._device)
             done = wait([released], CLOSE_S).done
             if problem := released.exception() if done else f"no answer in {CLOSE_S:g} s":
@@ -128,7 +114,7 @@ class MoriTransport(Transport):
         self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, step: Step
     ) -> None:
         """MORI takes the addresses on trust."""
-        if not self._lanes:
+        if not self._ops:
             raise ValueError("ep-plugin: the mori transport is closed")
         self.check(x, topk_weights, topk_ids, step)
         for name, tensor in (("x", x), ("topk_weights", topk_weights), ("topk_ids", topk_ids)):

@@ -40,18 +40,18 @@ class Arena:
         with on_device(self._device):
             return bytes(extension.load().export_shared(self.address))
 
-    def map_peer(self, handle: bytes) -> int:
+    def map_remote(self, handle: bytes) -> int:
         """The address, in this process, of the arena that another process exported."""
         with on_device(self._device):
             self._imported.append(extension.load().import_shared(handle))
         return self._imported[-1]
 
-    def unmap_peers(self) -> None:
+    def unmap_remote(self) -> None:
         with on_device(self._device):
             while self._imported:
                 extension.load().close_imported(self._imported.pop())
 
     def close(self) -> None:
-        """Every peer must have unmapped this arena first."""
+        """Every other rank must have unmapped this arena first."""
         with on_device(self._device):
             extension.load().free_shared(self.address)

@@ -4,15 +4,13 @@ from collections.abc import Sequence
 
 import torch
 
-from ep_plugin.errors import LoadError
-from ep_plugin.ranks import Ranks
 from ep_plugin.transports import topology
-from ep_plugin.transports.base import Deadline, Shape
+from ep_plugin.transports.base import ConnectArgs
 from ep_plugin.transports.peer.transport import PeerTransport
-from ep_plugin.tuning import Plan
+from ep_plugin.transports.spec import MappingError
 
 _TO_BUILD = (
-    "If memory ran out, lower --max-num-batched-tokens. If there is no code for this GPU, "
+    "If memory ran out, lower {capacity}. If there is no code for this GPU, "
     "rebuild with its architecture in PYTORCH_ROCM_ARCH or TORCH_CUDA_ARCH_LIST."
 )
 _TO_MAP = (
@@ -21,28 +19,16 @@ _TO_MAP = (
 )
 
 
-class MappingError(LoadError):
-    """Raised on all ranks, which have freed their buffers and are still in step."""
-
-
-def connect_peers(
-    shape: Shape,
-    ranks: Ranks,
-    owners: Sequence[int],
-    plans: Sequence[Plan],
-    deadline: Deadline,
-    device: torch.device,
-    ranks_per_gpu: int,
-) -> PeerTransport:
+def connect_peer(args: ConnectArgs) -> PeerTransport:
     """Maps every rank's arenas into every other rank's process."""
-    gpus = ranks.share(topology.gpu_id(device))
-    ranks.together(lambda: _check_access(device, gpus), _TO_MAP, MappingError)
+    shape, ranks, site, owners, plans, deadline, device = args
+    ranks.together(lambda: _check_access(device, site.topology.gpus), _TO_MAP, MappingError)
     transport = ranks.together(
         lambda: PeerTransport(
-            shape, ranks.rank, ranks.size, owners, plans, deadline, device, ranks_per_gpu,
-            wait_for_all=ranks.wait_for_all,
+            shape, ranks.rank, ranks.size, owners, plans, deadline, device,
+            site.topology.ranks_per_gpu, wait_for_all=ranks.wait_for_all,
         ),
-        _TO_BUILD,
+        _TO_BUILD.format(capacity=site.wording.capacity),
     )  # fmt: skip
 
     def export() -> list[bytes]:
@@ -52,7 +38,7 @@ def connect_peers(
         return [
             transport.addresses
             if rank == ranks.rank
-            else [a.map_peer(handle) for a, handle in zip(transport.arenas, theirs, strict=True)]
+            else [a.map_remote(handle) for a, handle in zip(transport.arenas, theirs, strict=True)]
             for rank, theirs in enumerate(handles)
         ]
 

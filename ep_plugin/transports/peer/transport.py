@@ -13,7 +13,7 @@ from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.base import Deadline, Delivery, Shape, Step, Transport
 from ep_plugin.transports.peer.arena import Arena
 from ep_plugin.transports.peer.watchdog import Watchdog, tag_of
-from ep_plugin.tuning import FAMILIES, Family, Launch, Plan, plan_for
+from ep_plugin.tuning import FAMILIES, Family, Launch, LaunchPlan, plan_for
 from ep_plugin.tuning.limits import why_no_peer
 
 _MAX_THREADS = 1024
@@ -34,7 +34,7 @@ class PeerTransport(Transport):
         rank: int,
         num_ranks: int,
         owners: Sequence[int],
-        plans: Sequence[Plan],
+        plans: Sequence[LaunchPlan],
         deadline: Deadline,
         device: torch.device,
         ranks_per_gpu: int = 1,
@@ -143,7 +143,7 @@ class PeerTransport(Transport):
         synchronize(self._state.device)
         self._watchdog.close()
         for arena in self.arenas:
-            arena.unmap_peers()
+            arena.unmap_remote()
         self._wait_for_all()
         for arena in self.arenas:
             arena.close()
@@ -168,7 +168,9 @@ def most_blocks(phase: str, family: Family, shape: Shape, warps: int, ranks_per_
     return peer.resident_blocks(*kernel, warps) // ranks_per_gpu
 
 
-def _check_launch(launch: Launch, phase: str, plan: Plan, shape: Shape, ranks_per_gpu: int) -> None:
+def _check_launch(
+    launch: Launch, phase: str, plan: LaunchPlan, shape: Shape, ranks_per_gpu: int
+) -> None:
     given = (
         f"geometry.{phase} has {launch.blocks} blocks of {launch.warps} warps for family "
         f"{plan.family} (source: {plan.resolved.source})."

@@ -1,12 +1,11 @@
 """What a plan is made from: a layer, and the ranks that it is loaded on."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from ep_plugin.tuning.gpus import Gpu
-
-WIRES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}  # by the activations' type
+from ep_plugin.wording import NEUTRAL, Wording
 
 
 @dataclass(frozen=True)
@@ -17,7 +16,7 @@ class Layer:
     capacity: int  # tokens of one rank in one step
     dtype: str = "bfloat16"  # of the activations
     takes_fp8: bool = False  # whether the experts take the FP8 wire's tokens as they are
-    # The rank of each expert that this rank can reach. None is vLLM's linear placement.
+    # The rank of each expert that this rank can reach. None is the linear placement.
     owners: Sequence[int] | None = None
 
     @property
@@ -64,17 +63,16 @@ class Topology:
         return [(host, self.gpus[rank] or rank) for rank, host in enumerate(self.hosts)]
 
 
+ALONE = Topology(("here",), (None,))  # where no token leaves its rank
+
+
 @dataclass(frozen=True)
 class Site:
     """What a load finds on its hosts, or a tool is told of them."""
 
     gpus: Sequence[Gpu]  # of each rank, or of each kind
-    topology: Topology | None = None  # None if no token leaves its rank
-    no_peer: str | None = None  # why the GPUs cannot reach each other's memory
-    no_mori: str | None = None  # what a host's installation lacks for MORI
+    topology: Topology = ALONE
+    obstacles: Mapping[str, str | None] = field(default_factory=dict)  # found, by transport
     batch_invariant: bool = False  # whether a token's sum may not depend on its rank
     hip: str | None = None  # its version
-
-    @property
-    def compute_units(self) -> int:
-        return min(gpu.compute_units for gpu in self.gpus)
+    wording: Wording = NEUTRAL  # of the engine that runs there
