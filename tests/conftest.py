@@ -17,7 +17,7 @@ if not torch.cuda.is_available():
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("support.cluster", "support.oracle")
+pytest.register_assert_rewrite("support.cluster", "support.oracle", "support.transport_cases")
 
 
 def pytest_addoption(parser):

@@ -7,7 +7,7 @@ import msgspec
 FaultKind = Literal[
     "died",  # a rank's process, or the process that feeds it
     "stopped",  # by a signal, for the silence timeout
-    "silent",  # no heartbeat for that long
+    "silent",  # no heartbeat for that long, or no answer to a kernel that has a deadline
     "left",  # a rank has shut down, and is still needed
     "stalled",  # all ranks live, and have made no progress for too long
     "out_of_step",  # two ranks are in different steps

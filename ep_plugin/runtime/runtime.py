@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 
@@ -94,9 +95,10 @@ class Runtime:
         if is_new and ranks is not None:
             ranks.agree({**engine.facts, "weights": layer.weights})
         if key not in self._connections:
+            deadline = replace(NO_DEADLINE, policy=engine.policy)
             self._connections[key] = connection = connect(
-                self._options, layer.shape, traits(experts).device, ranks, held, NO_DEADLINE,
-                fp8_experts, invariant=engine.batch_invariant,
+                self._options, layer.shape, traits(experts).device, ranks, held, deadline,
+                fp8_experts, invariant=engine.batch_invariant, wording=engine.wording,
             )  # fmt: skip
             self._heartbeat.watch(connection.transport)
         if is_new and engine.ranks.rank == 0:

@@ -9,6 +9,7 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from ep_plugin.health.policy import Policy
 from ep_plugin.metrics.counters import PHASES, Phase
 from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.timers import UNTIMED, Span
@@ -62,6 +63,7 @@ class Deadline:
     timeout_s: float
     startup_timeout_s: float
     is_serving: Callable[[], bool]
+    policy: Policy | None = None  # for a fault that a kernel finds; by default the process exits
 
     @property
     def option(self) -> str:

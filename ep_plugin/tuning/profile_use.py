@@ -15,7 +15,7 @@ from ep_plugin.tuning.matching import (
     required,
     show_ranges,
 )
-from ep_plugin.tuning.plans import Plan
+from ep_plugin.tuning.plans import LaunchPlan
 from ep_plugin.tuning.profile import Profile
 from ep_plugin.tuning.resolver import Source
 from ep_plugin.tuning.settings import Key
@@ -67,7 +67,7 @@ class _Tiling(NamedTuple):
 def choose(
     options: Options,
     tiers: Sequence[Tier],
-    plans: Sequence[Plan],
+    plans: Sequence[LaunchPlan],
     profile: Profile | None,
     experts: ExpertKey,
     no_tiles: str | None = None,

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import msgspec
 
-from ep_plugin.tuning.settings import Count, TableEntry
+from ep_plugin.options import Count
+from ep_plugin.tuning.settings import TableEntry
 from ep_plugin.tuning.tiles import Tiles
 
 

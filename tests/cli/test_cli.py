@@ -78,7 +78,7 @@ def test_default_tokens_reach_both_families_and_fill_a_given_capacity():
         (["--tokens=9", "--capacity=8"], {}, "--tokens 9 is over --capacity 8"),
         (["--timeout=0"], {}, "timeout_s"),
         (["--geometry=32"], {}, "geometry"),
-        (['--geometry={"dispatch": {"block": 1}}'], {}, "Its keys are blocks, rdma_blocks, warps"),
+        (['--geometry={"dispatch": {"block": 1}}'], {}, "Its keys are blocks, warps, rdma_blocks"),
         (["--device=cuda"], NO_GPU, "sees no GPU"),
     ],
 )

@@ -15,7 +15,7 @@ from ep_plugin.ops.library import FLOAT_TYPES
 from ep_plugin.ops.peer import RECEIVE, SEND
 from ep_plugin.transports import Shape, Step
 from ep_plugin.transports.peer.transport import PeerTransport
-from ep_plugin.tuning import FAMILIES, Bucket, Launch, Plan, Resolved, Settings
+from ep_plugin.tuning import FAMILIES, Bucket, Launch, LaunchPlan, Resolved, Settings
 
 BF16, OCP, FNUZ = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e4m3fnuz
 GUARD = 0xA5
@@ -24,7 +24,7 @@ GUARD = 0xA5
 @contextmanager
 def linked(device, shape, size, owners, family="ll", launch=(3, 2), ranks_per_gpu=1):
     geometry = Settings((Bucket(Launch(*launch), Launch(*launch)),))
-    plans = [Plan(family, shape.capacity, Resolved(geometry, "override", "a test"))]
+    plans = [LaunchPlan(family, shape.capacity, Resolved(geometry, "override", "a test"))]
     made = [
         PeerTransport(shape, rank, size, owners, plans, deadline(5), device, ranks_per_gpu)
         for rank in range(size)

@@ -20,7 +20,7 @@ from ep_plugin.tools.workloads.models import PRESETS, Model, find_model
 from ep_plugin.tools.workloads.payload import MAX_TOKENS, Payload
 from ep_plugin.tools.workloads.routings import Router, generator, place_experts
 from ep_plugin.transports import Shape
-from ep_plugin.transports.topology import Topology
+from ep_plugin.transports.topology import find_topology
 
 WIRES = ["bf16", "fp8"]
 SMALL = Request(Model("small", hidden=272, num_experts=14, topk=3, intermediate=32), (9,), 16)
@@ -35,7 +35,7 @@ def four_ranks(tmp_path_factory):
 
 
 def world_of(rank, **options):
-    topology = Topology.of(rank.ranks, rank.device)
+    topology = find_topology(rank.ranks, rank.device)
     options = Options(timeout_s=120, **options)
     return World(rank.ranks, topology, rank.device, False, options, lambda _: None)
 

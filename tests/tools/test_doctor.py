@@ -17,7 +17,7 @@ from ep_plugin.tools.doctor.architectures import coverage
 from ep_plugin.tools.doctor.checks import CHECKS
 from ep_plugin.tools.doctor.findings import Check, Facts, Gpu, Request
 from ep_plugin.tools.workloads.models import PRESETS, find_model
-from ep_plugin.transports.mori import library, support
+from ep_plugin.transports.mori import library, spec
 
 GIB = 1 << 30
 H200, MI300X = ("NVIDIA H200", "sm_90", 132, 140 * GIB), ("AMD MI300X", "gfx942", 304, 192 * GIB)
@@ -215,7 +215,7 @@ def test_no_peer_access_is_slow_but_serves(monkeypatch):
 
 
 def test_mori_matters_on_several_rocm_hosts(monkeypatch, tmp_path):
-    monkeypatch.setattr(support, "RDMA_DEVICES", tmp_path)
+    monkeypatch.setattr(spec, "RDMA_DEVICES", tmp_path)
     monkeypatch.setattr(library, "load", lambda: SimpleNamespace(wave=64))
     node = host(*[MI300X] * 8)
     assert finding("MORI", node).status == finding("MORI", host(H200), hosts=2).status == "ok"

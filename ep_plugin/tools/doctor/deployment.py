@@ -1,5 +1,6 @@
 """What a load of the given model, ranks and hosts would get on this machine."""
 
+from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.options import Options
 from ep_plugin.runtime.planning import LoadPlan, Site
 from ep_plugin.runtime.planning.experts import Kernels
@@ -14,6 +15,8 @@ from ep_plugin.tools.doctor.findings import (
     size,
 )
 from ep_plugin.tools.preview import preview, topology_of
+from ep_plugin.transports.mori import library
+from ep_plugin.transports.mori.spec import why_no_mori
 from ep_plugin.tuning.environment import mori_version
 from ep_plugin.tuning.gpus import Gpu
 
@@ -21,8 +24,6 @@ LARGE_SHARE = 0.1  # of a GPU's memory, which the KV cache then lacks
 
 
 def mori(check: Check, request: Request, facts: Facts) -> Findings:
-    from ep_plugin.transports.mori import library, why_no_mori
-
     if version := mori_version():
         facts.versions["mori"] = version
     installed = f"{version} is installed" if version else "not installed"
@@ -36,7 +37,7 @@ def mori(check: Check, request: Request, facts: Facts) -> Findings:
         return
 
     facts.no_mori = "MORI failed its check"  # in case that loading it raises
-    facts.no_mori = why_no_mori(request.allow_untested)
+    facts.no_mori = why_no_mori(request.allow_untested, VLLM)
     _, planned = _preview(request, facts)
     if planned.transport == "mori":
         yield check.ok(f"{installed} and loads, there is an RDMA device, and the layer suits it")
@@ -108,6 +109,7 @@ def _gpus(facts: Facts) -> list[Gpu]:
 def _preview(request: Request, facts: Facts) -> tuple[Kernels, LoadPlan]:
     ranks, gpus = num_ranks(request, facts), _gpus(facts)
     topology = topology_of(gpus[0], ranks, -(-ranks // request.hosts), len(gpus))
-    site = Site(gpus, topology, facts.no_peer, facts.no_mori, hip=facts.versions.get("hip"))
+    obstacles = {"peer": facts.no_peer, "mori": facts.no_mori}
+    site = Site(gpus, topology, obstacles, hip=facts.versions.get("hip"))
     options = Options(wire=request.wire, experts=request.experts)
     return preview(request.model, request.capacity, options, site)

@@ -19,7 +19,8 @@ from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.ranks.supervisor import Progress, SilenceLimit
 from ep_plugin.tools.ranks.torchrun import Place
 from ep_plugin.transports import Deadline
-from ep_plugin.transports.topology import Topology
+from ep_plugin.transports.facts import Topology
+from ep_plugin.transports.topology import find_topology
 
 T = TypeVar("T")
 
@@ -101,7 +102,7 @@ def join(
     ranks.agree({"--device": device.type})
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    topology = Topology.of(ranks, device)
+    topology = find_topology(ranks, device)
     shares_gpus = False
     if device.type == "cuda":
         machines = ranks.share(socket.gethostname())  # two agents of torchrun may be on one

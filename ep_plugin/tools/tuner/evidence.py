@@ -6,11 +6,12 @@ from typing import Any, Literal
 
 import msgspec
 
+from ep_plugin.options import Launch
 from ep_plugin.tools.bench.stats import Samples, Stats
 from ep_plugin.tools.tuner.gates import LONGEST_US, TRIALS, Trial, Verdict, impossible_figure, judge
 from ep_plugin.tuning.plans import show_bucket
 from ep_plugin.tuning.profile import Provenance
-from ep_plugin.tuning.settings import Bucket, Key, Launch
+from ep_plugin.tuning.settings import Bucket, Key
 from ep_plugin.tuning.tiles import Tiles
 
 FORMAT_VERSION = 1

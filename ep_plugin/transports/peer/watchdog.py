@@ -1,14 +1,12 @@
-"""The host's side of the peer kernels' waits: it sets their deadline, and acts on their faults."""
+"""The host's side of the peer kernels' waits: it sets their deadline, and reads their faults."""
 
 import ctypes
-import logging
-import os
-import resource
 import threading
 
 import torch
 
-from ep_plugin.metrics.exporter import count_timeout
+from ep_plugin.health.faults import Fault
+from ep_plugin.health.policy import ExitPolicy
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import on_device
 from ep_plugin.ops.peer import PHASES
@@ -19,15 +17,12 @@ from ep_plugin.tuning.limits import PEER_MAX_CAPACITY
 
 POLL_S = 0.05
 GRACE_S = 30.0  # a faulted kernel waits this long for its report before it traps regardless
-EXIT_AFTER_S = 10.0  # after a fault, the process has this long to report its error
 
 # The low half of a flag: 11 bits of layer, one of family (zero for `ll`) and 20 of bound.
 _LAYER_SHIFT, _BOUND_BITS = 21, 20
 
 _TIMEOUT = 1  # ep::Fault
 _MOST_TICKS = 2**63 - 1
-
-logger = logging.getLogger(__name__)
 
 
 def tag_of(step: Step, family: Family) -> int:
@@ -72,10 +67,7 @@ class Watchdog:
         self._mailbox = _Mailbox.from_address(self.address)
         self._mailbox.grace_ticks = int(GRACE_S * self._clock_hz)
         self._set_deadline()
-        # A driver may never report a trap (seen when two processes trap on one GPU at once), and
-        # the host then waits for ever. So might exit handlers, which is why this is no daemon.
-        self._exit = threading.Timer(EXIT_AFTER_S, os._exit, [1])
-        self._exit.daemon = False
+        self._policy = deadline.policy or ExitPolicy()
         self._closing = threading.Event()
         self._thread = threading.Thread(target=self._watch, name="ep-plugin-watchdog", daemon=True)
         self._thread.start()
@@ -83,21 +75,13 @@ class Watchdog:
     def close(self) -> None:
         self._closing.set()
         self._thread.join()
-        self._exit.cancel()
+        self._policy.close()
         extension.load().free_pinned(self.address)
 
     def _watch(self) -> None:
         while not self._closing.wait(POLL_S):
             if self._mailbox.fault:
-                self._exit.start()  # first, as logging can block
-                # On a trap ROCm writes all GPU memory to a core file, unless this limit is then 0.
-                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-                logger.critical(
-                    "ep-plugin: %s This step returns no token, and the worker will exit.",
-                    self._describe_fault(),
-                )
-                if self._mailbox.fault == _TIMEOUT:
-                    count_timeout()
+                self._policy.handle(self._rank, self._fault())
                 self._mailbox.reported = 1
                 return
             self._set_deadline()
@@ -107,17 +91,19 @@ class Watchdog:
     def _set_deadline(self) -> None:
         self._mailbox.timeout_ticks = int(min(self._deadline.seconds * self._clock_hz, _MOST_TICKS))
 
-    def _describe_fault(self) -> str:
+    def _fault(self) -> Fault:
         box = self._mailbox
         own, theirs = _step_of(box.own_flag), _step_of(box.peer_flag)
         where = f"in {_place(box.phase, box.own_flag)}"
         if box.fault == _TIMEOUT:
-            return (
+            cause = (
                 f"rank {self._rank} gave up waiting for rank {box.peer} {where} "
                 f"({self._deadline}). See rank {box.peer}'s log for why it stopped or fell behind."
             )
-        return (
+            return Fault("silent", (box.peer,), cause, traps=True)
+        cause = (
             f"rank {self._rank} and rank {box.peer} disagree {where}: this rank has bound "
             f"{own.bound} ({_family_of(box.own_flag)}), and that one is in layer {theirs.layer} "
             f"with bound {theirs.bound} ({_family_of(box.peer_flag)})."
         )
+        return Fault("out_of_step", (box.peer,), cause, traps=True)
