@@ -15,6 +15,7 @@ from support.cluster import Model, dawdle, deadline, with_options
 from support.transport_cases import EVERY, PEER, VARIANTS, Lines, variants
 
 from ep_plugin.errors import RankLostError
+from ep_plugin.health import policy
 from ep_plugin.ops.pairs import sum_pairs
 from ep_plugin.ops.peer import SEND
 from ep_plugin.transports import Deadline, Step
@@ -203,7 +204,7 @@ def test_a_rank_that_disagrees_on_the_step_is_named(cluster, kind, theirs, waite
 
 
 def trap_together_and_hang(rank):
-    watchdog.EXIT_AFTER_S = 0.5
+    policy.EXIT_AFTER_S = 0.5
     model = Model(rank)
     with suppress(RuntimeError):
         model.transport.dispatch(*model.batch(2), Step(rank.index, 2)).x.cpu()
