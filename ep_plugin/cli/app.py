@@ -3,7 +3,8 @@
 import signal
 import sys
 import time
-from typing import Annotated, Any, NoReturn
+from collections.abc import Callable
+from typing import Annotated, NoReturn
 
 import typer
 
@@ -11,13 +12,12 @@ from ep_plugin.cli.bench_dispatch import dispatch
 from ep_plugin.cli.bench_experts import experts
 from ep_plugin.cli.bench_metrics import metrics
 from ep_plugin.cli.check import check
-from ep_plugin.cli.compare import compare
 from ep_plugin.cli.compare_servers import compare_servers
 from ep_plugin.cli.doctor import doctor
 from ep_plugin.cli.output import print_document, print_error
 from ep_plugin.cli.profiles import profiles
 from ep_plugin.cli.top import top
-from ep_plugin.cli.tune import tune
+from ep_plugin.cli.tune import compare, tune
 from ep_plugin.tools.errors import InputError, RunError
 from ep_plugin.tools.ranks.torchrun import is_first, under_torchrun
 from ep_plugin.version import installed_version
@@ -91,7 +91,7 @@ def _interrupt(number: int, _: object) -> NoReturn:
     raise _Signalled(number)
 
 
-def _on_signals(handler: Any) -> None:
+def _on_signals(handler: Callable[[int, object], None] | signal.Handlers) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, handler)
 

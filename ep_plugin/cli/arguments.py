@@ -1,7 +1,6 @@
 """Turns what was typed into what a command runs with, or says why it cannot."""
 
 from importlib.util import find_spec
-from typing import Any
 
 import msgspec
 
@@ -23,7 +22,7 @@ def need_torch() -> None:
         )
 
 
-def parse_options(geometry: str | None, **given: Any) -> Options:
+def parse_options(geometry: str | None, **given: object) -> Options:
     """Through the flag's own reader, so that both take and refuse the same."""
     try:
         given["geometry"] = None if geometry is None else msgspec.json.decode(geometry)
@@ -72,13 +71,14 @@ def check_ranks(num_ranks: int | None, model: Model, transport: str) -> None:
         )
 
 
-def default_ranks(model: Model, transport: str, num_gpus: int) -> int:
-    return 1 if transport == "local" else min(max(2, num_gpus), model.num_experts)
-
-
 def check_counts(counts: tuple[int, ...] | None, capacity: int | None) -> None:
     if counts and capacity and max(counts) > capacity:
         raise InputError(f"--tokens {max(counts)} is over --capacity {capacity}. Raise that.")
+
+
+def check_seconds(option: str, seconds: float, most: int) -> None:
+    if not 0.1 <= seconds <= most:
+        raise InputError(f"{option} {seconds:g} is out of range. Give 0.1 to {most}.")
 
 
 def check_timed_counts(counts: tuple[int, ...]) -> None:

@@ -1,6 +1,5 @@
 """`ep-plugin profiles audit`: judges saved trials again."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from statistics import median
 from typing import Annotated
@@ -9,8 +8,7 @@ from msgspec.structs import asdict
 from typer import Argument
 
 from ep_plugin.cli import flags
-from ep_plugin.cli.output import print_document, print_table
-from ep_plugin.tools.ranks.torchrun import is_first
+from ep_plugin.cli.output import print_report, print_table
 from ep_plugin.tools.tuner.gates import Verdict, judge
 from ep_plugin.tools.tuner.trials import Point, read_trials
 
@@ -22,30 +20,22 @@ def audit(
     """Judge a CSV of trials by the four gates."""
     verdicts = {point: judge(trials) for point, trials in sorted(read_trials(file).items())}
     gains = [verdict.gain_percent for verdict in verdicts.values() if verdict.accepted]
-    if as_json:
-        print_document(
-            {
-                "proposed": len(verdicts),
-                "accepted": len(gains),
-                "min_gain_percent": min(gains, default=None),
-                "median_gain_percent": median(gains) if gains else None,
-                "max_gain_percent": max(gains, default=None),
-                "points": [point._asdict() | asdict(v) for point, v in verdicts.items()],
-            }
-        )
-    elif is_first():
-        _print_points(verdicts)
-        summary = f"accepted {len(gains)} of {len(verdicts)}"
-        if gains:
-            summary += f", gains {min(gains):.1f}-{max(gains):.1f}%, median {median(gains):.1f}%"
-        print(summary, flush=True)
+    document = {
+        "proposed": len(verdicts),
+        "accepted": len(gains),
+        "min_gain_percent": min(gains, default=None),
+        "median_gain_percent": median(gains) if gains else None,
+        "max_gain_percent": max(gains, default=None),
+        "points": [point._asdict() | asdict(verdict) for point, verdict in verdicts.items()],
+    }
+    print_report(document, as_json, lambda _: _print_verdicts(verdicts, gains))
 
 
-def _print_points(verdicts: Mapping[Point, Verdict]) -> None:
+def _print_verdicts(verdicts: dict[Point, Verdict], gains: list[float]) -> None:
     figures = (*Point._fields, "reference us", "candidate us", "gain")
     rows = [
         (
-            *map(str, point),
+            *point,
             f"{verdict.reference_us:.1f}",
             f"{verdict.candidate_us:.1f}",
             f"{verdict.gain_percent:.1f}%",
@@ -54,3 +44,7 @@ def _print_points(verdicts: Mapping[Point, Verdict]) -> None:
         for point, verdict in verdicts.items()
     ]
     print_table((*figures, "verdict"), rows, right=figures)
+    summary = f"accepted {len(gains)} of {len(verdicts)}"
+    if gains:
+        summary += f", gains {min(gains):.1f}-{max(gains):.1f}%, median {median(gains):.1f}%"
+    print(summary)

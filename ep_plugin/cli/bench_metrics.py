@@ -6,23 +6,20 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Option
 
 from ep_plugin.cli import flags
-from ep_plugin.cli.arguments import parse_options, parse_tokens
-from ep_plugin.cli.flags import DEFAULTS
-from ep_plugin.cli.output import print_document, showing_progress
-from ep_plugin.cli.timed import set_up
+from ep_plugin.cli.arguments import parse_tokens
+from ep_plugin.cli.output import print_report, showing_progress
+from ep_plugin.cli.shared_flags import RankFlags, TimingFlags, with_shared_flags
 from ep_plugin.tools.bench.experts.formats import IN_PROFILES, default_format, read_format
-from ep_plugin.tools.ranks.torchrun import is_first
 from ep_plugin.tools.workloads.models import find_model
 
 if TYPE_CHECKING:
     from ep_plugin.tools.bench.metrics.cost import Report
 
 
+@with_shared_flags
 def metrics(
-    model: flags.Model = "v2-lite",
+    shared: RankFlags,
     tokens: Annotated[str, Option(help="Tokens per rank, a point for each count.")] = "1,64",
-    ranks: flags.Ranks = None,
-    transport: flags.Transport = "auto",
     format: Annotated[
         str | None, Option(help="Of the experts' weights.", show_default="the model's")
     ] = None,
@@ -32,37 +29,21 @@ def metrics(
     soak: Annotated[
         int, Option(min=0, help="Also run so many steps at the first count, and watch memory.")
     ] = 0,
-    device: flags.Device = "auto",
-    seed: flags.Seed = 0,
     warmup: flags.Warmup = 10,
     rounds: flags.Rounds = 100,
-    timeout: flags.Timeout = DEFAULTS.timeout_s,
-    startup_timeout: flags.StartupTimeout = flags.STARTUP_TIMEOUT_S,
-    allow_untested: flags.AllowUntested = False,
-    as_json: flags.Json = False,
 ) -> None:
     """Time whole layers with metrics on and off, and a scrape of eight ranks."""
-    counts, shape = parse_tokens(tokens), find_model(model, "bfloat16")
+    counts, shape = parse_tokens(tokens), find_model(shared.model, "bfloat16")
     format = read_format(format or default_format(shape), shape)
     shape = shape.with_format(IN_PROFILES.get(format, format))
-    options = parse_options(
-        None, transport=transport, experts="plugin", timeout_s=timeout,
-        startup_timeout_s=startup_timeout, allow_untested=allow_untested,
-    )  # fmt: skip
-    setup, num_gpus = set_up(
-        options, model=shape, ranks=ranks, device=device, counts=counts, capacity=max(counts),
-        routing="uniform", seed=seed, mode="auto", warmup=warmup, rounds=rounds,
-    )  # fmt: skip
+    timing = TimingFlags(**vars(shared), warmup=warmup, rounds=rounds)
+    setup = timing.set_up(timing.options(None, experts="plugin"), shape, counts, max(counts))
     from ep_plugin.tools.bench.metrics.cost import Request, time_metrics
-    from ep_plugin.tools.ranks.launcher import launch
 
+    request = Request(counts, format, stamped, soak)
     with showing_progress() as show:
-        job = partial(time_metrics, setup, Request(counts, format, stamped, soak))
-        report = launch(job, setup.processes, num_gpus, options, show)
-    if as_json:
-        print_document(report)
-    elif is_first():
-        _print_report(report)
+        report = setup.launch(partial(time_metrics, setup, request), show)
+    print_report(report, shared.as_json, _print_report)
 
 
 def _print_report(report: "Report") -> None:

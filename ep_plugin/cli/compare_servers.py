@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Annotated
 
 import msgspec
-import typer
 from typer import Argument, Option
 
 from ep_plugin.cli import flags
-from ep_plugin.cli.output import print_document, print_error, print_table, showing_progress
+from ep_plugin.cli.arguments import check_seconds
+from ep_plugin.cli.output import print_report, print_table, showing_progress
 from ep_plugin.tools.compare_servers.client import Client
 from ep_plugin.tools.compare_servers.comparison import Report, compare
 from ep_plugin.tools.compare_servers.texts import read_texts
@@ -57,22 +57,14 @@ def compare_servers(
     for name, value in msgspec.structs.asdict(limits).items():
         if not 0 <= value < math.inf:
             raise InputError(f"--{name.replace('_', '-')} {value:g} is no limit. Give 0 or more.")
-    if not 0.1 <= timeout <= MAX_SECONDS:
-        raise InputError(f"--timeout {timeout:g} is out of range. Give 0.1 to {MAX_SECONDS}.")
+    check_seconds("--timeout", timeout, MAX_SECONDS)
     candidate_key = api_key if candidate_api_key is None else candidate_api_key
     theirs = Client.at("baseline", baseline, timeout, api_key)
     ours = Client.at("candidate", candidate, timeout, candidate_key)
     texts = read_texts(text or [], prompt or [])
     with showing_progress() as show:
         report = compare(theirs, ours, texts, limits, not no_plugin_check, show)
-
-    if as_json:
-        print_document(report)
-    else:
-        _print_report(report)
-    if report.error:
-        print_error(report.error)
-        raise typer.Exit(1)
+    print_report(report, as_json, _print_report, report.error)
 
 
 def _print_report(report: Report) -> None:
@@ -80,7 +72,7 @@ def _print_report(report: Report) -> None:
     rows = []
     for stage, row in (("prefill", report.prefill), ("decode", report.decode)):
         gaps = (f"{gap:.4f}" for gap in (row.median_gap, row.mean_gap, row.p99_gap, row.worst_gap))
-        rows.append((stage, str(row.tokens), *gaps, f"{row.top1_percent:.1f}%"))
+        rows.append((stage, row.tokens, *gaps, f"{row.top1_percent:.1f}%"))
     print_table(titles, rows, right=titles[1:])
     found = report.perplexity
     print(
@@ -91,4 +83,4 @@ def _print_report(report: Report) -> None:
         print(f"note: {note}")
     verdict = "ok: {} agrees with {}" if report.ok else "FAILED: {} disagrees with {}"
     unchecked = "" if report.plugin_checked else " (not checked: which has the plugin on)"
-    print(verdict.format(report.candidate.url, report.baseline.url) + unchecked, flush=True)
+    print(verdict.format(report.candidate.url, report.baseline.url) + unchecked)

@@ -1,17 +1,15 @@
 """`ep-plugin doctor`: its options, and its report."""
 
-import sys
 from typing import Annotated
 
 import msgspec
-import typer
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 from typer import Option
 
 from ep_plugin.cli import flags
-from ep_plugin.cli.output import print_document, print_error
+from ep_plugin.cli.output import print_report
 from ep_plugin.text import printable
 from ep_plugin.tools.doctor.findings import Finding, Request
 from ep_plugin.tools.errors import InputError
@@ -53,26 +51,27 @@ def doctor(
         raise InputError(f"--timeout {timeout:g} is out of range. Give up to {MAX_TIMEOUT_S}.")
 
     request = Request(layer, ranks, hosts, capacity, wire, allow_untested, experts)
-    examination = CheckRunner(request, timeout)
+    runner = CheckRunner(request, timeout)
     console = Console(stderr=as_json, highlight=False)  # beside a document, the lines are progress
     findings = []
-    for finding in examination.run(CHECKS):
+    for finding in runner.run(CHECKS):
         findings.append(finding)
         _print_finding(console, finding)
 
     failed = dict.fromkeys(finding.check for finding in findings if finding.status == "failed")
     error = f"fix {', '.join(failed)} before serving with the plugin." if failed else None
-    if as_json:
-        facts = msgspec.structs.asdict(examination.facts)
-        print_document({"ok": not failed, "error": error, **facts, "findings": findings})
-    elif not failed and (warned := [f.check for f in findings if f.status == "warning"]):
-        print(f"warning: before serving, see {', '.join(dict.fromkeys(warned))} above")
-    elif not failed:
+    facts = msgspec.structs.asdict(runner.facts)
+    document = {"ok": not failed, "error": error, **facts, "findings": findings}
+    print_report(document, as_json, lambda _: _print_summary(findings), error)
+
+
+def _print_summary(findings: list[Finding]) -> None:
+    if any(finding.status == "failed" for finding in findings):
+        return
+    if warned := dict.fromkeys(f.check for f in findings if f.status == "warning"):
+        print(f"warning: before serving, see {', '.join(warned)} above")
+    else:
         print("ok: found nothing that would stop serving")
-    if error:
-        sys.stdout.flush()
-        print_error(error)
-        raise typer.Exit(1)
 
 
 def _print_finding(console: Console, finding: Finding) -> None:

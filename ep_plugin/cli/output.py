@@ -6,9 +6,11 @@ import time
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TypeVar
 
 import msgspec
 import rich.progress
+import typer
 from rich.console import Console
 from rich.table import Table
 
@@ -16,9 +18,26 @@ from ep_plugin.text import printable
 from ep_plugin.tools.ranks.supervisor import Progress
 from ep_plugin.tools.ranks.torchrun import is_first
 
+T = TypeVar("T")
+
 LINE_EVERY_S = 10.0
 
 _answered = False
+
+
+def print_report(
+    report: T, as_json: bool, print_text: Callable[[T], None], error: str | None = None
+) -> None:
+    """With an error, the command then fails."""
+    if as_json:
+        print_document(report)
+    elif is_first():
+        print_text(report)
+    sys.stdout.flush()
+    if error:
+        if is_first("LOCAL_RANK"):
+            print_error(error)
+        raise typer.Exit(1)
 
 
 def print_document(document: object) -> None:
@@ -32,14 +51,14 @@ def print_document(document: object) -> None:
 
 
 def print_table(
-    titles: Sequence[str], rows: Iterable[Sequence[str]], right: Container[str]
+    titles: Sequence[str], rows: Iterable[Sequence[object]], right: Container[str]
 ) -> None:
     """`right` has the titles of the columns that are aligned to the right."""
     table = Table(box=None, pad_edge=False)
     for title in titles:
         table.add_column(title, justify="right" if title in right else "left", no_wrap=True)
     for row in rows:
-        table.add_row(*map(printable, row))
+        table.add_row(*(printable(str(cell)) for cell in row))
     # Wide, so that no cell is cut short or wrapped.
     Console(highlight=False, markup=False, emoji=False, width=1000).print(table)
 

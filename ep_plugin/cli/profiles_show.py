@@ -9,7 +9,7 @@ from msgspec.structs import asdict, astuple
 from typer import Argument, Option
 
 from ep_plugin.cli import flags
-from ep_plugin.cli.output import print_document
+from ep_plugin.cli.output import print_document, print_table
 from ep_plugin.cli.profiles_input import Named, as_input_error, one_profile
 from ep_plugin.runtime.profiles.files import load_profile, profile_path, shipped_profiles
 from ep_plugin.text import printable
@@ -93,7 +93,7 @@ def show(
         )
     for title, rows in groups.items():
         print(f"\n{printable(title)}")
-        _print_columns([(*_TITLES, "settings"), *rows])
+        print_table((*_TITLES, "settings"), rows, right=_TITLES)
 
 
 def show_hardware(key: Key) -> str:
@@ -145,10 +145,3 @@ def _rows(entry: Entry) -> Iterator[Sequence[object]]:
         times = ("-" if us is None else f"{us:.1f}" for us in (r.reference_us, r.candidate_us))
         verdict = "accepted" if r.accepted else "rejected"
         yield *start, f"{r.min_tokens}-{r.max_tokens}", verdict, *times, settings
-
-
-def _print_columns(rows: list[Sequence[object]]) -> None:
-    """Never wrapped, so that a row can be found with grep."""
-    widths = [max(len(str(cell)) for cell in column) for column in zip(*rows, strict=True)]
-    for *cells, last in rows:
-        print(*(str(cell).rjust(n) for cell, n in zip(cells, widths, strict=False)), last, sep="  ")

@@ -3,13 +3,14 @@
 import sys
 from typing import Annotated, Literal
 
-import typer
 from rich.console import Console
+from rich.live import Live
 from typer import Argument, Option
 
 from ep_plugin.cli import flags
-from ep_plugin.cli.output import print_document, print_error
-from ep_plugin.tools.errors import InputError
+from ep_plugin.cli.arguments import check_seconds
+from ep_plugin.cli.output import print_report
+from ep_plugin.tools.http import metrics_url
 
 MAX_SECONDS = 3600
 PIPE_WIDTH = 200
@@ -35,23 +36,17 @@ def top(
 ) -> None:
     """Watch a server's ranks: their latency and load, and the one that the others wait for."""
     from ep_plugin.cli.top_screen import draw
-    from ep_plugin.tools.top.fetch import metrics_url
     from ep_plugin.tools.top.watch import Watch
 
-    for name, seconds in (("--interval", interval), ("--timeout", timeout)):
-        if not 0.1 <= seconds <= MAX_SECONDS:
-            raise InputError(f"{name} {seconds:g} is out of range. Give 0.1 to {MAX_SECONDS}.")
+    check_seconds("--interval", interval, MAX_SECONDS)
+    check_seconds("--timeout", timeout, MAX_SECONDS)
     targets = list(dict.fromkeys(map(metrics_url, urls)))
     watch = Watch(targets, interval, timeout, None if batch == "auto" else batch)
     console = Console(highlight=False, width=None if sys.stdout.isatty() else PIPE_WIDTH)
     if sys.stdout.isatty() and console.is_interactive and not (once or as_json):
-        watch.live(console)
-
+        screens = map(draw, watch.live())
+        with Live(next(screens), console=console, auto_refresh=False) as live:
+            for screen in screens:  # until a signal
+                live.update(screen, refresh=True)
     view = watch.once()
-    if as_json:
-        print_document(view)
-    else:
-        console.print(draw(view))
-    if view.error:
-        print_error(view.error)
-        raise typer.Exit(1)
+    print_report(view, as_json, lambda view: console.print(draw(view)), view.error)

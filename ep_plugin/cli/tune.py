@@ -1,26 +1,32 @@
-"""`ep-plugin tune`: its options, and their defaults."""
+"""`ep-plugin tune` and `compare`: their options, and their report."""
 
+import shlex
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
 from ep_plugin.cli import flags
-from ep_plugin.cli.arguments import parse_options, parse_tokens
-from ep_plugin.cli.flags import DEFAULTS
-from ep_plugin.cli.timed import set_up
-from ep_plugin.cli.verdicts import measure_and_report
+from ep_plugin.cli.arguments import parse_tokens
+from ep_plugin.cli.output import print_report, print_table, showing_progress
+from ep_plugin.cli.shared_flags import TimingFlags, with_shared_flags
 from ep_plugin.runtime.profiles.validation import MAX_NAME, is_name
+from ep_plugin.text import printable
 from ep_plugin.tools.bench.experts.formats import IN_PROFILES, read_format
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.tuner.grid import parse_grid
 from ep_plugin.tools.workloads.models import find_model
 
+if TYPE_CHECKING:
+    from ep_plugin.tools.tuner.outcome import TuneReport
+    from ep_plugin.tools.tuner.request import Request
+
 SERVING_CAPACITY = 8192
 
 
+@with_shared_flags
 def tune(
-    model: flags.Model = "v2-lite",
+    shared: TimingFlags,
     out: Annotated[
         Path, Option(help="The folder for the profile and its evidence. A run resumes from it.")
     ] = Path("tuned"),
@@ -42,12 +48,6 @@ def tune(
             show_default="powers of 4, and each family's capacity",
         ),
     ] = None,
-    ranks: flags.Ranks = None,
-    transport: flags.Transport = "auto",
-    wire: flags.Wire = "auto",
-    family: flags.Family = "auto",
-    dtype: flags.Dtype = "auto",
-    device: flags.Device = "auto",
     search: Annotated[
         Literal["geometry", "qp"] | None,
         Option(help="Geometry jointly with the QP count, or that alone.", show_default="geometry"),
@@ -65,16 +65,6 @@ def tune(
     ] = None,
     experts: flags.Experts = "auto",
     geometry: flags.ReferenceGeometry = None,
-    routing: flags.Routing = "uniform",
-    seed: flags.Seed = 0,
-    mode: flags.Mode = "auto",
-    warmup: flags.Warmup = 20,
-    rounds: flags.Rounds = 30,
-    ll_max_tokens: flags.LlMaxTokens = None,
-    timeout: flags.Timeout = DEFAULTS.timeout_s,
-    startup_timeout: flags.StartupTimeout = flags.STARTUP_TIMEOUT_S,
-    allow_untested: flags.AllowUntested = False,
-    as_json: flags.Json = False,
 ) -> None:
     """Search for faster settings, and write those that pass the gates to a profile."""
     counts = parse_tokens(tokens) if tokens is not None else None
@@ -88,20 +78,12 @@ def tune(
     name = out.resolve().name if name is None else name
     if not is_name(name):
         raise InputError(f"{name!r} cannot name a profile. Give --name 1 to {MAX_NAME} characters.")
-    shape = find_model(model, dtype)
+    shape = find_model(shared.model, shared.dtype)
     if format is not None:  # which also decides what `--wire auto` is
         format = read_format(format, shape)
         shape = shape.with_format(IN_PROFILES.get(format, format))
-    options = parse_options(
-        geometry, transport=transport, wire=wire, family=family, ll_max_tokens=ll_max_tokens,
-        experts=experts, timeout_s=timeout, startup_timeout_s=startup_timeout,
-        allow_untested=allow_untested,
-    )  # fmt: skip
-    setup, num_gpus = set_up(
-        options, model=shape, ranks=ranks, device=device, counts=counts or (),
-        capacity=capacity or max(counts or [SERVING_CAPACITY]), routing=routing, seed=seed,
-        mode=mode, warmup=warmup, rounds=rounds,
-    )  # fmt: skip
+    capacity = capacity or max(counts or [SERVING_CAPACITY])
+    setup = shared.set_up(shared.options(geometry, experts=experts), shape, counts or (), capacity)
     from ep_plugin.tools.tuner.request import Request
 
     request = Request(
@@ -112,4 +94,81 @@ def tune(
         parts=(only,) if only else ("transport", "experts"),
         expert_format=format,
     )
-    measure_and_report(request, out, name, num_gpus, options, as_json)
+    _run(request, out, name, shared.as_json)
+
+
+@with_shared_flags
+def compare(
+    shared: TimingFlags,
+    candidate: Annotated[
+        str | None,
+        Option(help='What differs from the reference: {"combine": {"warps": 8}}. {} is itself.'),
+    ] = None,
+    profile: Annotated[
+        str | None, Option(help="Take the candidate from this profile: a name, or a path.")
+    ] = None,
+    tokens: Annotated[str, Option(help="Tokens per rank, a verdict for each count.")] = "64",
+    capacity: flags.Capacity = None,
+    out: Annotated[
+        Path | None, Option(help="A folder for the evidence. A run resumes from it.")
+    ] = None,
+    experts: flags.Experts = "auto",
+    geometry: flags.ReferenceGeometry = None,
+) -> None:
+    """Put one candidate through the gates, against what a load would run."""
+    if (candidate is None) == (profile is None):
+        raise InputError(
+            "give either --candidate or --profile. --candidate '{}' compares the reference with "
+            "itself, which shows the noise."
+        )
+    counts = parse_tokens(tokens)
+    grid = parse_grid(candidate, "--candidate") if candidate is not None else None
+    if grid and grid.size > 1:
+        raise InputError("--candidate has a list. Give single values, or use `tune --grid`.")
+    options, model = (
+        shared.options(geometry, experts=experts),
+        find_model(shared.model, shared.dtype),
+    )
+    setup = shared.set_up(options, model, counts, capacity or max(counts))
+    from ep_plugin.tools.tuner.request import Request
+
+    _run(Request(setup, counts, "given", grid, profile), out, None, shared.as_json)
+
+
+def _run(request: "Request", out: Path | None, profile_name: str | None, as_json: bool) -> None:
+    from ep_plugin.tools.tuner import stages
+
+    with showing_progress(time_left=True) as show:
+        report = stages.run(request, out, profile_name, show)
+    if report:
+        print_report(report, as_json, _print_report)
+
+
+def _print_report(report: "TuneReport") -> None:
+    titles = ("part", "tokens", "reference", "us", "candidate", "us", "gain", "verdict")
+    rows = [
+        (
+            point.part,
+            f"{point.tokens} ({point.family})",
+            f"{point.reference} ({point.reference_source})",
+            f"{point.reference_us:.1f}",
+            point.candidate,
+            f"{point.candidate_us:.1f}",
+            f"{point.gain_percent:.1f}%",
+            "accepted" if point.accepted else f"rejected: {', '.join(point.failed_gates)}",
+        )
+        for point in sorted(report.points, key=lambda point: point.part, reverse=True)
+    ]
+    print_table(titles, rows, right=("tokens", "us", "gain"))
+    where = report.provenance.gpu
+    lines = [
+        f"{report.accepted} of {report.proposed} accepted on {where}, in {report.seconds:.0f} s"
+    ]
+    lines += [f"note: {note}" for note in report.notes]
+    if files := list(map(Path, report.files)):
+        lines.append(f"{files[0].parent} has {', '.join(file.name for file in files)}")
+    if path := report.profile:
+        # Not to be taken for an option, or for a home folder.
+        argument = str(Path(path).absolute()) if path.startswith(("-", "~")) else path
+        lines.append(f"vLLM's flags for it: ep-plugin profiles export {shlex.quote(argument)}")
+    print(*map(printable, lines), sep="\n")

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from support.commands import COMMAND, finish, on_hosts, run, started, wait_for_line
 
-from ep_plugin.cli.check import default_tokens
 from ep_plugin.options import Options
+from ep_plugin.tools.check.strict import default_tokens
 
 QUICK = ("check", "--device=cpu", "--tokens=9", "--json")
 NO_GPU = {"CUDA_VISIBLE_DEVICES": "-1", "HIP_VISIBLE_DEVICES": "-1"}

@@ -247,10 +247,10 @@ def test_what_is_no_text(data, cause, tmp_path):
 
 def test_too_much_text_and_none(tmp_path):
     (path := tmp_path / "text").write_text("a" * MAX_BYTES)
-    with pytest.raises(InputError, match="as a whole is over the limit of 1 MiB"):
+    with pytest.raises(InputError, match="as a whole is too large, at over 1 MB"):
         read_texts([path], ["a"])
     os.truncate(path, 1 << 40)
-    with pytest.raises(InputError, match="text is over the limit of 1 MiB"):
+    with pytest.raises(InputError, match="text is too large, at over 1 MB"):
         read_texts([path], [])
     for missing in (tmp_path, Path("absent")):
         with pytest.raises(InputError, match="cannot be read"):

@@ -18,7 +18,8 @@ from support.commands import COMMAND, TIMEOUT_S, finish, run, started
 
 from ep_plugin.cli.top_screen import draw
 from ep_plugin.tools.errors import InputError, RunError
-from ep_plugin.tools.top import fetch, history
+from ep_plugin.tools.http import metrics_url
+from ep_plugin.tools.top import history
 from ep_plugin.tools.top.history import History
 from ep_plugin.tools.top.readings import parse
 from ep_plugin.tools.top.view import make_view
@@ -124,7 +125,7 @@ def serving(reply):
 
 
 def once(*addresses, timeout_s=60):
-    return Watch([fetch.metrics_url(address) for address in addresses], 0, timeout_s, None).once()
+    return Watch([metrics_url(address) for address in addresses], 0, timeout_s, None).once()
 
 
 def test_rates_are_over_each_ranks_own_clock():
@@ -290,7 +291,7 @@ def test_two_groups_are_refused():
     ],
 )
 def test_addresses(given, url):
-    assert fetch.metrics_url(given) == url
+    assert metrics_url(given) == url
 
 
 @pytest.mark.parametrize(
@@ -299,7 +300,7 @@ def test_addresses(given, url):
 )
 def test_what_is_no_address(given):
     with pytest.raises(InputError):
-        fetch.metrics_url(given)
+        metrics_url(given)
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from itertools import chain, repeat
 
 import pytest
 
-from ep_plugin.tools.top import fetch
+from ep_plugin.tools.http import fetch_all
 
 OK = b"HTTP/1.1 200 OK\r\n"
 
@@ -46,16 +46,16 @@ def answering(pieces, pause_s=0):
 )
 def test_what_is_too_large_is_refused(body, text):
     with answering(chain([OK + b"\r\n"], body)) as url:
-        assert text in str(fetch.fetch_all([url], 60)[url])
+        assert text in str(fetch_all([url], 60)[url])
 
 
 def test_a_long_line_of_somebody_elses_does_no_harm():
     body = b"other{" + b'a="b",' * 100_000 + b"} 1\n"
     with answering([OK + b"\r\n", body]) as url:
-        assert fetch.fetch_all([url], 60) == {url: body.decode()}
+        assert fetch_all([url], 60) == {url: body.decode()}
 
 
 @pytest.mark.parametrize("start", [OK + b"Header: ", OK + b"\r\n"], ids=["header", "body"])
 def test_a_reply_that_trickles_is_hung_up_on(start):
     with answering(chain([start], repeat(b"x")), pause_s=0.01) as url:
-        assert "did not answer within 0.3 s" in str(fetch.fetch_all([url], 0.3)[url])
+        assert "did not answer within 0.3 s" in str(fetch_all([url], 0.3)[url])

@@ -10,7 +10,6 @@ from ep_plugin.tools.bench.stats import Stats
 from ep_plugin.tools.bench.traffic import Traffic
 from ep_plugin.tools.provenance import provenance_of
 from ep_plugin.tools.ranks.local_ranks import Built, LocalRanks
-from ep_plugin.tools.ranks.supervisor import Progress
 from ep_plugin.tools.ranks.world import World
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tuning import Bucket, plan_for
@@ -52,12 +51,12 @@ def time_dispatch(setup: Setup, counts: tuple[int, ...], world: World) -> Report
     world.ranks.agree({"--tokens": counts})
     local_ranks, rows = LocalRanks(setup, world), []
     with local_ranks.build() as built:
-        world.show(Progress(str(built.connection)))
+        world.show(str(built.connection))
         if world.options.profile and not built.connection.transport.plans:
             name = built.connection.transport.name
-            world.show(Progress(f"note: {name} has no launch settings, so --profile has no effect"))
+            world.show(f"note: {name} has no launch settings, so --profile has no effect")
         for done, tokens in enumerate(counts):
-            world.show(Progress(f"{tokens} tokens", done, len(counts)))
+            world.show(f"{tokens} tokens", done, len(counts))
             rows.append(_time_point(Traffic(local_ranks, tokens), built))
     transport = built.connection.transport
     return Report(

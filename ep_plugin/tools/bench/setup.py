@@ -1,14 +1,25 @@
 """What a timed run is asked to build, and how it is to be timed."""
 
-from typing import Literal
+import os
+from collections.abc import Callable
+from typing import Literal, TypeVar
 
 import msgspec
 
+from ep_plugin.options import Options
+from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.ranks import launcher, streams
+from ep_plugin.tools.ranks.supervisor import Progress
+from ep_plugin.tools.ranks.torchrun import under_torchrun
+from ep_plugin.tools.ranks.world import World
+from ep_plugin.tools.workloads.payload import check_fit
 from ep_plugin.tools.workloads.workload import Workload
+
+T = TypeVar("T")
 
 
 class Method(msgspec.Struct, frozen=True):
-    mode: Literal["eager", "graph"]
+    mode: Literal["auto", "eager", "graph"]  # set_up() settles auto
     warmup: int
     rounds: int
 
@@ -18,11 +29,13 @@ class Setup(msgspec.Struct, frozen=True):
     ranks: int
     capacity: int
     method: Method
-    streams: bool = False  # the ranks are streams of one process, and not processes
+    options: Options
+    num_gpus: int  # zero for the CPU
+    streams: bool  # the ranks are streams of one process, and not processes
 
-    @property
-    def processes(self) -> int:
-        return 1 if self.streams else self.ranks
+    def launch(self, job: Callable[[World], T], show: Callable[[Progress], None]) -> T:
+        processes = 1 if self.streams else self.ranks
+        return launcher.launch(job, processes, self.num_gpus, self.options, show)
 
     def facts(self) -> dict[str, object]:
         """By the names of their options. All hosts must have the same."""
@@ -37,3 +50,28 @@ class Setup(msgspec.Struct, frozen=True):
             "--ranks": self.ranks,
             "--capacity": self.capacity,
         } | {f"--{name}": value for name, value in msgspec.structs.asdict(self.method).items()}
+
+
+def set_up(
+    options: Options,
+    workload: Workload,
+    ranks: int | None,
+    capacity: int,
+    device: str,
+    method: Method,
+) -> Setup:
+    """Fits what was asked to the GPUs of this host."""
+    model = workload.model
+    check_fit(model.hidden, capacity)
+    num_gpus = launcher.count_gpus(device, options)
+    if method.mode == "graph" and not num_gpus:
+        raise InputError("--mode graph needs a GPU. On the CPU, use --mode eager.")
+    if method.mode == "auto":
+        method = msgspec.structs.replace(method, mode="graph" if num_gpus else "eager")
+    ranks = ranks or launcher.default_ranks(model.num_experts, options, num_gpus)
+    # Processes on one GPU would take turns, and wait milliseconds for each other.
+    on_one_gpu = num_gpus == 1 < ranks and not under_torchrun()
+    as_streams = on_one_gpu and streams.takes_peer(model, capacity, ranks, options)
+    if as_streams:
+        os.environ.update(streams.QUEUES)
+    return Setup(workload, ranks, capacity, method, options, num_gpus, as_streams)

@@ -12,7 +12,8 @@ NOISY = 1.5  # a mean this many times the min is flagged
 
 
 def quantile(values: Sequence[float], q: float) -> float:
-    """Linear between the two nearest values."""
+    """Linear between the two nearest values. NumPy's differs in the last bit, which would make a
+    stored trials.csv look edited."""
     ordered = sorted(values)
     below, share = divmod(q * (len(ordered) - 1), 1)
     low, high = ordered[int(below)], ordered[min(int(below) + 1, len(ordered) - 1)]

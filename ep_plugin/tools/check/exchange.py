@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -97,7 +96,7 @@ class Exchange:
         return (as_integers(x) & _SIGN_AND_EXPONENT[x.dtype]).view(x.dtype)
 
     def _check_layout(self, delivery: Delivery) -> Mismatch | None:
-        shape = self._transport.shape
+        shape, mismatch = self._transport.shape, partial(Mismatch, self.case, "dispatch", self.rank)
         rows = min(len(delivery.x), len(self._counts) * self.case.tokens)
         for name, expected in {
             "x": _layout(shape.fp8 or shape.dtype, rows, shape.hidden),
@@ -109,12 +108,11 @@ class Exchange:
             tensor = getattr(delivery, name)
             got = "None" if tensor is None else _layout(tensor.dtype, *tensor.shape)
             if got != expected:
-                got = f"{name} as {got}"
-                return self._mismatch("dispatch", None, None, "layout", None, got, expected)
+                return mismatch(None, None, "layout", None, f"{name} as {got}", expected)
         return None
 
     def _verify_dispatch(self) -> Mismatch | None:
-        mismatch = partial(self._mismatch, "dispatch")
+        mismatch = partial(Mismatch, self.case, "dispatch", self.rank)
         size, bound = len(self._counts), self.case.tokens
         rows = self._live.nonzero().flatten()
         sources, tokens = (part[rows] for part in self._payload.read_stamps(self._got_x))
@@ -157,7 +155,7 @@ class Exchange:
             yield "scales", got, scales, as_integers(got) != as_integers(scales)
 
     def _verify_combine(self) -> Mismatch | None:
-        mismatch = partial(self._mismatch, "combine")
+        mismatch = partial(Mismatch, self.case, "combine", self.rank)
         shape, out = self._transport.shape, self._out
         layouts = _layout(out.dtype, *out.shape), _layout(shape.dtype, self.sent, shape.hidden)
         if layouts[0] != layouts[1]:
@@ -199,18 +197,6 @@ class Exchange:
     def _chunks(self, rows: int) -> list[slice]:
         step = max(1, _CHUNK // self._transport.shape.hidden)
         return [slice(start, start + step) for start in range(0, rows, step)]
-
-    def _mismatch(
-        self,
-        phase: Literal["dispatch", "combine"],
-        source: int | None,
-        token: int | None,
-        field: str,
-        index: int | None,
-        got: str,
-        expected: str,
-    ) -> Mismatch:
-        return Mismatch(self.case, phase, self.rank, source, token, field, index, got, expected)
 
 
 def _first(wrong: Tensor) -> tuple[int, ...] | None:

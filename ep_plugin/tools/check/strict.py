@@ -1,6 +1,8 @@
-"""The strict check of a transport, as one rank runs it."""
+"""The strict check of a transport."""
 
 import time
+from collections.abc import Callable
+from functools import partial
 from itertools import product
 
 import msgspec
@@ -10,12 +12,14 @@ from ep_plugin.health.heartbeat import Heartbeat
 from ep_plugin.health.messages import Role
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.ops.device import describe
+from ep_plugin.options import LL_MAX_TOKENS, Options
 from ep_plugin.tools.check.exchange import Exchange
 from ep_plugin.tools.check.report import EXPERTS, Case, Mismatch, Report, Request, Row, first_cause
+from ep_plugin.tools.ranks.launcher import count_gpus, default_ranks, launch
 from ep_plugin.tools.ranks.loading import connect_rank
 from ep_plugin.tools.ranks.supervisor import Progress
 from ep_plugin.tools.ranks.world import World
-from ep_plugin.tools.workloads.payload import Payload
+from ep_plugin.tools.workloads.payload import Payload, check_fit
 from ep_plugin.tools.workloads.routings import Router, Routing, generator, place_experts, seed_of
 from ep_plugin.transports import Transport
 from ep_plugin.tuning.plans import plan_for
@@ -26,6 +30,35 @@ ROUTINGS: dict[str, Routing] = {
     "masked": Router.masked,
     "empty-ranks": Router.uniform,
 }
+
+
+def launch_check(
+    request: Request,
+    ranks: int | None,
+    device: str,
+    options: Options,
+    show: Callable[[Progress], None],
+) -> Report:
+    """A request with no tokens or no capacity gets those that suit this host."""
+    num_gpus, model = count_gpus(device, options), request.model
+    tokens = request.tokens or default_tokens(options, request.capacity, num_gpus > 0)
+    request = msgspec.structs.replace(
+        request, tokens=tokens, capacity=request.capacity or max(tokens)
+    )
+    check_fit(model.hidden, request.capacity)
+    ranks = ranks or default_ranks(model.num_experts, options, num_gpus)
+    return launch(partial(check, request), ranks, num_gpus, options, show)
+
+
+def default_tokens(options: Options, capacity: int | None, on_gpus: bool) -> tuple[int, ...]:
+    """A given capacity is filled. No transport has families on a CPU."""
+    counts = {1, 7, 65}
+    if on_gpus:
+        switch = options.ll_max_tokens or LL_MAX_TOKENS
+        counts |= {switch, switch + 1, 2048}
+    if capacity:
+        counts = {count for count in counts if count < capacity} | {capacity}
+    return tuple(sorted(counts))
 
 
 def check(request: Request, world: World) -> Report:
@@ -40,11 +73,11 @@ def check(request: Request, world: World) -> Report:
     connection = connect_rank(world, world.options, model, request.capacity, owners)
     transport = connection.transport
     heartbeat.watch(transport)
-    world.show(Progress(str(connection)))
+    world.show(str(connection))
     if world.options.family != "auto" and not transport.plans:
-        world.show(Progress(f"{transport.name} has no families, so --family has no effect"))
+        world.show(f"{transport.name} has no families, so --family has no effect")
     if world.options.wire not in ("auto", transport.shape.wire):
-        world.show(Progress(f"{transport.name} sends nothing, so --wire has no effect"))
+        world.show(f"{transport.name} sends nothing, so --wire has no effect")
 
     rows, mismatch = Checker(request, world, transport, owners).run()
     heartbeat.close()
@@ -98,7 +131,7 @@ class Checker:
         for done, (round_, tokens, routing) in enumerate(points):
             # NCCL connects and MORI compiles in the first steps, which get the longer deadline.
             world.started = done > 0 or self._transport.progress is None
-            world.show(Progress(f"{tokens} tokens, {routing}", done, len(points)))
+            world.show(f"{tokens} tokens, {routing}", done, len(points))
             cases = [Case(tokens, round_, routing, experts) for experts in EXPERTS]
             if mismatch := self._check(cases, rows[tokens]):
                 return list(rows.values()), mismatch

@@ -3,10 +3,8 @@
 import json
 import secrets
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import NamedTuple, Self, TypeVar
 from urllib.parse import urlsplit
 
@@ -15,7 +13,7 @@ import msgspec
 from ep_plugin.metrics import catalogue
 from ep_plugin.text import printable
 from ep_plugin.tools.errors import InputError, RunError
-from ep_plugin.tools.top.fetch import MAX_BYTES, ScrapeError, fetch_all, metrics_url
+from ep_plugin.tools.http import ScrapeError, fetch_all, metrics_url, send
 
 T = TypeVar("T")
 
@@ -166,7 +164,13 @@ class Client:
         )
 
     def _ask(self, path: str, reply_type: type[T], body: object = None) -> T:
-        status, data = self._send(path, body)
+        headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        data = None if body is None else msgspec.json.encode(body)
+        try:
+            status, data = send(self.url + path, self.timeout_s, GIVE_THE_SERVER, headers, data)
+        except ScrapeError as error:
+            raise RunError(printable(f"{path} of {self} {error}")) from None
         if status != 200:
             raise self._refusal(path, status, data)
         try:
@@ -175,27 +179,6 @@ class Client:
             raise RunError(
                 f"{self} does not answer {path} as vLLM does. {GIVE_THE_SERVER}"
             ) from None
-
-    def _send(self, path: str, body: object) -> tuple[int, bytes]:
-        """http.client follows no redirect and uses no proxy, so the key goes nowhere else."""
-        parts = urlsplit(self.url + path)
-        connect = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-        headers = {"Content-Type": "application/json"}
-        headers |= {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        try:
-            with closing(connect(parts.netloc, timeout=self.timeout_s)) as connection:
-                connection.request(method, parts.path, data, headers)
-                with connection.getresponse() as reply:
-                    return reply.status, reply.read(MAX_BYTES)
-        except TimeoutError:
-            raise RunError(
-                f"{self} did not answer {path} within {self.timeout_s:g} s. If it is busy or "
-                "still compiling, raise --timeout."
-            ) from None
-        except (OSError, UnicodeError, HTTPException) as error:
-            cause = printable(str(getattr(error, "strerror", None) or error)[:100])
-            raise RunError(f"{self} cannot be reached ({cause}). Is the server up?") from None
 
     def _refusal(self, path: str, status: int, data: bytes) -> Exception:
         if status in (401, 403):

@@ -3,45 +3,20 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ep_plugin.text import printable
 from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.files import decode_text, read_text
 
 SAMPLE = Path(__file__).with_name("sample.txt")
 MAX_BYTES = 1 << 20
 
+_FIX = "Give some tens of kilobytes of plain text, which are enough, or none to use the sample."
+
 
 def read_texts(paths: Sequence[Path], prompts: Sequence[str]) -> list[str]:
-    texts = [_decode(prompt.encode(errors="surrogateescape"), "--prompt") for prompt in prompts]
-    for path in paths if paths or prompts else [SAMPLE]:
-        name = printable(str(path))
-        try:
-            with path.open("rb") as file:
-                texts.append(_decode(file.read(MAX_BYTES + 1), name))
-        except OSError as error:
-            raise InputError(
-                f"{name} cannot be read ({error.strerror}). Give --text a file of plain text."
-            ) from None
-    _check_size(sum(len(text.encode()) for text in texts), "the text as a whole")
+    typed = [prompt.encode(errors="surrogateescape") for prompt in prompts]
+    texts = [decode_text(data, "--prompt", MAX_BYTES, _FIX) for data in typed]
+    texts += [read_text(path, MAX_BYTES, _FIX) for path in (paths if paths or typed else [SAMPLE])]
+    texts = [text.replace("\r\n", "\n") for text in texts]
+    if sum(len(text.encode()) for text in texts) > MAX_BYTES:
+        raise InputError(f"the text as a whole is too large, at over {MAX_BYTES >> 20} MB. {_FIX}")
     return texts
-
-
-def _decode(data: bytes, name: str) -> str:
-    _check_size(len(data), name)
-    fix = "Save it as plain text in UTF-8."
-    try:
-        text = data.decode("utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(f"{name} is not UTF-8 (at byte {error.start}). {fix}") from None
-    if "\0" in text:
-        raise InputError(f"{name} has NUL bytes, as UTF-16 and binary files do. {fix}")
-    if not text.strip():
-        raise InputError(f"{name} is empty. Give some text, or leave it out to use the sample.")
-    return text.replace("\r\n", "\n")
-
-
-def _check_size(size: int, name: str) -> None:
-    if size > MAX_BYTES:
-        raise InputError(
-            f"{name} is over the limit of {MAX_BYTES >> 20} MiB. Give a part of it: some tens of "
-            "kilobytes are enough for a verdict."
-        )

@@ -1,4 +1,4 @@
-"""Starts ranks on this host, or takes the place that torchrun gave this process."""
+"""Starts ranks on this host, or takes the rank that torchrun gave this process."""
 
 import itertools
 import os
@@ -35,6 +35,10 @@ def count_gpus(device: str, options: Options) -> int:
             "build of torch and CUDA_VISIBLE_DEVICES or HIP_VISIBLE_DEVICES, or use --device cpu."
         )
     return count
+
+
+def default_ranks(num_experts: int, options: Options, num_gpus: int) -> int:
+    return 1 if options.transport == "local" else min(max(2, num_gpus), num_experts)
 
 
 def launch(

@@ -13,7 +13,6 @@ from ep_plugin.runtime.connect import Connection, Replan
 from ep_plugin.tools.bench.setup import Setup
 from ep_plugin.tools.ranks.loading import connect_rank, kernels_on, shape_of
 from ep_plugin.tools.ranks.streams import stream_ranks, streams_for
-from ep_plugin.tools.ranks.supervisor import Progress
 from ep_plugin.tools.ranks.world import World
 from ep_plugin.tools.workloads.routings import place_experts
 from ep_plugin.transports import Transport
@@ -37,7 +36,7 @@ class LocalRanks:
         if world.device.type == "cuda":  # a graph cannot be captured on the default stream
             self.streams = streams_for(len(self.ranks))
         if world.shares_gpus:
-            world.show(Progress("warning: processes take turns on a GPU, and the times show that"))
+            world.show("warning: processes take turns on a GPU, and the times show that")
 
     @property
     def shares_gpus(self) -> bool:

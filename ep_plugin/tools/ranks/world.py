@@ -1,4 +1,4 @@
-"""One rank's view of a command's ranks: its device, its groups, and its line to the supervisor."""
+"""One rank's view of a command's ranks: its device, its groups, and its pipe to the supervisor."""
 
 import os
 import socket
@@ -38,9 +38,9 @@ class World:
     def deadline(self) -> Deadline:
         return Deadline(self.options.timeout_s, self.ranks.startup_timeout_s, lambda: self.started)
 
-    def show(self, progress: Progress) -> None:
+    def show(self, text: str, done: int = 0, total: int | None = None) -> None:
         if self.ranks.rank == 0:
-            self.tell(progress)
+            self.tell(Progress(text, done, total))
 
     def sign_of_life(self) -> None:
         option = "--timeout" if self.started else "--startup-timeout"
@@ -55,7 +55,7 @@ class World:
             return replace(self.ranks, startup_timeout_s=self.options.timeout_s).share(value)
         except LoadError:
             raise RankLostError(
-                f"rank {self.ranks.rank} lost a peer between two steps (--timeout "
+                f"rank {self.ranks.rank} lost another rank between two steps (--timeout "
                 f"{self.options.timeout_s:g}). If the machine is only slow, raise that option."
             ) from None
 
@@ -92,7 +92,7 @@ def join(
         )
     except RuntimeError as error:
         raise LoadError(
-            f"rank {place.rank} did not meet its peers ({str(error).splitlines()[0]}). Between "
+            f"rank {place.rank} did not meet the others ({str(error).splitlines()[0]}). Between "
             "hosts, set GLOO_SOCKET_IFNAME to an interface on which they reach each other."
         ) from error
     group = dist.group.WORLD

@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from ep_plugin.metrics import catalogue
-from ep_plugin.tools.top.fetch import GIVE_THE_PORT, ScrapeError
+from ep_plugin.tools.http import GIVE_THE_PORT, ScrapeError
 
 MOST_RANKS = 2**16
 

@@ -1,16 +1,11 @@
 """Scrapes a group's hosts, once for a report or again and again for a terminal."""
 
 import time
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Iterator, Sequence
 
-from rich.console import Console
-from rich.live import Live
-
-from ep_plugin.cli.top_screen import draw
 from ep_plugin.text import printable
 from ep_plugin.tools.errors import RunError
-from ep_plugin.tools.top.fetch import ScrapeError, fetch_all
+from ep_plugin.tools.http import ScrapeError, fetch_all
 from ep_plugin.tools.top.history import SILENT_AFTER_S, History
 from ep_plugin.tools.top.readings import parse
 from ep_plugin.tools.top.view import View, make_view
@@ -37,12 +32,12 @@ class Watch:
                 return view
             time.sleep(RETRY_S)
 
-    def live(self, console: Console) -> NoReturn:
+    def live(self) -> Iterator[View]:
         """Only the first scrape can fail it: a server that goes away may come back."""
-        with Live(draw(self._require_ranks()), console=console, auto_refresh=False) as live:
-            while True:
-                time.sleep(self._interval_s)
-                live.update(draw(self._scrape()), refresh=True)
+        yield self._require_ranks()
+        while True:
+            time.sleep(self._interval_s)
+            yield self._scrape()
 
     def _require_ranks(self) -> View:
         view = self._scrape()

@@ -16,9 +16,8 @@ from msgspec.structs import replace
 from ep_plugin.errors import LoadError
 from ep_plugin.runtime.profiles.files import encode_profile, load_profile
 from ep_plugin.text import printable
-from ep_plugin.tools.atomic import write_atomically
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.ranks.supervisor import Progress
+from ep_plugin.tools.files import write_atomically
 from ep_plugin.tools.tuner.evidence import FORMAT_VERSION, Evidence, Part, first_flaw
 from ep_plugin.tools.tuner.gates import Trial
 from ep_plugin.tools.tuner.plot import plot_profile, why_no_plot
@@ -58,7 +57,7 @@ class Folder:
         finally:
             os.close(descriptor)
 
-    def resume(self, planned: Evidence, show: Callable[[Progress], None]) -> Evidence:
+    def resume(self, planned: Evidence, show: Callable[[str], None]) -> Evidence:
         """What an earlier run of the same command left here, or else `planned`."""
         saved = self._load() if (self.path / SAMPLES).exists() else None
         if saved is None or not saved.finished:  # so no result here is its own
@@ -80,7 +79,7 @@ class Folder:
             for study, same in zip(saved.studies, planned.studies, strict=True):
                 study.point = same.point
         state = "is complete, and nothing is measured again" if saved.finished else "is resumed"
-        show(Progress(f"the run in {self.path} {state}"))
+        show(f"the run in {self.path} {state}")
         return saved
 
     def save(self, evidence: Evidence) -> None:

@@ -1,5 +1,6 @@
-"""What finished evidence comes to: a verdict for each point, and a profile."""
+"""What finished evidence comes to: a verdict for each point, a profile, and the report."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ep_plugin.tools.tuner.evidence import Choice, Evidence, Part, Stretch, Study
+from ep_plugin.tools.tuner.folder import PROFILE, Folder
 from ep_plugin.tools.tuner.gates import Trial
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tuning.profile import (
@@ -16,6 +18,7 @@ from ep_plugin.tuning.profile import (
     ExpertEntry,
     LaunchRange,
     Profile,
+    Provenance,
     TileRange,
 )
 
@@ -35,6 +38,46 @@ class Judged(msgspec.Struct, frozen=True, kw_only=True):
     reference_us: float
     candidate_us: float
     trials: list[Trial]
+
+
+class TuneReport(msgspec.Struct, frozen=True, kw_only=True):
+    ok: bool = True
+    proposed: int
+    accepted: int
+    points: list[Judged]
+    profile: str | None
+    files: list[str]
+    notes: list[str]
+    provenance: Provenance
+    seconds: float
+
+
+def publish(
+    evidence: Evidence, model: Model, folder: Folder | None, profile_name: str | None, start: float
+) -> TuneReport:
+    """Writes the folder's results. `start` is the monotonic time at which the run began."""
+    profile = profile_of(evidence, profile_name, model) if profile_name else None
+    files, kept = folder.publish(evidence, label_of(model), profile) if folder else ([], [])
+    points = [judged(study) for study in evidence.studies]
+    accepted = sum(point.accepted for point in points)
+    differs = "is not what this run would write, and is kept. Move it away to get a new one"
+    notes = [*evidence.notes, *(f"{file} {differs}" for file in kept)]
+    if profile and any(entry.key.ranks_per_gpu > 1 for entry in profile.entries):
+        notes.append("the ranks shared a GPU, so this profile matches only ranks that do the same")
+    if profile and evidence.overridden:
+        notes.append("serve without the geometry option and MORI's variables: they beat a profile")
+    if profile and accepted and profile.entries[0].key.transport == "mori":
+        notes.append("each range gets an op: `ep-plugin compare --profile` times them all alive")
+    return TuneReport(
+        proposed=len(points),
+        accepted=accepted,
+        points=points,
+        profile=str(folder.path / PROFILE) if folder and profile else None,
+        files=list(map(str, files)),
+        notes=notes,
+        provenance=evidence.provenance,
+        seconds=round(time.monotonic() - start, 1),
+    )
 
 
 def judged(study: Study) -> Judged:

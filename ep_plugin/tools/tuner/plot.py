@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ep_plugin.text import printable
-from ep_plugin.tools.atomic import write_atomically
 from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.files import write_atomically
 from ep_plugin.tuning.profile import Profile, Range
 from ep_plugin.tuning.settings import Key
 

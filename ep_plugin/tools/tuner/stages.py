@@ -1,18 +1,21 @@
 """A tuning run: the search in one set of fresh processes, and then each trial in another."""
 
+import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
+from pathlib import Path
 
 import msgspec
 
-from ep_plugin.options import LL_MAX_TOKENS, Options
+from ep_plugin.options import LL_MAX_TOKENS
 from ep_plugin.runtime.connect import Connection
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.provenance import provenance_of
-from ep_plugin.tools.ranks.launcher import launch
 from ep_plugin.tools.ranks.local_ranks import LocalRanks
 from ep_plugin.tools.ranks.supervisor import Progress
+from ep_plugin.tools.ranks.torchrun import is_first
 from ep_plugin.tools.ranks.world import World
 from ep_plugin.tools.tuner import protocol
 from ep_plugin.tools.tuner.evidence import Evidence, Part, Study
@@ -20,24 +23,26 @@ from ep_plugin.tools.tuner.expert_tiles import ExpertTiles
 from ep_plugin.tools.tuner.folder import Folder
 from ep_plugin.tools.tuner.gates import TRIALS
 from ep_plugin.tools.tuner.launches import Launches
+from ep_plugin.tools.tuner.outcome import TuneReport, publish
+from ep_plugin.tools.tuner.plot import why_no_plot
 from ep_plugin.tools.tuner.request import Request
 
 Subjects = dict[Part, Launches | ExpertTiles]
 
 
 def run(
-    request: Request,
-    folder: Folder | None,
-    num_gpus: int,
-    options: Options,
-    show: Callable[[Progress], None],
-) -> Evidence:
-    """Every process of torchrun gets the same evidence back, and so starts the same stages."""
-    evidence = None
-    while evidence is None or not evidence.finished:
-        job = partial(advance, request, folder, evidence)
-        evidence = launch(job, request.setup.processes, num_gpus, options, show)
-    return evidence
+    request: Request, out: Path | None, profile_name: str | None, show: Callable[[Progress], None]
+) -> TuneReport | None:
+    """With a name, the folder gets a profile too. Every process of torchrun gets the same evidence
+    back, and so starts the same stages, but only rank 0 has the folder and a report."""
+    start, folder, evidence = time.monotonic(), Folder(out) if out else None, None
+    with folder.claimed() if folder and is_first() else nullcontext():
+        if profile_name and is_first() and (problem := why_no_plot()):
+            show(Progress(f"note: {problem} The same command then draws the plot."))
+        while evidence is None or not evidence.finished:
+            evidence = request.setup.launch(partial(advance, request, folder, evidence), show)
+        model = request.setup.workload.model
+        return publish(evidence, model, folder, profile_name, start) if is_first() else None
 
 
 def advance(
@@ -123,7 +128,7 @@ def _plan(
     if request.profile:
         notes.append("the profile's launch settings are compared, and not its tiles")
     for line in (f"reference: {connection}", *(f"note: {note}" for note in notes)):
-        world.show(Progress(line))
+        world.show(line)
 
     options = msgspec.structs.asdict(world.options)
     options["ll_max_tokens"] = world.options.ll_max_tokens or LL_MAX_TOKENS
@@ -156,7 +161,7 @@ def _ticker(
     def tick(detail: str) -> None:
         nonlocal ticks
         world.sign_of_life()
-        world.show(Progress(f"{text}, {detail}" if detail else text, done + weight * ticks, total))
+        world.show(f"{text}, {detail}" if detail else text, done + weight * ticks, total)
         ticks = min(ticks + 1, most - 1)
 
     return tick

@@ -13,6 +13,7 @@ from msgspec.structs import astuple, replace
 
 from ep_plugin.text import printable
 from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.files import read_text
 from ep_plugin.tools.tuner.gates import TRIALS, Trial, impossible_figure, judge
 
 
@@ -31,6 +32,7 @@ COLUMNS = (*Point._fields, "trial", *_TIMES)
 MAX_BYTES = 2 << 20  # over 3,000 points
 
 _FIX = "Give the trials.csv that `ep-plugin tune` wrote, or a CSV with its columns."
+_COLUMN = re.compile(rf"\b(?:{'|'.join(COLUMNS).replace('_', '[ _-]')})\b", re.IGNORECASE)
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.IGNORECASE)
 _COUNT = re.compile(r"(\d{1,18})(?:\.00?)?")  # 1.000 may be a thousand
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
@@ -56,7 +58,7 @@ def encode_trials(trials: Mapping[Point, Sequence[Trial]]) -> bytes:
 
 def read_trials(path: Path) -> dict[Point, list[Trial]]:
     """Points in the file's order, each with enough trials to be judged, in their numbers' order."""
-    lines = _read_lines(path)
+    lines = list(io.StringIO(read_text(path, MAX_BYTES, _FIX), newline=None))
     rows = list(_rows(path, lines))
     if not rows:
         raise InputError(f"{path} has a header but no trials. {_FIX}")
@@ -156,7 +158,14 @@ def _has_decimal_comma(times: Sequence[str]) -> bool:
 
 
 def _rows(path: Path, lines: Sequence[str]) -> Iterator[_Row]:
-    start, delimiter = _find_header(lines)
+    # The header is the line that names the most columns. A title may stand above it.
+    start = max(range(min(len(lines), 50)), key=lambda n: len({*_COLUMN.findall(lines[n])}))
+    # Only between two of ours, since the name of a user's own column may hold a comma.
+    between = _COLUMN.split(lines[start], maxsplit=2)[1:-1]
+    try:
+        delimiter = csv.Sniffer().sniff("".join(between)[:100], ",;\t").delimiter
+    except csv.Error:
+        raise _no_columns(COLUMNS, f"{path}, line {start + 1}") from None
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
     try:
         header = [_column_name(cell) for cell in next(reader)]
@@ -176,37 +185,16 @@ def _rows(path: Path, lines: Sequence[str]) -> Iterator[_Row]:
         raise InputError(f"{path}, line {start + reader.line_num}: {error}. {_FIX}") from None
 
 
-def _read_lines(path: Path) -> list[str]:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise InputError(f"{path} is too large, at over {MAX_BYTES >> 20} MB. {_FIX}")
-        lines = list(io.StringIO(data.decode("utf-8-sig"), newline=None))
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror}). {_FIX}") from None
-    except UnicodeDecodeError:
-        raise InputError(f'{path} is not UTF-8 text. Save it as "CSV UTF-8".') from None
-    if not any(line.strip() for line in lines):
-        raise InputError(f"{path} is empty. {_FIX}")
-    return lines
-
-
-def _find_header(lines: Sequence[str]) -> tuple[int, str]:
-    """The line and the delimiter that give the most known columns. A title may stand above."""
-
-    def known(choice: tuple[int, str]) -> int:
-        return len({*map(_column_name, {*lines[choice[0]].split(choice[1])})} & {*COLUMNS})
-
-    return max(((n, mark) for n in range(min(len(lines), 50)) for mark in ",;\t"), key=known)
-
-
 def _column_name(cell: str) -> str:
     return cell.strip().strip('"\ufeff').strip().lower().replace(" ", "_").replace("-", "_")
 
 
 def _check_header(header: Sequence[str], where: str) -> None:
     if missing := [column for column in COLUMNS if column not in header]:
-        raise InputError(f"{where}: the header has no column {', '.join(missing)}. {_FIX}")
+        raise _no_columns(missing, where)
     if twice := [column for column in COLUMNS if header.count(column) > 1]:
         raise InputError(f"{where}: the header has column {twice[0]} twice. Remove or rename one.")
+
+
+def _no_columns(missing: Sequence[str], where: str) -> InputError:
+    return InputError(f"{where}: the header has no column {', '.join(missing)}. {_FIX}")

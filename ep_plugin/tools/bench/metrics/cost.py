@@ -17,7 +17,6 @@ from ep_plugin.tools.bench.setup import Setup
 from ep_plugin.tools.bench.traffic import Traffic
 from ep_plugin.tools.provenance import provenance_of
 from ep_plugin.tools.ranks.local_ranks import Built, LocalRanks
-from ep_plugin.tools.ranks.supervisor import Progress
 from ep_plugin.tools.ranks.world import World
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tuning.profile import Provenance
@@ -69,13 +68,13 @@ def time_metrics(setup: Setup, request: Request, world: World) -> Report:
     world.ranks.agree({f"--{name}": v for name, v in msgspec.structs.asdict(request).items()})
     local_ranks, rows, soak = LocalRanks(setup, world), [], None
     with local_ranks.build() as built, export.own_directory():
-        world.show(Progress(str(built.connection)))
+        world.show(str(built.connection))
         experts = [
             _experts(local_ranks, built, index, request.format)
             for index in range(len(local_ranks.ranks))
         ]
         for done, tokens in enumerate(request.counts):
-            world.show(Progress(f"{tokens} tokens", done, len(request.counts)))
+            world.show(f"{tokens} tokens", done, len(request.counts))
             Traffic(local_ranks, tokens).check(built)  # which also loads the transport's kernels
             layers = Layers(local_ranks, built, experts, tokens, request.stamped)
             rows.append(_compare(local_ranks, layers, tokens))
@@ -143,7 +142,7 @@ def _soak(local_ranks: LocalRanks, layers: Layers, steps: int) -> Soak:
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
         return export.resident_bytes(), -free
 
-    local_ranks.world.show(Progress(f"{steps} steps, to see whether memory grows"))
+    local_ranks.world.show(f"{steps} steps, to see whether memory grows")
     before = timers.read()
     exporter = Exporter(export.describe_rank(0), timers.read)
     exporter.start()

@@ -1,9 +1,10 @@
-"""Gets the text of /metrics from the addresses that were given, and from no others."""
+"""Sends requests to the addresses that were given. http.client follows no redirect and uses no
+proxy, so nothing goes anywhere else."""
 
 import re
 import socket
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from threading import Thread, Timer
@@ -45,7 +46,7 @@ def fetch_all(urls: Sequence[str], timeout_s: float) -> dict[str, str | ScrapeEr
 
     def fetch(url: str) -> None:
         try:
-            replies[url] = _fetch(url, timeout_s)
+            replies[url] = _scrape(url, timeout_s)
         except ScrapeError as error:
             replies[url] = error
 
@@ -58,28 +59,36 @@ def fetch_all(urls: Sequence[str], timeout_s: float) -> dict[str, str | ScrapeEr
     return dict(replies)
 
 
-def _fetch(url: str, timeout_s: float) -> str:
+def send(
+    url: str, timeout_s: float, fix: str, headers: Mapping[str, str], body: bytes | None = None
+) -> tuple[int, bytes]:
+    """The reply's status and body. `fix` is for an address at which something else listens."""
     parts = urlsplit(url)
     connect = HTTPSConnection if parts.scheme == "https" else HTTPConnection
     target = f"{parts.path}?{parts.query}" if parts.query else parts.path
     try:
         with _for_at_most(2 * timeout_s, connect(parts.netloc, timeout=timeout_s)) as connection:
-            connection.request("GET", target, headers={"Accept": "text/plain; version=0.0.4"})
+            connection.request("GET" if body is None else "POST", target, body, headers)
             with connection.getresponse() as reply:
-                if reply.status != 200:
-                    raise ScrapeError(f"answers with HTTP status {reply.status}. {GIVE_THE_PORT}")
-                body = reply.read(MAX_BYTES + 1)
-                if len(body) > MAX_BYTES:
-                    raise ScrapeError(f"sends more than {MAX_BYTES >> 20} MiB. {GIVE_THE_PORT}")
+                data = reply.read(MAX_BYTES + 1)
+                if len(data) > MAX_BYTES:
+                    raise ScrapeError(f"sends more than {MAX_BYTES >> 20} MiB. {fix}")
                 if reply.length:
                     raise ScrapeError("broke off its reply. Is the server stopping?")
+                return reply.status, data
     except TimeoutError:
         raise _too_slow(timeout_s) from None
     except (OSError, UnicodeError) as error:  # the second is for a host name that cannot be one
         cause = getattr(error, "strerror", None) or error
         raise ScrapeError(f"cannot be reached ({cause}). Is the server up?") from None
     except HTTPException as error:
-        raise ScrapeError(f"gave no HTTP reply ({type(error).__name__}). {GIVE_THE_PORT}") from None
+        raise ScrapeError(f"gave no HTTP reply ({type(error).__name__}). {fix}") from None
+
+
+def _scrape(url: str, timeout_s: float) -> str:
+    status, body = send(url, timeout_s, GIVE_THE_PORT, {"Accept": "text/plain; version=0.0.4"})
+    if status != 200:
+        raise ScrapeError(f"answers with HTTP status {status}. {GIVE_THE_PORT}")
     if _LONG_LINE.search(body):
         raise ScrapeError(f"sends a series of more than {MAX_LINE} bytes. {GIVE_THE_PORT}")
     return body.decode(errors="replace")

@@ -1,0 +1,72 @@
+"""A forked child, for code that may crash or hang whoever calls it, such as a GPU driver."""
+
+import ctypes
+import os
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Child:
+    """Runs `main` with the other end of `pipe`, and never outlives this process.
+
+    Its output goes to stderr, because libraries print to stdout, which is the report's. With `log`,
+    a file descriptor, its output goes there, and it leads a process group that is killed with it.
+    multiprocessing.Process would wait at exit for a child that a stuck driver keeps alive.
+    """
+
+    def __init__(self, main: Callable[[Connection], None], log: int | None = None) -> None:
+        self.pipe, theirs = Pipe()
+        self.exit_code: int | None = None
+        self._leads_group, parent = log is not None, os.getpid()
+        sys.stdout.flush()
+        # Until it has handlers of its own, the child must not run its parent's.
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)  # about BLAS's idle threads
+                self._pid = os.fork()
+            if self._pid == 0:
+                try:
+                    _set_up_child(parent, log)
+                    main(theirs)
+                finally:
+                    os._exit(1)
+            if self._leads_group:
+                os.setpgid(self._pid, self._pid)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+        theirs.close()
+
+    def kill(self) -> None:
+        if self.exit_code is None:
+            with suppress(ProcessLookupError):
+                (os.killpg if self._leads_group else os.kill)(self._pid, signal.SIGKILL)
+
+    def reap(self, until: float) -> None:
+        """Gives up at that monotonic time: a process inside a stuck driver outlives SIGKILL."""
+        while self.exit_code is None and time.monotonic() < until:
+            pid, status = os.waitpid(self._pid, os.WNOHANG)
+            if pid:
+                self.exit_code = os.waitstatus_to_exitcode(status)
+            else:
+                time.sleep(0.01)
+        self.pipe.close()
+
+
+def _set_up_child(parent: int, log: int | None) -> None:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+    if log is not None:
+        os.dup2(log, 2)
+    os.dup2(2, 1)
