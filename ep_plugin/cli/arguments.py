@@ -8,7 +8,7 @@ from ep_plugin.errors import LoadError
 from ep_plugin.options import KEY, Options
 from ep_plugin.runtime.flag import read_options
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.ranks.torchrun import torchrun_place, under_torchrun
+from ep_plugin.tools.ranks.torchrun import torchrun_rank, under_torchrun
 from ep_plugin.tools.workloads.models import Model
 
 MAX_LOCAL_RANKS = 128
@@ -49,7 +49,7 @@ def parse_tokens(text: str) -> tuple[int, ...]:
 def given_ranks(ranks: int | None) -> int | None:
     """torchrun's count, else that of --ranks."""
     if under_torchrun():
-        size = torchrun_place().size
+        size = torchrun_rank().size
         if ranks not in (None, size):
             raise InputError(f"--ranks {ranks}, but torchrun started {size}. Leave --ranks out.")
         return size

@@ -9,8 +9,8 @@ from typer import Argument
 
 from ep_plugin.cli import flags
 from ep_plugin.cli.output import print_report, print_table
-from ep_plugin.tools.tuner.gates import Verdict, judge
-from ep_plugin.tools.tuner.trials import Point, read_trials
+from ep_plugin.tools.tuner.gates import GateVerdict, judge
+from ep_plugin.tools.tuner.trials import PointKey, read_trials
 
 
 def audit(
@@ -31,8 +31,8 @@ def audit(
     print_report(document, as_json, lambda _: _print_verdicts(verdicts, gains))
 
 
-def _print_verdicts(verdicts: dict[Point, Verdict], gains: list[float]) -> None:
-    figures = (*Point._fields, "reference us", "candidate us", "gain")
+def _print_verdicts(verdicts: dict[PointKey, GateVerdict], gains: list[float]) -> None:
+    figures = (*PointKey._fields, "reference us", "candidate us", "gain")
     rows = [
         (
             *point,

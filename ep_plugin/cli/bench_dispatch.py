@@ -13,7 +13,7 @@ from ep_plugin.tools.bench.stats import NOISY
 from ep_plugin.tools.workloads.models import find_model
 
 if TYPE_CHECKING:
-    from ep_plugin.tools.bench.dispatch import Report
+    from ep_plugin.tools.bench.dispatch import DispatchReport
 
 
 @with_shared_flags
@@ -35,7 +35,7 @@ def dispatch(
     print_report(report, shared.as_json, _print_report)
 
 
-def _print_report(report: "Report") -> None:
+def _print_report(report: "DispatchReport") -> None:
     where = report.provenance
     print(
         f"{report.transport} with {report.wire}, {report.model.name} on {report.ranks} rank(s) "

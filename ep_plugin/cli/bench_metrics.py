@@ -13,7 +13,7 @@ from ep_plugin.tools.bench.experts.formats import IN_PROFILES, default_format, r
 from ep_plugin.tools.workloads.models import find_model
 
 if TYPE_CHECKING:
-    from ep_plugin.tools.bench.metrics.cost import Report
+    from ep_plugin.tools.bench.metrics.cost import MetricsReport
 
 
 @with_shared_flags
@@ -38,15 +38,15 @@ def metrics(
     shape = shape.with_format(IN_PROFILES.get(format, format))
     timing = TimingFlags(**vars(shared), warmup=warmup, rounds=rounds)
     setup = timing.set_up(timing.options(None, experts="plugin"), shape, counts, max(counts))
-    from ep_plugin.tools.bench.metrics.cost import Request, time_metrics
+    from ep_plugin.tools.bench.metrics.cost import MetricsRequest, time_metrics
 
-    request = Request(counts, format, stamped, soak)
+    request = MetricsRequest(counts, format, stamped, soak)
     with showing_progress() as show:
         report = setup.launch(partial(time_metrics, setup, request), show)
     print_report(report, shared.as_json, _print_report)
 
 
-def _print_report(report: "Report") -> None:
+def _print_report(report: "MetricsReport") -> None:
     where, scrape = report.provenance, report.scrape
     print(
         f"{report.transport}, {report.model.name} in {report.format} on {report.ranks} rank(s) "

@@ -8,7 +8,7 @@ from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import check_counts, need_torch, parse_tokens
 from ep_plugin.cli.output import print_report, print_table, showing_progress
 from ep_plugin.cli.shared_flags import TransportFlags, with_shared_flags
-from ep_plugin.tools.check.report import Report, Request
+from ep_plugin.tools.check.report import CheckReport, Request
 from ep_plugin.tools.workloads.models import find_model
 
 
@@ -28,10 +28,8 @@ def check(
     geometry: flags.Geometry = None,
 ) -> None:
     """Check that a transport delivers every token bit for bit, and returns it to its sender."""
-    model, options = (
-        find_model(shared.model, shared.dtype),
-        shared.options(geometry, profile=profile),
-    )
+    model = find_model(shared.model, shared.dtype)
+    options = shared.options(geometry, profile=profile)
     counts, num_ranks = () if tokens is None else parse_tokens(tokens), shared.num_ranks(model)
     check_counts(counts, capacity)
     need_torch()
@@ -43,18 +41,11 @@ def check(
     print_report(report, shared.as_json, _print_report, report.error)
 
 
-def _print_report(report: Report) -> None:
+def _print_report(report: CheckReport) -> None:
     titles = ("tokens", "family", "steps passed", "sent", "delivered", "error / bound")
     rows = [
-        (
-            row.tokens,
-            row.family or "-",
-            row.steps,
-            row.sent,
-            row.delivered,
-            f"{row.worst_error:.2f}",
-        )
-        for row in report.rows
+        (r.tokens, r.family or "-", r.steps, r.sent, r.delivered, f"{r.worst_error:.2f}")
+        for r in report.rows
     ]
     print_table(titles, rows, right=titles)
     hosts = f" of {report.hosts} hosts" if report.hosts > 1 else ""

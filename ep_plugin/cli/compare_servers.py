@@ -11,7 +11,7 @@ from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import check_seconds
 from ep_plugin.cli.output import print_report, print_table, showing_progress
 from ep_plugin.tools.compare_servers.client import Client
-from ep_plugin.tools.compare_servers.comparison import Report, compare
+from ep_plugin.tools.compare_servers.comparison import ComparisonReport, compare
 from ep_plugin.tools.compare_servers.texts import read_texts
 from ep_plugin.tools.compare_servers.verdict import Limits
 from ep_plugin.tools.errors import InputError
@@ -67,7 +67,7 @@ def compare_servers(
     print_report(report, as_json, _print_report, report.error)
 
 
-def _print_report(report: Report) -> None:
+def _print_report(report: ComparisonReport) -> None:
     titles = ("steps", "tokens", "median gap", "mean gap", "p99 gap", "worst gap", "same top-1")
     rows = []
     for stage, row in (("prefill", report.prefill), ("decode", report.decode)):

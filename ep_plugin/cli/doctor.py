@@ -11,7 +11,7 @@ from typer import Option
 from ep_plugin.cli import flags
 from ep_plugin.cli.output import print_report
 from ep_plugin.text import printable
-from ep_plugin.tools.doctor.findings import Finding, Request
+from ep_plugin.tools.doctor.findings import DoctorRequest, Finding
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.workloads.models import find_model
 
@@ -50,7 +50,7 @@ def doctor(
     if not 0 < timeout <= MAX_TIMEOUT_S:
         raise InputError(f"--timeout {timeout:g} is out of range. Give up to {MAX_TIMEOUT_S}.")
 
-    request = Request(layer, ranks, hosts, capacity, wire, allow_untested, experts)
+    request = DoctorRequest(layer, ranks, hosts, capacity, wire, allow_untested, experts)
     runner = CheckRunner(request, timeout)
     console = Console(stderr=as_json, highlight=False)  # beside a document, the lines are progress
     findings = []

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ep_plugin.text import printable
-from ep_plugin.tools.ranks.supervisor import Progress
+from ep_plugin.tools.ranks.supervisor import ShowProgress
 from ep_plugin.tools.ranks.torchrun import is_first
 
 T = TypeVar("T")
@@ -70,7 +70,7 @@ def print_error(message: str) -> None:
 
 
 @contextmanager
-def showing_progress(time_left: bool = False) -> Iterator[Callable[[Progress], None]]:
+def showing_progress(time_left: bool = False) -> Iterator[ShowProgress]:
     """A bar on a terminal. Elsewhere a line for each quarter of the work, and now and then."""
     console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False, emoji=False)
     # With no thread and no redirection of its own, as ranks are forked while it is open.
@@ -89,7 +89,7 @@ def showing_progress(time_left: bool = False) -> Iterator[Callable[[Progress], N
     first: tuple[float, int] | None = None  # a resumed run does not start at zero
     printed = (0.0, -1)  # when, and in which quarter
 
-    def show(progress: Progress) -> None:
+    def show(progress: tuple[str, int, int | None]) -> None:
         nonlocal first, printed
         (text, done, total), now = progress, time.monotonic()
         text = _printable_lines(text)

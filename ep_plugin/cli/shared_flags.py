@@ -21,7 +21,7 @@ from ep_plugin.tools.ranks.torchrun import is_first
 from ep_plugin.tools.workloads.models import Model
 
 if TYPE_CHECKING:
-    from ep_plugin.tools.bench.setup import Setup
+    from ep_plugin.tools.bench.setup import BenchSetup
 
 
 def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -80,16 +80,16 @@ class TimingFlags(TransportFlags):
 
     def set_up(
         self, options: Options, model: Model, counts: tuple[int, ...], capacity: int
-    ) -> "Setup":
+    ) -> "BenchSetup":
         num_ranks = self.num_ranks(model)
         check_counts(counts, capacity)
         check_timed_counts(counts)
         need_torch()
-        from ep_plugin.tools.bench.setup import Method, set_up
+        from ep_plugin.tools.bench.setup import TimingMethod, set_up
         from ep_plugin.tools.workloads.workload import Workload
 
         workload = Workload(model, self.routing, self.seed)
         if (note := workload.note()) and is_first():
             print(f"note: {note}", file=sys.stderr)
-        method = Method(self.mode, self.warmup, self.rounds)
+        method = TimingMethod(self.mode, self.warmup, self.rounds)
         return set_up(options, workload, num_ranks, capacity, self.device, method)

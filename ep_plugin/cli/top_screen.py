@@ -8,7 +8,7 @@ from rich.text import Text
 
 from ep_plugin.metrics.counters import PHASES
 from ep_plugin.text import printable
-from ep_plugin.tools.top.view import Latency, Row, View
+from ep_plugin.tools.top.view import Latency, RankRow, View
 
 _ALARM = "bold red"
 
@@ -87,7 +87,7 @@ def _table(view: View) -> Table:
     return table
 
 
-def _figures(row: Row, about: str) -> list[str]:
+def _figures(row: RankRow, about: str) -> list[str]:
     return [
         _rate(row.calls_per_s),
         _rate(row.tokens_per_s),

@@ -125,10 +125,8 @@ def compare(
     grid = parse_grid(candidate, "--candidate") if candidate is not None else None
     if grid and grid.size > 1:
         raise InputError("--candidate has a list. Give single values, or use `tune --grid`.")
-    options, model = (
-        shared.options(geometry, experts=experts),
-        find_model(shared.model, shared.dtype),
-    )
+    options = shared.options(geometry, experts=experts)
+    model = find_model(shared.model, shared.dtype)
     setup = shared.set_up(options, model, counts, capacity or max(counts))
     from ep_plugin.tools.tuner.request import Request
 
@@ -160,10 +158,8 @@ def _print_report(report: "TuneReport") -> None:
         for point in sorted(report.points, key=lambda point: point.part, reverse=True)
     ]
     print_table(titles, rows, right=("tokens", "us", "gain"))
-    where = report.provenance.gpu
-    lines = [
-        f"{report.accepted} of {report.proposed} accepted on {where}, in {report.seconds:.0f} s"
-    ]
+    where, seconds = report.provenance.gpu, report.seconds
+    lines = [f"{report.accepted} of {report.proposed} accepted on {where}, in {seconds:.0f} s"]
     lines += [f"note: {note}" for note in report.notes]
     if files := list(map(Path, report.files)):
         lines.append(f"{files[0].parent} has {', '.join(file.name for file in files)}")

@@ -4,8 +4,8 @@ proxy, so nothing goes anywhere else."""
 import re
 import socket
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from threading import Thread, Timer
 from urllib.parse import urlsplit
@@ -19,7 +19,7 @@ GIVE_THE_PORT = "Give the port of vLLM's API server, or the one in the option me
 _LONG_LINE = re.compile(rb"^ep_plugin_.{%d}" % MAX_LINE, re.MULTILINE)
 
 
-class ScrapeError(Exception):
+class RequestError(Exception):
     """Its message goes after the URL."""
 
 
@@ -40,14 +40,14 @@ def metrics_url(given: str) -> str:
     return parts._replace(path=path, fragment="").geturl()
 
 
-def fetch_all(urls: Sequence[str], timeout_s: float) -> dict[str, str | ScrapeError]:
+def fetch_all(urls: Sequence[str], timeout_s: float) -> dict[str, str | RequestError]:
     """In threads that can be left behind: no socket timeout covers a name lookup or a trickle."""
-    replies: dict[str, str | ScrapeError] = dict.fromkeys(urls, _too_slow(timeout_s))
+    replies: dict[str, str | RequestError] = dict.fromkeys(urls, _too_slow(timeout_s))
 
     def fetch(url: str) -> None:
         try:
             replies[url] = _scrape(url, timeout_s)
-        except ScrapeError as error:
+        except RequestError as error:
             replies[url] = error
 
     deadline = time.monotonic() + timeout_s
@@ -67,50 +67,42 @@ def send(
     connect = HTTPSConnection if parts.scheme == "https" else HTTPConnection
     target = f"{parts.path}?{parts.query}" if parts.query else parts.path
     try:
-        with _for_at_most(2 * timeout_s, connect(parts.netloc, timeout=timeout_s)) as connection:
+        with ExitStack() as stack:
+            connection = stack.enter_context(closing(connect(parts.netloc, timeout=timeout_s)))
+            connection.connect()
+            # Or an endless reply would cost a thread and a socket for each scrape left behind.
+            timer = Timer(2 * timeout_s, _hang_up, [connection.sock])
+            stack.callback(timer.cancel)
+            timer.start()
             connection.request("GET" if body is None else "POST", target, body, headers)
-            with connection.getresponse() as reply:
-                data = reply.read(MAX_BYTES + 1)
-                if len(data) > MAX_BYTES:
-                    raise ScrapeError(f"sends more than {MAX_BYTES >> 20} MiB. {fix}")
-                if reply.length:
-                    raise ScrapeError("broke off its reply. Is the server stopping?")
-                return reply.status, data
+            reply = stack.enter_context(connection.getresponse())
+            if len(data := reply.read(MAX_BYTES + 1)) > MAX_BYTES:
+                raise RequestError(f"sends more than {MAX_BYTES >> 20} MiB. {fix}")
+            if reply.length:
+                raise RequestError("broke off its reply. Is the server stopping?")
+            return reply.status, data
     except TimeoutError:
         raise _too_slow(timeout_s) from None
     except (OSError, UnicodeError) as error:  # the second is for a host name that cannot be one
         cause = getattr(error, "strerror", None) or error
-        raise ScrapeError(f"cannot be reached ({cause}). Is the server up?") from None
+        raise RequestError(f"cannot be reached ({cause}). Is the server up?") from None
     except HTTPException as error:
-        raise ScrapeError(f"gave no HTTP reply ({type(error).__name__}). {fix}") from None
+        raise RequestError(f"gave no HTTP reply ({type(error).__name__}). {fix}") from None
 
 
 def _scrape(url: str, timeout_s: float) -> str:
     status, body = send(url, timeout_s, GIVE_THE_PORT, {"Accept": "text/plain; version=0.0.4"})
     if status != 200:
-        raise ScrapeError(f"answers with HTTP status {status}. {GIVE_THE_PORT}")
+        raise RequestError(f"answers with HTTP status {status}. {GIVE_THE_PORT}")
     if _LONG_LINE.search(body):
-        raise ScrapeError(f"sends a series of more than {MAX_LINE} bytes. {GIVE_THE_PORT}")
+        raise RequestError(f"sends a series of more than {MAX_LINE} bytes. {GIVE_THE_PORT}")
     return body.decode(errors="replace")
 
 
-@contextmanager
-def _for_at_most(seconds: float, connection: HTTPConnection) -> Iterator[HTTPConnection]:
-    """Or an endless reply would cost a thread and a socket for each scrape that was left behind."""
-
-    def cut(sock: socket.socket) -> None:
-        with suppress(OSError):
-            sock.shutdown(socket.SHUT_RDWR)
-
-    with closing(connection):
-        connection.connect()
-        timer = Timer(seconds, cut, [connection.sock])
-        timer.start()
-        try:
-            yield connection
-        finally:
-            timer.cancel()
+def _hang_up(sock: socket.socket) -> None:
+    with suppress(OSError):
+        sock.shutdown(socket.SHUT_RDWR)
 
 
-def _too_slow(timeout_s: float) -> ScrapeError:
-    return ScrapeError(f"did not answer within {timeout_s:g} s. If it is busy, raise --timeout.")
+def _too_slow(timeout_s: float) -> RequestError:
+    return RequestError(f"did not answer within {timeout_s:g} s. If it is busy, raise --timeout.")

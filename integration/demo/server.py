@@ -11,7 +11,7 @@ import urllib.request
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from http.client import HTTPException
+from http.client import HTTPException, HTTPResponse
 from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
@@ -45,6 +45,7 @@ _SMALL = [
 # BF16 matmuls are slow on most CPUs.
 _ON_CPU = ["--enforce-eager", "--dtype=float32"]
 
+_COMPLETION: dict[str, object] = {"ignore_eos": True, "return_token_ids": True}
 _opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -72,43 +73,32 @@ class Server:
             return str(reply.read().decode())
 
     def post(self, path: str) -> None:
-        request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", method="POST")
-        try:
-            _opener.open(request, timeout=LIMIT_S).close()
-        except OSError as error:
-            raise self.error(f"{path} failed ({error})") from None
+        with self._post(path, None, {}):
+            pass
 
     def complete(
         self, prompt: Sequence[int] | str, max_tokens: int, **extra: object
     ) -> dict[str, Any]:
-        try:
-            with self._post(prompt, max_tokens, extra, {}) as reply:
-                return dict(json.load(reply)["choices"][0])
-        except HTTPError as error:
-            reply = error.read().decode(errors="replace")
-            raise self.error(f"A request failed ({error}: {reply})") from None
-        except (OSError, HTTPException) as error:
-            raise self.error(f"A request failed ({error!r})") from None
+        body = dict(_COMPLETION, prompt=prompt, max_tokens=max_tokens) | extra
+        with self._post("/v1/completions", body, {}) as reply:
+            return dict(json.load(reply)["choices"][0])
 
     def stream(
         self, prompt: Sequence[int] | str, max_tokens: int, engine: int, **extra: object
     ) -> Iterator[int]:
         """Tokens from one DP engine as they come. An answer that is cut short raises."""
-        headers = {"X-data-parallel-rank": str(engine)}
-        try:
-            with self._post(prompt, max_tokens, extra | {"stream": True}, headers) as reply:
-                for line in reply:
-                    if not line.startswith(b"data: {"):
-                        continue
-                    event = json.loads(line.removeprefix(b"data: "))
-                    if "error" in event:
-                        raise self.error(f"A request failed ({event['error']})")
-                    (choice,) = event["choices"]
-                    yield from choice["token_ids"] or ()
-                    if choice["finish_reason"] == "length":
-                        return
-        except (OSError, HTTPException) as error:
-            raise self.error(f"A request failed ({error!r})") from None
+        body = dict(_COMPLETION, prompt=prompt, max_tokens=max_tokens, stream=True) | extra
+        with self._post("/v1/completions", body, {"X-data-parallel-rank": str(engine)}) as reply:
+            for line in reply:
+                if not line.startswith(b"data: {"):
+                    continue
+                event = json.loads(line.removeprefix(b"data: "))
+                if "error" in event:
+                    raise self.error(f"A request failed ({event['error']})")
+                (choice,) = event["choices"]
+                yield from choice["token_ids"] or ()
+                if choice["finish_reason"] == "length":
+                    return
         raise self.error("An answer ended early")
 
     def wait_until_ready(self) -> None:
@@ -127,20 +117,19 @@ class Server:
         cause = find_cause(self.log.read_text(errors="replace"), self.process.returncode)
         return ServerError("\n".join([*filter(None, [cause]), f"{what}. The log is {self.log}."]))
 
-    def _post(
-        self,
-        prompt: Sequence[int] | str,
-        max_tokens: int,
-        extra: dict[str, object],
-        headers: dict[str, str],
-    ) -> Any:
-        body = dict(prompt=prompt, max_tokens=max_tokens, ignore_eos=True, return_token_ids=True)
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{self.port}/v1/completions",
-            json.dumps(body | extra).encode(),
-            {"Content-Type": "application/json"} | headers,
-        )
-        return _opener.open(request, timeout=LIMIT_S)
+    @contextmanager
+    def _post(self, path: str, body: object, headers: dict[str, str]) -> Iterator[HTTPResponse]:
+        url = f"http://127.0.0.1:{self.port}{path}"
+        data = json.dumps(body).encode() if body else b""
+        request = urllib.request.Request(url, data, {"Content-Type": "application/json"} | headers)
+        try:
+            with _opener.open(request, timeout=LIMIT_S) as reply:
+                yield reply
+        except HTTPError as error:
+            said = error.read().decode(errors="replace")
+            raise self.error(f"A request failed ({error}: {said})") from None
+        except (OSError, HTTPException) as error:
+            raise self.error(f"A request failed ({error!r})") from None
 
 
 def free_port() -> int:

@@ -18,8 +18,14 @@ from ep_plugin.runtime.flag import read_options
 from ep_plugin.tools.provenance import commit
 from ep_plugin.version import version_of
 from integration.demo.server import ServerError
-from integration.throughput.contest import KERNELS, PLUGIN, PLUGIN_OPTIONS, Contest, environment
-from integration.throughput.load import Load
+from integration.throughput.benchmark import (
+    KERNELS,
+    PLUGIN,
+    PLUGIN_OPTIONS,
+    ServerBenchmark,
+    environment,
+)
+from integration.throughput.load import RequestLoad
 from integration.throughput.model import SIZES, describe_model, write_model
 from integration.throughput.report import STOCK, table
 
@@ -73,20 +79,20 @@ def parse() -> argparse.Namespace:
     return given
 
 
-def document(given: argparse.Namespace, contest: Contest) -> dict[str, Any]:
+def document(given: argparse.Namespace, benchmark: ServerBenchmark) -> dict[str, Any]:
     return dict(
         device=torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
         versions={name: version_of(name) for name in ("vllm", "torch", "triton")},
         commit=commit(),
         size=given.size,
         format=given.format,
-        load=asdict(contest.load),
-        arguments=contest.arguments(),
+        load=asdict(benchmark.load),
+        arguments=benchmark.arguments(),
         deep_gemm=environment()["VLLM_USE_DEEP_GEMM"] != "0",
         servers={PLUGIN: PLUGIN_OPTIONS, **dict(given.also)},
-        rows=[asdict(row) | {"ratio": row.ratio} for row in contest.rows],
-        validity=asdict(contest.validity()),
-        problems=contest.validity().problems(),
+        rows=[asdict(row) | {"ratio": row.ratio} for row in benchmark.rows],
+        validity=asdict(benchmark.validity()),
+        problems=benchmark.validity().problems(),
     )
 
 
@@ -96,19 +102,19 @@ def main() -> None:
     for name in (RESULTS, KERNELS):
         (given.out / name).unlink(missing_ok=True)
     config = describe_model(given.size, given.format == "fp8")
-    load = Load(config.vocab_size, given.prompt_tokens, given.output_tokens)
+    load = RequestLoad(config.vocab_size, given.prompt_tokens, given.output_tokens)
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "model")
         write_model(config, model)
-        contest = Contest(
+        benchmark = ServerBenchmark(
             config, model, load, given.concurrency, given.repeats, given.out, given.kernels
         )
-        with closing(contest.run(dict(given.also))) as groups:
+        with closing(benchmark.run(dict(given.also))) as groups:
             for _ in groups:
-                (given.out / RESULTS).write_text(json.dumps(document(given, contest), indent=1))
+                (given.out / RESULTS).write_text(json.dumps(document(given, benchmark), indent=1))
 
-    validity = contest.validity()
-    print(table(contest.rows))
+    validity = benchmark.validity()
+    print(table(benchmark.rows))
     print(
         f"\nThe least even layer's load is that of {validity.effective_experts:.1f} of its "
         f"{validity.experts} experts. At least {validity.distinct_tokens:.0%} of a batch's tokens "

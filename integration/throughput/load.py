@@ -19,7 +19,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Load:
+class RequestLoad:
     vocabulary: int
     prompt_tokens: int
     output_tokens: int

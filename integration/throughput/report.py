@@ -7,7 +7,7 @@ STOCK = "stock"
 
 
 @dataclass(frozen=True)
-class Row:
+class ThroughputRow:
     """One server against stock, a pair of output tokens per second for each repeat."""
 
     server: str
@@ -25,7 +25,7 @@ class Row:
         return statistics.median(self.ratios)
 
 
-def table(rows: list[Row]) -> str:
+def table(rows: list[ThroughputRow]) -> str:
     lines = [
         "| server | concurrency | stock, tokens/s | tokens/s | ratio | range of the ratio |",
         "|---|--:|--:|--:|--:|--:|",

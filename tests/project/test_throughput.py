@@ -11,7 +11,7 @@ import torch
 
 from integration.throughput import kernels, validity
 from integration.throughput.model import count_parameters, describe_model
-from integration.throughput.report import Row
+from integration.throughput.report import ThroughputRow
 from integration.throughput.validity import Validity
 
 
@@ -44,7 +44,7 @@ def test_requests_that_decode_alike_and_other_weights_fail_the_run():
 
 
 def test_the_ratio_is_the_median_of_the_repeats_own_ratios():
-    assert Row("plugin", 1, [100, 200, 400], [150, 220, 360]).ratio == pytest.approx(1.1)
+    assert ThroughputRow("plugin", 1, [100, 200, 400], [150, 220, 360]).ratio == pytest.approx(1.1)
 
 
 def test_kernels_that_overlap_are_busy_once():

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from support.commands import finish, run, started
 
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.tuner.evidence import Pair, Runs
-from ep_plugin.tools.tuner.gates import Trial, impossible_figure, judge
-from ep_plugin.tools.tuner.trials import MAX_BYTES, Point, encode_trials, read_trials
+from ep_plugin.tools.tuner.evidence import RunPair, Runs
+from ep_plugin.tools.tuner.gates import TrialTimes, impossible_figure, judge
+from ep_plugin.tools.tuner.trials import MAX_BYTES, PointKey, encode_trials, read_trials
 
-GOOD = Trial(200.0, 160.5, 230.0, 190.0, -40.0, 210.0, 300.3, 250.0)
-SHORT = Trial(20.0, 15.0, 23.0, 19.0, -5.0, 21.0, 30.0, 25.0)  # its margin is 1.5 us, not 2%
-POINT = Point("r1", "fp8", "ll", 64)
+GOOD = TrialTimes(200.0, 160.5, 230.0, 190.0, -40.0, 210.0, 300.3, 250.0)
+SHORT = TrialTimes(20.0, 15.0, 23.0, 19.0, -5.0, 21.0, 30.0, 25.0)  # its margin is 1.5 us, not 2%
+POINT = PointKey("r1", "fp8", "ll", 64)
 TRIALS = {POINT: [replace(GOOD, reference_total_us=us) for us in (200.0, 201.0, 199.0)]}
 TEXT = encode_trials(TRIALS).decode()
 HEADER, *ROWS = TEXT.splitlines()
@@ -71,7 +71,7 @@ def test_the_mean_and_the_gain_go_by_medians():
 def test_no_verdict_on_two_trials_and_none_for_no_gain():
     with pytest.raises(ValueError, match="needs 3 trials, not 2"):
         judge([GOOD, GOOD])
-    same = Trial(200, 200, 230, 230, 0, 200, 300, 300)
+    same = TrialTimes(200, 200, 230, 230, 0, 200, 300, 300)
     assert judge([same] * 3).failed_gates == ("paired", "mean")
     assert judge([GOOD] * 3 + [same]).failed_gates == ("paired", "mean")
 
@@ -90,14 +90,14 @@ def _exactly(count, each):
 
 
 _RUN = _exactly(2, _exactly(2, st.floats(0.01, 1e7)))
-_PAIR = st.builds(Pair, st.just("reference"), _RUN, _RUN)
+_PAIR = st.builds(RunPair, st.just("reference"), _RUN, _RUN)
 MEASURED = st.builds(Runs, st.just(1), _exactly(5, _PAIR), _PAIR).map(Runs.trial)
 
 
 @settings(max_examples=25, deadline=None)
 @given(st.lists(MEASURED, min_size=3, max_size=4))
 def test_whatever_is_measured_is_possible_and_every_bit_reads_back(tmp_path_factory, measured):
-    trials = {Point('/models/a, "b"; é', "bf16", "ht", 1): measured} | TRIALS
+    trials = {PointKey('/models/a, "b"; é', "bf16", "ht", 1): measured} | TRIALS
     path = tmp_path_factory.mktemp("trials") / "trials.csv"
     path.write_bytes(encode_trials(trials))
     assert read_trials(path) == trials
@@ -143,7 +143,7 @@ def test_no_cut_turns_a_rejection_into_an_acceptance(read, worst_us):
 
 
 def test_rounded_figures_and_a_mean_over_the_p95_are_possible():
-    assert impossible_figure(Trial(20, 15, 20, 15, -4, 21, 20, 16)) is None
+    assert impossible_figure(TrialTimes(20, 15, 20, 15, -4, 21, 20, 16)) is None
     assert impossible_figure(replace(GOOD, candidate_rank_max_p95_us=100.0)) is None
 
 
@@ -165,6 +165,8 @@ FORMS = {
     "spaces": TEXT.replace(",", " , "),
     "title": "Trials, second run\n" + TEXT,
     "capitals": TEXT.replace("fp8", "FP8").replace("tokens", "Tokens"),
+    "own-column": "".join(f"{line.replace(',', ';')};Notes, if any\n" for line in [HEADER, *ROWS]),
+    "quoted": "".join('"' + line.replace(",", '";"') + '"\n' for line in [HEADER, *ROWS]),
     "joined": "\n".join([HEADER, ROWS[2], HEADER, ROWS[0], ROWS[1]]),
     "columns": "\n".join(",".join(["x", *line.split(",")[::-1]]) for line in [HEADER, *ROWS]),
 }
@@ -239,7 +241,7 @@ def test_the_command_without_torch(tmp_path):
     gains = [report[f"{name}_gain_percent"] for name in ("min", "median", "max")]
     assert gains == pytest.approx([10, 25, 50])
     last = report["points"][-1]
-    assert [last[name] for name in Point._fields] == ["r1", "fp8", "ll", 512]
+    assert [last[name] for name in PointKey._fields] == ["r1", "fp8", "ll", 512]
     assert (last["accepted"], last["failed_gates"]) == (False, ["tail"])
     assert math.isclose(last["gain_percent"], 19.75)
     *_, row, summary = audit().stdout.splitlines()

@@ -1,21 +1,23 @@
 """`ep-plugin doctor`: here as it is, in broken environments, and on made-up GPUs."""
 
 import os
+import select
 import signal
+import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
 from msgspec.structs import astuple
-from support.commands import finish, run, small_model, started
+from support.commands import COMMAND, finish, run, small_model, started
 
 from ep_plugin.cli.doctor import doctor
 from ep_plugin.ops import extension
 from ep_plugin.tools.doctor import gpus, runner, software
 from ep_plugin.tools.doctor.architectures import coverage
 from ep_plugin.tools.doctor.checks import CHECKS
-from ep_plugin.tools.doctor.findings import Check, Facts, Gpu, Request
+from ep_plugin.tools.doctor.findings import Check, DoctorRequest, Facts, GpuInfo
 from ep_plugin.tools.workloads.models import PRESETS, find_model
 from ep_plugin.transports.mori import library, support
 
@@ -24,12 +26,12 @@ H200, MI300X = ("NVIDIA H200", "sm_90", 132, 140 * GIB), ("AMD MI300X", "gfx942"
 
 
 def request(model="r1", ranks=None, hosts=1, capacity=8192, wire="auto", allow_untested=False):
-    return Request(find_model(str(model)), ranks, hosts, capacity, wire, allow_untested)
+    return DoctorRequest(find_model(str(model)), ranks, hosts, capacity, wire, allow_untested)
 
 
 def host(*kinds):
     toolkit = "hip" if MI300X in kinds else "cuda"
-    return Facts({toolkit: "7.1"}, [Gpu(index, *kind) for index, kind in enumerate(kinds)])
+    return Facts({toolkit: "7.1"}, [GpuInfo(index, *kind) for index, kind in enumerate(kinds)])
 
 
 def findings(name, facts, **given):
@@ -67,7 +69,7 @@ def test_this_environment_can_serve():
     assert report["buffers"]["bytes"] == 4096 + 8 * 8192 * (2 * 8 * 4 + 56 * 4 + 3 * 7168)
 
 
-def test_without_torch_the_rest_is_still_examined():
+def test_without_torch_the_rest_is_still_checked():
     script = "import sys; sys.modules.update(torch=None, triton=None); import ep_plugin.__main__"
     with started("-c", script, "doctor", VLLM_PLUGINS="other") as process:
         outcome = finish(process)
@@ -106,6 +108,31 @@ def test_a_check_that_hangs_is_ended_and_what_it_found_is_kept():
     assert (skipped.status, last.status) == ("skipped", "ok")
     with pytest.raises(ProcessLookupError):
         os.kill(int(last.text), 0)
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_signal_leaves_no_hung_check_behind(tmp_path, number):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (tmp_path / "torch.py").write_text(f"import signal; f = open('{pipe}', 'w'); signal.pause()")
+    with started(*COMMAND, "doctor", PYTHONPATH=str(tmp_path)) as process, pipe.open() as held:
+        process.send_signal(number)
+        assert select.select([held], [], [], 20)[0]  # the check's end closes the pipe
+        assert finish(process).status == (130 if number == signal.SIGINT else -number)
+
+
+def test_what_a_hung_check_started_ends_with_it():
+    ours, theirs = os.pipe()
+
+    def hangs(check, *_):
+        subprocess.Popen(["sleep", "60"], pass_fds=[theirs])
+        yield check.ok("started")
+        signal.pause()
+
+    found = list(runner.CheckRunner(request(), timeout_s=2).run([Check("a", hangs, "")]))
+    os.close(theirs)
+    with os.fdopen(ours) as held:
+        assert [one.status for one in found] == ["ok", "failed"]
+        assert select.select([held], [], [], 20)[0]
 
 
 def test_bad_input():
@@ -299,14 +326,16 @@ def test_another_vllm_with_no_device(tmp_path):
         sys.path.insert(0, str(tmp_path))
         yield check.ok("")
 
-    def examine(**given):
+    def run_checks(**given):
         checks = [Check("swap", swap, ""), *(c for c in CHECKS if c.name.startswith("vLLM"))]
         return list(runner.CheckRunner(request(**given), 120).run(checks))[1:]
 
-    assert [found.status for found in examine()] == ["failed", "skipped", "skipped"]
-    version, device, seam = examine(allow_untested=True)
-    assert (version.status, device.status, seam.status) == ("warning", "failed", "failed")
-    assert "has changed the interface" in seam.text and seam.fix.startswith("Install vLLM 0.35")
+    assert [found.status for found in run_checks()] == ["failed", "skipped", "skipped"]
+    version, device, interface = run_checks(allow_untested=True)
+    assert (version.status, device.status, interface.status) == ("warning", "failed", "failed")
+    assert "has changed the interface" in interface.text and interface.fix.startswith(
+        "Install vLLM 0.35"
+    )
 
 
 @pytest.mark.gpu

@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from ep_plugin.tools.bench.rounds import Rounds
-from ep_plugin.tools.bench.setup import Setup
+from ep_plugin.tools.bench.setup import BenchSetup
 from ep_plugin.tools.bench.stats import Stats
 from ep_plugin.tools.bench.traffic import Traffic
 from ep_plugin.tools.provenance import provenance_of
@@ -16,7 +16,7 @@ from ep_plugin.tuning import Bucket, plan_for
 from ep_plugin.tuning.profile import Provenance
 
 
-class Row(msgspec.Struct, frozen=True, kw_only=True):
+class DispatchRow(msgspec.Struct, frozen=True, kw_only=True):
     tokens: int
     routing_digest: str
     received: int  # rows, over all ranks
@@ -31,7 +31,7 @@ class Row(msgspec.Struct, frozen=True, kw_only=True):
     convert: Stats | None
 
 
-class Report(msgspec.Struct, frozen=True, kw_only=True):
+class DispatchReport(msgspec.Struct, frozen=True, kw_only=True):
     ok: Literal[True] = True
     model: Model
     ranks: int
@@ -44,10 +44,10 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     warmup: int
     rounds: int
     provenance: Provenance
-    rows: list[Row]
+    rows: list[DispatchRow]
 
 
-def time_dispatch(setup: Setup, counts: tuple[int, ...], world: World) -> Report:
+def time_dispatch(setup: BenchSetup, counts: tuple[int, ...], world: World) -> DispatchReport:
     world.ranks.agree({"--tokens": counts})
     local_ranks, rows = LocalRanks(setup, world), []
     with local_ranks.build() as built:
@@ -59,7 +59,7 @@ def time_dispatch(setup: Setup, counts: tuple[int, ...], world: World) -> Report
             world.show(f"{tokens} tokens", done, len(counts))
             rows.append(_time_point(Traffic(local_ranks, tokens), built))
     transport = built.connection.transport
-    return Report(
+    return DispatchReport(
         model=setup.workload.model,
         ranks=setup.ranks,
         hosts=world.topology.num_hosts,
@@ -75,7 +75,7 @@ def time_dispatch(setup: Setup, counts: tuple[int, ...], world: World) -> Report
     )
 
 
-def _time_point(traffic: Traffic, built: Built) -> Row:
+def _time_point(traffic: Traffic, built: Built) -> DispatchRow:
     rounds, transport = Rounds(traffic, built), built.connection.transport
     timings, shape = rounds.run(), transport.shape
     back = shape.combined_bytes
@@ -83,7 +83,7 @@ def _time_point(traffic: Traffic, built: Built) -> Row:
     rows = [count * (transport.name != "local") for count in rounds.received]  # that moved
     pair = Stats.of(timings.pair, [count * (out + back) for count in rows])
     plan = plan_for(transport.plans, traffic.tokens) if transport.plans else None
-    return Row(
+    return DispatchRow(
         tokens=traffic.tokens,
         routing_digest=traffic.digest,
         received=sum(rounds.received),

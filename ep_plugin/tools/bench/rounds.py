@@ -18,14 +18,14 @@ from ep_plugin.ops.fp8 import dequantize_wire
 from ep_plugin.ops.timers import UNTIMED, Marks, Span
 from ep_plugin.tools.bench.stats import Samples
 from ep_plugin.tools.bench.traffic import PAYLOADS, Traffic
-from ep_plugin.tools.ranks.local_ranks import Built
+from ep_plugin.tools.ranks.local_ranks import Built, capture
 from ep_plugin.tools.workloads.routings import seed_of
 from ep_plugin.transports import Delivery, Step
 
 # Timed rounds after one warm-up. The launch of a much longer graph can block the host, which the
 # other streams of its process then wait for.
 MOST_IN_A_ROW = 100
-SIGN_OF_LIFE_S = 1.0
+KEEP_ALIVE_S = 1.0
 
 
 class Timings(NamedTuple):
@@ -46,7 +46,7 @@ class Rounds:
 
     def __init__(self, traffic: Traffic, built: Built) -> None:
         self._traffic, self._built = traffic, built
-        self._crew = local_ranks = traffic.local_ranks
+        self._local_ranks = local_ranks = traffic.local_ranks
         self._method = method = local_ranks.setup.method
         self.received = traffic.check(built)
 
@@ -62,7 +62,7 @@ class Rounds:
 
     def run(self) -> Timings:
         """The samples of all ranks."""
-        local_ranks, method, stride = self._crew, self._method, len(self._phases)
+        local_ranks, method, stride = self._local_ranks, self._method, len(self._phases)
         intervals: Samples = [[] for _ in local_ranks.ranks]
         local_ranks.world.started = True
         while len(intervals[0]) < method.rounds * stride:
@@ -82,7 +82,7 @@ class Rounds:
     def _prepare_results(self) -> list[Tensor]:
         """What the experts would have left. Zeros, or what memory happens to hold, may be faster.
         This round also loads the kernels that the check did not."""
-        local_ranks, step = self._crew, Step(0, self._traffic.tokens)
+        local_ranks, step = self._local_ranks, Step(0, self._traffic.tokens)
         transports, batches = self._built.transports, self._traffic.batches
         deliveries = local_ranks.each(lambda i: transports[i].dispatch(*batches[i][0], step))
 
@@ -100,22 +100,17 @@ class Rounds:
         return [delivery.results for delivery in deliveries]
 
     def _capture(self, index: int) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(capture_error_mode="thread_local")  # NCCL's watchdog polls events
-        for _ in self._launches(index):
-            pass
-        graph.capture_end()
-        return graph
+        return capture(lambda: list(self._launches(index)))
 
     def _run_eagerly(self) -> None:
-        local_ranks, heard = self._crew, time.monotonic()
+        local_ranks, heard = self._local_ranks, time.monotonic()
         launches = [self._launches(index) for index in range(len(local_ranks.ranks))]
         for _ in range(self._count * len(self._phases) + 1):
             for index, own in enumerate(launches):
                 with local_ranks.on(index):
                     next(own, None)
-            if time.monotonic() > heard + SIGN_OF_LIFE_S:
-                local_ranks.world.sign_of_life()
+            if time.monotonic() > heard + KEEP_ALIVE_S:
+                local_ranks.world.keep_alive()
                 heard = time.monotonic()
         local_ranks.meet()
 

@@ -9,7 +9,7 @@ import msgspec
 from ep_plugin.options import Options
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.ranks import launcher, streams
-from ep_plugin.tools.ranks.supervisor import Progress
+from ep_plugin.tools.ranks.supervisor import ShowProgress
 from ep_plugin.tools.ranks.torchrun import under_torchrun
 from ep_plugin.tools.ranks.world import World
 from ep_plugin.tools.workloads.payload import check_fit
@@ -18,22 +18,22 @@ from ep_plugin.tools.workloads.workload import Workload
 T = TypeVar("T")
 
 
-class Method(msgspec.Struct, frozen=True):
+class TimingMethod(msgspec.Struct, frozen=True):
     mode: Literal["auto", "eager", "graph"]  # set_up() settles auto
     warmup: int
     rounds: int
 
 
-class Setup(msgspec.Struct, frozen=True):
+class BenchSetup(msgspec.Struct, frozen=True):
     workload: Workload
     ranks: int
     capacity: int
-    method: Method
+    method: TimingMethod
     options: Options
     num_gpus: int  # zero for the CPU
     streams: bool  # the ranks are streams of one process, and not processes
 
-    def launch(self, job: Callable[[World], T], show: Callable[[Progress], None]) -> T:
+    def launch(self, job: Callable[[World], T], show: ShowProgress) -> T:
         processes = 1 if self.streams else self.ranks
         return launcher.launch(job, processes, self.num_gpus, self.options, show)
 
@@ -58,8 +58,8 @@ def set_up(
     ranks: int | None,
     capacity: int,
     device: str,
-    method: Method,
-) -> Setup:
+    method: TimingMethod,
+) -> BenchSetup:
     """Fits what was asked to the GPUs of this host."""
     model = workload.model
     check_fit(model.hidden, capacity)
@@ -74,4 +74,4 @@ def set_up(
     as_streams = on_one_gpu and streams.takes_peer(model, capacity, ranks, options)
     if as_streams:
         os.environ.update(streams.QUEUES)
-    return Setup(workload, ranks, capacity, method, options, num_gpus, as_streams)
+    return BenchSetup(workload, ranks, capacity, method, options, num_gpus, as_streams)

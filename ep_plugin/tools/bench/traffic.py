@@ -43,7 +43,7 @@ class Traffic:
                 for rank, transport in zip(local_ranks.ranks, built.transports, strict=True)
             ]
             self._exchange(exchanges, layer)
-            local_ranks.world.sign_of_life()
+            local_ranks.world.keep_alive()
             outcomes = local_ranks.gather([(e.verify(), e.delivered) for e in exchanges])
             if first := first_cause(mismatch for mismatch, _ in outcomes):
                 raise RunError(f"{first} Nothing was timed with {built.connection}.")

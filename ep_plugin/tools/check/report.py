@@ -58,7 +58,7 @@ def first_cause(mismatches: Iterable[Mismatch | None]) -> Mismatch | None:
     return min(found, key=lambda mismatch: mismatch.phase != "dispatch", default=None)
 
 
-class Row(msgspec.Struct):
+class CheckRow(msgspec.Struct):
     """What passed at one token count, over all ranks."""
 
     tokens: int
@@ -69,7 +69,7 @@ class Row(msgspec.Struct):
     worst_error: float = 0.0  # with identity experts, as a share of the bound
 
 
-class Report(msgspec.Struct, kw_only=True):
+class CheckReport(msgspec.Struct, kw_only=True):
     ok: bool
     error: str | None
     mismatch: Mismatch | None
@@ -88,5 +88,5 @@ class Report(msgspec.Struct, kw_only=True):
     seed: int
     rounds: int
     routings: list[str]
-    rows: list[Row]
+    rows: list[CheckRow]
     seconds: float

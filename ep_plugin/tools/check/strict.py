@@ -1,7 +1,6 @@
 """The strict check of a transport."""
 
 import time
-from collections.abc import Callable
 from functools import partial
 from itertools import product
 
@@ -14,10 +13,18 @@ from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.ops.device import describe
 from ep_plugin.options import LL_MAX_TOKENS, Options
 from ep_plugin.tools.check.exchange import Exchange
-from ep_plugin.tools.check.report import EXPERTS, Case, Mismatch, Report, Request, Row, first_cause
+from ep_plugin.tools.check.report import (
+    EXPERTS,
+    Case,
+    CheckReport,
+    CheckRow,
+    Mismatch,
+    Request,
+    first_cause,
+)
 from ep_plugin.tools.ranks.launcher import count_gpus, default_ranks, launch
 from ep_plugin.tools.ranks.loading import connect_rank
-from ep_plugin.tools.ranks.supervisor import Progress
+from ep_plugin.tools.ranks.supervisor import ShowProgress
 from ep_plugin.tools.ranks.world import World
 from ep_plugin.tools.workloads.payload import Payload, check_fit
 from ep_plugin.tools.workloads.routings import Router, Routing, generator, place_experts, seed_of
@@ -37,15 +44,14 @@ def launch_check(
     ranks: int | None,
     device: str,
     options: Options,
-    show: Callable[[Progress], None],
-) -> Report:
+    show: ShowProgress,
+) -> CheckReport:
     """A request with no tokens or no capacity gets those that suit this host."""
     num_gpus, model = count_gpus(device, options), request.model
     tokens = request.tokens or default_tokens(options, request.capacity, num_gpus > 0)
-    request = msgspec.structs.replace(
-        request, tokens=tokens, capacity=request.capacity or max(tokens)
-    )
-    check_fit(model.hidden, request.capacity)
+    capacity = request.capacity or max(tokens)
+    check_fit(model.hidden, capacity)
+    request = msgspec.structs.replace(request, tokens=tokens, capacity=capacity)
     ranks = ranks or default_ranks(model.num_experts, options, num_gpus)
     return launch(partial(check, request), ranks, num_gpus, options, show)
 
@@ -61,7 +67,7 @@ def default_tokens(options: Options, capacity: int | None, on_gpus: bool) -> tup
     return tuple(sorted(counts))
 
 
-def check(request: Request, world: World) -> Report:
+def check(request: Request, world: World) -> CheckReport:
     """Connects as serving does, and checks what that gives. All ranks get the same verdict."""
     start = time.monotonic()
     model, ranks = request.model, world.ranks
@@ -83,7 +89,7 @@ def check(request: Request, world: World) -> Report:
     heartbeat.close()
     transport.close()
     world.share(None)
-    return Report(
+    return CheckReport(
         ok=mismatch is None,
         error=None if mismatch is None else str(mismatch),
         mismatch=mismatch,
@@ -119,11 +125,11 @@ class Checker:
         model = request.model
         self._payload = Payload(model.hidden, request.seed, world.device, model.dtype)
 
-    def run(self) -> tuple[list[Row], Mismatch | None]:
+    def run(self) -> tuple[list[CheckRow], Mismatch | None]:
         """Stops at the first mismatch, with all ranks in step."""
         request, world, plans = self._request, self._world, self._transport.plans
         rows = {
-            tokens: Row(tokens, plan_for(plans, tokens).family if plans else None)
+            tokens: CheckRow(tokens, plan_for(plans, tokens).family if plans else None)
             for tokens in request.tokens
         }
         points = list(product(range(request.rounds), request.tokens, ROUTINGS))
@@ -137,12 +143,12 @@ class Checker:
                 return list(rows.values()), mismatch
         return list(rows.values()), None
 
-    def _check(self, cases: list[Case], row: Row) -> Mismatch | None:
+    def _check(self, cases: list[Case], row: CheckRow) -> Mismatch | None:
         exchanges = [self._prepare(case) for case in cases]
         # Back to back, as layers are: a fast rank must not overwrite what a slow one still reads.
         for layer, exchange in enumerate(exchanges):
             exchange.run(layer)
-            self._world.sign_of_life()
+            self._world.keep_alive()
         own = [(e.verify(), e.sent, e.delivered, e.error) for e in exchanges]
         for outcomes in zip(*self._world.share(own), strict=True):
             mismatches, sent, delivered, errors = zip(*outcomes, strict=True)

@@ -13,7 +13,7 @@ import msgspec
 from ep_plugin.metrics import catalogue
 from ep_plugin.text import printable
 from ep_plugin.tools.errors import InputError, RunError
-from ep_plugin.tools.http import ScrapeError, fetch_all, metrics_url, send
+from ep_plugin.tools.http import RequestError, fetch_all, metrics_url, send
 
 T = TypeVar("T")
 
@@ -36,21 +36,15 @@ class Scores(NamedTuple):
     answer: list[Score]
 
 
-class Model(msgspec.Struct):
-    id: str
-    max_model_len: int
-    root: str  # the folder or hub name that it was loaded from
-
-
-class _Card(msgspec.Struct):
+class ModelCard(msgspec.Struct):
     id: str
     max_model_len: int | None = None
-    root: str | None = None
+    root: str | None = None  # the folder or hub name that it was loaded from
     parent: str | None = None  # of a LoRA adapter
 
 
 class _Models(msgspec.Struct):
-    data: list[_Card]
+    data: list[ModelCard]
 
 
 class _Tokens(msgspec.Struct):
@@ -98,16 +92,20 @@ class Client:
         return f"the {self.role} ({self.url})"
 
     @cached_property
-    def model(self) -> Model:
+    def model(self) -> ModelCard:
         """vLLM lists its one model once for each served name."""
         cards = [card for card in self._ask("/v1/models", _Models).data if not card.parent]
         if len({card.root for card in cards}) != 1 or not cards[0].max_model_len:
             raise InputError(f"{self} does not list one model with its length. {GIVE_THE_SERVER}")
-        return Model(cards[0].id, cards[0].max_model_len, cards[0].root or cards[0].id)
+        return cards[0]
+
+    @property
+    def context(self) -> int:
+        return self.model.max_model_len or 0
 
     def has_plugin(self) -> bool:
         (page,) = fetch_all([f"{self.url}/metrics"], self.timeout_s).values()
-        if isinstance(page, ScrapeError):
+        if isinstance(page, RequestError):
             raise RunError(
                 printable(f"{self.url}/metrics {page} ")
                 + "That page shows whether the plugin is on; --no-plugin-check does without it."
@@ -169,7 +167,7 @@ class Client:
         data = None if body is None else msgspec.json.encode(body)
         try:
             status, data = send(self.url + path, self.timeout_s, GIVE_THE_SERVER, headers, data)
-        except ScrapeError as error:
+        except RequestError as error:
             raise RunError(printable(f"{path} of {self} {error}")) from None
         if status != 200:
             raise self._refusal(path, status, data)

@@ -1,28 +1,28 @@
 """One comparison, from two addresses to its report."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
 from ep_plugin.text import printable
 from ep_plugin.tools.compare_servers.client import Client
-from ep_plugin.tools.compare_servers.scoring import Pair, generate, make_batches, rescore
+from ep_plugin.tools.compare_servers.scoring import ScorePair, generate, make_batches, rescore
 from ep_plugin.tools.compare_servers.verdict import Agreement, Figures, Limits, Perplexity
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.ranks.supervisor import Progress
+from ep_plugin.tools.ranks.supervisor import Progress, ShowProgress
 
 
-class Server(msgspec.Struct):
+class ServerInfo(msgspec.Struct):
     url: str
     model: str
     root: str
 
 
-class Report(msgspec.Struct):
+class ComparisonReport(msgspec.Struct):
     ok: bool
     error: str | None
-    baseline: Server
-    candidate: Server
+    baseline: ServerInfo
+    candidate: ServerInfo
     plugin_checked: bool
     prefill: Agreement
     decode: Agreement
@@ -37,19 +37,21 @@ def compare(
     texts: Sequence[str],
     limits: Limits,
     plugin_check: bool,
-    show: Callable[[Progress], None],
-) -> Report:
+    show: ShowProgress,
+) -> ComparisonReport:
     if baseline.url == candidate.url:
         raise InputError(
             f"both addresses are {baseline.url}. Give the server without the flag, and then the "
             "one with it."
         )
-    theirs, ours = (Server(s.url, s.model.id, s.model.root) for s in (baseline, candidate))
+    theirs, ours = (
+        ServerInfo(s.url, s.model.id, s.model.root or s.model.id) for s in (baseline, candidate)
+    )
     if plugin_check:
         check_plugin(baseline, candidate)
     batches = make_batches([baseline, candidate], texts)
-    prefill: list[Pair] = []
-    decode: list[Pair] = []
+    prefill: list[ScorePair] = []
+    decode: list[ScorePair] = []
     for done, batch in enumerate(batches):
         show(Progress(f"scoring {len(batch.passages)} passage(s)", done, len(batches)))
         pairs = rescore(baseline, batch, generate(candidate, batch))
@@ -70,7 +72,7 @@ def compare(
             "nothing but the flag."
         )
     stages = (figures.prefill, figures.decode, figures.perplexity)
-    return Report(not error, error, theirs, ours, plugin_check, *stages, limits, notes)
+    return ComparisonReport(not error, error, theirs, ours, plugin_check, *stages, limits, notes)
 
 
 def check_plugin(baseline: Client, candidate: Client) -> None:

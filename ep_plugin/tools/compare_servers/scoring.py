@@ -18,20 +18,20 @@ MIN_TOKENS, MIN_CONTEXT = 500, 32
 _PIECE = 30_000  # characters, which stay below the number of tokens that /tokenize returns at most
 
 
-class Batch(NamedTuple):
+class PassageBatch(NamedTuple):
     passages: list[list[int]]
     answer_tokens: int
 
 
-class Pair(NamedTuple):
+class ScorePair(NamedTuple):
     baseline: Score
     candidate: Score
 
 
-def make_batches(servers: Sequence[Client], texts: Sequence[str]) -> list[Batch]:
+def make_batches(servers: Sequence[Client], texts: Sequence[str]) -> list[PassageBatch]:
     """Cuts the texts into passages that fit every server, with their answers."""
-    shortest = min(servers, key=lambda server: server.model.max_model_len)
-    context = shortest.model.max_model_len
+    shortest = min(servers, key=lambda server: server.context)
+    context = shortest.context
     if context < MIN_CONTEXT:
         raise InputError(
             f"{shortest} has a context of {context} tokens. Start it with a --max-model-len of "
@@ -47,10 +47,10 @@ def make_batches(servers: Sequence[Client], texts: Sequence[str]) -> list[Batch]
             f"the text has {scored} tokens to score, and a verdict needs {MIN_TOKENS}. Give more, "
             "or none to use the sample."
         )
-    batches: list[Batch] = []
+    batches: list[PassageBatch] = []
     sizes, start = cycle(BATCH_SIZES), 0
     while start < len(passages):
-        batches.append(Batch(passages[start : start + next(sizes)], answer_tokens))
+        batches.append(PassageBatch(passages[start : start + next(sizes)], answer_tokens))
         start += len(batches[-1].passages)
     return batches
 
@@ -76,7 +76,7 @@ def _tokenize(servers: Sequence[Client], text: str, special_tokens: bool = False
     return tokens
 
 
-def generate(candidate: Client, batch: Batch) -> list[Scores]:
+def generate(candidate: Client, batch: PassageBatch) -> list[Scores]:
     generated = candidate.complete(batch.passages, batch.answer_tokens)
     if any(len(scores.answer) < 2 for scores in generated):
         raise RunError(
@@ -87,17 +87,17 @@ def generate(candidate: Client, batch: Batch) -> list[Scores]:
 
 
 def rescore(
-    baseline: Client, batch: Batch, generated: Sequence[Scores]
-) -> tuple[list[Pair], list[Pair]]:
+    baseline: Client, batch: PassageBatch, generated: Sequence[Scores]
+) -> tuple[list[ScorePair], list[ScorePair]]:
     """The pairs of prefill and of decode. An answer's first token comes from prefill but is not
     of the text, so it is in neither."""
     prompts = [
         passage + [score.token for score in scores.answer]
         for passage, scores in zip(batch.passages, generated, strict=True)
     ]
-    prefill: list[Pair] = []
-    decode: list[Pair] = []
+    prefill: list[ScorePair] = []
+    decode: list[ScorePair] = []
     for theirs, ours in zip(baseline.complete(prompts, 1), generated, strict=True):
-        prefill += map(Pair, theirs.prompt, ours.prompt)
-        decode += map(Pair, theirs.prompt[len(ours.prompt) + 1 :], ours.answer[1:])
+        prefill += map(ScorePair, theirs.prompt, ours.prompt)
+        decode += map(ScorePair, theirs.prompt[len(ours.prompt) + 1 :], ours.answer[1:])
     return prefill, decode

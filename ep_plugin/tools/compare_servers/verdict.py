@@ -7,7 +7,7 @@ from typing import Self
 
 import msgspec
 
-from ep_plugin.tools.compare_servers.scoring import Pair
+from ep_plugin.tools.compare_servers.scoring import ScorePair
 
 STANDARD_ERRORS = 4  # a smaller change in perplexity may be chance
 
@@ -32,7 +32,7 @@ class Agreement(msgspec.Struct, frozen=True):
     top1_percent: float
 
     @classmethod
-    def of(cls, pairs: Sequence[Pair]) -> Self:
+    def of(cls, pairs: Sequence[ScorePair]) -> Self:
         gaps = sorted(abs(ours.logprob - theirs.logprob) for theirs, ours in pairs)
         return cls(
             tokens=len(gaps),
@@ -51,7 +51,7 @@ class Perplexity(msgspec.Struct, frozen=True):
     standard_error_percent: float
 
     @classmethod
-    def of(cls, pairs: Sequence[Pair]) -> Self:
+    def of(cls, pairs: Sequence[ScorePair]) -> Self:
         losses = [theirs.logprob - ours.logprob for theirs, ours in pairs]
         return cls(
             baseline=_exp(-statistics.fmean(pair.baseline.logprob for pair in pairs)),
@@ -67,7 +67,7 @@ class Figures(msgspec.Struct, frozen=True):
     perplexity: Perplexity  # of the text, and so of prefill
 
     @classmethod
-    def of(cls, prefill: Sequence[Pair], decode: Sequence[Pair]) -> Self:
+    def of(cls, prefill: Sequence[ScorePair], decode: Sequence[ScorePair]) -> Self:
         return cls(Agreement.of(prefill), Agreement.of(decode), Perplexity.of(prefill))
 
     def failures(self, limits: Limits) -> Iterator[str]:

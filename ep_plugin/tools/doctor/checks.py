@@ -62,7 +62,7 @@ CHECKS = (
     ),
     Check(
         "vLLM seam",
-        software.vllm_seam,
+        software.vllm_interface,
         f"{_VLLM} If the error is another plugin's, leave that out of VLLM_PLUGINS.",
         needs=("vLLM", "entry point"),
     ),

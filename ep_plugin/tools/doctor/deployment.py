@@ -6,10 +6,10 @@ from ep_plugin.runtime.planning.experts import Kernels
 from ep_plugin.tools.doctor.findings import (
     Buffers,
     Check,
+    DoctorRequest,
     Facts,
     Findings,
-    Plan,
-    Request,
+    PlanSummary,
     num_ranks,
     size,
 )
@@ -20,7 +20,7 @@ from ep_plugin.tuning.gpus import Gpu
 LARGE_SHARE = 0.1  # of a GPU's memory, which the KV cache then lacks
 
 
-def mori(check: Check, request: Request, facts: Facts) -> Findings:
+def mori(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     from ep_plugin.transports.mori import library, why_no_mori
 
     if version := mori_version():
@@ -47,7 +47,7 @@ def mori(check: Check, request: Request, facts: Facts) -> Findings:
         )
 
 
-def model(check: Check, request: Request, facts: Facts) -> Findings:
+def model(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     layer, ranks = request.model, num_ranks(request, facts)
     text = f"{layer.name}: hidden {layer.hidden}, top-{layer.topk} of {layer.num_experts} experts"
     problems = (gpu.why_no_fp8() for gpu in _gpus(facts) if layer.fp8_experts)
@@ -65,16 +65,16 @@ def model(check: Check, request: Request, facts: Facts) -> Findings:
         )
 
 
-def plan(check: Check, request: Request, facts: Facts) -> Findings:
+def plan(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     kernels, planned = _preview(request, facts)
-    facts.plan = Plan(planned.transport, planned.wire, kernels.owner)
+    facts.plan = PlanSummary(planned.transport, planned.wire, kernels.owner)
     yield check.ok(
         f"transport={planned.transport} ({planned.reason}) wire={planned.wire} "
         f"experts={kernels.owner} ({kernels.reason})"
     )
 
 
-def buffers(check: Check, request: Request, facts: Facts) -> Findings:
+def buffers(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     from ep_plugin.experts.swiglu import SCRATCH_BYTES
     from ep_plugin.ops.peer import arena_layout
 
@@ -105,7 +105,7 @@ def _gpus(facts: Facts) -> list[Gpu]:
     return [Gpu(gpu.name, gpu.arch, gpu.compute_units) for gpu in facts.gpus] or [Gpu("cpu", "cpu")]
 
 
-def _preview(request: Request, facts: Facts) -> tuple[Kernels, LoadPlan]:
+def _preview(request: DoctorRequest, facts: Facts) -> tuple[Kernels, LoadPlan]:
     ranks, gpus = num_ranks(request, facts), _gpus(facts)
     topology = topology_of(gpus[0], ranks, -(-ranks // request.hosts), len(gpus))
     site = Site(gpus, topology, facts.no_peer, facts.no_mori, hip=facts.versions.get("hip"))

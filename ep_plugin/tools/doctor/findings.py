@@ -9,7 +9,7 @@ import msgspec
 from ep_plugin.tools.workloads.models import Model
 
 
-class Request(msgspec.Struct, frozen=True):
+class DoctorRequest(msgspec.Struct, frozen=True):
     model: Model
     ranks: int | None
     hosts: int
@@ -19,7 +19,7 @@ class Request(msgspec.Struct, frozen=True):
     experts: Literal["auto", "plugin", "engine"] = "auto"
 
 
-class Gpu(msgspec.Struct):
+class GpuInfo(msgspec.Struct):
     index: int
     name: str  # as a profile has it
     arch: str
@@ -33,7 +33,7 @@ class Extension(msgspec.Struct):
     architectures: list[str] | None  # None in a build that has no record of them
 
 
-class Plan(msgspec.Struct):
+class PlanSummary(msgspec.Struct):
     transport: str
     wire: str
     experts: str
@@ -52,10 +52,10 @@ class Facts(msgspec.Struct):
     """What the checks have learned, for those after them and for the JSON document."""
 
     versions: dict[str, str] = {}
-    gpus: list[Gpu] = []
+    gpus: list[GpuInfo] = []
     extension: Extension | None = None
     buffers: Buffers | None = None
-    plan: Plan | None = None
+    plan: PlanSummary | None = None
     no_peer: str | None = None
     no_mori: str | None = None
 
@@ -73,7 +73,7 @@ Findings = Iterator[Finding]
 @dataclass(frozen=True)
 class Check:
     name: str
-    run: Callable[["Check", Request, Facts], Findings]
+    run: Callable[["Check", DoctorRequest, Facts], Findings]
     fix: str  # for when it raises, crashes or hangs
     needs: tuple[str, ...] = ()  # the checks that must not have failed
 
@@ -92,7 +92,7 @@ class Check:
         return self.failed(cause, fix) if cause else self.failed(message)
 
 
-def num_ranks(request: Request, facts: Facts) -> int:
+def num_ranks(request: DoctorRequest, facts: Facts) -> int:
     one_per_gpu = max(2, request.hosts * max(1, len(facts.gpus)))
     return request.ranks or min(one_per_gpu, request.model.num_experts)
 

@@ -8,7 +8,15 @@ from pathlib import Path
 
 from ep_plugin.errors import LoadError
 from ep_plugin.tools.doctor.architectures import coverage, rebuild_for
-from ep_plugin.tools.doctor.findings import Check, Extension, Facts, Findings, Gpu, Request, size
+from ep_plugin.tools.doctor.findings import (
+    Check,
+    DoctorRequest,
+    Extension,
+    Facts,
+    Findings,
+    GpuInfo,
+    size,
+)
 
 DRIVERS = {Path("/dev/kfd"): "ROCm", Path("/dev/nvidiactl"): "CUDA"}
 MASKS = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
@@ -16,7 +24,7 @@ OLDEST_SM = 70
 _FREE_MEMORY = "Run this again when the GPU has free memory."
 
 
-def devices(check: Check, request: Request, facts: Facts) -> Findings:
+def devices(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     import torch
 
     from ep_plugin.ops.device import describe
@@ -24,7 +32,9 @@ def devices(check: Check, request: Request, facts: Facts) -> Findings:
     for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
         device = describe(torch.device("cuda", index))
         memory = torch.cuda.get_device_properties(index).total_memory
-        facts.gpus.append(Gpu(index, device.names[0], device.arch, device.compute_units, memory))
+        facts.gpus.append(
+            GpuInfo(index, device.names[0], device.arch, device.compute_units, memory)
+        )
     kinds = _grouped(
         (
             f"{gpu.name}, {gpu.arch}, {gpu.compute_units} compute units, {size(gpu.memory_bytes)}",
@@ -53,7 +63,7 @@ def devices(check: Check, request: Request, facts: Facts) -> Findings:
         yield check.warning("none, so only vLLM's build for the CPU could serve", check.fix)
 
 
-def extension(check: Check, request: Request, facts: Facts) -> Findings:
+def extension(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     from ep_plugin.ops import wgmma
     from ep_plugin.ops.extension import load
 
@@ -84,7 +94,7 @@ def extension(check: Check, request: Request, facts: Facts) -> Findings:
         yield check.ok(text)
 
 
-def kernels(check: Check, request: Request, facts: Facts) -> Findings:
+def kernels(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     problems = _grouped((_try_kernels(gpu), gpu) for gpu in facts.gpus)
     for problem, gpus in problems.items():
         if not problem:
@@ -97,7 +107,7 @@ def kernels(check: Check, request: Request, facts: Facts) -> Findings:
             yield check.failed(f"{_named(gpus)}: {problem}", fix)
 
 
-def experts(check: Check, request: Request, facts: Facts) -> Findings:
+def experts(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     """Triton compiles when a model loads, and needs a toolchain on the host for that."""
     import torch
 
@@ -126,7 +136,7 @@ def experts(check: Check, request: Request, facts: Facts) -> Findings:
             yield check.failed(f"{arch}: a small layer's result is off by {error:.0%}")
 
 
-def peer_access(check: Check, request: Request, facts: Facts) -> Findings:
+def peer_access(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     import torch
 
     pairs = list(permutations(range(len(facts.gpus)), 2))
@@ -143,7 +153,7 @@ def peer_access(check: Check, request: Request, facts: Facts) -> Findings:
         yield check.ok("not needed with one GPU")
 
 
-def _try_kernels(gpu: Gpu) -> str:
+def _try_kernels(gpu: GpuInfo) -> str:
     """What went wrong, if anything."""
     import torch
 
@@ -171,12 +181,12 @@ def _is_full(problem: str) -> bool:
     return "out of memory" in problem
 
 
-def _grouped(items: Iterable[tuple[str, Gpu]]) -> dict[str, list[Gpu]]:
+def _grouped(items: Iterable[tuple[str, GpuInfo]]) -> dict[str, list[GpuInfo]]:
     groups = defaultdict(list)
     for key, gpu in items:
         groups[key].append(gpu)
     return groups
 
 
-def _named(gpus: list[Gpu]) -> str:
+def _named(gpus: list[GpuInfo]) -> str:
     return f"GPU {', '.join(str(gpu.index) for gpu in gpus)}"

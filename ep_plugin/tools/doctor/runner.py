@@ -10,7 +10,7 @@ from typing import IO
 
 from ep_plugin.errors import LoadError
 from ep_plugin.tools.child import Child
-from ep_plugin.tools.doctor.findings import Check, Facts, Finding, Findings, Request
+from ep_plugin.tools.doctor.findings import Check, DoctorRequest, Facts, Finding, Findings
 
 REAP_S = 2.0
 
@@ -18,7 +18,7 @@ REAP_S = 2.0
 class CheckRunner:
     """One child runs check after check. If it is lost, a new one goes on with the next."""
 
-    def __init__(self, request: Request, timeout_s: float) -> None:
+    def __init__(self, request: DoctorRequest, timeout_s: float) -> None:
         self._request, self._timeout_s = request, timeout_s
         self._child: Child | None = None
         self.facts = Facts()
@@ -31,9 +31,8 @@ class CheckRunner:
                 for index, check in enumerate(checks):
                     if cause := next(filter(None, map(blamed.get, check.needs)), None):
                         blamed[check.name] = cause
-                        yield Finding(
-                            check.name, "skipped", f"needs {cause}", f"Fix {cause} first."
-                        )
+                        text, fix = f"needs {cause}", f"Fix {cause} first."
+                        yield Finding(check.name, "skipped", text, fix)
                         continue
                     for finding in self._run_in_child(checks, index, log):
                         if finding.status == "failed":
@@ -76,7 +75,7 @@ def _ending(code: int | None) -> str:
     return f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
 
 
-def _serve(request: Request, checks: Sequence[Check], pipe: Connection) -> None:
+def _serve(request: DoctorRequest, checks: Sequence[Check], pipe: Connection) -> None:
     while True:
         index, facts = pipe.recv()
         for finding in _findings(checks[index], request, facts):
@@ -84,7 +83,7 @@ def _serve(request: Request, checks: Sequence[Check], pipe: Connection) -> None:
         pipe.send((None, facts))
 
 
-def _findings(check: Check, request: Request, facts: Facts) -> Findings:
+def _findings(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     try:
         yield from check.run(check, request, facts)
     except LoadError as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 import ep_plugin
 from ep_plugin.engines.vllm.compatibility import TESTED_SERIES
 from ep_plugin.options import KEY
-from ep_plugin.tools.doctor.findings import Check, Facts, Findings, Request
+from ep_plugin.tools.doctor.findings import Check, DoctorRequest, Facts, Findings
 from ep_plugin.tuning.environment import rocm_version
 from ep_plugin.version import installed_version
 
@@ -18,13 +18,13 @@ OLDEST_TORCH, OLDEST_TRITON = (2, 11), (3, 6)
 ENTRY_GROUP, ENTRY_POINT = "vllm.general_plugins", "ep_plugin.engines.vllm:register"
 
 
-def plugin(check: Check, request: Request, facts: Facts) -> Findings:
+def plugin(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     facts.versions |= {"ep-plugin": installed_version(), "python": platform.python_version()}
     folder = Path(ep_plugin.__file__).parent
     yield check.ok(f"{installed_version()} in {folder}, on Python {platform.python_version()}")
 
 
-def torch(check: Check, request: Request, facts: Facts) -> Findings:
+def torch(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     if find_spec("torch") is None:
         yield check.failed("not installed")
         return
@@ -47,7 +47,7 @@ def torch(check: Check, request: Request, facts: Facts) -> Findings:
         yield check.ok(f"{version}, built for {build}")
 
 
-def triton(check: Check, request: Request, facts: Facts) -> Findings:
+def triton(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     if find_spec("triton") is None:
         yield check.failed("not installed") if facts.gpus else check.ok("none; only a GPU needs it")
         return
@@ -58,7 +58,7 @@ def triton(check: Check, request: Request, facts: Facts) -> Findings:
         yield check.ok(version)
 
 
-def entry_point(check: Check, request: Request, facts: Facts) -> Findings:
+def entry_point(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     """vLLM says nothing of a plugin that it does not find, and serves with its own kernels."""
     entries = metadata.entry_points(group=ENTRY_GROUP, name=KEY)
     allowed = os.environ.get("VLLM_PLUGINS")
@@ -75,7 +75,7 @@ def entry_point(check: Check, request: Request, facts: Facts) -> Findings:
         yield check.ok(f"{KEY} is in {ENTRY_GROUP}, and VLLM_PLUGINS {how}")
 
 
-def vllm(check: Check, request: Request, facts: Facts) -> Findings:
+def vllm(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     if find_spec("vllm") is None:
         yield check.failed("not installed")
         return
@@ -92,7 +92,7 @@ def vllm(check: Check, request: Request, facts: Facts) -> Findings:
         yield check.failed(untested, f"{check.fix} {flag}")
 
 
-def vllm_device(check: Check, request: Request, facts: Facts) -> Findings:
+def vllm_device(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     from ep_plugin.engines.vllm import trial
 
     device = trial.device_type()
@@ -106,7 +106,7 @@ def vllm_device(check: Check, request: Request, facts: Facts) -> Findings:
         yield check.failed(f"vLLM would serve on {device}", "Use a CUDA or ROCm GPU.")
 
 
-def vllm_seam(check: Check, request: Request, facts: Facts) -> Findings:
+def vllm_interface(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     from ep_plugin.engines.vllm import trial
 
     trial.attach()

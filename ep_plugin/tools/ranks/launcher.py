@@ -13,8 +13,8 @@ import torch
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.options import Options
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.ranks.supervisor import Link, Progress, SilenceLimit, supervise
-from ep_plugin.tools.ranks.torchrun import Place, torchrun_place, under_torchrun
+from ep_plugin.tools.ranks.supervisor import Link, ShowProgress, SilenceLimit, supervise
+from ep_plugin.tools.ranks.torchrun import RankIdentity, torchrun_rank, under_torchrun
 from ep_plugin.tools.ranks.world import World, join
 
 T = TypeVar("T")
@@ -46,24 +46,24 @@ def launch(
     num_ranks: int,
     num_gpus: int,
     options: Options,
-    show: Callable[[Progress], None],
+    show: ShowProgress,
 ) -> T:
     """Runs `job` in a fresh process for each rank. Returns the result of this host's first."""
     number = next(_launches)
 
-    def run(place: Place, link: Link) -> T:
-        device = torch.device(f"cuda:{place.local_rank % num_gpus}" if num_gpus else "cpu")
+    def run(identity: RankIdentity, link: Link) -> T:
+        device = torch.device(f"cuda:{identity.local_rank % num_gpus}" if num_gpus else "cpu")
         if not under_torchrun():
             os.environ.update({f"{name}_SOCKET_IFNAME": "lo" for name in ("GLOO", "NCCL", "MORI")})
             if "OMP_NUM_THREADS" not in os.environ:
                 torch.set_num_threads(max(1, torch.get_num_threads() // num_ranks))
-        return job(join(place, device, options, link.send, number))
+        return job(join(identity, device, options, link.send, number))
 
     with TemporaryDirectory(prefix="ep-plugin-") as folder:
         store = f"file://{Path(folder, 'store')}"
-        local = [Place(rank, num_ranks, rank, store) for rank in range(num_ranks)]
-        places = [torchrun_place()] if under_torchrun() else local
-        jobs = {f"rank {p.rank}": partial(run, p) for p in places}
+        local = [RankIdentity(rank, num_ranks, rank, store) for rank in range(num_ranks)]
+        identities = [torchrun_rank()] if under_torchrun() else local
+        jobs = {f"rank {one.rank}": partial(run, one) for one in identities}
         return supervise(jobs, _at_startup(options), show)[0]
 
 

@@ -10,7 +10,7 @@ import torch
 from ep_plugin.ops.library import synchronize
 from ep_plugin.options import Options
 from ep_plugin.runtime.connect import Connection, Replan
-from ep_plugin.tools.bench.setup import Setup
+from ep_plugin.tools.bench.setup import BenchSetup
 from ep_plugin.tools.ranks.loading import connect_rank, kernels_on, shape_of
 from ep_plugin.tools.ranks.streams import stream_ranks, streams_for
 from ep_plugin.tools.ranks.world import World
@@ -26,8 +26,17 @@ class Built:
     transports: list[Transport]
 
 
+def capture(launch: Callable[[], object], pool: Any = None) -> torch.cuda.CUDAGraph:
+    """On the current stream."""
+    graph = torch.cuda.CUDAGraph()
+    graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog polls events
+    launch()
+    graph.capture_end()
+    return graph
+
+
 class LocalRanks:
-    def __init__(self, setup: Setup, world: World) -> None:
+    def __init__(self, setup: BenchSetup, world: World) -> None:
         world.ranks.agree(setup.facts())
         self.setup, self.world = setup, world
         self.ranks = list(range(setup.ranks)) if setup.streams else [world.ranks.rank]
@@ -48,7 +57,7 @@ class LocalRanks:
         world, model = self.world, self.setup.workload.model
         options = options or world.options
         world.started = False  # MORI compiles now
-        world.sign_of_life()
+        world.keep_alive()
         if world.device.type == "cuda":
             torch.cuda.empty_cache()  # of earlier graphs, which a capture or an arena cannot claim
         if self.setup.streams:

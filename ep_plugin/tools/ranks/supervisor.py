@@ -35,6 +35,9 @@ class Progress(NamedTuple):
     total: int | None = None
 
 
+ShowProgress = Callable[[Progress], None]
+
+
 class SilenceLimit(NamedTuple):
     """How long a rank may stay silent from now on, and the option that sets that."""
 
@@ -76,7 +79,7 @@ class Link(logging.Handler):
 def supervise(
     jobs: Mapping[str, Callable[[Link], T]],
     silence_limit: SilenceLimit,
-    show: Callable[[Progress], None],
+    show: ShowProgress,
 ) -> list[T]:
     """Each named job's result. Raises InputError or RunError, and leaves no process behind."""
     children: dict[str, Child] = {}
@@ -94,7 +97,7 @@ def supervise(
 
 
 def _watch(
-    children: Mapping[str, Child], silence_limit: SilenceLimit, show: Callable[[Progress], None]
+    children: Mapping[str, Child], silence_limit: SilenceLimit, show: ShowProgress
 ) -> dict[str, _Result]:
     running, results, failures = dict(children), {}, list[_Failure]()
     keep_alives: Counter[str] = Counter()

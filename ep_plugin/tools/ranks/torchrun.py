@@ -6,7 +6,7 @@ from typing import NamedTuple
 from ep_plugin.tools.errors import InputError
 
 
-class Place(NamedTuple):
+class RankIdentity(NamedTuple):
     rank: int
     size: int
     local_rank: int
@@ -18,7 +18,7 @@ def under_torchrun() -> bool:
     return all(name in os.environ for name in names)
 
 
-def torchrun_place() -> Place:
+def torchrun_rank() -> RankIdentity:
     given = [os.environ[name] for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK")]
     if not all(map(str.isdecimal, given)) or int(given[0]) >= int(given[1]):
         raise InputError(
@@ -26,7 +26,7 @@ def torchrun_place() -> Place:
             "Unset them, or start the command with torchrun."
         )
     rank, size, local_rank = map(int, given)
-    return Place(rank, size, local_rank, "env://")
+    return RankIdentity(rank, size, local_rank, "env://")
 
 
 def is_first(variable: str = "RANK") -> bool:

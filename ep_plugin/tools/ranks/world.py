@@ -17,7 +17,7 @@ from ep_plugin.options import Options
 from ep_plugin.ranks import Ranks
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.ranks.supervisor import Progress, SilenceLimit
-from ep_plugin.tools.ranks.torchrun import Place
+from ep_plugin.tools.ranks.torchrun import RankIdentity
 from ep_plugin.transports import Deadline
 from ep_plugin.transports.topology import Topology
 
@@ -31,7 +31,7 @@ class World:
     device: torch.device
     shares_gpus: bool
     options: Options
-    tell: Callable[[Progress | SilenceLimit], None]
+    send: Callable[[Progress | SilenceLimit], None]
     started: bool = False  # from then on the shorter deadline applies, as it does when serving
 
     @property
@@ -40,15 +40,15 @@ class World:
 
     def show(self, text: str, done: int = 0, total: int | None = None) -> None:
         if self.ranks.rank == 0:
-            self.tell(Progress(text, done, total))
+            self.send(Progress(text, done, total))
 
-    def sign_of_life(self) -> None:
+    def keep_alive(self) -> None:
         option = "--timeout" if self.started else "--startup-timeout"
-        self.tell(SilenceLimit(self.deadline.seconds, option))
+        self.send(SilenceLimit(self.deadline.seconds, option))
 
     def share(self, value: T) -> list[T]:
         """Every rank's value, under the deadline that applies now."""
-        self.sign_of_life()
+        self.keep_alive()
         if not self.started:
             return self.ranks.share(value)
         try:
@@ -74,25 +74,27 @@ class World:
 
 
 def join(
-    place: Place,
+    identity: RankIdentity,
     device: torch.device,
     options: Options,
-    tell: Callable[[Progress | SilenceLimit], None],
+    send: Callable[[Progress | SilenceLimit], None],
     launch: int = 0,
 ) -> World:
     startup_s = Timeouts.for_command(options).startup_s
     timeout = timedelta(seconds=max(startup_s, options.timeout_s))
     try:
-        store, *_ = next(rendezvous(place.rendezvous, place.rank, place.size, timeout=timeout))
+        store, *_ = next(
+            rendezvous(identity.rendezvous, identity.rank, identity.size, timeout=timeout)
+        )
         store.set_timeout(timeout)
         # torchrun's store outlives a launch, and still has the addresses of its ranks.
         store = dist.PrefixStore(f"launch-{launch}", store)  # type: ignore[attr-defined]
         dist.init_process_group(
-            "gloo", timeout=timeout, world_size=place.size, rank=place.rank, store=store
+            "gloo", timeout=timeout, world_size=identity.size, rank=identity.rank, store=store
         )
     except RuntimeError as error:
         raise LoadError(
-            f"rank {place.rank} did not meet the others ({str(error).splitlines()[0]}). Between "
+            f"rank {identity.rank} did not meet the others ({str(error).splitlines()[0]}). Between "
             "hosts, set GLOO_SOCKET_IFNAME to an interface on which they reach each other."
         ) from error
     group = dist.group.WORLD
@@ -110,7 +112,7 @@ def join(
             _let_nccl_share(ranks.rank, len(set(machines)))
         # Without a device_id, NCCL sets nothing up before its first collective.
         ranks = replace(ranks, device_group=dist.new_group(backend="nccl", timeout=timeout))
-    return World(ranks, topology, device, shares_gpus, options, tell)
+    return World(ranks, topology, device, shares_gpus, options, send)
 
 
 def _let_nccl_share(rank: int, num_machines: int) -> None:

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.top.readings import Reading, Series
+from ep_plugin.tools.top.readings import RankReading, Series
 
 SILENT_AFTER_S = 4.0  # a healthy rank exports each second
 
 
 @dataclass(frozen=True)
 class Trend:
-    reading: Reading  # the latest
+    reading: RankReading  # the latest
     state: Literal["measured", "measuring", "silent"]
     rates: dict[Series, float]  # per second; empty unless measured
 
@@ -22,15 +22,15 @@ class History:
     def __init__(self, window_s: float) -> None:
         self._window_s = window_s
         # A rank's distinct readings, each with the time at which it was first seen here.
-        self._seen: dict[int, deque[tuple[float, Reading]]] = {}
+        self._seen: dict[int, deque[tuple[float, RankReading]]] = {}
 
-    def update(self, readings: Iterable[Reading], now: float) -> list[Trend]:
+    def update(self, readings: Iterable[RankReading], now: float) -> list[Trend]:
         """A rank that is absent is forgotten, since what returns may be another process."""
         latest = _one_for_each_rank(readings)
         self._seen = {rank: self._seen.get(rank, deque()) for rank in latest}
         return [self._follow(latest[rank], now) for rank in sorted(latest)]
 
-    def _follow(self, reading: Reading, now: float) -> Trend:
+    def _follow(self, reading: RankReading, now: float) -> Trend:
         seen = self._seen[reading.rank]
         if seen and _restarted(seen[-1][1], reading):
             seen.clear()
@@ -52,14 +52,14 @@ class History:
         return Trend(reading, "measured", rates)
 
 
-def _restarted(before: Reading, after: Reading) -> bool:
+def _restarted(before: RankReading, after: RankReading) -> bool:
     return after.exported_at < before.exported_at or any(
         after.counters.get(series, 0) < value for series, value in before.counters.items()
     )
 
 
-def _one_for_each_rank(readings: Iterable[Reading]) -> dict[int, Reading]:
-    latest: dict[int, Reading] = {}
+def _one_for_each_rank(readings: Iterable[RankReading]) -> dict[int, RankReading]:
+    latest: dict[int, RankReading] = {}
     for reading in sorted(readings, key=lambda reading: reading.exported_at):
         other = latest.get(reading.rank, reading)
         if (other.model, other.engine) != (reading.model, reading.engine):

@@ -32,15 +32,15 @@ def judge(trends: Sequence[Trend]) -> Lateness:
 
 
 def _from_waits(waits: dict[int, dict[str, float]]) -> Lateness:
-    waiting = {rank: sum(by_peer.values()) for rank, by_peer in waits.items()}
+    waiting = {rank: sum(by_rank.values()) for rank, by_rank in waits.items()}
     if len(waits) < 2:  # the others may wait as long for this one
         return Lateness(None, waiting)
-    peers = {*waits, *(int(peer) for by_peer in waits.values() for peer in by_peer)}
+    ranks = {*waits, *(int(other) for by_rank in waits.values() for other in by_rank)}
     lost_to = {
-        peer: fmean(by_peer.get(str(peer), 0) for rank, by_peer in waits.items() if rank != peer)
-        for peer in peers
+        other: fmean(by_rank.get(str(other), 0) for rank, by_rank in waits.items() if rank != other)
+        for other in ranks
     }
-    worst, second, *_ = sorted(peers, key=lambda peer: -lost_to[peer])
+    worst, second, *_ = sorted(ranks, key=lambda other: -lost_to[other])
     if lost_to[worst] >= max(MATERIAL_SHARE, DOMINANCE * lost_to[second]):
         return Lateness("measured", waiting, worst, lost_to[worst])
     return Lateness("measured", waiting)

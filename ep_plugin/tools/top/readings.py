@@ -9,7 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
 from ep_plugin.metrics import catalogue
-from ep_plugin.tools.http import GIVE_THE_PORT, ScrapeError
+from ep_plugin.tools.http import GIVE_THE_PORT, RequestError
 
 MOST_RANKS = 2**16
 
@@ -42,7 +42,7 @@ Series = tuple[str, ...]  # a name, and the values of its labels
 
 
 @dataclass
-class Reading:
+class RankReading:
     rank: int
     model: str
     engine: str
@@ -76,23 +76,23 @@ class Reading:
                 raise ValueError(f"no group has {self.group_size} ranks")
 
 
-def parse(text: str) -> list[Reading]:
+def parse(text: str) -> list[RankReading]:
     # The parser is slow, and most lines are histogram buckets. Only a line feed ends a line.
     lines = text.split("\n")
-    readings: dict[tuple[int, str, str], Reading] = {}
+    readings: dict[tuple[int, str, str], RankReading] = {}
     try:
         for sample in _samples(line for line in lines if line.startswith(_PREFIXES)):
             labels = sample.labels
             key = int(labels["ep_rank"]), labels["model_name"], labels["engine"]
-            readings.setdefault(key, Reading(*key)).add(sample)
+            readings.setdefault(key, RankReading(*key)).add(sample)
     except (ValueError, LookupError) as error:
-        raise ScrapeError(
+        raise RequestError(
             f"has ep-plugin metrics that cannot be read ({type(error).__name__}: "
             f"{str(error)[:80]}). Use the server's version of ep-plugin."
         ) from None
     if dated := [reading for reading in readings.values() if math.isfinite(reading.exported_at)]:
         return dated
-    raise ScrapeError(_why_no_ranks(lines))
+    raise RequestError(_why_no_ranks(lines))
 
 
 def by_label(values: dict[Series, float], *prefix: str) -> dict[str, float]:

@@ -23,7 +23,7 @@ class Latency(msgspec.Struct):
     p99_s: float | None
 
 
-class Row(msgspec.Struct):
+class RankRow(msgspec.Struct):
     rank: int
     engine: str
     state: State
@@ -60,7 +60,7 @@ class View(msgspec.Struct):
     missing_ranks: list[int]
     batch: str | None
     imbalance: float | None
-    ranks: list[Row]
+    ranks: list[RankRow]
 
 
 def make_view(trends: Sequence[Trend], errors: Sequence[str], batch: str | None) -> View:
@@ -109,7 +109,7 @@ def _row(
     num_layers: int,
     shares: dict[int, float],
     waiting: dict[int, float],
-) -> Row:
+) -> RankRow:
     reading, measured = trend.reading, trend.state == "measured"
     calls = by_label(trend.rates, CALLS).get("experts", 0.0)
     # A token is counted in each layer that it passes.
@@ -120,7 +120,7 @@ def _row(
         for phase in PHASES
         if phase in by_label(reading.counters, CALLS)
     }
-    return Row(
+    return RankRow(
         rank=reading.rank,
         engine=reading.engine,
         state=_state(trend, calls),

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ep_plugin.text import printable
 from ep_plugin.tools.errors import RunError
-from ep_plugin.tools.http import ScrapeError, fetch_all
+from ep_plugin.tools.http import RequestError, fetch_all
 from ep_plugin.tools.top.history import SILENT_AFTER_S, History
 from ep_plugin.tools.top.readings import parse
 from ep_plugin.tools.top.view import View, make_view
@@ -49,9 +49,9 @@ class Watch:
         readings, errors = [], []
         for url, reply in fetch_all(self._urls, self._timeout_s).items():
             try:
-                if isinstance(reply, ScrapeError):
+                if isinstance(reply, RequestError):
                     raise reply
                 readings += parse(reply)
-            except ScrapeError as error:
+            except RequestError as error:
                 errors.append(printable(f"{url} {error}"))
         return make_view(self._history.update(readings, time.monotonic()), errors, self._batch)

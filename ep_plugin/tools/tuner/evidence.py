@@ -7,7 +7,14 @@ from typing import Any, Literal
 import msgspec
 
 from ep_plugin.tools.bench.stats import Samples, Stats
-from ep_plugin.tools.tuner.gates import LONGEST_US, TRIALS, Trial, Verdict, impossible_figure, judge
+from ep_plugin.tools.tuner.gates import (
+    LONGEST_US,
+    TRIALS,
+    GateVerdict,
+    TrialTimes,
+    impossible_figure,
+    judge,
+)
 from ep_plugin.tuning.plans import show_bucket
 from ep_plugin.tuning.profile import Provenance
 from ep_plugin.tuning.settings import Bucket, Key, Launch
@@ -44,7 +51,7 @@ class Tried(msgspec.Struct, frozen=True):
     p95_us: float | None = None  # of the slowest rank
 
 
-class Pair(msgspec.Struct, frozen=True):
+class RunPair(msgspec.Struct, frozen=True):
     first: Side
     reference: Samples
     candidate: Samples
@@ -54,13 +61,13 @@ class Runs(msgspec.Struct, frozen=True):
     """The samples of one trial: its pairs, and then a run of each side alone."""
 
     pid: int
-    pairs: list[Pair]
-    alone: Pair
+    pairs: list[RunPair]
+    alone: RunPair
 
-    def trial(self) -> Trial:
+    def trial(self) -> TrialTimes:
         reference, candidate = Stats.of(self.alone.reference), Stats.of(self.alone.candidate)
         means = [(_mean(pair.reference), _mean(pair.candidate)) for pair in self.pairs]
-        return Trial(
+        return TrialTimes(
             reference_total_us=reference.mean_us,
             candidate_total_us=candidate.mean_us,
             reference_rank_max_p95_us=reference.rank_max_p95_us,
@@ -105,7 +112,7 @@ class Study(msgspec.Struct):
         """Zero while there is no candidate, and then the number of its next trial."""
         return 0 if self.candidate is None else 1 + len(self.trials)
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> GateVerdict:
         return judge([runs.trial() for runs in self.trials])
 
 

@@ -19,9 +19,9 @@ from ep_plugin.text import printable
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.files import write_atomically
 from ep_plugin.tools.tuner.evidence import FORMAT_VERSION, Evidence, Part, first_flaw
-from ep_plugin.tools.tuner.gates import Trial
+from ep_plugin.tools.tuner.gates import TrialTimes
 from ep_plugin.tools.tuner.plot import plot_profile, why_no_plot
-from ep_plugin.tools.tuner.trials import Point, encode_trials
+from ep_plugin.tools.tuner.trials import PointKey, encode_trials
 from ep_plugin.tuning.gpus import is_nameless
 from ep_plugin.tuning.profile import Profile, Provenance
 
@@ -52,7 +52,11 @@ class Folder:
             ) from None
         try:
             with suppress(OSError):  # some network file systems have no locks
-                self._lock(descriptor)
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    fix = "Wait for it, or give another --out."
+                    raise InputError(f"another run is writing to {self.path}. {fix}") from None
             yield
         finally:
             os.close(descriptor)
@@ -107,14 +111,6 @@ class Folder:
         if profile is not None and not plot.exists() and not why_no_plot():
             plot_profile(profile, plot)
         return [self.path / name for name in (SAMPLES, *files, *[PLOT] * plot.exists())], changed
-
-    def _lock(self, descriptor: int) -> None:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"another run is writing to {self.path}. Wait for it, or give another --out."
-            ) from None
 
     def _load(self) -> Evidence:
         path = self.path / SAMPLES
@@ -212,9 +208,11 @@ def _agrees(then: object, now: object) -> bool:
     return then == now
 
 
-def _trials(evidence: Evidence, part: Part, model: str) -> dict[Point, list[Trial]]:
+def _trials(evidence: Evidence, part: Part, model: str) -> dict[PointKey, list[TrialTimes]]:
     return {
-        Point(model, point.key.wire, point.key.family, point.tokens): [r.trial() for r in s.trials]
+        PointKey(model, point.key.wire, point.key.family, point.tokens): [
+            r.trial() for r in s.trials
+        ]
         for s in evidence.studies
         if (point := s.point).part == part
     }

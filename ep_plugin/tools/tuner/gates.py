@@ -13,7 +13,7 @@ GATES = ("paired", "worst", "mean", "tail")
 SHORTEST_US, LONGEST_US = 1e-3, 1e11  # a nanosecond, and over a day
 
 
-class Trial(msgspec.Struct, frozen=True):
+class TrialTimes(msgspec.Struct, frozen=True):
     """What one fresh process measured at one point. The names are the CSV's columns."""
 
     reference_total_us: float
@@ -26,7 +26,7 @@ class Trial(msgspec.Struct, frozen=True):
     paired_candidate_worst_us: float
 
 
-class Verdict(msgspec.Struct, frozen=True):
+class GateVerdict(msgspec.Struct, frozen=True):
     accepted: bool
     failed_gates: tuple[str, ...]
     gain_percent: float
@@ -38,7 +38,7 @@ def margin(us: float) -> float:
     return max(1.5, 0.02 * us)
 
 
-def impossible_figure(trial: Trial) -> tuple[str, str] | None:
+def impossible_figure(trial: TrialTimes) -> tuple[str, str] | None:
     """A column whose figure no measurement can give, and why. The margin allows for rounding.
 
     A p95 says nothing of the mean, which one slow round can lift above it.
@@ -62,17 +62,17 @@ def impossible_figure(trial: Trial) -> tuple[str, str] | None:
     return None
 
 
-def judge(trials: Sequence[Trial]) -> Verdict:
+def judge(trials: Sequence[TrialTimes]) -> GateVerdict:
     if len(trials) < TRIALS:
         raise ValueError(f"a verdict needs {TRIALS} trials, not {len(trials)}")
     reference = median(trial.reference_total_us for trial in trials)
     candidate = median(trial.candidate_total_us for trial in trials)
     held = [_gates_held(trial, reference) for trial in trials]
     failed = tuple(gate for gate in GATES if not all(gates[gate] for gates in held))
-    return Verdict(not failed, failed, 100 * (1 - candidate / reference), reference, candidate)
+    return GateVerdict(not failed, failed, 100 * (1 - candidate / reference), reference, candidate)
 
 
-def _gates_held(trial: Trial, reference_us: float) -> dict[str, bool]:
+def _gates_held(trial: TrialTimes, reference_us: float) -> dict[str, bool]:
     paired_us = trial.paired_reference_median_us
     worse_by = trial.paired_candidate_worst_us - trial.paired_reference_worst_us
     p95_limit = 1.1 * trial.reference_rank_max_p95_us

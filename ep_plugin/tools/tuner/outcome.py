@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ep_plugin.tools.tuner.evidence import Choice, Evidence, Part, Stretch, Study
 from ep_plugin.tools.tuner.folder import PROFILE, Folder
-from ep_plugin.tools.tuner.gates import Trial
+from ep_plugin.tools.tuner.gates import TrialTimes
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tuning.profile import (
     FORMAT_VERSION,
@@ -23,7 +23,7 @@ from ep_plugin.tuning.profile import (
 )
 
 
-class Judged(msgspec.Struct, frozen=True, kw_only=True):
+class PointResult(msgspec.Struct, frozen=True, kw_only=True):
     part: Part
     family: str
     min_tokens: int
@@ -37,14 +37,14 @@ class Judged(msgspec.Struct, frozen=True, kw_only=True):
     gain_percent: float
     reference_us: float
     candidate_us: float
-    trials: list[Trial]
+    trials: list[TrialTimes]
 
 
 class TuneReport(msgspec.Struct, frozen=True, kw_only=True):
     ok: bool = True
     proposed: int
     accepted: int
-    points: list[Judged]
+    points: list[PointResult]
     profile: str | None
     files: list[str]
     notes: list[str]
@@ -80,11 +80,11 @@ def publish(
     )
 
 
-def judged(study: Study) -> Judged:
+def judged(study: Study) -> PointResult:
     """A verdict does not reach steps that are far smaller than those that were timed."""
     point = study.point
     least = point.tokens // REACH + 1 if point.tokens > REACH else 1
-    return Judged(
+    return PointResult(
         part=point.part,
         family=point.key.family,
         min_tokens=max(point.min_tokens, least),
@@ -127,7 +127,7 @@ def label_of(model: Model) -> str:
     return Path(model.name).resolve().name if "/" in model.name or model.name == "." else model.name
 
 
-def _verdict(point: Judged) -> dict[str, Any]:
+def _verdict(point: PointResult) -> dict[str, Any]:
     return {
         "min_tokens": point.min_tokens,
         "max_tokens": point.tokens,
@@ -138,12 +138,12 @@ def _verdict(point: Judged) -> dict[str, Any]:
     }
 
 
-def _tile_range(point: Judged) -> TileRange:
+def _tile_range(point: PointResult) -> TileRange:
     tiles = point.candidate.tiles if point.accepted and point.candidate else None
     return TileRange(**_verdict(point), tiles=tiles)
 
 
-def _launch_range(point: Judged) -> LaunchRange:
+def _launch_range(point: PointResult) -> LaunchRange:
     bare = LaunchRange(**_verdict(point))
     return _with(bare, point.candidate) if point.accepted and point.candidate else bare
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 
 from ep_plugin.tools.bench.stats import Samples
-from ep_plugin.tools.tuner.evidence import Pair, Runs, Side
+from ep_plugin.tools.tuner.evidence import RunPair, Runs, Side
 
 PAIRS = 5
 STEPS = PAIRS + 2
@@ -22,7 +22,7 @@ def run_trial(open_side: Opener, number: int, tick: Callable[[], None]) -> Runs:
         run = {side: stack.enter_context(open_side(side)) for side in _order(number)}
         for index in range(PAIRS):
             order = _order(number + index)
-            pairs.append(Pair(order[0], **{side: run[side]() for side in order}))
+            pairs.append(RunPair(order[0], **{side: run[side]() for side in order}))
             tick()
         del run
 
@@ -32,7 +32,7 @@ def run_trial(open_side: Opener, number: int, tick: Callable[[], None]) -> Runs:
         with open_side(side) as run_alone:
             alone[side] = run_alone()
         tick()
-    return Runs(os.getpid(), pairs, Pair(order[0], **alone))
+    return Runs(os.getpid(), pairs, RunPair(order[0], **alone))
 
 
 def _order(number: int) -> tuple[Side, Side]:

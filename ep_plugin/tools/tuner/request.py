@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from ep_plugin.runtime.profiles.files import digest, load_profile
-from ep_plugin.tools.bench.setup import Setup
+from ep_plugin.tools.bench.setup import BenchSetup
 from ep_plugin.tools.tuner.evidence import Part
 from ep_plugin.tools.tuner.grid import Grid
 
@@ -13,7 +13,7 @@ from ep_plugin.tools.tuner.grid import Grid
 class Request(msgspec.Struct, frozen=True):
     """`given` compares one candidate with no search: that of `profile`, or else of `grid`."""
 
-    setup: Setup
+    setup: BenchSetup
     tokens: tuple[int, ...] | None  # None spreads them over each family's range
     search: Literal["geometry", "qp", "grid", "given"]
     grid: Grid | None = None

@@ -14,7 +14,7 @@ from ep_plugin.runtime.connect import Connection
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.provenance import provenance_of
 from ep_plugin.tools.ranks.local_ranks import LocalRanks
-from ep_plugin.tools.ranks.supervisor import Progress
+from ep_plugin.tools.ranks.supervisor import Progress, ShowProgress
 from ep_plugin.tools.ranks.torchrun import is_first
 from ep_plugin.tools.ranks.world import World
 from ep_plugin.tools.tuner import protocol
@@ -31,7 +31,7 @@ Subjects = dict[Part, Launches | ExpertTiles]
 
 
 def run(
-    request: Request, out: Path | None, profile_name: str | None, show: Callable[[Progress], None]
+    request: Request, out: Path | None, profile_name: str | None, show: ShowProgress
 ) -> TuneReport | None:
     """With a name, the folder gets a profile too. Every process of torchrun gets the same evidence
     back, and so starts the same stages, but only rank 0 has the folder and a report."""
@@ -160,7 +160,7 @@ def _ticker(
 
     def tick(detail: str) -> None:
         nonlocal ticks
-        world.sign_of_life()
+        world.keep_alive()
         world.show(f"{text}, {detail}" if detail else text, done + weight * ticks, total)
         ticks = min(ticks + 1, most - 1)
 

@@ -14,10 +14,10 @@ from msgspec.structs import astuple, replace
 from ep_plugin.text import printable
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.files import read_text
-from ep_plugin.tools.tuner.gates import TRIALS, Trial, impossible_figure, judge
+from ep_plugin.tools.tuner.gates import TRIALS, TrialTimes, impossible_figure, judge
 
 
-class Point(NamedTuple):
+class PointKey(NamedTuple):
     model: str
     wire: str
     family: str
@@ -27,8 +27,8 @@ class Point(NamedTuple):
         return printable(f"{self.model} {self.wire} {self.family} at {self.tokens} tokens")
 
 
-_TIMES = Trial.__struct_fields__
-COLUMNS = (*Point._fields, "trial", *_TIMES)
+_TIMES = TrialTimes.__struct_fields__
+COLUMNS = (*PointKey._fields, "trial", *_TIMES)
 MAX_BYTES = 2 << 20  # over 3,000 points
 
 _FIX = "Give the trials.csv that `ep-plugin tune` wrote, or a CSV with its columns."
@@ -41,7 +41,7 @@ _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
 _NOT_TEXT = re.compile(r"[ '=+\-@\uff1d\uff0b\uff0d\uff20]|[\d.][\d.,:/%eE+-]*$")
 
 
-def encode_trials(trials: Mapping[Point, Sequence[Trial]]) -> bytes:
+def encode_trials(trials: Mapping[PointKey, Sequence[TrialTimes]]) -> bytes:
     """Every time reads back as the same float, so an audit gives the tuner's verdict."""
     text = io.StringIO()
     # Many spreadsheets would start a new cell at a bare semicolon.
@@ -56,17 +56,17 @@ def encode_trials(trials: Mapping[Point, Sequence[Trial]]) -> bytes:
     return text.getvalue().encode()
 
 
-def read_trials(path: Path) -> dict[Point, list[Trial]]:
+def read_trials(path: Path) -> dict[PointKey, list[TrialTimes]]:
     """Points in the file's order, each with enough trials to be judged, in their numbers' order."""
     lines = list(io.StringIO(read_text(path, MAX_BYTES, _FIX), newline=None))
     rows = list(_rows(path, lines))
     if not rows:
         raise InputError(f"{path} has a header but no trials. {_FIX}")
     decimal_comma = _has_decimal_comma([row.cells[column] for row in rows for column in _TIMES])
-    points: dict[Point, dict[int, tuple[_Row, Trial]]] = {}
+    points: dict[PointKey, dict[int, tuple[_CsvRow, TrialTimes]]] = {}
     for row in rows:
         model, wire, family = map(row.text, ("model", "wire", "family"))
-        point = Point(_from_text(model), wire.lower(), family.lower(), row.whole("tokens"))
+        point = PointKey(_from_text(model), wire.lower(), family.lower(), row.whole("tokens"))
         number, seen = row.whole("trial"), points.setdefault(point, {})
         if number in seen:
             raise row.error(
@@ -97,7 +97,7 @@ def _from_text(cell: str) -> str:
     return cell[1:] if cell.startswith("'") and _NOT_TEXT.match(cell[1:]) else cell
 
 
-class _Row(NamedTuple):
+class _CsvRow(NamedTuple):
     path: Path
     line: int
     cells: dict[str, str]
@@ -118,8 +118,8 @@ class _Row(NamedTuple):
             raise self.error(column, f"{reprlib.repr(text)} is not a count. {fix}")
         return int(match[1])
 
-    def trial(self, decimal_comma: bool) -> Trial:
-        trial = Trial(*(self.time(column, decimal_comma) for column in _TIMES))
+    def trial(self, decimal_comma: bool) -> TrialTimes:
+        trial = TrialTimes(*(self.time(column, decimal_comma) for column in _TIMES))
         if found := impossible_figure(trial):
             column, why = found
             raise self.error(column, f"impossible, as {why}. Copy the file again, or fix that.")
@@ -136,12 +136,12 @@ class _Row(NamedTuple):
         return float(plain)
 
 
-def _check_end(row: _Row, line: str, trial: Trial, others: Sequence[Trial]) -> None:
+def _check_end(row: _CsvRow, line: str, trial: TrialTimes, others: Sequence[TrialTimes]) -> None:
     """A file with no line break after its last time may have been typed so, or have lost digits.
     That matters only if they could change the verdict."""
     *_, (column, text) = row.cells.items()
     if column in _TIMES and line.endswith(text):
-        longer = _Row(row.path, row.line, {column: f"{text}999999999"}).time(column, True)
+        longer = _CsvRow(row.path, row.line, {column: f"{text}999999999"}).time(column, True)
         whole = replace(trial, **{column: longer})
         if judge([*others, trial]).failed_gates != judge([*others, whole]).failed_gates:
             raise row.error(
@@ -157,7 +157,7 @@ def _has_decimal_comma(times: Sequence[str]) -> bool:
     return proved and not any("." in time for time in times)
 
 
-def _rows(path: Path, lines: Sequence[str]) -> Iterator[_Row]:
+def _rows(path: Path, lines: Sequence[str]) -> Iterator[_CsvRow]:
     # The header is the line that names the most columns. A title may stand above it.
     start = max(range(min(len(lines), 50)), key=lambda n: len({*_COLUMN.findall(lines[n])}))
     # Only between two of ours, since the name of a user's own column may hold a comma.
@@ -180,7 +180,7 @@ def _rows(path: Path, lines: Sequence[str]) -> Iterator[_Row]:
                     f"{path}, line {line}: {len(cells)} cell(s), but the header has {width}. "
                     f"Complete or remove the row, and quote any cell that holds {delimiter!r}."
                 )
-            yield _Row(path, line, dict(zip(header, cells, strict=False)))
+            yield _CsvRow(path, line, dict(zip(header, cells, strict=False)))
     except csv.Error as error:
         raise InputError(f"{path}, line {start + reader.line_num}: {error}. {_FIX}") from None
 

@@ -12,8 +12,8 @@ from ep_plugin.metrics.exporter import Exporter
 from ep_plugin.tools.bench.experts.batches import DTYPE
 from ep_plugin.tools.bench.experts.weights import Share
 from ep_plugin.tools.bench.metrics import export
-from ep_plugin.tools.bench.metrics.layers import LAYERS, Layers
-from ep_plugin.tools.bench.setup import Setup
+from ep_plugin.tools.bench.metrics.layers import LAYERS, TimedLayers
+from ep_plugin.tools.bench.setup import BenchSetup
 from ep_plugin.tools.bench.traffic import Traffic
 from ep_plugin.tools.provenance import provenance_of
 from ep_plugin.tools.ranks.local_ranks import Built, LocalRanks
@@ -24,14 +24,14 @@ from ep_plugin.tuning.profile import Provenance
 RUNS_IN_A_ROW = 8  # of a soak, between two meetings of the ranks
 
 
-class Request(msgspec.Struct, frozen=True):
+class MetricsRequest(msgspec.Struct, frozen=True):
     counts: tuple[int, ...]
     format: str
     stamped: bool
     soak: int
 
 
-class Row(msgspec.Struct, frozen=True):
+class MetricsRow(msgspec.Struct, frozen=True):
     """Each time is of one layer on rank 0."""
 
     tokens: int
@@ -42,14 +42,14 @@ class Row(msgspec.Struct, frozen=True):
     reported_mean_us: float  # by the metrics, of the same calls
 
 
-class Soak(msgspec.Struct, frozen=True):
+class SoakResult(msgspec.Struct, frozen=True):
     steps: int
     counted: int
     host_growth_bytes: int  # of the resident set, after the first tenth
     device_growth_bytes: int
 
 
-class Report(msgspec.Struct, frozen=True, kw_only=True):
+class MetricsReport(msgspec.Struct, frozen=True, kw_only=True):
     ok: Literal[True] = True
     model: Model
     format: str
@@ -59,12 +59,12 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     stamped: bool
     rounds: int
     provenance: Provenance
-    rows: list[Row]
-    scrape: export.Scrape
-    soak: Soak | None
+    rows: list[MetricsRow]
+    scrape: export.ScrapeCost
+    soak: SoakResult | None
 
 
-def time_metrics(setup: Setup, request: Request, world: World) -> Report:
+def time_metrics(setup: BenchSetup, request: MetricsRequest, world: World) -> MetricsReport:
     world.ranks.agree({f"--{name}": v for name, v in msgspec.structs.asdict(request).items()})
     local_ranks, rows, soak = LocalRanks(setup, world), [], None
     with local_ranks.build() as built, export.own_directory():
@@ -76,14 +76,14 @@ def time_metrics(setup: Setup, request: Request, world: World) -> Report:
         for done, tokens in enumerate(request.counts):
             world.show(f"{tokens} tokens", done, len(request.counts))
             Traffic(local_ranks, tokens).check(built)  # which also loads the transport's kernels
-            layers = Layers(local_ranks, built, experts, tokens, request.stamped)
+            layers = TimedLayers(local_ranks, built, experts, tokens, request.stamped)
             rows.append(_compare(local_ranks, layers, tokens))
             if request.soak and done == 0:
                 soak = _soak(local_ranks, layers, request.soak)
             del layers  # NCCL cannot close while a graph holds it
         scrape = export.time_scrape()
     name = built.connection.transport.name
-    return Report(
+    return MetricsReport(
         model=setup.workload.model,
         format=request.format,
         ranks=setup.ranks,
@@ -106,11 +106,11 @@ def _experts(local_ranks: LocalRanks, built: Built, index: int, format: str) -> 
     ]
     rows = setup.ranks * setup.capacity
     copies[0].compile(DTYPE, model.topk, rows, built.transports[index].buffers())
-    local_ranks.world.sign_of_life()
+    local_ranks.world.keep_alive()
     return copies
 
 
-def _compare(local_ranks: LocalRanks, layers: Layers, tokens: int) -> Row:
+def _compare(local_ranks: LocalRanks, layers: TimedLayers, tokens: int) -> MetricsRow:
     method = local_ranks.setup.method
     for number in range(method.warmup):
         layers.time_us(number % 2 == 0)
@@ -124,7 +124,7 @@ def _compare(local_ranks: LocalRanks, layers: Layers, tokens: int) -> Row:
     costs = [pair[True] - pair[False] for pair in pairs]
     low, middle, high = statistics.quantiles(costs * (2 if len(costs) == 1 else 1))
     reported_ns = counted.total_ns[WHOLE_LAYER].sum() / counted.buckets[WHOLE_LAYER].sum()
-    return Row(
+    return MetricsRow(
         tokens=tokens,
         off_us=round(statistics.median(pair[False] for pair in pairs), 2),
         cost_us=round(middle, 2),
@@ -134,7 +134,7 @@ def _compare(local_ranks: LocalRanks, layers: Layers, tokens: int) -> Row:
     )
 
 
-def _soak(local_ranks: LocalRanks, layers: Layers, steps: int) -> Soak:
+def _soak(local_ranks: LocalRanks, layers: TimedLayers, steps: int) -> SoakResult:
     """With the exporter's thread running, as it does in a server."""
     device, timers = local_ranks.world.device, layers.timers[0]
 
@@ -155,4 +155,6 @@ def _soak(local_ranks: LocalRanks, layers: Layers, steps: int) -> Soak:
     last = memory()
     exporter.stop(wait=True)
     counted = int(timers.read().since(before).buckets[WHOLE_LAYER].sum())
-    return Soak(rounds * LAYERS * RUNS_IN_A_ROW, counted, last[0] - first[0], last[1] - first[1])
+    return SoakResult(
+        rounds * LAYERS * RUNS_IN_A_ROW, counted, last[0] - first[0], last[1] - first[1]
+    )

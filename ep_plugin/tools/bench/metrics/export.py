@@ -22,7 +22,7 @@ RANKS, MOE_LAYERS = 8, range(3, 61)  # R1 on one host
 REPEATS = 25
 
 
-class Scrape(msgspec.Struct, frozen=True):
+class ScrapeCost(msgspec.Struct, frozen=True):
     ranks: int
     series: int
     refresh_ms: float  # of one rank, without the copy from its GPU
@@ -46,7 +46,7 @@ def own_directory() -> Iterator[None]:
         yield
 
 
-def time_scrape() -> Scrape:
+def time_scrape() -> ScrapeCost:
     """Medians, over HTTP on loopback, with every counter in use."""
     words, random = np.zeros(WORDS, dtype=np.int64), np.random.default_rng(0)
     exporters = [
@@ -65,7 +65,7 @@ def time_scrape() -> Scrape:
             return connection.getresponse().read()
 
     series = sum(not line.startswith(b"#") for line in fetch().splitlines())
-    return Scrape(RANKS, series, _median_ms(exporters[0].refresh), _median_ms(fetch))
+    return ScrapeCost(RANKS, series, _median_ms(exporters[0].refresh), _median_ms(fetch))
 
 
 def resident_bytes() -> int:

@@ -13,13 +13,13 @@ from ep_plugin.experts import Experts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops.timers import UNTIMED, Span, Timers
 from ep_plugin.tools.bench.experts.batches import DTYPE
-from ep_plugin.tools.ranks.local_ranks import Built, LocalRanks
+from ep_plugin.tools.ranks.local_ranks import Built, LocalRanks, capture
 
 LAYERS = 16  # in one graph, each with other routes
 
 
 @dataclass(frozen=True)
-class Stamped:
+class StampedExperts:
     """Experts that are measured from outside, as kernels that are not ours would be."""
 
     experts: Experts
@@ -38,7 +38,7 @@ class Stamped:
             experts.run(x, weights, ids, out, UNTIMED, scales)
 
 
-class Layers:
+class TimedLayers:
     def __init__(
         self,
         local_ranks: LocalRanks,
@@ -48,8 +48,8 @@ class Layers:
         stamped: bool,
     ) -> None:
         """`experts` has equal copies for each rank, which its layers take in turn."""
-        self._crew, self._built, self._tokens = local_ranks, built, tokens
-        wrap = Stamped if stamped else lambda own: own
+        self._local_ranks, self._built, self._tokens = local_ranks, built, tokens
+        wrap = StampedExperts if stamped else lambda own: own
         self._experts = [[cast(Experts, wrap(copy)) for copy in copies] for copies in experts]
         device, workload = local_ranks.world.device, local_ranks.setup.workload
         self.timers = [Timers(device) for _ in local_ranks.ranks]
@@ -67,40 +67,34 @@ class Layers:
     def run(self, on: bool, times: int = 1) -> None:
         for _ in range(times):
             for index, runs in enumerate(self._runs):
-                with self._crew.on(index):
+                with self._local_ranks.on(index):
                     runs[on]()
 
     def time_us(self, on: bool) -> float:
         """Of one layer on the first rank. A run before it takes up the ranks' uneven starts."""
-        self._crew.meet()
+        self._local_ranks.meet()
         self.run(False)
         if not self._x.is_cuda:
             began = time.perf_counter()
             self.run(on)
             return (time.perf_counter() - began) * 1e6 / LAYERS
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record(self._crew.streams[0])
+        start.record(self._local_ranks.streams[0])
         self.run(on)
-        end.record(self._crew.streams[0])
+        end.record(self._local_ranks.streams[0])
         end.synchronize()
         return float(start.elapsed_time(end)) * 1e3 / LAYERS
 
     def _prepare(self, index: int) -> list[Callable[[], None]]:
         """Off, and on."""
-        runs: list[Callable[[], None]] = []
-        # One pool, so that both have their scratch at the same addresses.
-        pool = torch.cuda.graph_pool_handle() if self._x.is_cuda else None
-        for timers in (self._off, self.timers[index]):
-            launch = partial(self._launch, index, timers)
-            if pool is None:
-                runs.append(launch)
-                continue
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL polls events
-            launch()
-            graph.capture_end()
-            runs.append(graph.replay)
-        return runs
+        both = (self._off, self.timers[index])
+        launches: list[Callable[[], None]] = [
+            partial(self._launch, index, timers) for timers in both
+        ]
+        if not self._x.is_cuda:
+            return launches
+        pool = torch.cuda.graph_pool_handle()  # so that both have their scratch at one address
+        return [capture(launch, pool).replay for launch in launches]
 
     def _launch(self, index: int, timers: Timers) -> None:
         copies = self._experts[index]

@@ -15,9 +15,9 @@ import torch
 from integration.demo.latency import VISIBLE_WITHIN_S
 from integration.demo.server import Server, plugin_flag, serve
 from integration.throughput import kernels, validity
-from integration.throughput.load import Load
+from integration.throughput.load import RequestLoad
 from integration.throughput.model import count_parameters
-from integration.throughput.report import STOCK, Row
+from integration.throughput.report import STOCK, ThroughputRow
 
 PLUGIN = "plugin"
 PLUGIN_OPTIONS = {"metrics": {"per_expert": True}}
@@ -43,16 +43,16 @@ def environment() -> dict[str, str]:
 
 
 @dataclass
-class Contest:
+class ServerBenchmark:
     config: Any
     model: Path
-    load: Load
+    load: RequestLoad
     concurrencies: Sequence[int]
     repeats: int
     out: Path
     profiles: bool
 
-    rows: list[Row] = field(default_factory=list)
+    rows: list[ThroughputRow] = field(default_factory=list)
     effective_experts: float = 0.0
     distinct_tokens: float = 1.0
     gaps_to_stock: dict[str, float] = field(default_factory=dict)
@@ -61,19 +61,19 @@ class Contest:
         """Stock stays up, and the others join it as many at a time as fit. Yields whenever there
         are new rows, so that a later failure does not lose them."""
         waiting = [(PLUGIN, PLUGIN_OPTIONS), *extras.items()]
-        room = self._rivals_at_once() or len(waiting)
+        room = self._candidates_at_once() or len(waiting)
         with self._start(STOCK, []) as stock:
             while waiting:
                 group, waiting = waiting[:room], waiting[room:]
                 with ExitStack() as stack:
-                    rivals = {
+                    candidates = {
                         name: stack.enter_context(self._start(name, plugin_flag(**options)))
                         for name, options in group
                     }
-                    self._compare(stock, rivals)
+                    self._compare(stock, candidates)
                     yield
                     # The profiler may slow a process for good, so it comes after its last timing.
-                    done = rivals if waiting else rivals | {STOCK: stock}
+                    done = candidates if waiting else candidates | {STOCK: stock}
                     if self.profiles:
                         for name, server in done.items():
                             self._profile(name, server)
@@ -107,7 +107,7 @@ class Contest:
             *(["--cudagraph-capture-sizes", *map(str, sorted(sizes))] * torch.cuda.is_available()),
         ]
 
-    def _rivals_at_once(self) -> int | None:
+    def _candidates_at_once(self) -> int | None:
         if not torch.cuda.is_available():
             return None
         itemsize = 1 if hasattr(self.config, "quantization_config") else 2
@@ -130,13 +130,13 @@ class Contest:
         with serve(self.model, arguments, log, environment(), wait=False) as server:
             yield server
 
-    def _compare(self, stock: Server, rivals: dict[str, Server]) -> None:
-        servers = rivals | {STOCK: stock}
+    def _compare(self, stock: Server, candidates: dict[str, Server]) -> None:
+        servers = candidates | {STOCK: stock}
         for name, server in servers.items():
             server.wait_until_ready()
             note(f"{name} is ready.")
         wanted = self.load.log_probabilities(stock)
-        for name, server in rivals.items():
+        for name, server in candidates.items():
             if "ep-plugin: transport=" not in server.log.read_text(errors="replace"):
                 sys.exit(f"vLLM did not load the plugin in {name}. Run `ep-plugin doctor`.")
             got = self.load.log_probabilities(server)
@@ -154,13 +154,13 @@ class Contest:
                 last = ", ".join(f"{name} {rates[name, concurrency][-1]:.1f}" for name in servers)
                 note(f"{f'Repeat {repeat}' if repeat else 'Warm-up'} at {concurrency}: {last}")
         self.rows += [
-            Row(name, n, rates[STOCK, n][1:], rates[name, n][1:])
-            for name in rivals
+            ThroughputRow(name, n, rates[STOCK, n][1:], rates[name, n][1:])
+            for name in candidates
             for n in self.concurrencies
         ]
-        if PLUGIN in rivals:
+        if PLUGIN in candidates:
             time.sleep(VISIBLE_WITHIN_S)
-            self.effective_experts = validity.effective_experts(rivals[PLUGIN].get("/metrics"))
+            self.effective_experts = validity.effective_experts(candidates[PLUGIN].get("/metrics"))
 
     def _profile(self, name: str, server: Server) -> None:
         note(f"Profiling {name}.")
