@@ -93,6 +93,8 @@ def test_only_what_is_missing_is_written(finished, name):
     assert {file.name for file in files} == before.keys() and not changed
     after = contents(finished)
     assert after.pop("plot.png").startswith(b"\x89PNG" if name == "plot.png" else b"drawn on")
+    if name == "profile.json":  # the release laid it out otherwise
+        assert json.loads(after.pop(name)) == json.loads(before[name])
     assert after.items() <= before.items()
 
 
