@@ -1,7 +1,6 @@
 """Turns what was typed into what a command runs with, or says why it cannot."""
 
 from importlib.util import find_spec
-from typing import Any
 
 import msgspec
 
@@ -9,7 +8,7 @@ from ep_plugin.errors import LoadError
 from ep_plugin.options import KEY, Options
 from ep_plugin.runtime.flag import read_options
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.ranks.torchrun import torchrun_place, under_torchrun
+from ep_plugin.tools.ranks.torchrun import torchrun_rank, under_torchrun
 from ep_plugin.tools.workloads.models import Model
 
 MAX_LOCAL_RANKS = 128
@@ -23,7 +22,7 @@ def need_torch() -> None:
         )
 
 
-def parse_options(geometry: str | None, **given: Any) -> Options:
+def parse_options(geometry: str | None, **given: object) -> Options:
     """Through the flag's own reader, so that both take and refuse the same."""
     try:
         given["geometry"] = None if geometry is None else msgspec.json.decode(geometry)
@@ -50,7 +49,7 @@ def parse_tokens(text: str) -> tuple[int, ...]:
 def given_ranks(ranks: int | None) -> int | None:
     """torchrun's count, else that of --ranks."""
     if under_torchrun():
-        size = torchrun_place().size
+        size = torchrun_rank().size
         if ranks not in (None, size):
             raise InputError(f"--ranks {ranks}, but torchrun started {size}. Leave --ranks out.")
         return size
@@ -72,13 +71,14 @@ def check_ranks(num_ranks: int | None, model: Model, transport: str) -> None:
         )
 
 
-def default_ranks(model: Model, transport: str, num_gpus: int) -> int:
-    return 1 if transport == "local" else min(max(2, num_gpus), model.num_experts)
-
-
 def check_counts(counts: tuple[int, ...] | None, capacity: int | None) -> None:
     if counts and capacity and max(counts) > capacity:
         raise InputError(f"--tokens {max(counts)} is over --capacity {capacity}. Raise that.")
+
+
+def check_seconds(option: str, seconds: float, most: int) -> None:
+    if not 0.1 <= seconds <= most:
+        raise InputError(f"{option} {seconds:g} is out of range. Give 0.1 to {most}.")
 
 
 def check_timed_counts(counts: tuple[int, ...]) -> None:

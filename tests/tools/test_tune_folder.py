@@ -18,8 +18,8 @@ from support.commands import finish, small_model, started
 from support.mori_stand_in import VARIABLE
 
 from ep_plugin.runtime.profiles.files import load_profile
-from ep_plugin.tools.atomic import write_atomically
 from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.files import write_atomically
 from ep_plugin.tools.tuner import folder as module
 from ep_plugin.tools.tuner.evidence import Evidence
 from ep_plugin.tools.tuner.folder import Folder
@@ -93,6 +93,8 @@ def test_only_what_is_missing_is_written(finished, name):
     assert {file.name for file in files} == before.keys() and not changed
     after = contents(finished)
     assert after.pop("plot.png").startswith(b"\x89PNG" if name == "plot.png" else b"drawn on")
+    if name == "profile.json":  # the release laid it out otherwise
+        assert json.loads(after.pop(name)) == json.loads(before[name])
     assert after.items() <= before.items()
 
 

@@ -3,10 +3,8 @@
 import json
 import secrets
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import NamedTuple, Self, TypeVar
 from urllib.parse import urlsplit
 
@@ -15,7 +13,7 @@ import msgspec
 from ep_plugin.metrics import catalogue
 from ep_plugin.text import printable
 from ep_plugin.tools.errors import InputError, RunError
-from ep_plugin.tools.top.fetch import MAX_BYTES, ScrapeError, fetch_all, metrics_url
+from ep_plugin.tools.http import RequestError, fetch_all, metrics_url, send
 
 T = TypeVar("T")
 
@@ -38,21 +36,15 @@ class Scores(NamedTuple):
     answer: list[Score]
 
 
-class Model(msgspec.Struct):
-    id: str
-    max_model_len: int
-    root: str  # the folder or hub name that it was loaded from
-
-
-class _Card(msgspec.Struct):
+class ModelCard(msgspec.Struct):
     id: str
     max_model_len: int | None = None
-    root: str | None = None
+    root: str | None = None  # the folder or hub name that it was loaded from
     parent: str | None = None  # of a LoRA adapter
 
 
 class _Models(msgspec.Struct):
-    data: list[_Card]
+    data: list[ModelCard]
 
 
 class _Tokens(msgspec.Struct):
@@ -100,16 +92,20 @@ class Client:
         return f"the {self.role} ({self.url})"
 
     @cached_property
-    def model(self) -> Model:
+    def model(self) -> ModelCard:
         """vLLM lists its one model once for each served name."""
         cards = [card for card in self._ask("/v1/models", _Models).data if not card.parent]
         if len({card.root for card in cards}) != 1 or not cards[0].max_model_len:
             raise InputError(f"{self} does not list one model with its length. {GIVE_THE_SERVER}")
-        return Model(cards[0].id, cards[0].max_model_len, cards[0].root or cards[0].id)
+        return cards[0]
+
+    @property
+    def context(self) -> int:
+        return self.model.max_model_len or 0
 
     def has_plugin(self) -> bool:
         (page,) = fetch_all([f"{self.url}/metrics"], self.timeout_s).values()
-        if isinstance(page, ScrapeError):
+        if isinstance(page, RequestError):
             raise RunError(
                 printable(f"{self.url}/metrics {page} ")
                 + "That page shows whether the plugin is on; --no-plugin-check does without it."
@@ -166,7 +162,13 @@ class Client:
         )
 
     def _ask(self, path: str, reply_type: type[T], body: object = None) -> T:
-        status, data = self._send(path, body)
+        headers = {"Content-Type": "application/json"}
+        headers |= {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
+        data = None if body is None else msgspec.json.encode(body)
+        try:
+            status, data = send(self.url + path, self.timeout_s, GIVE_THE_SERVER, headers, data)
+        except RequestError as error:
+            raise RunError(printable(f"{path} of {self} {error}")) from None
         if status != 200:
             raise self._refusal(path, status, data)
         try:
@@ -175,27 +177,6 @@ class Client:
             raise RunError(
                 f"{self} does not answer {path} as vLLM does. {GIVE_THE_SERVER}"
             ) from None
-
-    def _send(self, path: str, body: object) -> tuple[int, bytes]:
-        """http.client follows no redirect and uses no proxy, so the key goes nowhere else."""
-        parts = urlsplit(self.url + path)
-        connect = HTTPSConnection if parts.scheme == "https" else HTTPConnection
-        headers = {"Content-Type": "application/json"}
-        headers |= {"Authorization": f"Bearer {self.api_key}"} if self.api_key else {}
-        method, data = ("GET", None) if body is None else ("POST", msgspec.json.encode(body))
-        try:
-            with closing(connect(parts.netloc, timeout=self.timeout_s)) as connection:
-                connection.request(method, parts.path, data, headers)
-                with connection.getresponse() as reply:
-                    return reply.status, reply.read(MAX_BYTES)
-        except TimeoutError:
-            raise RunError(
-                f"{self} did not answer {path} within {self.timeout_s:g} s. If it is busy or "
-                "still compiling, raise --timeout."
-            ) from None
-        except (OSError, UnicodeError, HTTPException) as error:
-            cause = printable(str(getattr(error, "strerror", None) or error)[:100])
-            raise RunError(f"{self} cannot be reached ({cause}). Is the server up?") from None
 
     def _refusal(self, path: str, status: int, data: bytes) -> Exception:
         if status in (401, 403):

@@ -16,13 +16,12 @@ from msgspec.structs import replace
 from ep_plugin.errors import LoadError
 from ep_plugin.runtime.profiles.files import encode_profile, load_profile
 from ep_plugin.text import printable
-from ep_plugin.tools.atomic import write_atomically
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.ranks.supervisor import Progress
+from ep_plugin.tools.files import write_atomically
 from ep_plugin.tools.tuner.evidence import FORMAT_VERSION, Evidence, Part, first_flaw
-from ep_plugin.tools.tuner.gates import Trial
+from ep_plugin.tools.tuner.gates import TrialTimes
 from ep_plugin.tools.tuner.plot import plot_profile, why_no_plot
-from ep_plugin.tools.tuner.trials import Point, encode_trials
+from ep_plugin.tools.tuner.trials import PointKey, encode_trials
 from ep_plugin.tuning.gpus import is_nameless
 from ep_plugin.tuning.profile import Profile, Provenance
 
@@ -53,12 +52,16 @@ class Folder:
             ) from None
         try:
             with suppress(OSError):  # some network file systems have no locks
-                self._lock(descriptor)
+                try:
+                    fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    fix = "Wait for it, or give another --out."
+                    raise InputError(f"another run is writing to {self.path}. {fix}") from None
             yield
         finally:
             os.close(descriptor)
 
-    def resume(self, planned: Evidence, show: Callable[[Progress], None]) -> Evidence:
+    def resume(self, planned: Evidence, show: Callable[[str], None]) -> Evidence:
         """What an earlier run of the same command left here, or else `planned`."""
         saved = self._load() if (self.path / SAMPLES).exists() else None
         if saved is None or not saved.finished:  # so no result here is its own
@@ -80,7 +83,7 @@ class Folder:
             for study, same in zip(saved.studies, planned.studies, strict=True):
                 study.point = same.point
         state = "is complete, and nothing is measured again" if saved.finished else "is resumed"
-        show(Progress(f"the run in {self.path} {state}"))
+        show(f"the run in {self.path} {state}")
         return saved
 
     def save(self, evidence: Evidence) -> None:
@@ -108,14 +111,6 @@ class Folder:
         if profile is not None and not plot.exists() and not why_no_plot():
             plot_profile(profile, plot)
         return [self.path / name for name in (SAMPLES, *files, *[PLOT] * plot.exists())], changed
-
-    def _lock(self, descriptor: int) -> None:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(
-                f"another run is writing to {self.path}. Wait for it, or give another --out."
-            ) from None
 
     def _load(self) -> Evidence:
         path = self.path / SAMPLES
@@ -213,9 +208,11 @@ def _agrees(then: object, now: object) -> bool:
     return then == now
 
 
-def _trials(evidence: Evidence, part: Part, model: str) -> dict[Point, list[Trial]]:
+def _trials(evidence: Evidence, part: Part, model: str) -> dict[PointKey, list[TrialTimes]]:
     return {
-        Point(model, point.key.wire, point.key.family, point.tokens): [r.trial() for r in s.trials]
+        PointKey(model, point.key.wire, point.key.family, point.tokens): [
+            r.trial() for r in s.trials
+        ]
         for s in evidence.studies
         if (point := s.point).part == part
     }
