@@ -160,6 +160,7 @@ FORMS = {
     "bom-crlf": "\ufeff" + TEXT.replace("\n", "\r\n"),
     "blank-rows": "\n" + TEXT.replace("\n", "\n\n,,,\n"),
     "semicolons": TEXT.replace(",", ";"),
+    "own-column-with-a-comma": re.sub(r"(?m)^([^;]+);", r"\1;a, b;", TEXT.replace(",", ";")),
     "decimal-commas": TEXT.replace(",", ";").replace(".", ","),
     "tabs": TEXT.replace(",", "\t"),
     "spaces": TEXT.replace(",", " , "),

@@ -160,10 +160,10 @@ def _has_decimal_comma(times: Sequence[str]) -> bool:
 def _rows(path: Path, lines: Sequence[str]) -> Iterator[_CsvRow]:
     # The header is the line that names the most columns. A title may stand above it.
     start = max(range(min(len(lines), 50)), key=lambda n: len({*_COLUMN.findall(lines[n])}))
-    # Only between two of ours, since the name of a user's own column may hold a comma.
-    between = _COLUMN.split(lines[start], maxsplit=2)[1:-1]
+    # Only between two neighbours of ours, as the title of a user's column may hold a comma.
+    between = min(_COLUMN.split(lines[start])[1:-1], key=len, default="")
     try:
-        delimiter = csv.Sniffer().sniff("".join(between)[:100], ",;\t").delimiter
+        delimiter = csv.Sniffer().sniff(between[:100], ",;\t").delimiter
     except csv.Error:
         raise _no_columns(COLUMNS, f"{path}, line {start + 1}") from None
     reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=True)
