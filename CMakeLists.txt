@@ -18,8 +18,22 @@ enable_language(${EP_LANGUAGE})
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 
-set(EP_KERNELS csrc/fp8.cu csrc/matvec.cu csrc/mma.cu csrc/pairs.cu csrc/peer.cu csrc/q8.cu
-               csrc/runtime.cu csrc/timer.cu)
+# abi.h has the constants and layouts of ep_plugin/abi.py.
+execute_process(COMMAND "${Python_EXECUTABLE}" "${CMAKE_SOURCE_DIR}/cmake/abi_header.py"
+                        "${CMAKE_BINARY_DIR}/abi.h" COMMAND_ERROR_IS_FATAL ANY)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cmake/abi_header.py ep_plugin/abi.py)
+include_directories(csrc "${CMAKE_BINARY_DIR}")
+
+set(EP_KERNELS
+    csrc/comm/fp8_wire.cu
+    csrc/comm/peer_dispatch_combine.cu
+    csrc/common/device_runtime.cu
+    csrc/gguf/gguf_matvec.cu
+    csrc/gguf/gguf_mma.cu
+    csrc/gguf/q8_prepare.cu
+    csrc/metrics/metrics_kernels.cu
+    csrc/pairs/pair_sort.cu
+    csrc/pairs/pair_sum.cu)
 set_source_files_properties(${EP_KERNELS} PROPERTIES LANGUAGE ${EP_LANGUAGE})
 pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/bindings.cpp ${EP_KERNELS})
 set_target_properties(
@@ -42,11 +56,11 @@ endif()
 # Code for sm_90a runs on no other GPU. Graphs can capture its early launches from CUDA 12.3.
 if(EP_BACKEND STREQUAL "cuda" AND CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90(-real)?(;|$)"
    AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.3)
-  add_library(hopper OBJECT csrc/hopper/convert.cu csrc/hopper/matmul.cu)
+  add_library(hopper OBJECT csrc/hopper/wgmma_convert_inputs.cu csrc/hopper/wgmma_matmul.cu)
   set_target_properties(
     hopper PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
                       POSITION_INDEPENDENT_CODE ON)
-  target_sources(_C PRIVATE csrc/hopper/bindings.cpp $<TARGET_OBJECTS:hopper>)
+  target_sources(_C PRIVATE csrc/hopper/hopper_bindings.cpp $<TARGET_OBJECTS:hopper>)
   target_compile_definitions(_C PRIVATE EP_WITH_HOPPER)
 elseif(EP_BACKEND STREQUAL "cuda")
   message(STATUS "ep-plugin: leaving out the Hopper kernels, which need 9.0 and CUDA 12.3")

@@ -26,7 +26,7 @@ else()
   find_program(EP_hip_COMPILER clang++ PATHS "${EP_ROCM_ROOT}" PATH_SUFFIXES llvm/bin lib/llvm/bin
                NO_DEFAULT_PATH NO_CACHE)
 endif()
-set(EP_hip_MEND "Install ROCm's HIP compiler, or set ROCM_PATH or HIPCXX to it")
+set(EP_hip_FIX "Install ROCm's HIP compiler, or set ROCM_PATH or HIPCXX to it")
 
 if(NOT "$ENV{CUDACXX}" STREQUAL "")
   set(EP_cuda_PLACE "at CUDACXX=$ENV{CUDACXX}")
@@ -36,14 +36,14 @@ else()
   find_program(EP_cuda_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin
                NO_CACHE)
 endif()
-set(EP_cuda_MEND "Install the CUDA toolkit, or set CUDA_HOME or CUDACXX to its nvcc")
+set(EP_cuda_FIX "Install the CUDA toolkit, or set CUDA_HOME or CUDACXX to its nvcc")
 
 if(EP_REQUESTED)
   set(EP_BACKEND ${EP_REQUESTED})
   set(EP_BACKEND_REASON "set by EP_PLUGIN_BACKEND")
   if(NOT EP_BACKEND STREQUAL "none" AND NOT EP_${EP_BACKEND}_COMPILER)
     message(FATAL_ERROR "ep-plugin: EP_PLUGIN_BACKEND=${EP_BACKEND}, but there is no such compiler "
-                        "${EP_${EP_BACKEND}_PLACE}. ${EP_${EP_BACKEND}_MEND}.")
+                        "${EP_${EP_BACKEND}_PLACE}. ${EP_${EP_BACKEND}_FIX}.")
   endif()
 elseif(EP_hip_COMPILER)
   set(EP_BACKEND hip)

@@ -1,4 +1,7 @@
-// Python's view of api.h.
+// Python's view of each folder's *_api.h. Those are plain C++: pointers and a stream, no GPU or
+// torch headers. Shapes, types and strides are checked in ep_plugin/ops.
+//
+// The folders share this file, because pybind11 takes seconds to compile for each one that has it.
 #include "bindings.h"
 
 #include <pybind11/stl.h>
@@ -6,7 +9,11 @@
 #include <stdexcept>
 #include <vector>
 
-#include "api.h"
+#include "comm/comm_api.h"
+#include "common/device_runtime.h"
+#include "gguf/gguf_api.h"
+#include "metrics/metrics_api.h"
+#include "pairs/pairs_api.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -38,7 +45,7 @@ void bind_runtime(py::module_& m) {
       "host"_a, "device"_a, "bytes"_a, "stream"_a, WithoutGil());
 }
 
-void bind_timers(py::module_& m) {
+void bind_metrics(py::module_& m) {
   m.attr("COUNTER_BYTES") = sizeof(Counters);
   py::class_<Span>(m, "Span", py::module_local())
       .def(py::init([](Address start, Address end, Address counters, Address per_expert,
@@ -64,13 +71,13 @@ void bind_timers(py::module_& m) {
            "num_local"_a = 0);
   py::class_<Traffic>(m, "Traffic", py::module_local())
       .def(py::init<uint64_t, uint64_t, uint64_t, uint64_t, int, int>());
-  m.def("preload_tally_kernels", &preload_tally_kernels);
+  m.def("preload_metrics_kernels", &preload_metrics_kernels);
   m.def(
-      "tally",
+      "count_layer",
       [](Span span, Routing routing, Traffic traffic, Address out, int64_t num_values,
          bool counts_load, bool ends_layer, int dtype, Address stream) {
-        tally({span, routing, traffic, at(out), num_values, counts_load, ends_layer, 0},
-              static_cast<DType>(dtype), stream);
+        count_layer({span, routing, traffic, at(out), num_values, counts_load, ends_layer, 0},
+                    static_cast<DType>(dtype), stream);
       },
       "span"_a, "routing"_a, "traffic"_a, "out"_a, "num_values"_a, "counts_load"_a, "ends_layer"_a,
       "dtype"_a, "stream"_a, WithoutGil());
@@ -118,10 +125,10 @@ void bind_pairs(py::module_& m) {
       "span"_a, "routing"_a, "route"_a, "pair_weights"_a = 0, "stream"_a, WithoutGil());
 }
 
-void bind_q8(py::module_& m) {
+void bind_gguf(py::module_& m) {
   py::class_<PackedMatrix>(m, "PackedMatrix", py::module_local())
       .def(py::init([](Address data, int format) {
-        return PackedMatrix{at<uint8_t>(data), static_cast<Format>(format)};
+        return PackedMatrix{at<uint8_t>(data), static_cast<GgufFormat>(format)};
       }));
   py::class_<Q8Work>(m, "Q8Work", py::module_local())
       .def(py::init([](Address inputs, Address pair_expert, Address grouped_pairs, Address tiles,
@@ -208,7 +215,6 @@ Round make_round(const std::vector<Address>& arenas, Address state, Address mail
 }
 
 void bind_peer(py::module_& m) {
-  m.attr("FLAG_BYTES") = kFlagBytes;
   m.def("preload_peer_kernels", &preload_peer_kernels);
   py::class_<Round>(m, "Round", py::module_local())
       .def(py::init(&make_round), "arenas"_a, "state"_a, "mailbox"_a, "routes"_a, "tag"_a, "rank"_a,
@@ -219,7 +225,7 @@ void bind_peer(py::module_& m) {
         return Geometry{static_cast<Family>(family), blocks, warps};
       }));
   m.def("resident_peer_blocks", [](int phase, int family, int dtype, bool quantized, int warps) {
-    return resident_peer_blocks(static_cast<Phase>(phase), static_cast<Family>(family),
+    return resident_peer_blocks(static_cast<Exchange>(phase), static_cast<Family>(family),
                                 static_cast<DType>(dtype), quantized, warps);
   });
   m.def(
@@ -251,9 +257,9 @@ void bind_peer(py::module_& m) {
 
 void bind(py::module_& module) {
   bind_runtime(module);
-  bind_timers(module);
+  bind_metrics(module);
   bind_pairs(module);
-  bind_q8(module);
+  bind_gguf(module);
   bind_fp8(module);
   bind_peer(module);
 }

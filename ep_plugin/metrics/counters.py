@@ -1,4 +1,4 @@
-"""The layout of one rank's counters, as ep::Counters in csrc/api.h has it, and their buckets.
+"""One rank's counters, whose layout is abi.COUNTER_SHAPES, and their buckets.
 
 The device keeps 16 buckets for each doubling. Quantiles come from those, and the exported
 histograms add them up to one for each doubling.
@@ -6,52 +6,30 @@ histograms add them up to one for each doubling.
 
 from bisect import bisect_left
 from math import prod
-from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ep_plugin import abi
+from ep_plugin.abi import COUNTER_SHAPES, MAX_LAYERS, WHOLE_LAYER
 from ep_plugin.metrics.routes import ROUTES
 
 Words = NDArray[np.int64]
 
-Phase = Literal["dispatch", "experts", "combine"]
-PHASES: tuple[Phase, ...] = get_args(Phase)
-WHOLE_LAYER = len(PHASES)  # ep::Timed has it after the phases
+BATCHES = ("1-8", "9-64", "65-512", "513+")  # a label for each of abi.BATCH_CLASSES
 
-_BATCH_LIMITS = (8, 64, 512)
-BATCHES = ("1-8", "9-64", "65-512", "513+")
+_INDEX = np.arange(abi.BUCKETS, dtype=np.int64)
+_SHIFT = np.maximum((_INDEX >> abi.OCTAVE_BITS) - 1, 0)
+# The upper ones, as bucket_of() in csrc/metrics/layer_timing.h has them. The last has no end.
+EDGES_NS: Words = ((_INDEX + 1 - (_SHIFT << abi.OCTAVE_BITS)) << _SHIFT) * abi.BUCKET_UNIT_NS
 
-MAX_PEERS = 16  # ep::kMaxRanks
-MAX_LAYERS = 128  # ep::kMaxLayers; the last stands for all later ones too
-
-_UNIT_NS, _PER_DOUBLING = 125, 16
-_EDGES = [
-    *range(1, _PER_DOUBLING + 1),
-    *(step << shift for shift in range(28) for step in range(_PER_DOUBLING + 1, 33)),
-]
-EDGES_NS: Words = np.array(_EDGES, dtype=np.int64) * _UNIT_NS  # upper; the last has no end
-
-_SHAPES: dict[str, tuple[int, ...]] = {
-    "moments": (len(PHASES),),
-    "ns_per_tick_q16": (),
-    "ended": (),
-    "tokens": (),
-    "invalid_ids": (),
-    "nonfinite": (),
-    "sent_bytes": (2,),
-    "wait_ticks": (MAX_PEERS,),
-    "routes": (len(ROUTES),),
-    "layers": (MAX_LAYERS, WHOLE_LAYER + 2),
-    "series": (WHOLE_LAYER + 1, len(BATCHES), len(EDGES_NS) + 1),
-}
-_SIZES = [prod(shape) for shape in _SHAPES.values()]
-OFFSETS = {name: sum(_SIZES[:place]) for place, name in enumerate(_SHAPES)}
+_SIZES = [prod(shape) for shape in COUNTER_SHAPES.values()]
+OFFSETS = {name: sum(_SIZES[:place]) for place, name in enumerate(COUNTER_SHAPES)}
 WORDS = sum(_SIZES)  # then, for `per_expert`, a row of local experts for each layer
 
 
 def batch_class(bound: int) -> int:
-    return bisect_left(_BATCH_LIMITS, bound)
+    return bisect_left(abi.BATCH_LIMITS, bound)
 
 
 def layer_row(layer: int) -> int:
@@ -63,10 +41,12 @@ class Counters:
 
     def __init__(self, words: Words) -> None:
         def part(name: str) -> Words:
-            return words[OFFSETS[name] :][: prod(_SHAPES[name])].reshape(_SHAPES[name])
+            return words[OFFSETS[name] :][: prod(COUNTER_SHAPES[name])].reshape(
+                COUNTER_SHAPES[name]
+            )
 
         self.words = words
-        self.moments = part("moments")  # the clock at the start of each phase of the latest layer
+        self.phase_starts = part("phase_starts")
         self.ended = part("ended")
         self.ns_per_tick_q16 = part("ns_per_tick_q16")
         self.tokens = part("tokens")
@@ -74,17 +54,20 @@ class Counters:
         self.nonfinite = part("nonfinite")
         self.sent_bytes = part("sent_bytes")
         self.wait_ticks = part("wait_ticks")
-        self.routes = part("routes")
-        self.layer_ns = part("layers")[:, :WHOLE_LAYER]
-        self.layer_calls = part("layers")[:, WHOLE_LAYER]
-        self.expert_tokens = part("layers")[:, WHOLE_LAYER + 1]
-        self.buckets = part("series")[..., :-1]  # [phase or whole layer, batch, bucket]
-        self.total_ns = part("series")[..., -1]
+        self.layer_ns = part("layer_totals")[:, :WHOLE_LAYER]
+        self.layer_calls = part("layer_totals")[:, WHOLE_LAYER]
+        self.expert_tokens = part("expert_tokens")
+        self.buckets = part("buckets")  # [phase or whole layer, batch, bucket]
+        self.total_ns = part("total_ns")
         self.per_expert = words[WORDS:].reshape(MAX_LAYERS, -1)
 
     @property
+    def routes(self) -> Words:
+        return self.words[OFFSETS["routes"] :][: len(ROUTES)]
+
+    @property
     def is_inside_a_layer(self) -> bool:
-        return bool(self.moments[0] > self.ended)
+        return bool(self.phase_starts[0] > self.ended)
 
     @property
     def wait_s(self) -> NDArray[np.float64]:

@@ -1,11 +1,12 @@
-"""What csrc/timer.h and csrc/census.h do, for layers that run on the CPU."""
+"""What csrc/metrics/layer_timing.h and token_counts.h do, for layers that run on the CPU."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ep_plugin.metrics.counters import EDGES_NS, PHASES, WHOLE_LAYER, Counters
+from ep_plugin.abi import PHASES, WHOLE_LAYER
+from ep_plugin.metrics.counters import EDGES_NS, Counters
 
 
 class Traffic(NamedTuple):
@@ -25,14 +26,14 @@ def observe(counters: Counters, timed: int, batch: int, ns: int) -> None:
 
 
 def finish_layer(counters: Counters, batch: int, layer: int, alone: bool, now: int) -> None:
-    began, delivered, computed = counters.moments.tolist()
-    times = {PHASES.index("experts"): now - began}
+    dispatch, experts, combine = counters.phase_starts.tolist()
+    times = {PHASES.index("experts"): now - dispatch}
     if not alone:
-        times = dict(enumerate((delivered - began, computed - delivered, now - computed)))
+        times = dict(enumerate((experts - dispatch, combine - experts, now - combine)))
     for phase, ns in times.items():
         observe(counters, phase, batch, ns)
         counters.layer_ns[layer, phase] += ns
-    observe(counters, WHOLE_LAYER, batch, now - began)
+    observe(counters, WHOLE_LAYER, batch, now - dispatch)
     counters.layer_calls[layer] += 1
     counters.ended[...] = now
 

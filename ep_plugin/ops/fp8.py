@@ -1,18 +1,18 @@
-"""Ops over csrc/fp8.cu: tokens to and from the FP8 wire."""
+"""Ops over csrc/comm/fp8_wire.cu: tokens to and from the FP8 wire."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ep_plugin import reference
+from ep_plugin import abi, reference
+from ep_plugin.abi import FP8_UNIT, PACK_BYTES
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, dtype_code, kernel_op, stream_of
 from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.stamps import native_span
 
-ENCODINGS = (None, torch.float8_e4m3fn, torch.float8_e4m3fnuz)  # in the order of ep::Encoding
-UNIT = 16  # a thread converts this many values, so rows are multiples of it
+ENCODINGS = (None, *(getattr(torch, name) for name in abi.ENCODINGS[1:]))
 
 
 def quantize(x: Tensor, encoding: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -30,8 +30,10 @@ def _native_rows(values: Tensor, codes: Tensor, scales: Tensor) -> object:
     rows, cols = values.shape
     if codes.dtype not in ENCODINGS:
         raise ValueError(f"the codes must be float8_e4m3fn or float8_e4m3fnuz, not {codes.dtype}")
-    if cols % UNIT or values.data_ptr() % 16 or codes.data_ptr() % 16:
-        raise ValueError(f"rows must be multiples of {UNIT} values, starting on 16 bytes")
+    if cols % FP8_UNIT or values.data_ptr() % PACK_BYTES or codes.data_ptr() % PACK_BYTES:
+        raise ValueError(
+            f"rows must be multiples of {FP8_UNIT} values, starting on {PACK_BYTES} bytes"
+        )
     return extension.load().Fp8Rows(
         values=address("values", values, values.dtype, rows, cols),
         codes=address("codes", codes, codes.dtype, rows, cols),

@@ -8,11 +8,12 @@ from typing import Any, ParamSpec, cast
 import torch
 from torch import Tensor
 
+from ep_plugin.abi import DTYPES
 from ep_plugin.ops import extension
 
 P = ParamSpec("P")
 
-FLOAT_TYPES = (torch.bfloat16, torch.float16, torch.float32)  # in the order of ep::DType
+FLOAT_TYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in DTYPES)
 
 _library = torch.library.Library("ep_plugin", "FRAGMENT")
 

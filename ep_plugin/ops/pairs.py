@@ -1,4 +1,4 @@
-"""Ops over csrc/pairs.cu. A pair is one (token, slot), numbered token * topk + slot."""
+"""Ops over csrc/pairs. A pair is one (token, slot), numbered token * topk + slot."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,13 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ep_plugin.abi import TILE_WORDS
 from ep_plugin.metrics.routes import ROUTES
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, dtype_code, kernel_op, optional_address, stream_of
 from ep_plugin.ops.stamps import native_routing, native_span
-
-MAX_LOCAL_EXPERTS = 1024  # ep::kMaxLocalExperts
-TILE_WORDS = 4  # ep::Tile
 
 
 def max_tiles(num_pairs: int, num_local: int, tile_rows: int) -> int:

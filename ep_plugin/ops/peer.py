@@ -1,4 +1,4 @@
-"""Ops over csrc/peer.cu, and the layout of the memory that they share between ranks."""
+"""Ops over csrc/comm/peer_dispatch_combine.cu, and the layout of the memory that ranks share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,19 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep_plugin import abi
+from ep_plugin.abi import PACK_BYTES, RECEIVE, SEND
 from ep_plugin.metrics.on_host import Traffic
-from ep_plugin.ops import extension, fp8
+from ep_plugin.ops import extension
 from ep_plugin.ops.library import FLOAT_TYPES, address, dtype_code, kernel_op, stream_of
 from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.stamps import native_span
-
-SEND, RECEIVE = 1, 2  # ep::Stage. A phase runs as both at once, or as SEND and then RECEIVE.
-PHASES = ("dispatch", "combine")  # ep::Phase
-MAX_RANKS = 16  # ep::kMaxRanks
-FLAG_BYTES = 4096  # ep::kFlagBytes
-MAX_TOPK = 32  # a lane for each slot, in the narrowest wave
-ROW_ALIGNMENT = 16  # bytes
-STATE_WORDS = 3  # ep::PeerState; the first is the round number
 
 
 @dataclass(frozen=True)
@@ -39,7 +33,7 @@ class ArenaLayout:
 @cache
 def arena_layout(rows: int, hidden: int, itemsize: int, topk: int, quantized: bool) -> ArenaLayout:
     scales, x = (4 * num_blocks(hidden), hidden) if quantized else (0, hidden * itemsize)
-    offsets = [FLAG_BYTES]
+    offsets = [abi.FLAG_BYTES]
     for width in (topk * 4, topk * 4, scales, x, hidden * itemsize):
         offsets.append(offsets[-1] + -(-rows * width // 256) * 256)
     return ArenaLayout(*offsets)
@@ -49,7 +43,7 @@ def resident_blocks(
     phase: str, family: int, dtype: torch.dtype, quantized: bool, warps: int
 ) -> int:
     """How many blocks of that kernel the current GPU can hold at once."""
-    codes = (PHASES.index(phase), family, FLOAT_TYPES.index(dtype))
+    codes = (abi.EXCHANGES.index(phase), family, FLOAT_TYPES.index(dtype))
     return int(extension.load().resident_peer_blocks(*codes, quantized, warps))
 
 
@@ -72,16 +66,16 @@ def _start_round(
     row_bytes = hidden * tokens.itemsize
     if not num_tokens <= bound <= capacity:
         raise ValueError(f"need tokens <= bound <= capacity, not {num_tokens}, {bound}, {capacity}")
-    if row_bytes % ROW_ALIGNMENT or tokens.data_ptr() % ROW_ALIGNMENT:
-        raise ValueError(f"token rows must start on multiples of {ROW_ALIGNMENT} bytes")
-    if not 1 <= topk <= MAX_TOPK or stages not in (SEND, RECEIVE, SEND | RECEIVE):
+    if row_bytes % PACK_BYTES or tokens.data_ptr() % PACK_BYTES:
+        raise ValueError(f"token rows must start on multiples of {PACK_BYTES} bytes")
+    if not 1 <= topk <= abi.MAX_TOPK or stages not in (SEND, RECEIVE, SEND | RECEIVE):
         raise ValueError(f"top-k {topk} or stages {stages} is out of range")
-    if not 0 <= encoding < len(fp8.ENCODINGS) or (encoding and hidden % fp8.UNIT):
+    if not 0 <= encoding < len(abi.ENCODINGS) or (encoding and hidden % abi.FP8_UNIT):
         raise ValueError(f"rows of {hidden} values cannot have encoding {encoding}")
     layout = arena_layout(len(arenas) * capacity, hidden, tokens.itemsize, topk, encoding > 0)
     native = extension.load().Round(
         arenas=arenas,
-        state=address("state", state, torch.int32, STATE_WORDS),
+        state=address("state", state, torch.int32, abi.STATE_WORDS),
         mailbox=mailbox,
         routes=address("routes", routes, torch.int32, capacity),
         tag=tag,
@@ -118,7 +112,7 @@ def peer_dispatch(
 
     `arenas` has the address of every rank's arena in this process, and `mailbox` that of an
     ep::Mailbox. `routes` [capacity] records for the combine where each token went. `encoding` is a
-    place in fp8.ENCODINGS, and `geometry` has the family, the blocks and the warps.
+    place in abi.ENCODINGS, and `geometry` has the family, the blocks and the warps.
     """
     topk, span = topk_ids.shape[-1], native_span(counters, place)
     native, layout = _start_round(

@@ -1,4 +1,4 @@
-"""Ops over csrc/timer.cu, and the arguments by which other kernels take part in the metrics."""
+"""Ops over csrc/metrics, and the arguments by which other kernels take part in the metrics."""
 
 import time
 from collections.abc import Sequence
@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ep_plugin.metrics.counters import BATCHES, MAX_LAYERS, OFFSETS, PHASES, WORDS
+from ep_plugin.abi import BATCH_CLASSES, MAX_LAYERS, PHASES
+from ep_plugin.metrics.counters import OFFSETS, WORDS
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import (
     address,
@@ -29,13 +30,13 @@ def native_span(counters: Tensor | None, place: Sequence[int]) -> Any:
     if not place:
         return span(start=address("counters", counters, torch.int64, 1))
     phase, batch, layer, alone = place
-    if not (0 <= phase < len(PHASES) and 0 <= batch < len(BATCHES) and 0 <= layer < MAX_LAYERS):
+    if not (0 <= phase < len(PHASES) and 0 <= batch < BATCH_CLASSES and 0 <= layer < MAX_LAYERS):
         raise ValueError(f"there are no counters at {list(place)}")
     width = max(len(counters) - WORDS, 0) // MAX_LAYERS
     first = address("counters", counters, torch.int64, WORDS + MAX_LAYERS * width)
-    began, delivered, computed = (first + 8 * (OFFSETS["moments"] + i) for i in range(len(PHASES)))
+    dispatch, experts, combine = (first + 8 * (OFFSETS["phase_starts"] + i) for i in range(3))
     # Between two exchanges the experts need no stamps: they have the time that is left.
-    start, end = (began, 0) if alone else ((began, delivered), (0, 0), (computed, 0))[phase]
+    start, end = (dispatch, 0) if alone else ((dispatch, experts), (0, 0), (combine, 0))[phase]
     return span(start, end, first, first + 8 * (WORDS + layer * width), width, batch, layer, alone)
 
 
@@ -76,7 +77,7 @@ def mark(
 
 
 @kernel_op("counters")
-def tally(
+def count_layer(
     counters: Tensor,
     place: Sequence[int],
     ids: Tensor,
@@ -89,8 +90,8 @@ def tally(
     """With `counts_load`, counts ids [T, k] as given to this rank's experts. With the layer's
     output, counts them as this rank's own, and ends the layer."""
     if not place:
-        raise ValueError("a tally needs a place in the counters")
-    extension.load().tally(
+        raise ValueError("counting a layer needs a place in the counters")
+    extension.load().count_layer(
         span=native_span(counters, place),
         routing=native_routing(ids, expert_map, num_local),
         traffic=extension.load().Traffic(*traffic),

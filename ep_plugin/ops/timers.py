@@ -10,22 +10,14 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from ep_plugin.abi import MAX_LAYERS, PHASES, Phase
 from ep_plugin.metrics import on_host
-from ep_plugin.metrics.counters import (
-    MAX_LAYERS,
-    OFFSETS,
-    PHASES,
-    WORDS,
-    Counters,
-    Phase,
-    batch_class,
-    layer_row,
-)
+from ep_plugin.metrics.counters import OFFSETS, WORDS, Counters, batch_class, layer_row
 from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.metrics.routes import ROUTES, Route
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import on_device
-from ep_plugin.ops.stamps import clock_hz, stamp, tally
+from ep_plugin.ops.stamps import clock_hz, count_layer, stamp
 
 
 @dataclass(frozen=True)
@@ -44,33 +36,33 @@ class Span:
         """For experts that are not our kernels, and that write `out`."""
         alone = bool(self.place and self.place[-1])
         if alone and self.host is not None:
-            self.host.moments[0] = time.perf_counter_ns()
+            self.host.phase_starts[0] = time.perf_counter_ns()
         elif alone and self.counters is not None:
             stamp(self.counters, self.place)
         yield
-        self._tally(ids, expert_map, num_local, True, out if alone else None, Traffic())
+        self._count(ids, expert_map, num_local, True, out if alone else None, Traffic())
 
     @contextmanager
     def around_exchange_on_host(self) -> Iterator[None]:
         if self.host is not None:
-            self.host.moments[self.place[0]] = time.perf_counter_ns()
+            self.host.phase_starts[self.place[0]] = time.perf_counter_ns()
         yield
         if self.host is not None and PHASES[self.place[0]] == "dispatch":
-            self.host.moments[PHASES.index("experts")] = time.perf_counter_ns()
+            self.host.phase_starts[PHASES.index("experts")] = time.perf_counter_ns()
 
     def end_layer(self, ids: Tensor, num_experts: int, out: Tensor, traffic: Traffic) -> None:
         """After a combine that is not our kernel, with the ids that this rank dispatched."""
-        self._tally(ids, None, num_experts, False, out, traffic)
+        self._count(ids, None, num_experts, False, out, traffic)
 
     def count_on_host(self, route: Route) -> None:
         if self.host is not None:
             self.host.routes[ROUTES.index(route)] += 1
 
-    def blame_on_host(self, peer: int, ns: int) -> None:
+    def count_wait_on_host(self, last_rank: int, ns: int) -> None:
         if self.host is not None:
-            self.host.wait_ticks[peer] += ns
+            self.host.wait_ticks[last_rank] += ns
 
-    def _tally(
+    def _count(
         self,
         ids: Tensor,
         expert_map: Tensor | None,
@@ -82,7 +74,8 @@ class Span:
         if self.counters is None or not self.place:
             return
         if self.host is None:
-            tally(self.counters, self.place, ids, expert_map, num_local, counts_load, out, traffic)
+            routing = (ids, expert_map, num_local)
+            count_layer(self.counters, self.place, *routing, counts_load, out, traffic)
             return
         now, (_, batch, layer, alone) = time.perf_counter_ns(), self.place
         places = None if expert_map is None else expert_map.numpy()
@@ -110,7 +103,7 @@ class Timers:
         if device.type == "cuda":
             self.set_clock(clock_hz(device))
             with on_device(device):
-                extension.load().preload_tally_kernels()
+                extension.load().preload_metrics_kernels()
             self._copy = torch.zeros(words, dtype=torch.int64, device="cpu", pin_memory=True)
             # torch hands out streams from a pool for each priority, and serving uses the default.
             self._stream = torch.cuda.Stream(device, priority=-1)
@@ -143,8 +136,8 @@ class Timers:
 
 
 class Marks:
-    """Moments of one stream, each read by the kernel that opens its span. That adds no launch, and
-    works in a HIP graph. On the CPU they are the host's."""
+    """Timestamps of one stream, each read by the kernel that opens its span. That adds no launch,
+    and works in a HIP graph. On the CPU they are the host's."""
 
     def __init__(self, device: torch.device, count: int) -> None:
         self._host_ns = [0] * count

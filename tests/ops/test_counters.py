@@ -9,15 +9,17 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import harness, kernels, oracle
 
+from ep_plugin import abi
+from ep_plugin.abi import WHOLE_LAYER
 from ep_plugin.experts import Experts, swiglu
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.metrics import on_host
-from ep_plugin.metrics.counters import BATCHES, EDGES_NS, WHOLE_LAYER, WORDS, batch_class
+from ep_plugin.metrics.counters import BATCHES, EDGES_NS, WORDS, batch_class
 from ep_plugin.metrics.on_host import Traffic
+from ep_plugin.metrics.routes import ROUTES
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import FLOAT_TYPES, synchronize
-from ep_plugin.ops.peer import FLAG_BYTES
-from ep_plugin.ops.stamps import clock_hz, stamp, tally
+from ep_plugin.ops.stamps import clock_hz, count_layer, stamp
 from ep_plugin.ops.timers import Timers
 from ep_plugin.transports import Shape
 from ep_plugin.transports.local import LocalTransport
@@ -34,8 +36,17 @@ def simulated(simt, monkeypatch):
     module.freeze_clock(0)
 
 
-def test_python_and_the_kernels_agree_on_the_layouts(simulated):
-    assert (simulated.COUNTER_BYTES, simulated.FLAG_BYTES) == (8 * WORDS, FLAG_BYTES)
+def test_python_and_the_kernels_agree_on_the_layout(simulated):
+    assert simulated.COUNTER_BYTES == 8 * WORDS
+
+
+def test_every_route_and_batch_class_has_a_counter():
+    assert len(ROUTES) <= abi.MAX_ROUTES and len(BATCHES) == abi.BATCH_CLASSES
+
+
+def test_the_buckets_are_one_unit_wide_and_then_16_to_a_doubling():
+    doublings = [step << shift for shift in range(28) for step in range(17, 33)]
+    assert EDGES_NS.tolist() == [125 * units for units in [*range(1, 17), *doublings]]
 
 
 def test_kernels_and_the_host_put_a_time_in_the_bucket_that_holds_it(simulated):
@@ -46,8 +57,8 @@ def test_kernels_and_the_host_put_a_time_in_the_bucket_that_holds_it(simulated):
         simulated.freeze_clock(2**60)
         stamp(span.counters, span.place)
         simulated.freeze_clock(2**60 + ns)
-        tally(span.counters, span.place, NO_IDS, None, 1, True, torch.zeros(0), Traffic())
-        by_host.moments[0] = 2**60
+        count_layer(span.counters, span.place, NO_IDS, None, 1, True, torch.zeros(0), Traffic())
+        by_host.phase_starts[0] = 2**60
         on_host.finish_layer(by_host, 3, 5, True, 2**60 + ns)
         assert np.array_equal(timers.read().words, by_host.words), ns
 
@@ -69,7 +80,7 @@ def test_batch_classes():
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.data())
-def test_the_tally_kernel_and_the_host_count_as_python_does(kernel_device, data):
+def test_the_count_layer_kernel_and_the_host_count_as_python_does(kernel_device, data):
     draw = data.draw
     size, each, topk = draw(st.integers(1, 70)), draw(st.integers(1, 4)), draw(st.integers(1, 9))
     rank, tokens = draw(st.integers(0, size - 1)), draw(st.integers(0, 90))
@@ -92,10 +103,10 @@ def test_the_tally_kernel_and_the_host_count_as_python_does(kernel_device, data)
         timers = Timers(device or CPU, per_expert=each)
         span = timers.span("experts", 1, layer=200, alone=True)
         if device is None:
-            span._tally(ids, places, each, True, out, traffic)
+            span._count(ids, places, each, True, out, traffic)
         else:
             ours = [tensor.to(device) for tensor in (ids, places, out)]
-            tally(span.counters, span.place, *ours[:2], each, True, ours[2], traffic)
+            count_layer(span.counters, span.place, *ours[:2], each, True, ours[2], traffic)
             synchronize(device)
         counted = timers.read()
         assert counted.tokens == sum(map(bool, valid))

@@ -1,4 +1,4 @@
-"""csrc/fp8.cu against torch's own FP8 types, and the experts behind an FP8 wire."""
+"""csrc/comm/fp8_wire.cu against torch's own FP8 types, and the experts behind an FP8 wire."""
 
 import pytest
 import torch

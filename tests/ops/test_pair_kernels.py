@@ -1,10 +1,11 @@
-"""csrc/pairs.cu, at both wave sizes and on the GPU."""
+"""csrc/pairs, at both wave sizes and on the GPU."""
 
 import pytest
 import torch
 from support.oracle import generator
 
-from ep_plugin.ops.pairs import TILE_WORDS, group_pairs, max_tiles, sum_pairs
+from ep_plugin.abi import TILE_WORDS
+from ep_plugin.ops.pairs import group_pairs, max_tiles, sum_pairs
 from ep_plugin.ops.stamps import stamp
 from ep_plugin.ops.timers import Timers
 

@@ -1,4 +1,4 @@
-"""csrc/peer.cu with many ranks in one process: all sends, and then all receives."""
+"""The peer kernels with many ranks in one process: all sends, and then all receives."""
 
 from contextlib import contextmanager
 
@@ -9,10 +9,11 @@ from hypothesis import strategies as st
 from support import oracle
 from support.cluster import deadline
 
+from ep_plugin import abi
+from ep_plugin.abi import RECEIVE, SEND
 from ep_plugin.errors import LoadError
 from ep_plugin.ops import peer
 from ep_plugin.ops.library import FLOAT_TYPES
-from ep_plugin.ops.peer import RECEIVE, SEND
 from ep_plugin.transports import Shape, Step
 from ep_plugin.transports.peer.transport import PeerTransport
 from ep_plugin.tuning import FAMILIES, Bucket, Launch, Plan, Resolved, Settings
@@ -193,7 +194,7 @@ def test_geometry_that_cannot_be_resident_is_refused(kernel_device):
 
     with pytest.raises(LoadError, match=r"geometry.dispatch .* family ht .* 1 to (16|32) warps"):
         load((4, 33))
-    most = min(peer.resident_blocks(phase, 1, BF16, False, 8) for phase in peer.PHASES)
+    most = min(peer.resident_blocks(phase, 1, BF16, False, 8) for phase in abi.EXCHANGES)
     load((most, 8))
     with pytest.raises(LoadError, match=f"holds {most} of those at once: use 1 to {most}"):
         load((most + 1, 8))

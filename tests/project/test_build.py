@@ -18,8 +18,8 @@ from support.toolchains import (
 
 pytestmark = pytest.mark.build
 AMD = ["gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"]
-KERNELS = {"dispatch", "combine", "group", "sum", "sum_few", "open", "tally", "prepare"}
-KERNELS |= {"meet", "mark", "quantize", "dequantize"}
+KERNELS = {"dispatch", "combine", "group", "sum", "stamp", "count_layer", "prepare"}
+KERNELS |= {"rendezvous", "mark", "quantize", "dequantize"}
 KERNELS |= {f"{unit}_{job}" for unit in ("matvec", "mma") for job in ("swiglu", "product")}
 
 

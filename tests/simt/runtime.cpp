@@ -1,5 +1,5 @@
-// csrc/runtime.cu for a CPU, and the Python module. Memory for peers is a memfd, which another
-// process of the same user opens through /proc.
+// csrc/common/device_runtime.cu for a CPU, and the Python module. Memory for other ranks is a
+// memfd, which another process of the same user opens through /proc.
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -10,8 +10,8 @@
 #include <mutex>
 #include <stdexcept>
 
-#include "api.h"
 #include "bindings.h"
+#include "common/device_runtime.h"
 #include "simt.h"
 
 namespace ep {
@@ -27,9 +27,10 @@ std::map<void*, Mapping> mappings;
 
 void* map_file(int file) {
   struct stat status;
-  if (fstat(file, &status) != 0) throw std::runtime_error("mapping a peer's buffers: no such file");
+  if (fstat(file, &status) != 0)
+    throw std::runtime_error("mapping another rank's buffers: no such file");
   void* memory = mmap(nullptr, status.st_size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
-  if (memory == MAP_FAILED) throw std::runtime_error("mapping a peer's buffers: mmap failed");
+  if (memory == MAP_FAILED) throw std::runtime_error("mapping another rank's buffers: mmap failed");
   std::lock_guard lock(mutex);
   mappings[memory] = {file, static_cast<size_t>(status.st_size)};
   return memory;

@@ -212,7 +212,8 @@ uint64_t clock_ticks() {
 }
 
 void launch(int blocks, int threads, std::function<void()> kernel) {
-  if (blocks < 1 || threads < 1 || threads > 1024) throw std::runtime_error("invalid launch");
+  if (blocks < 1 || threads < 1 || threads > ep::kMaxBlockThreads)
+    throw std::runtime_error("invalid launch");
   if (!device.capture) return run(blocks, threads, kernel);
   device.capture->push_back([=] { run(blocks, threads, kernel); });
 }

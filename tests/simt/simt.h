@@ -1,4 +1,4 @@
-// csrc/platform.h for a CPU: one fiber for each GPU thread, at wave size SIMT_WAVE.
+// csrc/common/platform.h for a CPU: one fiber for each GPU thread, at wave size SIMT_WAVE.
 //
 // A launch runs to its end on the calling thread, so ranks are host threads or processes. Blocks
 // start in random order, only a few are resident at a time, and waves advance at different speeds.
@@ -11,7 +11,7 @@
 #include <functional>
 #include <numeric>
 
-#include "api.h"
+#include "abi.h"
 
 #define EP_KERNEL
 #define EP_BOUNDED_KERNEL(threads, resident_blocks)
@@ -142,7 +142,7 @@ T atomic_add(T* word, T value) {
   return __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
 }
 
-constexpr Encoding kNativeFp8 = Encoding::kPlain;
+constexpr Encoding kNativeFp8 = Encoding::plain;
 inline uint32_t native_fp8x4(float, float, float, float) { __builtin_unreachable(); }
 
 inline float half_to_float(uint16_t bits) { return simt::bit_cast<_Float16>(bits); }
@@ -175,4 +175,4 @@ int resident_blocks(void (*)(Args), int threads) {
 
 }  // namespace ep
 
-#include "matrix_cores_simt.h"
+#include "mma_instructions_simt.h"

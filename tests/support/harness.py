@@ -4,6 +4,7 @@ import importlib.util
 import platform
 import shutil
 import subprocess
+import sys
 import sysconfig
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
@@ -26,14 +27,21 @@ def describe(device):
     return Device("SIMT", "sm_90" if extension.load().wave_size() == 32 else "gfx942")
 
 
+def include_flags(folder):
+    """For compiling against csrc/. The header that the build generates goes into `folder`."""
+    subprocess.run([sys.executable, ROOT / "cmake/abi_header.py", folder / "abi.h"], check=True)
+    return [f"-I{ROOT / 'csrc'}", f"-I{folder}"]
+
+
 def build(folder):
     import pybind11
 
-    includes = [ROOT / "csrc", ROOT / "tests/simt", pybind11.get_include()]
+    includes = [ROOT / "tests/simt", pybind11.get_include(), sysconfig.get_path("include")]
     compiler = ["g++", "-std=c++17", "-O1", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
     compiler += ["-Wall", "-Wno-unknown-pragmas", "-Werror", '-DEP_PLATFORM_OVERRIDE="simt.h"']
-    compiler += [f"-I{path}" for path in [*includes, sysconfig.get_path("include")]]
-    kernels = [path for path in (ROOT / "csrc").glob("*.cu") if path.name != "runtime.cu"]
+    compiler += [*include_flags(folder), *(f"-I{path}" for path in includes)]
+    gpu_only = {ROOT / "csrc/common/device_runtime.cu", *ROOT.glob("csrc/hopper/*")}
+    kernels = sorted(set(ROOT.glob("csrc/*/*.cu")) - gpu_only)
     sources = [ROOT / "csrc/bindings.cpp", *kernels, *(ROOT / "tests/simt").glob("*.cpp")]
 
     def link(wave):

@@ -1,0 +1,81 @@
+// NVIDIA's matrix instructions, from sm_80 on: EP_HAS_MMA is defined where they exist. Like
+// platform.h, this has another implementation for the tests.
+//
+// A team multiplies a [16 rows, depth] by b [depth, 8 pairs] into c. With quad = lane / 4 and
+// place = lane % 4, a lane's words are
+//   a[i]  of row quad + 8 * (i % 2): the place-th word of the row's (i / 2)-th 16 bytes
+//   b[i]  of pair quad: the place-th word of its i-th 16 bytes
+//   c[i]  of row quad + 8 * (i / 2) and pair 2 * place + i % 2
+#pragma once
+
+#include "common/platform.h"
+
+#ifndef EP_PLATFORM_OVERRIDE
+
+namespace ep {
+
+template <class Args>
+bool was_compiled_with_mma(void (*kernel)(Args)) {
+  return ptx_version(kernel) >= 80;
+}
+
+#if !defined(__HIP__) && __CUDA_ARCH__ >= 800
+#define EP_HAS_MMA
+
+EP_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// Each lane points at 16 bytes of shared memory, and gets as words[i] the place-th word of those
+// of lane 8 * i + quad.
+EP_DEVICE void load_fragments(uint32_t (&words)[4], const void* piece) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared_address(piece))
+               : "memory");
+}
+
+// c = start + a b, of signed bytes.
+template <int Depth>
+EP_DEVICE void mma_int8(int (&c)[4], const uint32_t* a, const uint32_t* b, int start) {
+  if constexpr (Depth == 32) {
+    asm volatile(
+        "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%10, %10, %10, %10};"
+        : "=r"(c[0]), "=r"(c[1]), "=r"(c[2]), "=r"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]), "r"(start));
+  } else {
+    asm volatile(
+        "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 "
+        "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%7, %7, %7, %7};"
+        : "=r"(c[0]), "=r"(c[1]), "=r"(c[2]), "=r"(c[3])
+        : "r"(a[0]), "r"(a[1]), "r"(b[0]), "r"(start));
+  }
+}
+
+// c += a b at depth 4. The 13 lowest bits of a and b are ignored.
+EP_DEVICE void mma_tf32(float (&c)[4], const float* a, float b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k4.row.col.f32.tf32.tf32.f32 "
+      "{%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(float_to_bits(a[0])), "r"(float_to_bits(a[1])), "r"(float_to_bits(b)));
+}
+
+// From global to shared memory. A thread's copies are done when it has called finish_copies().
+EP_DEVICE void start_copy(Bytes16* target, const Bytes16* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+               :
+               : "r"(shared_address(target)), "l"(source)
+               : "memory");
+}
+EP_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// A block barrier that different teams may reach at different places in the code.
+EP_DEVICE void barrier_across_branches() { asm volatile("barrier.sync 1;" ::: "memory"); }
+
+#endif
+
+}  // namespace ep
+
+#endif  // EP_PLATFORM_OVERRIDE

@@ -1,0 +1,52 @@
+// What the bindings call of the Hopper kernels. They are built only for sm_90a.
+// A WgmmaFormat is that of the weights. Activations are BF16 with each.
+#pragma once
+
+#include "abi.h"
+#include "pairs/pairs_api.h"
+
+namespace ep {
+
+struct ConvertArgs {
+  GroupArgs grouping;       // with ids, the rows are tokens; with tiles too, the pairs are sorted
+  const void* x;            // [rows, cols]
+  void* out;                // [rows, cols], as the format multiplies them
+  float* scales;            // [rows, cols / 128] in FP8
+  const int32_t* num_live;  // or null: only so many rows count
+  int32_t* draws;           // out [2] with tiles: zero, for each matmul
+  int rows, cols;
+  int segments, sort_blocks;  // set by convert_inputs()
+};
+
+// Strides are in bytes.
+struct WgmmaMatrix {
+  const char *data, *scales;
+  int64_t expert_stride, row_stride, scales_expert_stride, scales_row_stride;
+};
+
+struct WgmmaLaunch {
+  bool wide;  // a block takes 256 weight rows at a time, and not 128
+  int stages, blocks;
+  int burst;        // so many steps' weights are asked for at once, which suits DRAM's pages
+  bool reads_once;  // weights leave L2 first
+};
+
+struct WgmmaArgs {
+  GroupArgs grouping;       // without tiles, blocks sort for themselves
+  WgmmaMatrix matrices[2];  // gate and up, or down twice
+  const char* inputs;       // tokens for gate and up; for down, what those wrote
+  const float* input_scales;
+  bool gated;  // gate and up, and SwiGLU of the two
+  char* out;
+  float* out_scales;
+  int rows, cols, topk;
+  float limit;
+  int32_t* draws;        // counts the jobs that blocks have drawn; convert_inputs() zeroes it
+  bool follows_routing;  // the kernel just before this one may still be writing ids or tiles
+  WgmmaLaunch launch;
+};
+
+void convert_inputs(ConvertArgs args, WgmmaFormat format, uintptr_t stream);
+void wgmma_matmul(WgmmaArgs args, WgmmaFormat format, uintptr_t stream);
+
+}  // namespace ep

@@ -1,0 +1,56 @@
+// Python's view of hopper_api.h.
+#include "bindings.h"
+#include "hopper/hopper_api.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace ep {
+
+void bind_hopper(py::module_& m) {
+  py::class_<WgmmaMatrix>(m, "WgmmaMatrix", py::module_local())
+      .def(py::init([](Address data, int64_t expert_stride, int64_t row_stride, Address scales,
+                       int64_t scales_expert_stride, int64_t scales_row_stride) {
+        return WgmmaMatrix{at<char>(data), at<char>(scales),     expert_stride,
+                           row_stride,     scales_expert_stride, scales_row_stride};
+      }));
+  py::class_<WgmmaLaunch>(m, "WgmmaLaunch", py::module_local())
+      .def(py::init<bool, int, int, int, bool>());
+  m.def(
+      "convert_inputs",
+      [](const GroupArgs* grouping, Address x, Address out, Address scales, Address num_live,
+         Address draws, int rows, int cols, int format, Address stream) {
+        convert_inputs({grouping ? *grouping : GroupArgs{}, at(x), at(out), at<float>(scales),
+                        at<int32_t>(num_live), at<int32_t>(draws), rows, cols, 0, 0},
+                       static_cast<WgmmaFormat>(format), stream);
+      },
+      "grouping"_a, "x"_a, "out"_a, "scales"_a, "num_live"_a, "draws"_a, "rows"_a, "cols"_a,
+      "format"_a, "stream"_a, WithoutGil());
+  m.def(
+      "wgmma_matmul",
+      [](GroupArgs grouping, WgmmaMatrix first, WgmmaMatrix second, Address inputs,
+         Address input_scales, bool gated, Address out, Address out_scales, int rows, int cols,
+         int topk, float limit, Address draws, bool follows_routing, WgmmaLaunch launch, int format,
+         Address stream) {
+        wgmma_matmul({grouping,
+                      {first, second},
+                      at<char>(inputs),
+                      at<float>(input_scales),
+                      gated,
+                      at<char>(out),
+                      at<float>(out_scales),
+                      rows,
+                      cols,
+                      topk,
+                      limit,
+                      at<int32_t>(draws),
+                      follows_routing,
+                      launch},
+                     static_cast<WgmmaFormat>(format), stream);
+      },
+      "grouping"_a, "first"_a, "second"_a, "inputs"_a, "input_scales"_a, "gated"_a, "out"_a,
+      "out_scales"_a, "rows"_a, "cols"_a, "topk"_a, "limit"_a, "draws"_a, "follows_routing"_a,
+      "launch"_a, "format"_a, "stream"_a, WithoutGil());
+}
+
+}  // namespace ep

@@ -1,0 +1,186 @@
+// The group of a block that fills the ring. Two warps gather the inputs from wherever their tokens
+// lie, one copies the scales, and one thread of the last copies the weights, as boxes.
+#pragma once
+
+#include <type_traits>
+
+#include "hopper/wgmma_formats.h"
+#include "hopper/wgmma_tile_scheduler.h"
+
+namespace ep {
+
+template <class Format, class S>
+class Loader {
+ public:
+  static constexpr bool kHasScales = Format::kConverts;
+  static constexpr int kGatherers = 2 * kWave;
+  static constexpr int kArrivals = kGatherers + (kHasScales ? kWave : 0) + 1;
+
+  EP_DEVICE explicit Loader(const Matmul& matmul)
+      : matmul_(matmul),
+        args_(matmul.args),
+        jobs_(matmul),
+        ring_(matmul.layout),
+        queue_(matmul.layout) {}
+
+  // Weights do not depend on the last kernel, so the ring fills with them while that ends.
+  EP_DEVICE void run(int warp) {
+    if (warp == 3) {
+      if (is_elected()) copy_weights();
+      return;
+    }
+    wait_for_last_kernel();
+    if (warp == 2 && !kHasScales) return;
+    while (true) {
+      const Job job = queue_.next();
+      if (!job.tile.num_rows) return finish_copies();
+      if (warp < 2) {
+        gather(job.tile);
+      } else if constexpr (std::is_same_v<Format, Fp8Block>) {
+        copy_block_scales(job);
+      } else if constexpr (std::is_same_v<Format, Mxfp4>) {
+        copy_row_scales(job);
+      }
+    }
+  }
+
+ private:
+  // A block's first job is that of its number. Where a kernel has sorted, it draws the others.
+  // That needs no wait: the counter was zeroed with the tiles.
+  EP_DEVICE void copy_weights() {
+    int index = blockIdx.x;
+    Job job = jobs_[index];
+    queue_.post(job);
+    while (job.tile.num_rows) {
+      copy_steps(job, 0, matmul_.handover);
+      const int drawn = jobs_.sorts() ? index : atomicAdd(args_.draws, 1);
+      copy_steps(job, matmul_.handover, matmul_.handover + 1);
+      const Job next = jobs_[index = drawn + gridDim.x];
+      queue_.post(next);
+      // So that the next kernel reads its first weights as this one runs out of its own.
+      if (!next.tile.num_rows) let_next_kernel_start();
+      copy_steps(job, matmul_.handover + 1, matmul_.steps);
+      job = next;
+    }
+    let_next_kernel_start();
+  }
+
+  EP_DEVICE void copy_steps(const Job& job, int first, int end) {
+    constexpr int kBoxBytes = kGroupRows * Format::kRowBytes;
+    const uint64_t policy = cache_policy(args_.launch.reads_once);
+    const int burst = args_.launch.burst;
+#pragma unroll 1
+    for (int step = first; step < end; ++step, ring_.advance()) {
+      // Stages are emptied in order, so the last of a burst stands for all.
+      if ((step & (burst - 1)) == 0) {
+        StageRing last = ring_;
+        for (int i = 1; i < min_of(burst, matmul_.steps - step); ++i) last.advance();
+        last.wait_until_empty();
+      }
+      arrive_expecting(ring_.filled(), S::kGroups * kHalves * kBoxBytes);
+#pragma unroll
+      for (int box = 0; box < S::kGroups * kHalves; ++box) {
+        const int half = box % kHalves, row = job.row_of<S>(half) + box / kHalves * kGroupRows;
+        copy_box(ring_.weights() + box * kBoxBytes, &matmul_.maps[half], step * Format::kRowBytes,
+                 row, job.tile.expert, ring_.filled(), policy);
+      }
+    }
+  }
+
+  template <class Copy>
+  EP_DEVICE void for_each_step(Copy copy) {
+#pragma unroll 1
+    for (int step = 0; step < matmul_.steps; ++step, ring_.advance()) {
+      ring_.wait_until_empty();
+      copy(step);
+      arrive_after_copies(ring_.filled());
+    }
+  }
+
+  // Past the tile's end, that of its last pair.
+  EP_DEVICE uint32_t input_row(const Tile& tile, int pair) const {
+    const int position = tile.first_row + min_of(pair, tile.num_rows - 1);
+    return S::kGated ? jobs_.token_at(position) : position;
+  }
+
+  // The lines of absent pairs keep what they held. Their sums are never stored.
+  EP_DEVICE void gather(const Tile& tile) {
+    constexpr int kStepBytes = Format::kSlabs * kLine, kPasses = S::kPairs / 8;
+    const int line = threadIdx.x % kGatherers / 8, piece = threadIdx.x % 8;
+    const int left = tile.num_rows - line, own = swizzled(line, piece);
+    uint32_t offsets[kPasses];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      offsets[i] = input_row(tile, 8 * i + line) * matmul_.steps * kStepBytes + piece * 16;
+    }
+    for_each_step([&](int step) {
+      const char* source = args_.inputs + step * kStepBytes;
+      Shared targets[Format::kSlabs];
+#pragma unroll
+      for (int slab = 0; slab < Format::kSlabs; ++slab) {
+        targets[slab] = opaque(ring_.inputs(slab) + own);
+      }
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) {
+        if (i % 4 == 0 && i > 0 && 8 * i >= tile.num_rows) break;
+#pragma unroll
+        for (int slab = 0; slab < Format::kSlabs; ++slab) {
+          copy_bytes<16>(targets[slab] + 8 * i * kLine, source + opaque(offsets[i]) + slab * kLine,
+                         8 * i < left);
+        }
+      }
+    });
+  }
+
+  EP_DEVICE const char* scales_of(const Job& job, int half, int row) const {
+    const WgmmaMatrix& matrix = args_.matrices[half];
+    return matrix.scales + job.tile.expert * matrix.scales_expert_stride +
+           int64_t{row} * matrix.scales_row_stride;
+  }
+
+  EP_DEVICE void copy_block_scales(const Job& job) {
+    constexpr int kPasses = ceil_div(S::kPairs, kWave);
+    const int lane = lane_index(), half = lane % kHalves;
+    const char* of_half = scales_of(job, half, job.row_of<S>(half) / kFp8Block);
+    const float* of_pairs[kPasses];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      of_pairs[i] = args_.input_scales + input_row(job.tile, i * kWave + lane) * matmul_.steps;
+    }
+    for_each_step([&](int step) {
+      const Shared target = ring_.scales() + 4 * lane;
+      copy_bytes<4>(target, of_half + 4 * step, lane < kHalves);
+#pragma unroll
+      for (int i = 0; i < kPasses; ++i) {
+        copy_bytes<4>(target + Format::kPairScales + 4 * kWave * i, of_pairs[i] + step,
+                      i * kWave + lane < job.tile.num_rows);
+      }
+    });
+  }
+
+  EP_DEVICE void copy_row_scales(const Job& job) {
+    const int lane = lane_index();
+    const char* sources[] = {scales_of(job, 0, job.row_of<S>(0) + lane),
+                             scales_of(job, 1, job.row_of<S>(1) + lane)};
+    for_each_step([&](int) {
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+#pragma unroll
+        for (int row = 0; row < S::kHalfRows; row += kWave) {
+          copy_bytes<4>(
+              ring_.scales() + 4 * (stage_row(row / kGroupRows, half) + row % kGroupRows + lane),
+              sources[half] + row * args_.matrices[half].scales_row_stride, true);
+        }
+        sources[half] += 4;
+      }
+    });
+  }
+
+  const Matmul& matmul_;
+  const WgmmaArgs& args_;
+  const TileScheduler<S> jobs_;
+  StageRing ring_;
+  JobQueue queue_;
+};
+
+}  // namespace ep

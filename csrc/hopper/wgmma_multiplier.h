@@ -1,0 +1,220 @@
+// A group of a block that empties the ring. Weights take wgmma's fixed side and pairs its free one,
+// so a tile costs what it holds. The results are turned in shared memory, to a line for each pair.
+#pragma once
+
+#include <type_traits>
+
+#include "hopper/wgmma_formats.h"
+#include "hopper/wgmma_tile_scheduler.h"
+
+namespace ep {
+
+template <class Format, class S>
+class Multiplier {
+ public:
+  EP_DEVICE Multiplier(const Matmul& matmul, int group)
+      : at_(matmul.layout),
+        args_(matmul.args),
+        jobs_(matmul),
+        ring_(at_),
+        group_(group),
+        steps_(matmul.steps) {}
+
+  EP_DEVICE void run() {
+    wait_for_last_kernel();
+    for (JobQueue queue(at_);;) {
+      const Job job = queue.next();
+      if (!job.tile.num_rows) return;
+      if constexpr (S::kSplit) {
+        work_on_half(job);
+        if (group_ > 0) continue;
+      } else if constexpr (S::kWide && std::is_same_v<Format, Fp8Block>) {
+        const int pairs = job.tile.num_rows;
+        pairs <= 48 ? work<48>(job) : pairs <= 64 ? work_in_runs<1>(job) : work_in_runs<2>(job);
+      } else {
+        work<S::kPairs>(job);
+      }
+      if constexpr (S::kGated) store_swiglu(job);
+    }
+  }
+
+ private:
+  // A wide block has all 128 values that are converted together.
+  static constexpr bool kConverts = S::kGated && S::kWide && Format::kConverts;
+
+  static EP_DEVICE int me() { return threadIdx.x % kGroup; }
+
+  // With the narrowest instruction that holds the tile's pairs.
+  template <int N>
+  EP_DEVICE void work(const Job& job) {
+    if constexpr (N > 16) {
+      if (job.tile.num_rows <= N - 16) return work<N - 16>(job);
+    }
+    Sums sums[kHalves] = {};
+    for (Sums& half : sums) pin<N>(half);
+    Format::template multiply<N>(sums, ring_, group_, steps_);
+    for (Sums& half : sums) pin<N>(half);
+    finish_halves<N>(sums, job);
+  }
+
+  // The second group hands its sums to the first.
+  EP_DEVICE void work_on_half(const Job& job) {
+    constexpr int N = S::kPairs;
+    Sums own[1] = {}, sums[kHalves];
+    pin<N>(own[0]);
+    Format::template multiply<N>(own, ring_, group_, steps_);
+    pin<N>(own[0]);
+    float* handed = reinterpret_cast<float*>(shared_memory() + at_.second_half) + me();
+    named_barrier<2, kHalves * kGroup>();
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      if (group_ > 0) handed[i * kGroup] = own[0][i];
+    }
+    named_barrier<2, kHalves * kGroup>();
+    if (group_ > 0) return;
+#pragma unroll
+    for (int i = 0; i < N / 2; ++i) {
+      sums[0][i] = own[0][i];
+      sums[1][i] = handed[i * kGroup];
+    }
+    finish_halves<N>(sums, job);
+  }
+
+  template <int N>
+  EP_DEVICE void finish_halves(const Sums (&sums)[kHalves], const Job& job) const {
+    finish<N>(
+        job, [&](int half, int i) { return sums[half][i]; },
+        [&](auto value) {
+          const int lane = lane_index();
+          const Shared target = to_shared(lines(group_)) +
+                                swizzled(lane / 16 * 8 + lane % 8, me() / kWave * 2 + lane / 8 % 2);
+#pragma unroll
+          for (int first = 0; first < N; first += 16) {
+            store_transposed(target + first * kLine, pack(value, first / 2).words);
+          }
+        });
+  }
+
+  template <int Runs>
+  EP_DEVICE void work_in_runs(const Job& job) {
+    Sums sums[Runs] = {};
+    Format::multiply_runs(sums, ring_, group_, steps_);
+    const auto sum = [&](int half, int i) { return sums[i / 32][32 * half + i % 32]; };
+    finish<Runs * kGroupRows>(job, sum, [&](auto value) {
+      const int line = me() / kWave * 16 + lane_index() % 16;
+#pragma unroll
+      for (int i = 0; i < 4 * Runs; ++i) {
+        const int offset = swizzled(i / 4 * kGroupRows + line, i % 4 * 2 + lane_index() / 16);
+        store_straight(to_shared(lines(group_)) + offset, pack(value, 8 * i).words);
+      }
+    });
+  }
+
+  struct Packed {
+    uint32_t words[4];
+  };
+
+  template <class Value>
+  static EP_DEVICE Packed pack(Value value, int first) {
+    Packed packed;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      packed.words[i] = to_bf16x2(value(first + 2 * i), value(first + 2 * i + 1));
+    }
+    return packed;
+  }
+
+  // `sum(half, i)` is one of this thread's sums. `turn(value)` writes each `value(i)` to the lines.
+  template <int N, class Sum, class Turn>
+  EP_DEVICE void finish(const Job& job, Sum sum, Turn turn) const {
+    if constexpr (S::kGated) {
+      barrier();
+      turn([&](int i) { return swiglu(sum(0, i), sum(1, i), args_.limit); });
+      barrier();
+    } else {
+      const auto places = find_places<N>(job.tile);
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        barrier();
+        turn([&](int i) { return sum(half, i); });
+        barrier();
+        store_lines(places, job.row_of<S>(half));
+      }
+    }
+  }
+
+  // A NaN passes the clamps.
+  static EP_DEVICE float swiglu(float gate, float up, float limit) {
+    gate = gate > limit ? limit : gate;
+    up = fabsf(up) > limit ? copysignf(limit, up) : up;
+    return gate * sigmoid(gate) * up;
+  }
+
+  EP_DEVICE void store_swiglu(const Job& job) const {
+    if constexpr (kConverts) {
+      const int index = threadIdx.x % kUnitsPerScale;
+      for (int first = 0; first < job.tile.num_rows; first += S::kGroups * 16) {
+        const int pair = first + threadIdx.x / kUnitsPerScale;
+        const bool live = pair < job.tile.num_rows;
+        const auto piece = [&](int i) -> const void* {
+          return lines(i / 8) + swizzled(live ? pair : 0, i % 8);
+        };
+        Format::store(Format::gather(piece, index), live, args_.out, args_.out_scales,
+                      job.tile.first_row + pair, args_.rows / kFp8Unit, job.row / kFp8Unit + index);
+      }
+    } else {
+      store_lines(find_places<S::kPairs>(job.tile), job.row);
+    }
+  }
+
+  // The rows of `out` that this thread writes to, or -1. SwiGLU's stay in grouped order.
+  template <int N>
+  struct Places {
+    int rows[N / 16];
+  };
+
+  template <int N>
+  EP_DEVICE Places<N> find_places(const Tile& tile) const {
+    Places<N> places;
+#pragma unroll
+    for (int i = 0; i < N / 16; ++i) {
+      const int pair = 16 * i + me() / 8, position = tile.first_row + pair;
+      places.rows[i] = pair >= tile.num_rows ? -1 : S::kGated ? position : jobs_.pair_at(position);
+    }
+    return places;
+  }
+
+  template <int N>
+  EP_DEVICE void store_lines(const Places<N>& places, int row) const {
+    const int piece = me() % 8;
+    char* out = args_.out + 2 * (row + group_ * kGroupRows) + 16 * piece;
+    const char* own = lines(group_) + swizzled(me() / 8, piece);
+    Bytes16 pieces[N / 16] = {};
+#pragma unroll
+    for (int i = 0; i < N / 16; ++i) {
+      if (places.rows[i] >= 0) pieces[i] = *reinterpret_cast<const Bytes16*>(own + 16 * i * kLine);
+    }
+#pragma unroll
+    for (int i = 0; i < N / 16; ++i) {
+      if (places.rows[i] < 0) continue;
+      *reinterpret_cast<Bytes16*>(out + int64_t{places.rows[i]} * (2 * args_.rows)) = pieces[i];
+    }
+  }
+
+  EP_DEVICE void barrier() const {
+    if (kConverts) return named_barrier<1, S::kGroups * kGroup>();
+    if (S::kWide && group_ > 0) return named_barrier<2, kGroup>();
+    named_barrier<1, kGroup>();
+  }
+  EP_DEVICE char* lines(int group) const {
+    return shared_memory() + at_.results + group * at_.slab_bytes;
+  }
+
+  const Layout& at_;
+  const WgmmaArgs& args_;
+  const TileScheduler<S> jobs_;
+  StageRing ring_;
+  const int group_, steps_;
+};
+
+}  // namespace ep

@@ -1,0 +1,184 @@
+// After the grouped matmuls: each token's sum over its slots.
+//
+// With `kFew`, the kernel gives the same bits for a decode step, whose time is latency. The ids and
+// weights were complete before the matmuls began, so all but one round of loads is done while the
+// last of those runs. Each thread then has one pack of the output, and each loop one pass.
+#include <algorithm>
+#include <type_traits>
+
+#include "common/activation_types.h"
+#include "common/thread_utils.h"
+#include "metrics/layer_timing.h"
+#include "metrics/token_counts.h"
+#include "pairs/pairs_api.h"
+
+namespace ep {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kInFlight = 8;  // rows that a thread loads at once
+
+template <bool kFew>
+using Index = std::conditional_t<kFew, int, int64_t>;
+
+// In blocks of their own, beside those that sum.
+EP_DEVICE void count_pairs(const SumArgs& args) {
+  const int threads = blockDim.x, first = blockIdx.x * threads + threadIdx.x;
+  const GridStride share{first, args.counting_blocks * threads};
+  Counters& counters = *args.span.counters;
+  if (args.route >= 0 && first == 0) atomic_add(&counters.routes[args.route], uint64_t{1});
+  count_load(args.span, args.routing, share);
+  if (args.span.alone) count_input(counters, args.routing, {}, share);
+}
+
+// In the order of the slots. Rows of masked pairs were never written, and are never read. All
+// lanes call this, with the same token. Past the row's end the result means nothing.
+template <class Type, int N, bool kFew>
+EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, int column) {
+  using Items = Pack<Type, N>;
+  using Raw =
+      std::conditional_t<sizeof(Items) == kPackBytes, Bytes16, Items>;  // unpacked when used
+  const int width = args.hidden / N;
+  float sum[N] = {};
+  const auto add = [&](float factor, const Raw& raw) {
+    Items pack;
+    __builtin_memcpy(&pack, &raw, sizeof pack);
+#pragma unroll
+    for (int j = 0; j < N; ++j) sum[j] = fmaf(factor, Type::widen(pack.items[j]), sum[j]);
+  };
+  for (int first = 0; first < (kFew ? 1 : args.topk); first += kTeam) {
+    const Index<kFew> pair = token * args.topk + first;
+    const int own = min_of(team_lane(), args.topk - 1 - first);
+    const float weight = kFew || args.pair_weights ? args.pair_weights[pair + own] : 1;
+    const int expert = kFew ? local_expert(args.routing, static_cast<int>(pair + own))
+                            : args.pair_expert[pair + own];
+    const auto live = static_cast<uint32_t>(wave_ballot(expert >= 0 && own == team_lane()));
+    const auto weight_of = [&](int slot) {
+      return bits_to_float(team_read(float_to_bits(weight), slot));
+    };
+    const Raw* rows = static_cast<const Raw*>(args.pair_rows) + pair * width +
+                      (kFew ? column : min_of(column, width - 1));
+    if constexpr (kFew) {
+      float weights[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) weights[i] = weight_of(i);
+      wait_for_last_kernel();
+      if (column >= width) break;
+      Raw raw[kInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (live >> i & 1) raw[i] = rows[i * width];
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (live >> i & 1) add(weights[i], raw[i]);
+      }
+    } else {
+      for (uint32_t left = live; left;) {
+        Raw raw[kInFlight];
+        uint32_t next = left;
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i, next &= next - 1) {
+          if (!next) break;
+          raw[i] = rows[lowest_bit(next) * width];
+        }
+#pragma unroll
+        for (int i = 0; i < kInFlight; ++i, left &= left - 1) {
+          if (!left) break;
+          add(weight_of(lowest_bit(left)), raw[i]);
+        }
+      }
+    }
+  }
+  Items result;
+#pragma unroll
+  for (int j = 0; j < N; ++j) result.items[j] = Type::narrow(sum[j]);
+  return result;
+}
+
+// Whether this thread takes one of the layer's times, in the block that does so.
+EP_DEVICE bool ends_layer(const SumArgs& args) {
+  return args.span.alone && args.route >= 0 && threadIdx.x < kTimed;
+}
+
+// A job is one of the `parts` of a token's row.
+template <class Type, int N, bool kFew>
+EP_KERNEL void sum_kernel(SumArgs args) {
+  using Items = Pack<Type, N>;
+  const int width = args.hidden / N, parts = args.parts;
+  const int block = blockIdx.x - args.counting_blocks, blocks = gridDim.x - args.counting_blocks;
+  kFew ? see_ended_kernels() : wait_for_last_kernel();
+  if (block < 0) {
+    count_pairs(args);
+    if (!kFew) return;
+    // The layer's time is taken beside the sum, which ends within a microsecond of this.
+    wait_for_last_kernel();
+    if (!ends_layer(args)) return;
+    return record_layer(args.span, time_layer(args.span, load_phase_starts(*args.span.counters)));
+  }
+
+  // The block that starts last is within one job of ending last, and finding the true one would
+  // cost every block an atomic.
+  const bool finishes = !kFew && ends_layer(args) && block == blocks - 1;
+  const PhaseStarts starts = finishes ? load_phase_starts(*args.span.counters) : PhaseStarts{};
+  int nonfinite = 0;
+  const auto sum_columns = [&](Index<kFew> token, int first) {
+    const int column = first + threadIdx.x;
+    const Items sum = sum_slots<Type, N, kFew>(args, token, column);
+    if (column >= width) return;
+    static_cast<Items*>(args.out)[token * width + column] = sum;
+    if (args.span.alone) nonfinite += count_nonfinite(sum);
+  };
+  if constexpr (kFew) {
+    sum_columns(block / parts, block % parts * blockDim.x);
+  } else {
+    for (int job = block; job < args.num_tokens * parts; job += blocks) {
+      const int64_t token = job / parts;
+      for (int first = job % parts * blockDim.x; first < width; first += parts * blockDim.x) {
+        sum_columns(token, first);
+      }
+    }
+  }
+  if (nonfinite) add_if_any(&args.span.counters->nonfinite, nonfinite);
+  if (finishes) record_layer(args.span, time_layer(args.span, starts));
+}
+
+// Only the Hopper route leaves the weights to the sum. After a kernel that does not let it start
+// early, the kernel for few pairs would be the slower one.
+bool is_few(const SumArgs& args, DType dtype) {
+  const int64_t pairs = int64_t{args.num_tokens} * args.topk;
+  return args.pair_weights && args.routing.ids && dtype == DType::bfloat16 && pairs > 0 &&
+         pairs <= kFewPairs && args.topk <= kInFlight;
+}
+
+template <class Type, int N, bool kFew = false>
+void launch_sum(SumArgs args, uintptr_t stream) {
+  constexpr int kManyTokens = 1024, kMaxBlocks = 8192, kMaxCountingBlocks = kFew ? 1 : 64;
+  static_assert(kFewPairs < kManyTokens);
+  args.parts = args.num_tokens < kManyTokens ? ceil_div(args.hidden / N, kThreads) : 1;
+  const int64_t jobs = int64_t{args.num_tokens} * args.parts;
+  const auto blocks = static_cast<int>(kFew ? jobs : std::clamp<int64_t>(jobs, 1, kMaxBlocks));
+  const int wanted = std::clamp(ceil_div(args.routing.num_pairs, kThreads), 1, kMaxCountingBlocks);
+  args.counting_blocks = args.span.counters ? wanted : 0;
+  launch_early(sum_kernel<Type, N, kFew>, args.counting_blocks + blocks, kThreads, stream, args);
+}
+
+}  // namespace
+
+void sum_pairs(SumArgs args, DType dtype, uintptr_t stream) {
+  with_dtype(dtype, [&](auto type) {
+    using Type = decltype(type);
+    constexpr int kSize = Pack<Type>::kSize;
+    const auto addresses =
+        reinterpret_cast<uintptr_t>(args.pair_rows) | reinterpret_cast<uintptr_t>(args.out);
+    if (args.hidden % kSize || addresses % kPackBytes) {
+      launch_sum<Type, 1>(args, stream);
+    } else if (is_few(args, dtype)) {
+      launch_sum<BFloat16, 2, true>(args, stream);
+    } else {
+      launch_sum<Type, kSize>(args, stream);
+    }
+  });
+}
+
+}  // namespace ep

@@ -1,0 +1,59 @@
+// csrc/gguf/mma_instructions.h for a CPU, with the fragment layouts of NVIDIA's PTX manual. Part of
+// simt.h.
+#pragma once
+
+#define EP_HAS_MMA
+
+namespace ep {
+
+template <class Args>
+bool was_compiled_with_mma(void (*)(Args)) {
+  return true;
+}
+
+// Calls `use(all, quad, place)`, where all[lane] is that lane's `mine`.
+template <class T, class Use>
+void with_all_lanes(const T* mine, Use use) {
+  const uint64_t* all = simt::team_exchange(reinterpret_cast<uint64_t>(mine));
+  use(reinterpret_cast<const T* const*>(all), threadIdx.x % kTeam / 4, threadIdx.x % 4);
+  team_barrier();
+}
+
+inline void load_fragments(uint32_t (&words)[4], const void* piece) {
+  if (reinterpret_cast<uintptr_t>(piece) % 16) trap();
+  with_all_lanes(static_cast<const uint32_t*>(piece), [&](auto all, int quad, int place) {
+    for (int i = 0; i < 4; ++i) words[i] = all[8 * i + quad][place];
+  });
+}
+
+// Calls `add(c's index, a word of a, a word of b)` for every term of this lane's results.
+template <int Pieces, class T, class Add>
+void for_each_term(const T* a, const T* b, Add add) {
+  const T* mine[] = {a, b};
+  with_all_lanes(mine, [&](auto all, int quad, int place) {
+    for (int i = 0; i < 4; ++i) {
+      for (int word = 0; word < 4 * Pieces; ++word) {
+        const int pair = 2 * place + i % 2, piece = word / 4;
+        add(i, all[quad * 4 + word % 4][0][2 * piece + i / 2], all[pair * 4 + word % 4][1][piece]);
+      }
+    }
+  });
+}
+
+template <int Depth>
+void mma_int8(int (&c)[4], const uint32_t* a, const uint32_t* b, int start) {
+  for (int& sum : c) sum = start;
+  for_each_term<Depth / 16>(a, b, [&](int i, uint32_t x, uint32_t y) { c[i] = dot4(x, y, c[i]); });
+}
+
+inline void mma_tf32(float (&c)[4], const float* a, float b) {
+  const auto cut = [](float value) { return bits_to_float(float_to_bits(value) & ~0x1FFF); };
+  for_each_term<1>(a, &b, [&](int i, float x, float y) { c[i] += cut(x) * cut(y); });
+}
+
+// The earliest that a copy can land, so that a missing barrier before it shows.
+inline void start_copy(Bytes16* target, const Bytes16* source) { *target = *source; }
+inline void finish_copies() {}
+inline void barrier_across_branches() { block_barrier(); }
+
+}  // namespace ep
