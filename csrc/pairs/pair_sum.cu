@@ -31,21 +31,23 @@ EP_DEVICE void count_pairs(const SumArgs& args) {
   if (args.span.alone) count_input(counters, args.routing, {}, share);
 }
 
+template <class Type, int N, class Raw>
+EP_DEVICE void add_weighted(float (&sum)[N], float weight, Raw raw) {
+  Pack<Type, N> pack;
+  __builtin_memcpy(&pack, &raw, sizeof pack);
+#pragma unroll
+  for (int j = 0; j < N; ++j) sum[j] = fmaf(weight, Type::widen(pack.items[j]), sum[j]);
+}
+
 // In the order of the slots. Rows of masked pairs were never written, and are never read. All
-// lanes call this, with the same token. Past the row's end the result means nothing.
+// lanes call this, with the same token. With `kFew`, the column may be past the row's end.
 template <class Type, int N, bool kFew>
 EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, int column) {
   using Items = Pack<Type, N>;
-  using Raw =
-      std::conditional_t<sizeof(Items) == kPackBytes, Bytes16, Items>;  // unpacked when used
+  // Unpacked when used: as a Pack, each item would take a register.
+  using Raw = std::conditional_t<sizeof(Items) == kPackBytes, Bytes16, Items>;
   const int width = args.hidden / N;
   float sum[N] = {};
-  const auto add = [&](float factor, const Raw& raw) {
-    Items pack;
-    __builtin_memcpy(&pack, &raw, sizeof pack);
-#pragma unroll
-    for (int j = 0; j < N; ++j) sum[j] = fmaf(factor, Type::widen(pack.items[j]), sum[j]);
-  };
   for (int first = 0; first < (kFew ? 1 : args.topk); first += kTeam) {
     const Index<kFew> pair = token * args.topk + first;
     const int own = min_of(team_lane(), args.topk - 1 - first);
@@ -56,8 +58,7 @@ EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, int co
     const auto weight_of = [&](int slot) {
       return bits_to_float(team_read(float_to_bits(weight), slot));
     };
-    const Raw* rows = static_cast<const Raw*>(args.pair_rows) + pair * width +
-                      (kFew ? column : min_of(column, width - 1));
+    const Raw* rows = static_cast<const Raw*>(args.pair_rows) + pair * width + column;
     if constexpr (kFew) {
       float weights[kInFlight];
 #pragma unroll
@@ -71,7 +72,7 @@ EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, int co
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (live >> i & 1) add(weights[i], raw[i]);
+        if (live >> i & 1) add_weighted<Type>(sum, weights[i], raw[i]);
       }
     } else {
       for (uint32_t left = live; left;) {
@@ -85,7 +86,7 @@ EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, int co
 #pragma unroll
         for (int i = 0; i < kInFlight; ++i, left &= left - 1) {
           if (!left) break;
-          add(weight_of(lowest_bit(left)), raw[i]);
+          add_weighted<Type>(sum, weight_of(lowest_bit(left)), raw[i]);
         }
       }
     }
@@ -94,11 +95,6 @@ EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, int co
 #pragma unroll
   for (int j = 0; j < N; ++j) result.items[j] = Type::narrow(sum[j]);
   return result;
-}
-
-// Whether this thread takes one of the layer's times, in the block that does so.
-EP_DEVICE bool ends_layer(const SumArgs& args) {
-  return args.span.alone && args.route >= 0 && threadIdx.x < kTimed;
 }
 
 // A job is one of the `parts` of a token's row.
@@ -113,18 +109,22 @@ EP_KERNEL void sum_kernel(SumArgs args) {
     if (!kFew) return;
     // The layer's time is taken beside the sum, which ends within a microsecond of this.
     wait_for_last_kernel();
-    if (!ends_layer(args)) return;
-    return record_layer(args.span, time_layer(args.span, load_phase_starts(*args.span.counters)));
+    if (args.span.alone && args.route >= 0 && threadIdx.x < kTimed) {
+      record_layer(args.span, time_layer(args.span, load_phase_starts(*args.span.counters)));
+    }
+    return;
   }
 
   // The block that starts last is within one job of ending last, and finding the true one would
   // cost every block an atomic.
-  const bool finishes = !kFew && ends_layer(args) && block == blocks - 1;
+  const bool finishes =
+      !kFew && args.span.alone && args.route >= 0 && block == blocks - 1 && threadIdx.x < kTimed;
   const PhaseStarts starts = finishes ? load_phase_starts(*args.span.counters) : PhaseStarts{};
   int nonfinite = 0;
   const auto sum_columns = [&](Index<kFew> token, int first) {
     const int column = first + threadIdx.x;
-    const Items sum = sum_slots<Type, N, kFew>(args, token, column);
+    const Items sum =
+        sum_slots<Type, N, kFew>(args, token, kFew ? column : min_of(column, width - 1));
     if (column >= width) return;
     static_cast<Items*>(args.out)[token * width + column] = sum;
     if (args.span.alone) nonfinite += count_nonfinite(sum);
