@@ -9,7 +9,8 @@ from support.processes import Processes
 
 from ep_plugin import reference
 from ep_plugin.options import Options
-from ep_plugin.tools.ranks.streams import stream_ranks
+from ep_plugin.tools.ranks.streams import stream_ranks, streams_for
+from ep_plugin.tools.workloads.routings import place_experts
 from ep_plugin.transports import Shape, Step
 
 pytestmark = pytest.mark.gpu
@@ -50,19 +51,37 @@ def apply_experts(x, weights, ids):
     return x * torch.where(ids >= 0, weights * (ids + 1), 0).sum(1, keepdim=True)
 
 
-def soak(_, fp8):
+def capture(work):
+    """Each rank's work(rank), and a function that replays it on all of them."""
+    streams = streams_for(RANKS)
+    graphs, results = [torch.cuda.CUDAGraph() for _ in streams], []
+    for rank, graph in enumerate(graphs):
+        with torch.cuda.graph(graph, stream=streams[rank]):
+            results.append(work(rank))
+
+    def replay():
+        for graph, stream in zip(graphs, streams, strict=True):
+            with torch.cuda.stream(stream):
+                graph.replay()
+
+    return results, replay
+
+
+def soak(_, wire):
     from support.delay import delay
 
     draw = random.Random(0)
     torch.manual_seed(0)
     bounds = draw.choices([0, 1, 2, 4, 7, 16, 17, 64], k=ROUNDS_IN_A_GRAPH)
     loads = [Load([draw.choice([b, draw.randint(0, b)]) for b in bounds]) for _ in range(RANKS)]
-    shape = Shape(HIDDEN, TOPK, EXPERTS, 64, torch.bfloat16, fp8)
-    with stream_ranks(shape, RANKS, Options(ll_max_tokens=16, timeout_s=20)) as ranks:
-        owners = torch.tensor([*ranks.owners, -1])
+    shape = Shape(HIDDEN, TOPK, EXPERTS, 64, torch.bfloat16)
+    with stream_ranks(shape, RANKS, Options(wire=wire, ll_max_tokens=16, timeout_s=20)) as ranks:
+        owners = torch.tensor([*place_experts(EXPERTS, RANKS, "linear"), -1])
+        fp8 = ranks[0].transport.shape.fp8
+        assert ranks[0].transport.shape.wire == wire
 
         def run(rank):
-            transport, load, outputs = ranks.transports[rank], loads[rank], []
+            transport, load, outputs = ranks[rank].transport, loads[rank], []
             for index, (batch, bound) in enumerate(zip(load.batches, bounds, strict=True)):
                 delay(load.delays[index, 0])
                 got = transport.dispatch(*batch, Step(index, bound))
@@ -81,7 +100,7 @@ def soak(_, fp8):
             return (got != wanted.bfloat16()).sum()
 
         delay(loads[0].delays)  # compiles it
-        outputs, replay = ranks.capture(run)
+        outputs, replay = capture(run)
         wrong = 0
         for _ in range(REPLAYS):
             for load in loads:
@@ -90,10 +109,10 @@ def soak(_, fp8):
             replay()
             torch.cuda.synchronize()
             wrong += sum(map(count_wrong, loads, outputs))
-        return int(wrong), int(ranks.transports[0]._state[0]) - 1
+        return int(wrong), int(ranks[0].transport._state[0]) - 1
 
 
-@pytest.mark.parametrize("fp8", [None, torch.float8_e4m3fn], ids=["bf16", "fp8"])
-def test_100000_rounds_with_random_delays_and_routes_have_no_wrong_element(fp8):
+@pytest.mark.parametrize("wire", ["bf16", "fp8"])
+def test_100000_rounds_with_random_delays_and_routes_have_no_wrong_element(wire):
     with Processes(1, start) as process:
-        assert process.run(soak, fp8) == [(0, 100_000)]
+        assert process.run(soak, wire) == [(0, 100_000)]

@@ -61,12 +61,10 @@ class LocalRanks:
         if world.device.type == "cuda":
             torch.cuda.empty_cache()  # of earlier graphs, which a capture or an arena cannot claim
         if self.setup.streams:
-            reason = f"{self.setup.ranks} ranks as streams of one GPU"
             shape = shape_of(model, self.setup.capacity)
             takes_fp8 = kernels_on(world, model, options).takes_fp8
             with stream_ranks(shape, self.setup.ranks, options, replan, takes_fp8) as ranks:
-                connection = Connection(ranks.transports[0], reason, ranks.tiers)
-                yield Built(connection, list(ranks.transports))
+                yield Built(ranks[0], [connection.transport for connection in ranks])
             return
         connection = connect_rank(world, options, model, self.setup.capacity, self.owners, replan)
         yield Built(connection, [connection.transport])

@@ -4,11 +4,9 @@ Put QUEUES in the environment before the driver starts: two streams on one hardw
 for each other until the deadline. So would a kernel that is loaded while another one spins.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import cache
-from typing import TypeVar
 
 import torch
 from msgspec.structs import replace
@@ -16,7 +14,7 @@ from msgspec.structs import replace
 from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
-from ep_plugin.runtime.connect import Replan, layer_of, on_the_wire
+from ep_plugin.runtime.connect import Connection, Replan, layer_of, on_the_wire
 from ep_plugin.runtime.planning import Layer, Site, Topology, plan
 from ep_plugin.runtime.profiles.selection import select_profile
 from ep_plugin.tools.workloads.models import Model
@@ -24,34 +22,9 @@ from ep_plugin.tools.workloads.routings import place_experts
 from ep_plugin.transports import Deadline, Shape
 from ep_plugin.transports.peer.spec import PEER
 from ep_plugin.transports.peer.transport import PeerTransport
-from ep_plugin.tuning import Tier
 from ep_plugin.tuning.gpus import Gpu
 
-T = TypeVar("T")
-
 QUEUES = {"CUDA_DEVICE_MAX_CONNECTIONS": "32", "GPU_MAX_HW_QUEUES": "20"}
-
-
-@dataclass(frozen=True)
-class StreamRanks:
-    transports: list[PeerTransport]
-    streams: list[torch.cuda.Stream]
-    owners: list[int]
-    tiers: tuple[Tier, ...]
-
-    def capture(self, work: Callable[[int], T]) -> tuple[list[T], Callable[[], None]]:
-        """Each rank's work(rank), and a function that replays it on all of them."""
-        graphs, results = [torch.cuda.CUDAGraph() for _ in self.streams], []
-        for rank, graph in enumerate(graphs):
-            with torch.cuda.graph(graph, stream=self.streams[rank]):
-                results.append(work(rank))
-
-        def replay() -> None:
-            for graph, stream in zip(graphs, self.streams, strict=True):
-                with torch.cuda.stream(stream):
-                    graph.replay()
-
-        return results, replay
 
 
 def takes_peer(model: Model, capacity: int, size: int, options: Options) -> bool:
@@ -68,15 +41,14 @@ def _one_gpu(gpu: Gpu, size: int) -> Site:
 @contextmanager
 def stream_ranks(
     shape: Shape, size: int, options: Options, replan: Replan = tuple, takes_fp8: bool = False
-) -> Iterator[StreamRanks]:
-    """With linear placement, and the plan of a load. A `shape` that has an encoding keeps it."""
+) -> Iterator[list[Connection]]:
+    """One for each rank, with linear placement and the plan of a load."""
     device = torch.device("cuda", torch.cuda.current_device())
     owners = place_experts(shape.num_experts, size, "linear")
     gpu, layer = describe(device), layer_of(shape, takes_fp8, owners)
-    options = replace(options, transport=PEER.name, wire="fp8" if shape.fp8 else options.wire)
+    options = replace(options, transport=PEER.name)
     planned = plan(layer, options, _one_gpu(gpu, size), select_profile(options, None))
-    shape = shape if shape.fp8 else on_the_wire(shape, planned, gpu)
-    plans = replan(planned.launches)
+    shape, plans = on_the_wire(shape, planned, gpu), replan(planned.launches)
     deadline = Deadline(options.timeout_s, options.timeout_s, lambda: True)
     transports = [
         PeerTransport(shape, rank, size, owners, plans, deadline, device, ranks_per_gpu=size)
@@ -85,7 +57,8 @@ def stream_ranks(
     for transport in transports:
         transport.link([other.addresses for other in transports])
     torch.cuda.synchronize()  # the other streams do not wait for the one that filled the buffers
-    yield StreamRanks(transports, streams_for(size), owners, planned.tiers)
+    reason = f"{size} ranks as streams of one GPU"
+    yield [Connection(transport, reason, planned.tiers) for transport in transports]
     for transport in transports:
         transport.close()
 

@@ -79,7 +79,7 @@ def join(
     device: torch.device,
     options: Options,
     send: Callable[[Progress | SilenceLimit], None],
-    launch: int = 0,
+    launch: int,
 ) -> World:
     startup_s = Timeouts.for_command(options).startup_s
     timeout = timedelta(seconds=max(startup_s, options.timeout_s))
@@ -102,17 +102,16 @@ def join(
     assert group is not None
     ranks = Ranks(group, group, startup_s)
     ranks.agree({"--device": device.type})
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
+    if device.type != "cuda":
+        return World(ranks, find_topology(ranks, device), device, False, options, send)
+    torch.cuda.set_device(device)
     topology = find_topology(ranks, device)
-    shares_gpus = False
-    if device.type == "cuda":
-        machines = ranks.share(socket.gethostname())  # two agents of torchrun may be on one
-        shares_gpus = len(set(zip(machines, topology.gpus, strict=True))) < ranks.size
-        if shares_gpus:
-            _let_nccl_share(ranks.rank, len(set(machines)))
-        # Without a device_id, NCCL sets nothing up before its first collective.
-        ranks = replace(ranks, device_group=dist.new_group(backend="nccl", timeout=timeout))
+    machines = ranks.share(socket.gethostname())  # two agents of torchrun may be on one
+    shares_gpus = len(set(zip(machines, topology.gpus, strict=True))) < ranks.size
+    if shares_gpus:
+        _let_nccl_share(ranks.rank, len(set(machines)))
+    # Without a device_id, NCCL sets nothing up before its first collective.
+    ranks = replace(ranks, device_group=dist.new_group(backend="nccl", timeout=timeout))
     return World(ranks, topology, device, shares_gpus, options, send)
 
 
