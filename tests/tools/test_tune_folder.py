@@ -80,7 +80,7 @@ def interrupted(tmp_path):
 
 def test_a_stored_run_audits_to_the_verdict_of_its_samples():
     (trials,) = read_trials(STORED / "trials.csv").values()
-    assert judge(trials) == stored().studies[0].verdict()
+    assert judge(trials) == judge(stored().studies[0].times())
     assert judge(trials).accepted and round(judge(trials).gain_percent, 1) == 9.8
 
 

@@ -10,7 +10,7 @@ from ep_plugin.tools.tuner import search
 from ep_plugin.tools.tuner.evidence import Choice, Tried, first_with_same
 from ep_plugin.tools.tuner.gates import judge
 from ep_plugin.tools.tuner.protocol import run_trial
-from ep_plugin.tools.tuner.space import LaunchSpace
+from ep_plugin.tools.tuner.search import LaunchSpace
 from ep_plugin.tools.tuner.stages import token_counts
 from ep_plugin.tuning import Launch
 

@@ -28,7 +28,7 @@ class DispatchRow(msgspec.Struct, frozen=True, kw_only=True):
     dispatch: Stats
     combine: Stats
     pair: Stats
-    convert: Stats | None
+    convert: Stats | None = None
 
 
 class DispatchReport(msgspec.Struct, frozen=True, kw_only=True):
@@ -51,14 +51,13 @@ def time_dispatch(setup: BenchSetup, counts: tuple[int, ...], world: World) -> D
     world.ranks.agree({"--tokens": counts})
     local_ranks, rows = LocalRanks(setup, world), []
     with local_ranks.build() as built:
+        transport = built.connection.transport
         world.show(str(built.connection))
-        if world.options.profile and not built.connection.transport.plans:
-            name = built.connection.transport.name
-            world.show(f"note: {name} has no launch settings, so --profile has no effect")
+        if world.options.profile and not transport.plans:
+            world.show(f"note: {transport.name} has no launch settings, so --profile has no effect")
         for done, tokens in enumerate(counts):
             world.show(f"{tokens} tokens", done, len(counts))
             rows.append(_time_point(Traffic(local_ranks, tokens), built))
-    transport = built.connection.transport
     return DispatchReport(
         model=setup.workload.model,
         ranks=setup.ranks,
@@ -77,11 +76,14 @@ def time_dispatch(setup: BenchSetup, counts: tuple[int, ...], world: World) -> D
 
 def _time_point(traffic: Traffic, built: Built) -> DispatchRow:
     rounds, transport = Rounds(traffic, built), built.connection.transport
-    timings, shape = rounds.run(), transport.shape
-    back = shape.combined_bytes
+    shape, back = transport.shape, transport.shape.combined_bytes
     out = shape.hidden + 4 * shape.num_scales if shape.fp8 else back
     rows = [count * (transport.name != "local") for count in rounds.received]  # that moved
-    pair = Stats.of(timings.pair, [count * (out + back) for count in rows])
+    row_bytes = {"dispatch": out, "convert": out, "combine": back, "pair": out + back}
+    stats = {
+        phase: Stats.of(samples, [count * row_bytes[phase] for count in rows])
+        for phase, samples in rounds.run().items()
+    }
     plan = plan_for(transport.plans, traffic.tokens) if transport.plans else None
     return DispatchRow(
         tokens=traffic.tokens,
@@ -91,9 +93,6 @@ def _time_point(traffic: Traffic, built: Built) -> DispatchRow:
         family=plan.family if plan else None,
         source=plan.resolved.source_for(traffic.tokens) if plan else None,
         settings=plan.resolved.settings.bucket(traffic.tokens) if plan else None,
-        noisy=pair.noisy,
-        dispatch=Stats.of(timings.dispatch, [count * out for count in rows]),
-        combine=Stats.of(timings.combine, [count * back for count in rows]),
-        pair=pair,
-        convert=Stats.of(timings.convert, [n * out for n in rows]) if timings.convert else None,
+        noisy=stats["pair"].noisy,
+        **stats,
     )

@@ -7,8 +7,7 @@ leave out no launch and no wait, and add up to the time that the rounds took.
 import time
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from typing import NamedTuple
+from itertools import count
 
 import torch
 from torch import Tensor
@@ -28,19 +27,6 @@ MOST_IN_A_ROW = 100
 KEEP_ALIVE_S = 1.0
 
 
-class Timings(NamedTuple):
-    dispatch: Samples
-    combine: Samples
-    convert: Samples | None = None
-
-    @property
-    def pair(self) -> Samples:
-        return [
-            [round(a + b, 3) for a, b in zip(*phases, strict=True)]
-            for phases in zip(self.dispatch, self.combine, strict=True)
-        ]
-
-
 class Rounds:
     """One point on built transports. It is checked first, and can then be run again and again."""
 
@@ -55,13 +41,13 @@ class Rounds:
         converts = shape.fp8 is not None and not model.fp8_experts
         self._phases = ("dispatch", "convert", "combine") if converts else ("dispatch", "combine")
         self._count = method.warmup + min(method.rounds, MOST_IN_A_ROW)
-        marks = self._count * len(self._phases) + 1
-        self._marks = [Marks(local_ranks.world.device, marks) for _ in local_ranks.ranks]
+        self._num_marks = self._count * len(self._phases) + 1
+        self._marks = [Marks(local_ranks.world.device, self._num_marks) for _ in local_ranks.ranks]
         self._results = self._prepare_results()
         self._graphs = local_ranks.each(self._capture) if method.mode == "graph" else []
 
-    def run(self) -> Timings:
-        """The samples of all ranks."""
+    def run(self) -> dict[str, Samples]:
+        """The samples of all ranks, by phase. Those of "pair" are dispatch and combine together."""
         local_ranks, method, stride = self._local_ranks, self._method, len(self._phases)
         intervals: Samples = [[] for _ in local_ranks.ranks]
         local_ranks.world.started = True
@@ -75,9 +61,12 @@ class Rounds:
             for own, marks in zip(intervals, self._marks, strict=True):
                 own += marks.intervals_us()[method.warmup * stride :]
         ranks = local_ranks.gather([own[: method.rounds * stride] for own in intervals])
-        return Timings(
-            **{phase: [own[i::stride] for own in ranks] for i, phase in enumerate(self._phases)}
-        )
+        times = {phase: [own[i::stride] for own in ranks] for i, phase in enumerate(self._phases)}
+        times["pair"] = [
+            [round(a + b, 3) for a, b in zip(*phases, strict=True)]
+            for phases in zip(times["dispatch"], times["combine"], strict=True)
+        ]
+        return times
 
     def _prepare_results(self) -> list[Tensor]:
         """What the experts would have left. Zeros, or what memory happens to hold, may be faster.
@@ -105,7 +94,7 @@ class Rounds:
     def _run_eagerly(self) -> None:
         local_ranks, heard = self._local_ranks, time.monotonic()
         launches = [self._launches(index) for index in range(len(local_ranks.ranks))]
-        for _ in range(self._count * len(self._phases) + 1):
+        for _ in range(self._num_marks):
             for index, own in enumerate(launches):
                 with local_ranks.on(index):
                     next(own, None)
@@ -117,8 +106,14 @@ class Rounds:
     def _launches(self, index: int) -> Iterator[None]:
         """Pauses after each phase, so that one thread can keep all its ranks in step."""
         transport, results = self._built.transports[index], self._results[index]
-        marks, numbers = self._marks[index], iter(range(self._count * len(self._phases) + 1))
-        span = partial(_next_span, marks, numbers, "dispatch" in transport.timed_phases)
+        marks, numbers = self._marks[index], count()
+
+        def span() -> Span:
+            if "dispatch" in transport.timed_phases:
+                return marks.at_next_kernel(next(numbers))
+            marks.now(next(numbers))
+            return UNTIMED
+
         for number in range(self._count):
             batch = self._traffic.batches[index][number % PAYLOADS]
             delivery = transport.dispatch(*batch, Step(number, self._traffic.tokens), span())
@@ -129,13 +124,6 @@ class Rounds:
             transport.combine(replace(delivery, results=results), span())
             yield
         marks.now(next(numbers))
-
-
-def _next_span(marks: Marks, numbers: Iterator[int], opens_spans: bool) -> Span:
-    if opens_spans:
-        return marks.at_next_kernel(next(numbers))
-    marks.now(next(numbers))
-    return UNTIMED
 
 
 def _convert(delivery: Delivery, out: Tensor, span: Span) -> None:

@@ -1,7 +1,5 @@
 """The tokens of one point, on the ranks of this process, and the check that they arrive."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -37,9 +35,8 @@ class Traffic:
         local_ranks = self.local_ranks
         for layer, experts in enumerate(EXPERTS):
             case = Case(self.tokens, 0, local_ranks.setup.workload.routing, experts)
-            exchange = partial(Exchange, case, routes=self._routes, owners=self._owners)
             exchanges = [
-                exchange(rank, payload=self._payload, salt=layer, transport=transport)
+                Exchange(case, rank, self._routes, self._owners, self._payload, layer, transport)
                 for rank, transport in zip(local_ranks.ranks, built.transports, strict=True)
             ]
             self._exchange(exchanges, layer)

@@ -27,11 +27,11 @@ from ep_plugin.tools.ranks.loading import connect_rank
 from ep_plugin.tools.ranks.supervisor import ShowProgress
 from ep_plugin.tools.ranks.world import World
 from ep_plugin.tools.workloads.payload import Payload, check_fit
-from ep_plugin.tools.workloads.routings import Router, Routing, generator, place_experts, seed_of
+from ep_plugin.tools.workloads.routings import Router, generator, place_experts, seed_of
 from ep_plugin.transports import Transport
 from ep_plugin.tuning.plans import plan_for
 
-ROUTINGS: dict[str, Routing] = {
+ROUTINGS = {
     "uniform": Router.uniform,
     "own-node": Router.own_node,
     "masked": Router.masked,
@@ -176,9 +176,8 @@ def token_counts(case: Case, num_ranks: int, random: torch.Generator) -> list[in
     """With scaled experts the counts differ. With identity experts all ranks fill the bound."""
     counts = [case.tokens] * num_ranks
     if case.experts == "scaled" and case.tokens:
-        counts[1:] = torch.randint(
-            1, max(2, case.tokens), (num_ranks - 1,), generator=random
-        ).tolist()
+        others = torch.randint(1, max(2, case.tokens), (num_ranks - 1,), generator=random)
+        counts[1:] = others.tolist()
     if case.routing == "empty-ranks":
         empty = min(-(-num_ranks // 3), num_ranks - 1)  # one rank holds the bound
         counts[num_ranks - empty :] = [0] * empty

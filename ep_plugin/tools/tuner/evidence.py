@@ -8,14 +8,7 @@ import msgspec
 
 from ep_plugin.options import Launch
 from ep_plugin.tools.bench.stats import Samples, Stats
-from ep_plugin.tools.tuner.gates import (
-    LONGEST_US,
-    TRIALS,
-    GateVerdict,
-    TrialTimes,
-    impossible_figure,
-    judge,
-)
+from ep_plugin.tools.tuner.gates import LONGEST_US, TRIALS, TrialTimes, impossible_figure
 from ep_plugin.tuning.plans import show_bucket
 from ep_plugin.tuning.profile import Provenance
 from ep_plugin.tuning.settings import Bucket, Key
@@ -113,8 +106,8 @@ class Study(msgspec.Struct):
         """Zero while there is no candidate, and then the number of its next trial."""
         return 0 if self.candidate is None else 1 + len(self.trials)
 
-    def verdict(self) -> GateVerdict:
-        return judge([runs.trial() for runs in self.trials])
+    def times(self) -> list[TrialTimes]:
+        return [runs.trial() for runs in self.trials]
 
 
 class Evidence(msgspec.Struct, kw_only=True):

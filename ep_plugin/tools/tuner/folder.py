@@ -210,9 +210,7 @@ def _agrees(then: object, now: object) -> bool:
 
 def _trials(evidence: Evidence, part: Part, model: str) -> dict[PointKey, list[TrialTimes]]:
     return {
-        PointKey(model, point.key.wire, point.key.family, point.tokens): [
-            r.trial() for r in s.trials
-        ]
-        for s in evidence.studies
-        if (point := s.point).part == part
+        PointKey(model, point.key.wire, point.key.family, point.tokens): study.times()
+        for study in evidence.studies
+        if (point := study.point).part == part
     }

@@ -9,7 +9,6 @@ from statistics import median
 import msgspec
 
 TRIALS = 3
-GATES = ("paired", "worst", "mean", "tail")
 SHORTEST_US, LONGEST_US = 1e-3, 1e11  # a nanosecond, and over a day
 
 
@@ -68,7 +67,7 @@ def judge(trials: Sequence[TrialTimes]) -> GateVerdict:
     reference = median(trial.reference_total_us for trial in trials)
     candidate = median(trial.candidate_total_us for trial in trials)
     held = [_gates_held(trial, reference) for trial in trials]
-    failed = tuple(gate for gate in GATES if not all(gates[gate] for gates in held))
+    failed = tuple(gate for gate in held[0] if not all(gates[gate] for gates in held))
     return GateVerdict(not failed, failed, 100 * (1 - candidate / reference), reference, candidate)
 
 

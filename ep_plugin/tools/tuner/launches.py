@@ -8,7 +8,6 @@ from functools import cached_property, partial
 from msgspec.structs import replace
 
 from ep_plugin.ops.device import describe
-from ep_plugin.options import Options
 from ep_plugin.tools.bench.rounds import Rounds
 from ep_plugin.tools.bench.stats import Samples, Stats
 from ep_plugin.tools.bench.traffic import Traffic
@@ -28,7 +27,7 @@ from ep_plugin.tools.tuner.evidence import (
 from ep_plugin.tools.tuner.grid import Grid
 from ep_plugin.tools.tuner.protocol import run_trial
 from ep_plugin.tools.tuner.request import Request
-from ep_plugin.tools.tuner.space import LaunchSpace
+from ep_plugin.tools.tuner.search import LaunchSpace
 from ep_plugin.transports import Transport
 from ep_plugin.transports.registry import find_transport
 from ep_plugin.tuning import Key, LaunchPlan, Settings, plan_for
@@ -43,6 +42,8 @@ class Launches:
         self._name, self._shape, self._plans = reference.name, reference.shape, reference.plans
         self._spec = find_transport(reference.name)
         self._variables = self._spec.launches.variables if self._spec.launches else ()
+        options = local_ranks.world.options
+        self._with_profile = replace(options, profile=request.profile, geometry=None)
 
     def why_not(self) -> str | None:
         """Why there is nothing to search for. What was asked for by name must be possible."""
@@ -71,9 +72,8 @@ class Launches:
             first = plan.capacity + 1
 
     def study(self, key: Key, min_tokens: int, tokens: int) -> Study:
-        source = (
-            plan_for(self._plans, tokens).resolved.source_for(tokens) if self._plans else "default"
-        )
+        plan = plan_for(self._plans, tokens) if self._plans else None
+        source = plan.resolved.source_for(tokens) if plan else "default"
         reference = partial(_choice, self._plans)
         min_tokens = first_with_same(reference, min_tokens, tokens)
         point = Point("transport", key, min_tokens, tokens, reference(tokens), source)
@@ -133,14 +133,14 @@ class Launches:
             resolved = replace(plan.resolved, settings=Settings((candidate.bucket(),)))
             return (replace(plan, resolved=resolved),)
 
-        options = self._with_profile() if candidate and self._request.profile else None
+        options = self._with_profile if candidate and self._request.profile else None
         hidden = self._variables if candidate else ()  # they would win over the candidate
         with ExitStack() as stack:
             with _unset(*hidden):
                 built = stack.enter_context(self._local_ranks.build(options, replan))
             self._confirm(built, point, candidate or point.reference)
             rounds = Rounds(traffic, built)
-            yield lambda: rounds.run().pair
+            yield lambda: rounds.run()["pair"]
 
     def _confirm(self, built: Built, point: Point, wanted: Choice) -> None:
         transport = built.connection.transport
@@ -179,14 +179,9 @@ class Launches:
                 )
         return choices
 
-    def _with_profile(self) -> Options:
-        return replace(
-            self._local_ranks.world.options, profile=self._request.profile, geometry=None
-        )
-
     @cached_property
     def _profiles_plans(self) -> tuple[LaunchPlan, ...]:
-        with _unset(*self._variables), self._local_ranks.build(self._with_profile()) as built:
+        with _unset(*self._variables), self._local_ranks.build(self._with_profile) as built:
             return built.connection.transport.plans
 
     def _from_profile(self, point: Point) -> Choice:

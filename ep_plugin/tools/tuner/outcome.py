@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from ep_plugin.tools.tuner.evidence import Choice, Evidence, Part, Stretch, Study
 from ep_plugin.tools.tuner.folder import PROFILE, Folder
-from ep_plugin.tools.tuner.gates import TrialTimes
+from ep_plugin.tools.tuner.gates import TrialTimes, judge
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tuning.profile import (
     FORMAT_VERSION,
@@ -82,7 +82,7 @@ def publish(
 
 def judged(study: Study) -> PointResult:
     """A verdict does not reach steps that are far smaller than those that were timed."""
-    point = study.point
+    point, times = study.point, study.times()
     least = point.tokens // REACH + 1 if point.tokens > REACH else 1
     return PointResult(
         part=point.part,
@@ -93,8 +93,8 @@ def judged(study: Study) -> PointResult:
         reference=point.reference,
         reference_source=point.reference_source,
         candidate=study.candidate,
-        trials=[runs.trial() for runs in study.trials],
-        **msgspec.structs.asdict(study.verdict()),
+        trials=times,
+        **msgspec.structs.asdict(judge(times)),
     )
 
 

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 MAX_PANELS, MAX_LINES, MAX_DOTS = 36, 32, 10_000
 
-_LAUNCHES, _TILES = "dispatch + combine", "expert tiles"
 _COLUMNS = 3
 # Marker and dashes tell the lines apart in grey. The colours are Okabe and Ito's.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#000000", "#cc79a7")
@@ -116,16 +115,9 @@ def _draw_panel(axes: "Axes", dots: list[_Dot], styles: dict[str, dict[str, Any]
             continue
         tokens, gains = [dot.tokens for dot in own], [dot.gain for dot in own]
         axes.plot(tokens, gains, label=line, markersize=0, **style)
-        faces = [style["color"] if dot.accepted else "white" for dot in own]
-        axes.scatter(
-            tokens,
-            gains,
-            s=38,
-            c=faces,
-            marker=style["marker"],
-            edgecolors=style["color"],
-            zorder=3,
-        )
+        colour, marker = style["color"], style["marker"]
+        faces = [colour if dot.accepted else "white" for dot in own]
+        axes.scatter(tokens, gains, s=38, c=faces, marker=marker, edgecolors=colour, zorder=3)
     counts = sorted({dot.tokens for dot in dots})
     ticks = counts[:1]
     for count in counts:  # as many as have room
@@ -150,10 +142,9 @@ def _dots(profile: Profile) -> Iterator[_Dot]:
         key, model = entry.key, _label(Path(entry.model).name or entry.model)
         setup = _setup(key)
         model += "\n" + textwrap.fill(setup, 45) if mixed else ""
-        spans: list[tuple[str, Range]] = [(_LAUNCHES, span) for span in entry.launches]
-        spans += [
-            (_label(f"{_TILES}, {e.format}"), span) for e in entry.experts for span in e.ranges
-        ]
+        spans: list[tuple[str, Range]] = [("dispatch + combine", span) for span in entry.launches]
+        for experts in entry.experts:
+            spans += [(_label(f"expert tiles, {experts.format}"), span) for span in experts.ranges]
         for kind, span in spans:
             if span.measured_tokens and span.reference_us and span.candidate_us:
                 gain = 100 * (1 - span.candidate_us / span.reference_us)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from itertools import pairwise
+from itertools import count, pairwise
 from pathlib import Path
 
 import msgspec
@@ -106,7 +106,7 @@ def _plan(
     parts = [part for part in request.parts if not problems[part]]
     studies = []
     for key, low, _ in connection.tiers:
-        given = sorted(count for count in request.tokens or () if low <= count <= key.capacity)
+        given = sorted(n for n in request.tokens or () if low <= n <= key.capacity)
         if request.tokens and not given and request.search != "given":
             notes.append(
                 f"--tokens has no count from {low} to {key.capacity}, so the profile will miss "
@@ -156,12 +156,11 @@ def _work_done(study: Study, search_steps: int) -> int:
 def _ticker(
     world: World, done: int, total: int, weight: int, most: int, text: str
 ) -> Callable[[str], None]:
-    ticks = 0
+    ticks = count()
 
     def tick(detail: str) -> None:
-        nonlocal ticks
         world.keep_alive()
-        world.show(f"{text}, {detail}" if detail else text, done + weight * ticks, total)
-        ticks = min(ticks + 1, most - 1)
+        work = done + weight * min(next(ticks), most - 1)
+        world.show(f"{text}, {detail}" if detail else text, work, total)
 
     return tick

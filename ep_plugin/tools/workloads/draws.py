@@ -19,6 +19,7 @@ from ep_plugin.tools.workloads.routings import seed_of
 CORRELATION = 0.45  # of two tokens' scores in one rank's batch
 _ONE = 2**16  # of a score in fixed point, and the steps of a quantile table
 _CHUNK = 512  # tokens, whose scores stay in the cache
+_NORMAL = NormalDist()
 
 
 class Bits:
@@ -44,7 +45,7 @@ def group_limited(model: Model, tokens: int, bits: Bits, seed: int) -> Tensor:
 
 def correlated(model: Model, tokens: int, bits: Bits, seed: int) -> Tensor:
     """Normal scores, of which one part is shared by all these tokens."""
-    normal = _quantiles(_normal)
+    normal = _quantiles(_NORMAL.inv_cdf)
     shared = normal[bits.take(model.num_experts) >> 16]
     shared = shared * round(_ONE * math.sqrt(CORRELATION / (1 - CORRELATION)))
     return _choose(model, tokens, bits, lambda draws: shared + _spread(draws, normal))
@@ -94,10 +95,6 @@ def _spread(draws: Tensor, quantiles: Tensor) -> Tensor:
 def _quantiles(inverse: Callable[[float], float]) -> Tensor:
     """Rounded far above the last bit, in which maths libraries differ."""
     return torch.tensor([round(_ONE * inverse((n + 0.5) / _ONE)) for n in range(_ONE)])
-
-
-def _normal(p: float) -> float:
-    return NormalDist().inv_cdf(p)
 
 
 def _gumbel(p: float) -> float:

@@ -1,7 +1,7 @@
 """Where the experts are, and which of them a rank's tokens choose."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -55,6 +55,3 @@ class Router:
         most = min(self.topk, len(experts))
         chosen = torch.rand((tokens, len(experts)), generator=random).topk(most).indices
         return torch.tensor(experts, dtype=torch.int32)[chosen[:, torch.arange(self.topk) % most]]
-
-
-Routing = Callable[[Router, int, Generator], Tensor]

@@ -1,12 +1,16 @@
 """The benchmark of the metrics, as one process runs it."""
 
+import os
 import statistics
+from tempfile import TemporaryDirectory
 from typing import Literal
 
 import msgspec
+import psutil
 import torch
 
 from ep_plugin.experts import Experts
+from ep_plugin.metrics import directory
 from ep_plugin.metrics.counters import WHOLE_LAYER
 from ep_plugin.metrics.exporter import Exporter
 from ep_plugin.tools.bench.experts.batches import DTYPE
@@ -67,7 +71,8 @@ class MetricsReport(msgspec.Struct, frozen=True, kw_only=True):
 def time_metrics(setup: BenchSetup, request: MetricsRequest, world: World) -> MetricsReport:
     world.ranks.agree({f"--{name}": v for name, v in msgspec.structs.asdict(request).items()})
     local_ranks, rows, soak = LocalRanks(setup, world), [], None
-    with local_ranks.build() as built, export.own_directory():
+    with local_ranks.build() as built, TemporaryDirectory() as folder:
+        os.environ[directory.VARIABLE] = folder
         world.show(str(built.connection))
         experts = [
             _experts(local_ranks, built, index, request.format)
@@ -140,7 +145,7 @@ def _soak(local_ranks: LocalRanks, layers: TimedLayers, steps: int) -> SoakResul
 
     def memory() -> tuple[int, int]:
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
-        return export.resident_bytes(), -free
+        return psutil.Process().memory_info().rss, -free
 
     local_ranks.world.show(f"{steps} steps, to see whether memory grows")
     before = timers.read()

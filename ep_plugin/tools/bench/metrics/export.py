@@ -1,18 +1,16 @@
-"""What the export costs: a refresh, a scrape, and memory."""
+"""What the export costs: a refresh, and a scrape."""
 
-import os
+import gc
 import statistics
-import tempfile
-import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+import timeit
+from collections.abc import Callable
+from contextlib import closing
 from http.client import HTTPConnection
-from pathlib import Path
 
 import msgspec
 import numpy as np
 
-from ep_plugin.metrics import directory, endpoints
+from ep_plugin.metrics import endpoints
 from ep_plugin.metrics.counters import PHASES, WORDS, Counters
 from ep_plugin.metrics.exporter import Exporter
 from ep_plugin.metrics.page import Rank
@@ -39,13 +37,6 @@ def describe_rank(rank: int) -> Rank:
     )
 
 
-@contextmanager
-def own_directory() -> Iterator[None]:
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ[directory.VARIABLE] = folder
-        yield
-
-
 def time_scrape() -> ScrapeCost:
     """Medians, over HTTP on loopback, with every counter in use."""
     words, random = np.zeros(WORDS, dtype=np.int64), np.random.default_rng(0)
@@ -68,14 +59,6 @@ def time_scrape() -> ScrapeCost:
     return ScrapeCost(RANKS, series, _median_ms(exporters[0].refresh), _median_ms(fetch))
 
 
-def resident_bytes() -> int:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-
-
 def _median_ms(action: Callable[[], object]) -> float:
-    times = []
-    for _ in range(REPEATS):
-        start = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - start)
+    times = timeit.repeat(action, setup=gc.enable, repeat=REPEATS, number=1)  # as in a server
     return round(statistics.median(times) * 1e3, 2)

@@ -85,12 +85,10 @@ class TimedLayers:
         end.synchronize()
         return float(start.elapsed_time(end)) * 1e3 / LAYERS
 
-    def _prepare(self, index: int) -> list[Callable[[], None]]:
+    def _prepare(self, index: int) -> Sequence[Callable[[], None]]:
         """Off, and on."""
         both = (self._off, self.timers[index])
-        launches: list[Callable[[], None]] = [
-            partial(self._launch, index, timers) for timers in both
-        ]
+        launches = [partial(self._launch, index, timers) for timers in both]
         if not self._x.is_cuda:
             return launches
         pool = torch.cuda.graph_pool_handle()  # so that both have their scratch at one address
