@@ -154,8 +154,8 @@ if __name__ == "__main__":
     from ep_plugin import cli
     from ep_plugin.tools.ranks import loading, supervisor
 
-    def connect_and_plant(options, shape, device, ranks, mine, *rest, connect=loading.connect):
-        connection = connect(options, shape, device, ranks, mine, *rest)
+    def connect_and_plant(options, shape, device, ranks, mine, *rest, real=loading.connect, **kw):
+        connection = real(options, shape, device, ranks, mine, *rest, **kw)
         rank = ranks.rank if ranks else RECEIVER
         planted = Planted(
             connection.transport, os.environ["PLANTED"], rank, mine, when=2 * ("check" in sys.argv)
