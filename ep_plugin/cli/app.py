@@ -8,6 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
+from ep_plugin.cli.audit import audit
 from ep_plugin.cli.bench_dispatch import dispatch
 from ep_plugin.cli.bench_experts import experts
 from ep_plugin.cli.bench_metrics import metrics
@@ -15,9 +16,12 @@ from ep_plugin.cli.check import check
 from ep_plugin.cli.compare_servers import compare_servers
 from ep_plugin.cli.doctor import doctor
 from ep_plugin.cli.output import print_document, print_error
-from ep_plugin.cli.profiles import profiles
+from ep_plugin.cli.profiles_export import export
+from ep_plugin.cli.profiles_resolve import resolve
+from ep_plugin.cli.profiles_show import list_profiles, show
 from ep_plugin.cli.top import top
 from ep_plugin.cli.tune import compare, tune
+from ep_plugin.errors import LoadError
 from ep_plugin.tools.errors import InputError, RunError
 from ep_plugin.tools.ranks.torchrun import is_first, under_torchrun
 from ep_plugin.version import installed_version
@@ -39,6 +43,12 @@ bench.command()(dispatch)
 bench.command()(experts)
 bench.command()(metrics)
 app.add_typer(bench, name="bench")
+profiles = typer.Typer(help="Inspect profiles, preview a load, and re-judge evidence.")
+profiles.command("list")(list_profiles)
+profiles.command()(show)
+profiles.command()(resolve)
+profiles.command()(export)
+profiles.command()(audit)
 app.add_typer(profiles, name="profiles")
 
 
@@ -69,8 +79,8 @@ def main() -> NoReturn:
     except _UsageError as error:
         message = error.format_message()  # type: ignore[attr-defined]
         status = _fail(f"{message} (see --help)", 2)
-    except InputError as error:
-        status = _fail(str(error), 2)
+    except (InputError, LoadError) as error:  # a rank's LoadError arrives as a RunError
+        status = _fail(error.args[0], 2)
     except RunError as error:
         status = _fail(str(error), 1, on_every_rank=True)
     except Exception as error:  # such as a torch that does not import

@@ -84,3 +84,10 @@ def check_seconds(option: str, seconds: float, most: int) -> None:
 def check_timed_counts(counts: tuple[int, ...]) -> None:
     if 0 in counts:
         raise InputError("--tokens 0 has nothing to time. Give counts above zero.")
+
+
+def one_profile(argument: str | None, option: str | None) -> str:
+    given = {argument, option} - {None}
+    if len(given) != 1:
+        raise InputError("name one profile, by path or as `ep-plugin profiles list` does.")
+    return str(given.pop())

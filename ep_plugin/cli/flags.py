@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from typer import Option
+from typer import Argument, Option
 
 from ep_plugin.health.timeouts import COMMAND_STARTUP_S
 from ep_plugin.options import LL_MAX_TOKENS, ExpertsOption, FamilyOption, Options, WireOption
@@ -58,6 +58,10 @@ ReferenceGeometry = Annotated[
     str | None, Option(help="The geometry option that you serve with, which is then the reference.")
 ]
 Profile = Annotated[str | None, Option(help="The name of a shipped profile, or a path.")]
+ProfileName = Annotated[
+    str | None, Argument(metavar="PROFILE", help="The name of a shipped profile, or a path.")
+]
+RequireProfile = Annotated[bool, Option("--require-profile", help="A miss is an error.")]
 Timeout = Annotated[float, Option(help="Longest wait for a rank, in seconds.")]
 StartupTimeout = Annotated[float, Option(help="The same while the ranks connect.")]
 AllowUntested = Annotated[

@@ -8,8 +8,8 @@ from typing import Annotated, Literal
 from typer import Option
 
 from ep_plugin.cli import flags
+from ep_plugin.cli.arguments import one_profile
 from ep_plugin.cli.output import print_document
-from ep_plugin.cli.profiles_input import Named, RequireProfile, as_input_error, one_profile
 from ep_plugin.options import ExpertsOption, FamilyOption, Options
 from ep_plugin.runtime.profiles.files import load_profile
 from ep_plugin.text import printable
@@ -21,7 +21,7 @@ Count = Annotated[int | None, Option(min=1, help="Chooses among entries.")]
 
 
 def export(
-    name: Named = None,
+    name: flags.ProfileName = None,
     profile: flags.Profile = None,
     model: Annotated[
         str | None, Option(help="As the profile names it, or a preset or folder of that shape.")
@@ -41,7 +41,7 @@ def export(
     experts: Annotated[
         ExpertsOption | None, Option(help="As when serving.", show_default="as it was tuned")
     ] = None,
-    require_profile: RequireProfile = False,
+    require_profile: flags.RequireProfile = False,
     style: Annotated[
         Literal["flags", "yaml"], Option("--format", help="yaml is for `vllm serve --config`.")
     ] = "flags",
@@ -49,8 +49,7 @@ def export(
 ) -> None:
     """Print the vLLM flags or YAML under which a profile matches."""
     name = one_profile(name, profile)
-    with as_input_error():
-        loaded = load_profile(name)
+    loaded = load_profile(name)
     wanted: dict[str, object] = {
         "--gpu": gpu and canonical_gpu(gpu),
         "--transport": None if transport == "auto" else transport,

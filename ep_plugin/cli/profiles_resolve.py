@@ -8,7 +8,6 @@ from typer import Option
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import check_counts, check_ranks, parse_options
 from ep_plugin.cli.output import print_document
-from ep_plugin.cli.profiles_input import RequireProfile, as_input_error
 from ep_plugin.cli.profiles_show import show_tiles
 from ep_plugin.runtime.planning import LoadPlan, Site
 from ep_plugin.tools.preview import in_format, read_gpu, read_topology, resolve_load
@@ -54,7 +53,7 @@ def resolve(
         Option("--format", help="Of the experts, such as q4_k+q8_0.", show_default="the model's"),
     ] = None,
     geometry: flags.Geometry = None,
-    require_profile: RequireProfile = False,
+    require_profile: flags.RequireProfile = False,
     as_json: flags.Json = False,
 ) -> None:
     """Preview the transport, launch settings and tiles that a load would get. It needs no GPU."""
@@ -67,8 +66,7 @@ def resolve(
     check_ranks(ranks, shape, transport)
     device, assumed = read_gpu(gpu, arch, compute_units)
     site = Site([device], read_topology(device, ranks, gpus_per_node, ranks_per_gpu, transport))
-    with as_input_error():
-        kernels, planned, uses, bucket, notes = resolve_load(shape, capacity, tokens, options, site)
+    kernels, planned, uses, bucket, notes = resolve_load(shape, capacity, tokens, options, site)
 
     index = next(i for i, tier in enumerate(planned.tiers) if tokens <= tier.last)
     plans, choice, notes = planned.launches, uses[index], assumed + notes

@@ -4,21 +4,43 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 from msgspec.structs import asdict, astuple
 from typer import Argument, Option
 
 from ep_plugin.cli import flags
+from ep_plugin.cli.arguments import one_profile
 from ep_plugin.cli.output import print_document, print_table
-from ep_plugin.cli.profiles_input import Named, as_input_error, one_profile
-from ep_plugin.runtime.profiles.files import load_profile, shipped_profiles
+from ep_plugin.runtime.profiles.files import load_profile, profile_path, shipped_profiles
 from ep_plugin.text import printable
-from ep_plugin.tools.profile_summary import show_hardware, summarize
-from ep_plugin.tuning import Bucket, Launch
+from ep_plugin.tuning import Bucket, Key, Launch, Profile
 from ep_plugin.tuning.plans import show_bucket
-from ep_plugin.tuning.profile import Entry, LaunchRange, TileRange
+from ep_plugin.tuning.profile import Entry, LaunchRange, Range, TileRange
 from ep_plugin.tuning.tiles import Tiles
 
 _TITLES = ("wire", "family", "capacity", "tokens", "verdict", "reference us", "candidate us")
+
+
+class ProfileSummary(msgspec.Struct):
+    name: str
+    path: str
+    measured_by: str | None
+    hardware: list[str]
+    shared_gpu: bool
+    models: list[str]
+    entries: int
+    accepted: int  # ranges
+    rejected: int
+
+    def __str__(self) -> str:
+        credit = f"; measured by {self.measured_by}" if self.measured_by else ""
+        ranges = f"{self.accepted} accepted, {self.rejected} rejected"
+        lines = (
+            f"{self.name}: {', '.join(self.models)} on {'; '.join(self.hardware)}",
+            f"  entries: {self.entries}; ranges: {ranges}{credit}",
+            f"  {self.path}",
+        )
+        return "\n".join(map(printable, lines))
 
 
 def list_profiles(
@@ -28,8 +50,7 @@ def list_profiles(
     as_json: flags.Json = False,
 ) -> None:
     """List the shipped profiles, or the given ones."""
-    with as_input_error():
-        found = [summarize(load_profile(name), name) for name in files or shipped_profiles()]
+    found = [_summarize(load_profile(name), name) for name in files or shipped_profiles()]
     if as_json:
         print_document({"profiles": found})
     else:
@@ -37,15 +58,14 @@ def list_profiles(
 
 
 def show(
-    name: Named = None,
+    name: flags.ProfileName = None,
     profile: flags.Profile = None,
     plot: Annotated[Path | None, Option(help="Also draw its times into this image.")] = None,
     as_json: flags.Json = False,
 ) -> None:
     """Check a profile, and print its provenance, verdicts and settings."""
     name = one_profile(name, profile)
-    with as_input_error():
-        loaded = load_profile(name)
+    loaded = load_profile(name)
     if plot is not None:
         from ep_plugin.tools.tuner.plot import plot_profile
 
@@ -54,7 +74,7 @@ def show(
         print_document(loaded)
         return
 
-    print(summarize(loaded, name))
+    print(_summarize(loaded, name))
     if loaded.description:
         print("", *map(printable, loaded.description.split("\n")), sep="\n")
     print()
@@ -66,9 +86,7 @@ def show(
     for entry in loaded.entries:
         key = entry.key
         layer = f"hidden {key.hidden}, top-{key.topk}, {key.experts_per_rank} experts on each rank"
-        groups.setdefault(f"{entry.model} ({layer}) on {show_hardware(key)}", []).extend(
-            _rows(entry)
-        )
+        groups.setdefault(f"{entry.model} ({layer}) on {_hardware(key)}", []).extend(_rows(entry))
     for title, rows in groups.items():
         print(f"\n{printable(title)}")
         print_table((*_TITLES, "settings"), rows, right=_TITLES)
@@ -77,6 +95,32 @@ def show(
 def show_tiles(tiles: Tiles) -> str:
     gate_up, down = (",".join(map(str, astuple(tile))) for tile in (tiles.gate_up, tiles.down))
     return f"gate_up={gate_up} down={down}"
+
+
+def _summarize(profile: Profile, name: str) -> ProfileSummary:
+    entries = profile.entries
+    ranges: list[Range] = [r for entry in entries for r in entry.launches]
+    ranges += [r for entry in entries for experts in entry.experts for r in experts.ranges]
+    accepted = sum(r.accepted for r in ranges)
+    return ProfileSummary(
+        profile.name,
+        str(profile_path(name)),
+        profile.provenance.measured_by,
+        list(dict.fromkeys(_hardware(entry.key) for entry in entries)),
+        any(entry.key.ranks_per_gpu > 1 for entry in entries),
+        list(dict.fromkeys(entry.model for entry in entries)),
+        len(entries),
+        accepted,
+        len(ranges) - accepted,
+    )
+
+
+def _hardware(key: Key) -> str:
+    if key.ranks_per_gpu > 1:
+        place = f"{key.ranks_per_gpu} sharing one GPU, so never for a GPU to each rank"
+    else:
+        place = f"{key.gpus_per_node} on each node"
+    return f"{key.gpu}, {key.transport}, {key.ranks} rank(s), {place}"
 
 
 def _rows(entry: Entry) -> Iterator[Sequence[object]]:

@@ -12,7 +12,8 @@ from support.profiles import KEY, SHIPPED, TILES, entry, launches, planned, prof
 from support.toolchains import ROOT, run
 
 from ep_plugin.cli import output
-from ep_plugin.cli.profiles import profiles
+from ep_plugin.cli.app import profiles
+from ep_plugin.errors import LoadError
 from ep_plugin.runtime.flag import read_options
 from ep_plugin.runtime.profiles.files import encode_profile
 from ep_plugin.tools.errors import InputError
@@ -180,7 +181,7 @@ def test_escapes_in_a_profile_are_shown_as_text(tmp_path, capsys):
     ):
         try:
             typer.main.get_command(profiles)(shlex.split(line), standalone_mode=False)
-        except InputError as error:
+        except (InputError, LoadError) as error:
             print(error)
         text = "".join(capsys.readouterr())
         assert text.replace("\n", "").isprintable(), line
@@ -217,7 +218,7 @@ def test_resolve_without_a_profile_says_what_it_assumed(say):
     ],
 )
 def test_bad_input_is_named(say, line, message):
-    with pytest.raises(InputError, match=message):
+    with pytest.raises((InputError, LoadError), match=message):
         say(line)
 
 
