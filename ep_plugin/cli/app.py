@@ -9,9 +9,8 @@ from typing import Annotated, NoReturn
 import typer
 
 from ep_plugin.cli.audit import audit
-from ep_plugin.cli.bench_dispatch import dispatch
 from ep_plugin.cli.bench_experts import experts
-from ep_plugin.cli.bench_metrics import metrics
+from ep_plugin.cli.bench_ranks import dispatch, metrics
 from ep_plugin.cli.check import check
 from ep_plugin.cli.compare_servers import compare_servers
 from ep_plugin.cli.doctor import doctor

@@ -59,8 +59,8 @@ def compare_servers(
             raise InputError(f"--{name.replace('_', '-')} {value:g} is no limit. Give 0 or more.")
     check_seconds("--timeout", timeout, MAX_SECONDS)
     candidate_key = api_key if candidate_api_key is None else candidate_api_key
-    theirs = Client.at("baseline", baseline, timeout, api_key)
-    ours = Client.at("candidate", candidate, timeout, candidate_key)
+    theirs = Client("baseline", baseline, timeout, api_key)
+    ours = Client("candidate", candidate, timeout, candidate_key)
     texts = read_texts(text or [], prompt or [])
     with showing_progress() as show:
         report = compare(theirs, ours, texts, limits, not no_plugin_check, show)

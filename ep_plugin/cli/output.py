@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from typing import TypeVar
 
@@ -106,10 +106,7 @@ def showing_progress(time_left: bool = False) -> Iterator[ShowProgress]:
             printed = now, 4 * done // total
             console.print(f"[{done + 1}/{total}] {text}")
 
-    if console.is_terminal:
-        with bar:
-            yield show
-    else:
+    with bar if console.is_terminal else nullcontext():
         yield show
 
 

@@ -1,6 +1,6 @@
 """Draws a view. What a server sent is only ever text: no markup, and no control characters."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from rich.console import Group
 from rich.table import Table
@@ -8,7 +8,7 @@ from rich.text import Text
 
 from ep_plugin.metrics.counters import PHASES
 from ep_plugin.text import printable
-from ep_plugin.tools.top.view import Latency, RankRow, View
+from ep_plugin.tools.top.view import Latency, View
 
 _ALARM = "bold red"
 
@@ -71,13 +71,18 @@ def _table(view: View) -> Table:
     for title in (*titles, "layer\ncalls/s", "tokens\n/s", "load", "wait", "stall"):
         table.add_column(title, justify="right", overflow="fold")
     table.add_column("state", overflow="fold")
+    about = "~" if view.late_basis == "inferred" else ""
     for row in view.ranks:
         holds_up = any(one.rank == row.rank for one in view.held_up_by)
         late = holds_up or row.rank == view.late_rank
         table.add_row(
             str(row.rank),
             *(_latency(row.phases.get(phase)) for phase in phases),
-            *_figures(row, "~" if view.late_basis == "inferred" else ""),
+            _rate(row.calls_per_s),
+            _rate(row.tokens_per_s),
+            "-" if row.load_share is None else f"{row.load_share:.0%}",
+            "-" if row.wait_share is None else f"{about}{row.wait_share:.0%}",
+            f"{row.stall_s:.0f}s" if row.stall_s >= 1 else "-",
             "late" if holds_up or (late and row.state == "active") else row.state,
             style=_ALARM if late or row.state in ("silent", "stalled") else None,
         )
@@ -85,16 +90,6 @@ def _table(view: View) -> Table:
         table.caption = Text(printable(f"p50/p99: last minute, steps of {view.batch} tokens"))
         table.caption_justify = "left"
     return table
-
-
-def _figures(row: RankRow, about: str) -> list[str]:
-    return [
-        _rate(row.calls_per_s),
-        _rate(row.tokens_per_s),
-        "-" if row.load_share is None else f"{row.load_share:.0%}",
-        "-" if row.wait_share is None else f"{about}{row.wait_share:.0%}",
-        f"{row.stall_s:.0f}s" if row.stall_s >= 1 else "-",
-    ]
 
 
 def _rate(value: float | None) -> str:
@@ -112,6 +107,5 @@ def _duration(seconds: float) -> str:
     return f"{seconds * scale:.{1 if seconds * scale < 9.95 else 0}f}{unit}"
 
 
-def _ranks(ranks: Iterable[int]) -> str:
-    names = list(map(str, ranks))
-    return f"{'rank' if len(names) == 1 else 'ranks'} {', '.join(names)}"
+def _ranks(ranks: list[int]) -> str:
+    return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(map(str, ranks))}"

@@ -34,7 +34,7 @@ def servers():
 
 def compared(pair, texts=(TEXT,), plugin_check=True, key=""):
     roles = zip(("baseline", "candidate"), pair, strict=True)
-    clients = [Client.at(role, server.address, 60, key) for role, server in roles]
+    clients = [Client(role, server.address, 60, key) for role, server in roles]
     return compare(*clients, texts, Limits(), plugin_check, lambda progress: None)
 
 
@@ -200,7 +200,7 @@ def test_a_server_that_does_not_answer(listens):
         held.bind(("127.0.0.1", 0))
         if listens:
             held.listen()
-        client = Client.at("candidate", f"127.0.0.1:{held.getsockname()[1]}", 0.1)
+        client = Client("candidate", f"127.0.0.1:{held.getsockname()[1]}", 0.1)
         with pytest.raises(RunError, match="raise --timeout" if listens else "Is the server up"):
             client.tokenize("a")
 

@@ -15,9 +15,9 @@ from support.commands import COMMAND, finish, run, small_model, started
 from ep_plugin.cli.doctor import doctor
 from ep_plugin.ops import extension
 from ep_plugin.tools.doctor import gpus, runner, software
-from ep_plugin.tools.doctor.architectures import coverage
 from ep_plugin.tools.doctor.checks import CHECKS
 from ep_plugin.tools.doctor.findings import Check, DoctorRequest, Facts, GpuInfo
+from ep_plugin.tools.doctor.gpus import coverage
 from ep_plugin.tools.workloads.models import PRESETS, find_model
 from ep_plugin.transports.mori import library, spec
 
@@ -25,8 +25,11 @@ GIB = 1 << 30
 H200, MI300X = ("NVIDIA H200", "sm_90", 132, 140 * GIB), ("AMD MI300X", "gfx942", 304, 192 * GIB)
 
 
-def request(model="r1", ranks=None, hosts=1, capacity=8192, wire="auto", allow_untested=False):
-    return DoctorRequest(find_model(str(model)), ranks, hosts, capacity, wire, allow_untested)
+def request(
+    model="r1", ranks=None, hosts=1, capacity=8192, wire="auto", allow_untested=False, dtype="auto"
+):
+    layer = find_model(str(model), dtype)
+    return DoctorRequest(layer, ranks, hosts, capacity, wire, allow_untested)
 
 
 def host(*kinds):
@@ -290,6 +293,11 @@ def test_buffers_against_the_gpus_memory(given, status, exact):
 def test_a_wire_that_the_model_cannot_have(tmp_path):
     found = finding("plan", Facts(), model=small_model(tmp_path, hidden_size=72), wire="fp8")
     assert (found.status, found.fix) == ("failed", 'Use "auto".')
+
+
+def test_the_fix_of_a_refused_plan_names_vllms_flag():
+    found = finding("plan", Facts(), dtype="float16", wire="bf16")
+    assert (found.status, found.fix) == ("failed", 'Use "auto", or --dtype bfloat16.')
 
 
 @pytest.mark.parametrize(

@@ -3,9 +3,8 @@
 import json
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple, Self, TypeVar
+from typing import NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -70,15 +69,8 @@ class _Completion(msgspec.Struct):
     choices: list[_Choice]
 
 
-@dataclass(frozen=True)
 class Client:
-    role: str
-    url: str  # without /v1
-    timeout_s: float
-    api_key: str = field(default="", repr=False)
-
-    @classmethod
-    def at(cls, role: str, address: str, timeout_s: float, api_key: str = "") -> Self:
+    def __init__(self, role: str, address: str, timeout_s: float, api_key: str = "") -> None:
         parts = urlsplit(metrics_url(address))
         if parts.query:
             raise InputError(f"the {role}'s address has a query. An example: localhost:8000")
@@ -86,7 +78,8 @@ class Client:
         if not (api_key.isascii() and api_key.isprintable()):
             raise InputError(f"the {role}'s API key is not one line of ASCII. Copy it again.")
         root = parts.path.removesuffix("/metrics").removesuffix("/v1")
-        return cls(role, parts._replace(path=root).geturl(), timeout_s, api_key)
+        self.url = parts._replace(path=root).geturl()
+        self.role, self.timeout_s, self.api_key = role, timeout_s, api_key
 
     def __str__(self) -> str:
         return f"the {self.role} ({self.url})"

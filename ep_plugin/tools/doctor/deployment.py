@@ -97,7 +97,7 @@ def buffers(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     if memory and needed >= memory and exact:
         yield check.failed(text)
     elif memory and needed > LARGE_SHARE * memory:
-        yield check.warning(text, check.fix)
+        yield check.warning(text)
     else:
         yield check.ok(text)
 

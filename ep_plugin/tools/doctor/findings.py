@@ -74,14 +74,14 @@ Findings = Iterator[Finding]
 class Check:
     name: str
     run: Callable[["Check", DoctorRequest, Facts], Findings]
-    fix: str  # for when it raises, crashes or hangs
+    fix: str  # of a finding that has no other, and for when the check raises, crashes or hangs
     needs: tuple[str, ...] = ()  # the checks that must not have failed
 
     def ok(self, text: str) -> Finding:
         return Finding(self.name, "ok", text)
 
-    def warning(self, text: str, fix: str) -> Finding:
-        return Finding(self.name, "warning", text, fix)
+    def warning(self, text: str, fix: str | None = None) -> Finding:
+        return Finding(self.name, "warning", text, fix or self.fix)
 
     def failed(self, text: str, fix: str | None = None) -> Finding:
         return Finding(self.name, "failed", text, fix or self.fix)

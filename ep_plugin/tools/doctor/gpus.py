@@ -2,12 +2,12 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from itertools import permutations
 from pathlib import Path
+from typing import Literal
 
 from ep_plugin.errors import LoadError
-from ep_plugin.tools.doctor.architectures import coverage, rebuild_for
 from ep_plugin.tools.doctor.findings import (
     Check,
     DoctorRequest,
@@ -35,14 +35,7 @@ def devices(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
         facts.gpus.append(
             GpuInfo(index, device.names[0], device.arch, device.compute_units, memory)
         )
-    kinds = _grouped(
-        (
-            f"{gpu.name}, {gpu.arch}, {gpu.compute_units} compute units, {size(gpu.memory_bytes)}",
-            gpu,
-        )
-        for gpu in facts.gpus
-    )
-    for kind, gpus in kinds.items():
+    for kind, gpus in _grouped(facts.gpus, _kind).items():
         if gpus[0].arch.startswith("sm_") and int(gpus[0].arch[3:]) < OLDEST_SM:
             fix = f"Use GPUs of sm_{OLDEST_SM} or later, and hide others with {MASKS[0]}."
             yield check.failed(f"{_named(gpus)}: {kind}, is too old for the kernels", fix)
@@ -60,7 +53,7 @@ def devices(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
         fix = f"To use the GPU, install the {toolkit} builds of torch and vLLM."
         yield check.warning("this host has a GPU driver, but torch is built for the CPU", fix)
     else:
-        yield check.warning("none, so only vLLM's build for the CPU could serve", check.fix)
+        yield check.warning("none, so only vLLM's build for the CPU could serve")
 
 
 def extension(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
@@ -74,36 +67,33 @@ def extension(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
         module = load()
     except LoadError as error:
         refusal = check.refused(error.args[0])
-        yield refusal if facts.gpus else check.warning(refusal.text, refusal.fix or check.fix)
+        yield refusal if facts.gpus else check.warning(refusal.text, refusal.fix)
         return
     record = getattr(module, "ARCHITECTURES", None)
     built = None if record is None else record.split()
     facts.extension = Extension(module.BACKEND, built)
     text = f"built for {module.BACKEND} {module.RUNTIME_MAJOR}: {record or 'no record of the GPUs'}"
 
-    archs = list(dict.fromkeys(gpu.arch for gpu in facts.gpus))
-    found = {arch: coverage(arch, built) for arch in archs}
-    if lacking := [arch for arch in archs if found[arch] == "none"]:
-        yield check.failed(f"{text}, and not for {', '.join(lacking)}", rebuild_for(archs))
-    elif lacking := [arch for arch in archs if found[arch] == "ptx"]:
+    found = {gpu.arch: coverage(gpu.arch, built) for gpu in facts.gpus}
+    if lacking := [arch for arch in found if found[arch] == "none"]:
+        yield check.failed(f"{text}, and not for {', '.join(lacking)}", _rebuild_for(facts.gpus))
+    elif lacking := [arch for arch in found if found[arch] == "ptx"]:
         text += f"; for {', '.join(lacking)} the driver must compile an older GPU's PTX"
-        yield check.warning(text, rebuild_for(archs))
-    elif "sm_90" in archs and not wgmma.is_built():
+        yield check.warning(text, _rebuild_for(facts.gpus))
+    elif "sm_90" in found and not wgmma.is_built():
         yield check.warning(f"{text}; {wgmma.NOT_BUILT}", wgmma.TO_BUILD)
     else:
         yield check.ok(text)
 
 
 def kernels(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
-    problems = _grouped((_try_kernels(gpu), gpu) for gpu in facts.gpus)
-    for problem, gpus in problems.items():
+    for problem, gpus in _grouped(facts.gpus, _try_kernels).items():
         if not problem:
             yield check.ok(f"{_named(gpus)}: the kernels load, and one ran with the right result")
         elif _is_full(problem):
             yield check.warning(f"{_named(gpus)}: not tried, for lack of memory", _FREE_MEMORY)
         else:
-            fix = rebuild_for(list(dict.fromkeys(gpu.arch for gpu in facts.gpus)))
-            fix += ", with a toolkit that the driver supports."
+            fix = f"{_rebuild_for(facts.gpus)}, with a toolkit that the driver supports."
             yield check.failed(f"{_named(gpus)}: {problem}", fix)
 
 
@@ -121,8 +111,8 @@ def experts(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
         y = fused_moe(x.half().to(device), gate, up, down, weights.to(device), ids.to(device))
         return y.float().cpu()
 
-    usable = _grouped((gpu.arch, gpu) for gpu in facts.gpus if gpu.runs_kernels)
-    for arch, (gpu, *_) in usable.items():
+    usable = [gpu for gpu in facts.gpus if gpu.runs_kernels]
+    for arch, (gpu, *_) in _grouped(usable, lambda gpu: gpu.arch).items():
         try:
             got, expected = layer(f"cuda:{gpu.index}"), layer("cpu")
         except RuntimeError as problem:
@@ -144,13 +134,41 @@ def peer_access(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
         facts.no_peer = "the GPUs cannot all reach each other"
         yield check.warning(
             f"GPU {closed[0][0]} cannot reach GPU {closed[0][1]} ({len(closed)} of {len(pairs)} "
-            "directions are closed), so ranks on them would use collective, which is slower",
-            check.fix,
+            "directions are closed), so ranks on them would use collective, which is slower"
         )
     elif pairs:
         yield check.ok(f"granted between all {len(facts.gpus)} GPUs; `ep-plugin check` tries it")
     elif facts.gpus:
         yield check.ok("not needed with one GPU")
+
+
+def coverage(arch: str, built: Sequence[str] | None) -> Literal["native", "ptx", "none", "unknown"]:
+    """Whether a build has code for a GPU. `arch` is as in gfx942 or sm_90, and `built` is CMake's
+    list, as in gfx942:xnack-, 90-real or 90-virtual."""
+    if built is None:
+        return "unknown"
+    if arch.startswith("gfx"):
+        if arch in (target.partition(":")[0] for target in built):
+            return "native"
+        by_name = all(target.startswith("gfx") and "generic" not in target for target in built)
+        return "none" if by_name else "unknown"
+
+    sm = int(arch.removeprefix("sm_"))
+    targets = [(int(number), kind) for number, _, kind in (t.partition("-") for t in built)]
+    # Machine code also runs on later chips of its major version, and PTX on any later one.
+    if any(n <= sm and n // 10 == sm // 10 and kind != "virtual" for n, kind in targets):
+        return "native"
+    return "ptx" if any(n <= sm and kind != "real" for n, kind in targets) else "none"
+
+
+def _rebuild_for(gpus: list[GpuInfo]) -> str:
+    archs = list(dict.fromkeys(gpu.arch for gpu in gpus))
+    if archs[0].startswith("gfx"):
+        variables = f"EP_PLUGIN_BACKEND=hip PYTORCH_ROCM_ARCH='{';'.join(archs)}'"
+    else:
+        capabilities = ";".join(f"{arch[3:-1]}.{arch[-1]}" for arch in archs)
+        variables = f"EP_PLUGIN_BACKEND=cuda TORCH_CUDA_ARCH_LIST='{capabilities}'"
+    return f"In ep-plugin's source, run `{variables} pip install --force-reinstall --no-deps .`"
 
 
 def _try_kernels(gpu: GpuInfo) -> str:
@@ -181,10 +199,14 @@ def _is_full(problem: str) -> bool:
     return "out of memory" in problem
 
 
-def _grouped(items: Iterable[tuple[str, GpuInfo]]) -> dict[str, list[GpuInfo]]:
+def _kind(gpu: GpuInfo) -> str:
+    return f"{gpu.name}, {gpu.arch}, {gpu.compute_units} compute units, {size(gpu.memory_bytes)}"
+
+
+def _grouped(gpus: Iterable[GpuInfo], key: Callable[[GpuInfo], str]) -> dict[str, list[GpuInfo]]:
     groups = defaultdict(list)
-    for key, gpu in items:
-        groups[key].append(gpu)
+    for gpu in gpus:
+        groups[key(gpu)].append(gpu)
     return groups
 
 

@@ -53,7 +53,7 @@ def triton(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
         return
     version = facts.versions["triton"] = str(import_module("triton").__version__)
     if facts.gpus and _series(version) < OLDEST_TRITON:
-        yield check.warning(f"{version} is older than any that was tested", check.fix)
+        yield check.warning(f"{version} is older than any that was tested")
     else:
         yield check.ok(version)
 
@@ -86,7 +86,7 @@ def vllm(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     if version.startswith(f"{TESTED_SERIES}."):
         yield check.ok(f"{version}, of the tested series")
     elif request.allow_untested:
-        yield check.warning(untested, check.fix)
+        yield check.warning(untested)
     else:
         flag = 'Or serve with "allow_untested": true, if this passes with --allow-untested.'
         yield check.failed(untested, f"{check.fix} {flag}")
@@ -97,7 +97,7 @@ def vllm_device(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
 
     device = trial.device_type()
     if device == "cpu" and facts.gpus:
-        yield check.warning("vLLM would serve on the CPU, although there is a GPU", check.fix)
+        yield check.warning("vLLM would serve on the CPU, although there is a GPU")
     elif device == "cpu" or (device == "cuda" and facts.gpus):
         yield check.ok(f"vLLM would serve on {'the CPU' if device == 'cpu' else 'GPUs'}")
     elif device in ("", "cuda"):

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -79,9 +78,11 @@ class RankReading:
 def parse(text: str) -> list[RankReading]:
     # The parser is slow, and most lines are histogram buckets. Only a line feed ends a line.
     lines = text.split("\n")
+    wanted = "\n".join(line for line in lines if line.startswith(_PREFIXES))
     readings: dict[tuple[int, str, str], RankReading] = {}
     try:
-        for sample in _samples(line for line in lines if line.startswith(_PREFIXES)):
+        families = text_string_to_metric_families(wanted)
+        for sample in (sample for family in families for sample in family.samples):
             labels = sample.labels
             key = int(labels["ep_rank"]), labels["model_name"], labels["engine"]
             readings.setdefault(key, RankReading(*key)).add(sample)
@@ -102,11 +103,6 @@ def by_label(values: dict[Series, float], *prefix: str) -> dict[str, float]:
         if series[: len(prefix)] == prefix:
             sums[series[len(prefix)]] += value
     return dict(sums)
-
-
-def _samples(lines: Iterable[str]) -> Iterator[Sample]:
-    for family in text_string_to_metric_families("\n".join(lines)):
-        yield from family.samples
 
 
 def _why_no_ranks(lines: list[str]) -> str:

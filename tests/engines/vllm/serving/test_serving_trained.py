@@ -49,7 +49,7 @@ def start(name, arguments, folder):
 
 
 def client_of(server):
-    return Client.at("server", f"127.0.0.1:{server.port}", 900, KEY)
+    return Client("server", f"127.0.0.1:{server.port}", 900, KEY)
 
 
 def swap_two_experts(server):
