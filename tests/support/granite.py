@@ -21,7 +21,7 @@ def sample_tokens():
     """Those of the text that `ep-plugin compare-servers` uses by default."""
     import transformers
 
-    text = files("ep_plugin").joinpath("cli/compare_servers/sample.txt").read_text("utf-8")
+    text = files("ep_plugin").joinpath("tools/compare_servers/sample.txt").read_text("utf-8")
     return transformers.AutoTokenizer.from_pretrained(NAME).encode(text)
 
 
