@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
+from pkgutil import resolve_name
 
 import msgspec
 import torch
@@ -13,11 +14,8 @@ from ep_plugin.options import Options
 from ep_plugin.ranks import Ranks
 from ep_plugin.runtime.planning import Layer, LoadPlan, Site, plan
 from ep_plugin.runtime.planning.load import choose_transport
-from ep_plugin.runtime.profiles.selection import (
-    naming_profile,
-    select_profile,
-    warn_of_other_environment,
-)
+from ep_plugin.runtime.profiles.files import profile_path
+from ep_plugin.runtime.profiles.selection import select_profile, warn_of_other_environment
 from ep_plugin.transports.base import ConnectArgs, Deadline, Shape, Transport
 from ep_plugin.transports.local import LocalTransport
 from ep_plugin.transports.registry import COLLECTIVE, candidates, find_transport
@@ -100,11 +98,19 @@ def connect(
 
 
 def _build(name: str, options: Options, args: ConnectArgs) -> Transport:
-    build = find_transport(name).connect
-    assert build is not None
+    build = resolve_name(str(find_transport(name).connect))
     _agree_on_plans(args.ranks, args.plans)
-    with naming_profile(options, args.plans):
-        transport = build(args)
+    try:
+        transport: Transport = build(args)
+    except LoadError as error:
+        # A transport knows the device's limits, but not the file that went past them.
+        fields = [f"`{plan.resolved.field}`" for plan in args.plans if plan.resolved.field]
+        if isinstance(error, MappingError) or options.profile is None or not fields:
+            raise
+        raise LoadError(
+            f"{error.args[0]} This load has launch settings from profile "
+            f"{profile_path(options.profile)}: {' and '.join(fields)}."
+        ) from None
     _agree_on_plans(args.ranks, transport.plans)  # it may have a lookup and variables of its own
     transport.wording = args.site.wording
     return transport

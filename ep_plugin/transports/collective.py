@@ -21,7 +21,7 @@ from ep_plugin.metrics.exporter import count_timeout
 from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.timers import UNTIMED, Span
-from ep_plugin.transports.base import Deadline, Delivery, Shape, Step, Transport
+from ep_plugin.transports.base import ConnectArgs, Delivery, Step, Transport
 from ep_plugin.transports.progress import PhaseTracker
 
 SLICE_S = 0.25
@@ -32,14 +32,13 @@ class CollectiveTransport(Transport):
     name = "collective"
     progress: PhaseTracker
 
-    def __init__(
-        self, shape: Shape, group: dist.ProcessGroup, deadline: Deadline, device: torch.device
-    ) -> None:
-        super().__init__(shape)
+    def __init__(self, args: ConnectArgs) -> None:
+        super().__init__(args.shape)
+        self._deadline = args.deadline
+        group, device = args.ranks.device_group, args.device
         self.progress = PhaseTracker(device)
         self.blames_peers = device.type == "cpu" and group.size() <= MAX_PEERS
         self._group = group
-        self._deadline = deadline
 
     def dispatch(
         self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, step: Step, span: Span = UNTIMED
@@ -86,10 +85,8 @@ class CollectiveTransport(Transport):
         """Also with metrics off, which ranks need not agree on."""
         if not self.blames_peers or step.bound == 0:
             return
-        own, arrivals = (
-            time.time_ns(),
-            torch.empty(self._group.size(), dtype=torch.int64, device="cpu"),
-        )
+        own = time.time_ns()
+        arrivals = torch.empty(self._group.size(), dtype=torch.int64, device="cpu")
         self._run(dist.all_gather_into_tensor, arrivals, arrivals.new_tensor([own]), phase, step)
         last = int(arrivals.argmax())
         # Another host's clock may be ahead, but no rank came after this exchange had ended.

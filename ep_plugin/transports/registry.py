@@ -1,27 +1,16 @@
 """The transports that a load can choose from. This module does not need torch."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from ep_plugin.transports.facts import Topology
 from ep_plugin.transports.mori.spec import MORI
 from ep_plugin.transports.peer.spec import PEER
 from ep_plugin.transports.spec import TransportSpec
 
-if TYPE_CHECKING:
-    from ep_plugin.transports.base import ConnectArgs, Transport
-
-
-def _connect_collective(args: "ConnectArgs") -> "Transport":
-    from ep_plugin.transports.collective import CollectiveTransport
-
-    return CollectiveTransport(args.shape, args.ranks.device_group, args.deadline, args.device)
-
-
 LOCAL = TransportSpec("local", connect=None)
-COLLECTIVE = TransportSpec("collective", _connect_collective, is_fallback=True)
+COLLECTIVE = TransportSpec("collective", "ep_plugin.transports.collective:CollectiveTransport")
 
-# `auto` takes the first that can serve the load, and a fallback only if no other can.
+# `auto` takes the first that can serve the load, and `collective` only if no other can.
 TRANSPORTS = {spec.name: spec for spec in (LOCAL, PEER, COLLECTIVE, MORI)}
 
 
@@ -46,7 +35,7 @@ def candidates(wanted: str, topology: Topology) -> list[TransportSpec]:
     """Those that a load which dispatches would try, in order, for that value of the option."""
     if wanted != "auto":
         return [find_transport(wanted)]
-    in_order = sorted(TRANSPORTS.values(), key=lambda spec: spec.is_fallback)
+    in_order = sorted(TRANSPORTS.values(), key=lambda spec: spec is COLLECTIVE)
     return [s for s in in_order if s.connect and (topology.num_hosts > 1 or not s.has_rdma)]
 
 

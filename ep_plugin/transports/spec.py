@@ -1,4 +1,4 @@
-"""What a transport declares of itself. A spec imports torch only inside its functions."""
+"""What a transport declares of itself. Reading a spec needs no torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from ep_plugin.transports.facts import Layer, Site, Topology
 from ep_plugin.tuning import Key, Settings
 
 if TYPE_CHECKING:
-    from ep_plugin.transports.base import ConnectArgs, Shape, Transport
+    from ep_plugin.transports.base import Shape
 
 
 class MappingError(LoadError):
@@ -33,8 +33,9 @@ class LaunchRules:
 @dataclass(frozen=True)
 class TransportSpec:
     name: str
-    # All ranks call it together. It is None only for the transport that dispatches nothing.
-    connect: "Callable[[ConnectArgs], Transport] | None"
+    # "module:name" of what makes the Transport from ConnectArgs, on all ranks together. Only a load
+    # imports it. It is None for the transport that dispatches nothing.
+    connect: str | None
     # Why it cannot carry a layer on that wire between a site's ranks, or None if it can.
     why_not: Callable[[Layer, str, Site], str | None] = lambda layer, wire, site: None
     # The reason that is logged if `auto` takes it without having passed over another.
@@ -46,4 +47,3 @@ class TransportSpec:
     has_rdma: bool = False  # so it takes num_qp and rdma_blocks, and `auto` skips it on one host
     buffers_per_tier: bool = False  # if so, a profile's entry for a smaller capacity gets a tier
     one_host: bool = False
-    is_fallback: bool = False  # `auto` tries all others before it

@@ -16,7 +16,7 @@ from ep_plugin.health.messages import Role
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.ranks import Ranks
 from ep_plugin.transports import Shape, Step
-from ep_plugin.transports.base import NO_DEADLINE
+from ep_plugin.transports.base import NO_DEADLINE, ConnectArgs
 from ep_plugin.transports.collective import CollectiveTransport
 from support import scrapes
 
@@ -57,7 +57,8 @@ class Rank:
         shape = Shape(8, 2, 4, STEP.bound, torch.float32)
         with device:
             self.batch = torch.ones(4, 8), torch.ones(4, 2), torch.zeros(4, 2, dtype=torch.int32)
-        return CollectiveTransport(shape, group or dist.group.WORLD, NO_DEADLINE, device)
+        ranks = Ranks(dist.group.WORLD, group or dist.group.WORLD, GIVE_UP_S)
+        return CollectiveTransport(ConnectArgs(shape, ranks, None, (), (), NO_DEADLINE, device))
 
     def monitor(self):
         return psutil.Process(self.heartbeat._monitor.pid)

@@ -2,6 +2,8 @@
 
 import sys
 from dataclasses import replace
+from inspect import signature
+from pkgutil import resolve_name
 from unittest import mock
 
 import pytest
@@ -19,6 +21,7 @@ from ep_plugin.runtime.flag import read_options
 from ep_plugin.runtime.planning import Layer, Site, Topology, plan
 from ep_plugin.runtime.profiles.files import load_profile
 from ep_plugin.transports import Delivery, Transport
+from ep_plugin.transports.base import ConnectArgs
 from ep_plugin.transports.registry import TRANSPORTS, register
 from ep_plugin.transports.spec import TransportSpec
 from ep_plugin.tuning.gpus import Gpu
@@ -53,7 +56,7 @@ def why_not(layer, wire, site):
     return "it does not quantize" if wire == "fp8" else None
 
 
-PICKLED = TransportSpec("pickled", Pickled, why_not)
+PICKLED = TransportSpec("pickled", f"{__name__}:Pickled", why_not)
 
 
 @pytest.fixture
@@ -116,6 +119,13 @@ def test_the_option_lists_the_registered_names(value):
 def test_a_name_is_registered_once(name):
     with pytest.raises(ValueError, match=f'"{name}" is already a value'):
         register(replace(PICKLED, name=name))
+
+
+def test_each_spec_names_something_that_takes_the_connect_arguments():
+    for spec in TRANSPORTS.values():
+        if spec.connect:
+            (parameter,) = signature(resolve_name(spec.connect)).parameters.values()
+            assert parameter.annotation is ConnectArgs, spec.name
 
 
 def test_a_refusal_names_an_engines_flag_only_in_that_engines_wording():

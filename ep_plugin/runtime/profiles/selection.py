@@ -1,15 +1,11 @@
 """Opens the selected profile on all ranks together."""
 
 import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 
-from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
 from ep_plugin.ranks import Ranks
-from ep_plugin.runtime.profiles.files import digest, load_profile, profile_path
-from ep_plugin.transports.spec import MappingError
-from ep_plugin.tuning import LaunchPlan, Profile, environment
+from ep_plugin.runtime.profiles.files import digest, load_profile
+from ep_plugin.tuning import Profile, environment
 
 logger = logging.getLogger(__name__)
 
@@ -45,18 +41,3 @@ def warn_of_other_environment(profile: Profile | None, ranks: Ranks | None) -> N
             profile.name,
             differences,
         )
-
-
-@contextmanager
-def naming_profile(options: Options, plans: Sequence[LaunchPlan]) -> Iterator[None]:
-    """A transport knows the device's limits, but not the file that went past them."""
-    try:
-        yield
-    except LoadError as error:
-        fields = [f"`{plan.resolved.field}`" for plan in plans if plan.resolved.field]
-        if isinstance(error, MappingError) or options.profile is None or not fields:
-            raise
-        raise LoadError(
-            f"{error.args[0]} This load has launch settings from profile "
-            f"{profile_path(options.profile)}: {' and '.join(fields)}."
-        ) from None

@@ -1,7 +1,6 @@
 """What the mori transport declares, and whether this host has what MORI needs."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from ep_plugin.options import Options
 from ep_plugin.transports.facts import Site
@@ -9,9 +8,6 @@ from ep_plugin.transports.mori import library, limits
 from ep_plugin.transports.spec import LaunchRules, TransportSpec
 from ep_plugin.tuning.settings import UNSET
 from ep_plugin.wording import Wording
-
-if TYPE_CHECKING:
-    from ep_plugin.transports.base import ConnectArgs, Transport
 
 RDMA_DEVICES = Path("/dev/infiniband")
 
@@ -45,15 +41,9 @@ def _probe(options: Options, site: Site) -> str | None:
     return why_no_mori(options.allow_untested, site.wording)
 
 
-def _connect(args: "ConnectArgs") -> "Transport":
-    from ep_plugin.transports.mori.connect import connect_mori
-
-    return connect_mori(args)
-
-
 MORI = TransportSpec(
     "mori",
-    _connect,
+    "ep_plugin.transports.mori.connect:connect_mori",
     limits.why_not,
     probe=_probe,
     needs="MORI and an RDMA device",

@@ -8,7 +8,7 @@ from ep_plugin.tuning import Bucket, Key, Launch, Settings
 from ep_plugin.tuning.limits import why_no_peer
 
 if TYPE_CHECKING:
-    from ep_plugin.transports.base import ConnectArgs, Shape, Transport
+    from ep_plugin.transports.base import Shape
 
 # Resident on the smallest share of a GPU, and within 1,024 threads at either wave size.
 DEFAULT = Settings((Bucket(Launch(blocks=4, warps=16), Launch(blocks=4, warps=16)),))
@@ -41,12 +41,6 @@ def _why_not_mappable(layer: Layer, site: Site) -> str | None:
     )
 
 
-def _connect(args: "ConnectArgs") -> "Transport":
-    from ep_plugin.transports.peer.mapping import connect_peer
-
-    return connect_peer(args)
-
-
 def _resident_blocks(shape: "Shape", key: Key, compute_units: int, phase: str, warps: int) -> int:
     from ep_plugin.transports.peer.transport import most_blocks
 
@@ -55,7 +49,7 @@ def _resident_blocks(shape: "Shape", key: Key, compute_units: int, phase: str, w
 
 PEER = TransportSpec(
     "peer",
-    _connect,
+    "ep_plugin.transports.peer.mapping:connect_peer",
     _why_not,
     why_first=lambda topology: f"{topology.size} ranks on one GPU host",
     launches=LaunchRules(DEFAULT, max_warps=32, resident_blocks=_resident_blocks),
