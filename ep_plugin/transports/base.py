@@ -116,6 +116,7 @@ class Transport(ABC):
     timed_phases: ClassVar[tuple[Phase, ...]] = PHASES
     plans: tuple[LaunchPlan, ...] = ()  # where it has launch settings
     progress: PhaseTracker | None = None  # where its waits have no deadline of their own
+    buffer_bytes = 0  # of the device memory that it keeps between steps
     blames_peers = False  # whether it counts each wait against the rank that came last
     wording = NEUTRAL  # connect() gives it the engine's
 
@@ -132,24 +133,18 @@ class Transport(ABC):
     def combine(self, delivery: Delivery, span: Span = UNTIMED) -> Tensor:
         """[T, hidden]: for each token, the FP32 sum of its results in rank order."""
 
-    @property
-    def buffer_bytes(self) -> int:
-        """Of the device memory that it keeps between steps."""
-        return 0
-
     def buffers(self) -> tuple[Tensor, Tensor, Tensor | None] | None:
         """What a delivery's x, weights and scales are the first rows of, if they are views."""
         return None
 
     def phase_count(self) -> int:
         """The phases that this rank has entered plus those that it has left, if it counts them."""
-        return 0 if self.progress is None else self.progress.read().count
+        return 0 if self.progress is None else self.progress.count()
 
     def current_wait(self) -> str | None:
         """The phase and layer that this rank is in, at least if it has been there for long. For any
         thread."""
-        position = None if self.progress is None else self.progress.read()
-        return str(position) if position and position.waiting else None
+        return None if self.progress is None else self.progress.current_wait()
 
     def close(self) -> None:  # noqa: B027
         """Frees the buffers. All ranks call it, with no step under way."""

@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, get_args
 
 import torch
 
@@ -16,21 +16,9 @@ Exchange = Literal["dispatch", "combine"]
 _PHASES: tuple[Exchange, ...] = get_args(Exchange)
 
 
-class PhasePosition(NamedTuple):
-    count: int  # type: ignore[assignment]  # phases entered plus phases left, modulo 2^32
-    phase: Exchange  # the one last entered
-    layer: int
-
-    @property
-    def waiting(self) -> bool:
-        return self.count % 2 == 1
-
-    def __str__(self) -> str:
-        return f"{self.phase} of layer {self.layer}"
-
-
 class PhaseTracker:
-    """On a GPU, tiny kernels write the position to pinned host memory, also under graph replay."""
+    """On a GPU, tiny kernels write the position to pinned host memory, also under graph replay.
+    Reading it touches only host memory, so any thread may."""
 
     def __init__(self, device: torch.device) -> None:
         self._count: torch.Tensor | None = None
@@ -55,10 +43,13 @@ class PhaseTracker:
             yield
             mark(*arguments)
 
-    def read(self) -> PhasePosition:
-        """For any thread. It touches only host memory."""
+    def count(self) -> int:
+        """Phases entered plus phases left, modulo 2^32."""
+        return self._word.value >> 32
+
+    def current_wait(self) -> str | None:
         count, tag = divmod(self._word.value, 2**32)
-        return PhasePosition(count, _PHASES[tag & 1], tag >> 1)
+        return f"{_PHASES[tag & 1]} of layer {tag >> 1}" if count % 2 else None
 
     def _mark_on_host(self, tag: int) -> None:
-        self._word.value = (self.read().count + 1) << 32 | tag
+        self._word.value = (self.count() + 1) << 32 | tag

@@ -127,7 +127,7 @@ def lay_out(shape, plan, hosts=2):
     """On the first of 16 ranks: the plan as it would run, and the config of its only op."""
     device = describe(None)
     site = Site([device], topology_of(device, 16, 16 // hosts, 16 // hosts))
-    plan, configs = geometry.lay_out(library.load(), shape, site, 0, plan)
+    plan, configs = geometry.lay_out(library.MoriApi(), shape, site, 0, plan)
     (config,) = configs.values()
     return plan, config
 

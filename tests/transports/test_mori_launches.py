@@ -96,7 +96,7 @@ def lay_out_r1(_, plan, variables=None, gpu=None):
             plan, config = lay_out(R1, plan)
         except LoadError as error:
             return str(error)
-        op = object.__new__(library.load().op)
+        op = object.__new__(library.MoriApi().op)
         op._internode_buckets = op._internode_geometry_buckets(config)
     for tokens in (1, 4, 5, 8, 9, 16, 17, 4096):
         if tokens <= plan.capacity:

@@ -68,7 +68,7 @@ def test_what_mori_cannot_express_is_named(alone, arguments, message):
 
 
 def limits_of_mori_itself(_):
-    mori = library.load()
+    mori = library.MoriApi()
     for hosts, topk in [(2, 1), (2, 2), (8, 7), (8, 8), (2, 63), (2, 64)]:
         for dtype in (torch.bfloat16, torch.float32):
             _, config = lay_out(replace(R1, topk=topk, dtype=dtype), plan_of(), hosts)

@@ -23,7 +23,7 @@ def connect_mori(args: ConnectArgs) -> MoriTransport:
     """For arguments for which plan() chose mori. After a LoadError the process must end,
     as MORI may still be waiting in it."""
     shape, ranks, site, _, plans, _, device = args
-    mori = library.load()
+    mori = library.MoriApi()
     laid_out = ranks.together(
         lambda: [geometry.lay_out(mori, shape, site, ranks.rank, p) for p in plans], _OR_COLLECTIVE
     )

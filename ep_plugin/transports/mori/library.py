@@ -1,8 +1,6 @@
 """What the adapter uses of amd-mori. No other module imports it, and this one only when asked."""
 
 import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
@@ -29,14 +27,21 @@ _METHODS = (
 )
 
 
-@dataclass(frozen=True)
 class MoriApi:
-    communicator: Any
-    config: Any
-    op: Any
-    wave: int
-    _regions: Callable[[Any], list[tuple[str, int]]]
-    _look_up: Callable[[int, int, int, int], object]
+    def __init__(self) -> None:
+        """Loads MORI's native code. Raises whatever that does, or AttributeError if it changed."""
+        v2 = "mori.ops.dispatch_combine_v2"
+        self.communicator = import_module("mori.cco").Communicator
+        self.config = import_module(v2).EpDispatchCombineConfig
+        self.op = import_module(f"{v2}.hip_backend").EpDispatchCombineOpHip
+        self.wave: int = import_module(f"{v2}.dispatch_combine_op").WAVE
+        self._regions = import_module(f"{v2}.internode_regions").internode_regions
+        self._look_up = import_module(f"{v2}.internode_tuning_configs").lookup
+        fields = {field.name for field in dataclasses.fields(self.config)}
+        missing = [name for name in _FIELDS if name not in fields]
+        missing += [name for name in _METHODS if not hasattr(self.op, name)]
+        if missing:
+            raise AttributeError(f"its op has no {', '.join(missing)}")
 
     def schedule(self, config: Any) -> list[Bucket]:
         """The launches that an op would choose, before it clamps them.
@@ -66,22 +71,3 @@ def version() -> str | None:
     if find_spec("mori") is None:
         return None
     return str(getattr(import_module("mori"), "__version__", "unknown"))
-
-
-def load() -> MoriApi:
-    """Loads MORI's native code. Raises whatever that does, or AttributeError if it changed."""
-    v2 = "mori.ops.dispatch_combine_v2"
-    library = MoriApi(
-        import_module("mori.cco").Communicator,
-        import_module(v2).EpDispatchCombineConfig,
-        import_module(f"{v2}.hip_backend").EpDispatchCombineOpHip,
-        import_module(f"{v2}.dispatch_combine_op").WAVE,
-        import_module(f"{v2}.internode_regions").internode_regions,
-        import_module(f"{v2}.internode_tuning_configs").lookup,
-    )
-    fields = {field.name for field in dataclasses.fields(library.config)}
-    missing = [name for name in _FIELDS if name not in fields]
-    missing += [name for name in _METHODS if not hasattr(library.op, name)]
-    if missing:
-        raise AttributeError(f"its op has no {', '.join(missing)}")
-    return library

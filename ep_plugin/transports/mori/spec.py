@@ -26,7 +26,7 @@ def why_no_mori(allow_untested: bool, wording: Wording) -> str | None:
                 f"MORI is version {version}, and only {library.CHECKED_VERSION} was checked "
                 f'({install}, or set "allow_untested": true)'
             )
-        wave = library.load().wave
+        wave = library.MoriApi().wave
     except (ImportError, AttributeError, OSError, RuntimeError, ValueError) as error:
         return f"MORI does not load: {error} (it needs ROCm's libraries; {install})"
     if wave != limits.WAVE:

@@ -31,11 +31,11 @@ class MoriTransport(Transport):
         shape, num_ranks, device = args.shape, args.ranks.size, args.device
         super().__init__(shape)
         self.plans = args.plans
+        self.buffer_bytes = buffer_bytes
         self.progress = PhaseTracker(device)
         self._num_ranks = num_ranks
         self._communicator = communicator
         self._ops = ops
-        self._buffer_bytes = buffer_bytes
         self._device = device
         sizes = (shape.dispatched_bytes, shape.combined_bytes)
         self._traffic = Traffic(0, 0, *sizes, args.ranks.rank, shape.num_experts // num_ranks)
@@ -83,10 +83,6 @@ class MoriTransport(Transport):
             out: Tensor = op.combine(delivery.results, routing=routing)[0].clone()
         span.end_layer(ids, self.shape.num_experts, out, self._traffic)
         return out
-
-    @property
-    def buffer_bytes(self) -> int:
-        return self._buffer_bytes
 
     def buffers(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Those of the largest op."""

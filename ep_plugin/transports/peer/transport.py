@@ -60,6 +60,7 @@ class PeerTransport(Transport):
         layout = peer.arena_layout(rows, hidden, shape.dtype.itemsize, shape.topk, bool(shape.fp8))
         self.arenas = Arena(layout.results, device), Arena(layout.size - layout.results, device)
         arena, results = self.arenas
+        self.addresses = [arena.address, results.address]
         self._inbox = arena.bytes
         self._x = arena.view(layout.x, shape.fp8 or shape.dtype, rows, hidden)
         self._results = results.view(0, shape.dtype, rows, hidden)
@@ -74,15 +75,8 @@ class PeerTransport(Transport):
         state = [1] + [0] * (peer.STATE_WORDS - 1)  # flags start at round zero
         self._state = torch.tensor(state, dtype=torch.int32, device=device)
         self._watchdog = Watchdog(rank, device, deadline)
-
-    @property
-    def buffer_bytes(self) -> int:
-        tensors = (*(a.bytes for a in self.arenas), self._owners, self._routes, self._state)
-        return sum(tensor.nbytes for tensor in tensors)
-
-    @property
-    def addresses(self) -> list[int]:
-        return [arena.address for arena in self.arenas]
+        kept = (arena.bytes, results.bytes, self._owners, self._routes, self._state)
+        self.buffer_bytes = sum(tensor.nbytes for tensor in kept)
 
     def link(self, addresses: Sequence[Sequence[int]]) -> None:
         """Takes those of each rank, as this process has mapped them."""
