@@ -50,12 +50,6 @@ def match(key: Key, profile: Profile | None) -> Match:
     return Match(reason, differing=differing, capacities=capacities)
 
 
-def require_matches(options: Options, keys: Sequence[Key], profile: Profile | None) -> None:
-    for key in keys if options.require_profile else ():
-        if (found := match(key, profile)).entry is None:
-            raise required(options, key, found.reason)
-
-
 def required(options: Options, key: Key, reason: str) -> LoadError:
     return LoadError(
         f"require_profile is set, and {printable(str(options.profile))} misses for family "

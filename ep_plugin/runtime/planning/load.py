@@ -12,7 +12,7 @@ from ep_plugin.transports.spec import TransportSpec
 from ep_plugin.tuning import Key, LaunchPlan, Profile, Tier, make_tiers, resolve_plans
 from ep_plugin.tuning.gpus import canonical_gpu
 from ep_plugin.tuning.limits import FP8_WIRE_UNIT
-from ep_plugin.tuning.matching import match, require_matches
+from ep_plugin.tuning.matching import match, required
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,10 @@ def plan(layer: Layer, options: Options, site: Site, profile: Profile | None = N
     keys = [replace(key, gpu=name) for name in _gpu_names(site)]
     nearest = min(keys, key=lambda key: _remoteness(key, profile))
     tiers = make_tiers(options, nearest, profile, spec.buffers_per_tier)
-    require_matches(options, [tier.key for tier in tiers], profile)
+    for tier in tiers:
+        found = match(tier.key, profile)
+        if options.require_profile and found.entry is None:
+            raise required(options, tier.key, found.reason)
     units = min(gpu.compute_units for gpu in site.gpus)
     launches = resolve_plans(options, tiers, profile, units, rules.default) if rules else ()
     return LoadPlan(spec.name, reason, wire, tiers, launches)
