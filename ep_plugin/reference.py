@@ -5,22 +5,27 @@ router weight, and after the sum over slots. GGUF weights meet exact activations
 route approximates that product in its own way.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from ep_plugin.experts.matrix import ExpertMatrix
-
 FP8_BLOCK = 128
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)  # OCP's, and gfx942's
 FP8_MIN_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
 MXFP4_BLOCK = 32
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+class Matrix(Protocol):
+    """What the arithmetic needs of an ExpertMatrix."""
+
+    num_experts: int
+    rows: int
+
+    def dequantize(self, expert: int) -> Tensor: ...
+
+    def round_activations(self, x: Tensor) -> Tensor: ...
 
 
 def quantize_fp8(x: Tensor, encoding: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -41,20 +46,9 @@ def round_to_fp8(x: Tensor, encoding: torch.dtype = torch.float8_e4m3fn) -> Tens
     return dequantize_fp8(*quantize_fp8(x, encoding))
 
 
-def dequantize_mxfp4(data: Tensor, scales: Tensor) -> Tensor:
-    """Bytes [rows, cols / 2], low nibble first, and e8m0 bytes [rows, cols / 32], as FP32."""
-    values = data.new_tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32)
-    codes = torch.stack([data & 15, data >> 4], dim=-1).view(*scales.shape, MXFP4_BLOCK)
-    # 2^-127 is a subnormal, so it is not its exponent field alone.
-    factors = (scales.int() << 23).clamp(min=1 << 22).view(torch.float32)
-    factors = factors.masked_fill(scales == 255, torch.nan)
-    return (values[codes.int()] * factors[..., None]).flatten(1)
-
-
-def project(matrix: ExpertMatrix, expert: int, x: Tensor) -> Tensor:
+def project(matrix: Matrix, expert: int, x: Tensor) -> Tensor:
     """x [n, cols] times one expert's matrix, as FP32 [n, rows]."""
-    x = round_to_fp8(x, matrix.data.dtype) if matrix.format == "fp8_block" else x.float()
-    dtype = _exact_matmul_type(x.device)
+    x, dtype = matrix.round_activations(x), _exact_matmul_type(x.device)
     with torch.autocast(x.device.type, enabled=False):
         return (x.to(dtype) @ matrix.dequantize(expert).to(dtype).T).float()
 
@@ -83,7 +77,7 @@ def pairs_by_expert(
     return [(expert, *(ids == expert).nonzero().unbind(1)) for expert in experts]
 
 
-def mul_mat_id(matrix: ExpertMatrix, x: Tensor, ids: Tensor) -> Tensor:
+def mul_mat_id(matrix: Matrix, x: Tensor, ids: Tensor) -> Tensor:
     out = x.new_zeros((*ids.shape, matrix.rows), dtype=torch.float32)
     for expert, tokens, slots in pairs_by_expert(ids, None, matrix.num_experts):
         rows = x[tokens] if x.ndim == 2 else x[tokens, slots]
@@ -93,9 +87,9 @@ def mul_mat_id(matrix: ExpertMatrix, x: Tensor, ids: Tensor) -> Tensor:
 
 def fused_moe(
     x: Tensor,
-    gate: ExpertMatrix,
-    up: ExpertMatrix,
-    down: ExpertMatrix,
+    gate: Matrix,
+    up: Matrix,
+    down: Matrix,
     topk_weights: Tensor,
     topk_ids: Tensor,
     expert_map: Tensor | None = None,

@@ -11,8 +11,9 @@ from typer import Option
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import check_timed_counts, need_torch, parse_options, parse_tokens
 from ep_plugin.cli.output import print_document, showing_progress
-from ep_plugin.tools.bench.experts.formats import FORMATS, GGUF, default_format, read_format
-from ep_plugin.tools.bench.experts.report import Report, Request, Row
+from ep_plugin.formats import is_gguf
+from ep_plugin.tools.bench.experts.formats import FORMATS, default_format, read_format
+from ep_plugin.tools.bench.experts.report import ExpertsReport, ExpertsRequest, ExpertsRow
 from ep_plugin.tools.bench.stats import NOISY
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.ranks.supervisor import Link, Progress, SilenceLimit, supervise
@@ -36,7 +37,7 @@ def experts(
     ranks: Annotated[
         int, Option(min=1, help="Hold the first of this many ranks' experts. Starts no process.")
     ] = 1,
-    peers: Annotated[
+    baselines: Annotated[
         bool, Option("--peers", help="Also time vLLM's kernels, and the floor.")
     ] = False,
     routes: Annotated[
@@ -63,7 +64,7 @@ def experts(
     words = (default_format(shape) if format is None else format).split(",")
     formats = tuple(dict.fromkeys(read_format(word, shape) for word in words))
     check_timed_counts(counts or ())
-    if routes and not set(formats) <= set(GGUF):
+    if routes and not is_gguf("+".join(formats)):
         raise InputError("--routes compares the routes of GGUF weights. Give --format q4_k, say.")
     if under_torchrun():
         raise InputError("bench experts times one device. Start it without torchrun.")
@@ -73,13 +74,13 @@ def experts(
     from ep_plugin.tools.workloads.workload import Workload
 
     workload, on_gpu = Workload(shape, routing, seed), count_gpus(device, options) > 0
-    gpu_only = {"--peers": peers, "--routes": routes, "--mode graph": mode == "graph"}
+    gpu_only = {"--peers": baselines, "--routes": routes, "--mode graph": mode == "graph"}
     for option, given in gpu_only.items():
         if given and not on_gpu:
             raise InputError(f"{option} needs a GPU. On the CPU, leave it out.")
-    if peers and find_spec("vllm") is None:
+    if baselines and find_spec("vllm") is None:
         raise InputError("--peers times vLLM's kernels. Install vLLM 0.35, or leave it out.")
-    request = Request(
+    request = ExpertsRequest(
         formats=formats,
         tokens=counts or ((4, 64, 512) if on_gpu else (4,)),
         ranks=ranks,
@@ -89,7 +90,7 @@ def experts(
         routes=routes,
     )
     silence_limit = SilenceLimit(timeout, "--timeout")
-    job = partial(_in_child, request, workload, on_gpu, peers, silence_limit)
+    job = partial(_in_child, request, workload, on_gpu, baselines, silence_limit)
     with showing_progress() as show:
         if note := workload.note():
             show(Progress(note))
@@ -101,13 +102,13 @@ def experts(
 
 
 def _in_child(
-    request: Request,
+    request: ExpertsRequest,
     workload: "Workload",
     on_gpu: bool,
-    peers: bool,
+    baselines: bool,
     silence_limit: SilenceLimit,
     link: Link,
-) -> Report:
+) -> ExpertsReport:
     import torch
 
     from ep_plugin.tools.bench.experts.points import time_experts
@@ -115,23 +116,23 @@ def _in_child(
     device = torch.device("cuda:0" if on_gpu else "cpu")
     done, total = count(), len(request.formats) * len(request.tokens)
     with ExitStack() as stack, torch.no_grad():
-        find_peers = None
-        if peers:
-            from ep_plugin.engines.vllm.baselines import open_peers
+        find_baselines = None
+        if baselines:
+            from ep_plugin.engines.vllm.baselines import open_baselines
 
-            opened = open_peers(device, workload.model.topk, max(request.tokens))
-            find_peers = stack.enter_context(opened)
+            opened = open_baselines(device, workload.model.topk, max(request.tokens))
+            find_baselines = stack.enter_context(opened)
         return time_experts(
             request,
             workload,
             device,
-            find_peers,
+            find_baselines,
             starting=lambda text: link.send(Progress(text, next(done), total)),
             alive=lambda: link.send(silence_limit),
         )
 
 
-def _print_report(report: Report) -> None:
+def _print_report(report: ExpertsReport) -> None:
     print(
         f"{report.model.name}, {report.local_experts} of {report.model.num_experts} experts "
         f"({report.device}), {report.mode}, {report.routing} routing; the mean of "
@@ -139,13 +140,15 @@ def _print_report(report: Report) -> None:
     )
     for row in report.rows:
         print(_line(row))
-    for name, why in dict.fromkeys(item for r in report.rows for item in r.absent_peers.items()):
+    for name, why in dict.fromkeys(
+        item for r in report.rows for item in r.absent_baselines.items()
+    ):
         print(f"{name} is absent: {why}.")
 
 
-def _line(row: Row) -> str:
+def _line(row: ExpertsRow) -> str:
     parts = [str(row.experts), row.route, f"error {row.error:.4f}", f"received {row.received:g}"]
-    parts += [f"{name} {stats}" for name, stats in (row.routes | row.peers).items()]
+    parts += [f"{name} {stats}" for name, stats in (row.routes | row.baselines).items()]
     parts += [f"floor {row.floor.us:.1f} us"] if row.floor else []
     parts += [f"NOISY: a mean is over {NOISY:g} x its min"] * row.noisy
     return f"{row.tokens:>6} tokens, {row.format}: {', '.join(parts)}"

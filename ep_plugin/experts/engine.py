@@ -1,23 +1,29 @@
 """One rank's experts of one layer, where the kernels are the engine's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from ep_plugin import reference
-from ep_plugin.experts.swiglu import SCRATCH_BYTES
+from ep_plugin.experts.swiglu import DENSE_TOLERANCE, SCRATCH_BYTES
+from ep_plugin.experts.traits import Buffers, Traits
 from ep_plugin.ops.fp8 import dequantize_wire
 from ep_plugin.ops.screen import keep_live_rows, screen_input
 from ep_plugin.ops.timers import UNTIMED, Span
+from ep_plugin.tuning.tiles import TileSpan
+from ep_plugin.wording import NEUTRAL, Wording
 
 # Of x, weights, ids and, if x is FP8, its scales. It gives the weighted sums, [rows, hidden].
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 CHUNK_UNIT = 256  # rows; it keeps every chunk aligned as the first one is
 WARM_ALL_UP_TO = 8192  # rows; above, one count for each remainder of 16 in each thousand
+# An engine's kernel may scale by the whole batch, or choose its activations' format by its size.
+ENGINE_QUANTIZED_TOLERANCE = 0.2
 
 
 @dataclass(frozen=True)
@@ -32,7 +38,7 @@ class Needs:
 
 @dataclass(frozen=True)
 class EngineExperts:
-    """Gives the kernel the contract of Experts.run()."""
+    """An engine's kernel, as AnyExperts."""
 
     kernel: Kernel
     needs: Needs
@@ -47,6 +53,21 @@ class EngineExperts:
     chunk_rows: int
     warms_up: bool = True  # if not, compile() only sizes the kernel's workspace
     layout: tuple[object, ...] = ()  # tells apart the formats that share a name
+
+    @property
+    def traits(self) -> Traits:
+        tolerance = ENGINE_QUANTIZED_TOLERANCE if self.quantized else DENSE_TOLERANCE
+        details = (self.name, self.needs, self.layout)
+        return Traits(
+            "engine", self.device, self.num_local, self.inner, "engine", tolerance, details,
+            expected_by="called directly,", takes_any_ids=False, chunk_rows=self.chunk_rows,
+        )  # fmt: skip
+
+    def why_no_tiles(self, dtype: torch.dtype, wording: Wording = NEUTRAL) -> str:
+        return f"{wording.engine}'s experts run"
+
+    def with_tiles(self, spans: Sequence[TileSpan]) -> Self:
+        return self
 
     @property
     def input_encoding(self) -> torch.dtype | None:
@@ -79,7 +100,7 @@ class EngineExperts:
                 scales = None if x_scales is None else x_scales[rows]
                 self._run_chunk(x[rows], scales, topk_weights[rows], topk_ids[rows], out[rows])
 
-    def in_one_call(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+    def expected(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         """As the engine would call the kernel by itself, so for rows with no masked slot."""
         if self.needs.local_ids:
             routing = (topk_weights, topk_ids, self._names, self._fillers)
@@ -89,20 +110,21 @@ class EngineExperts:
     def compile(
         self,
         dtype: torch.dtype,
-        num_ranks: int,
-        capacity: int,
-        buffers: tuple[Tensor, Tensor, Tensor | None] | None,
-        encoding: torch.dtype | None,
+        topk: int,
+        max_rows: int,
+        buffers: Buffers | None = None,
+        num_ranks: int = 1,
+        encoding: torch.dtype | None = None,
     ) -> None:
         """Only the kernel knows where it changes variants, so this calls it with each number of
         rows that a step can give it, all masked. The largest, which sizes its workspace, is first.
-        `buffers` are as for Experts.compile(), and `encoding` is the wire's."""
+        """
         if self.device.type != "cuda":
             return
-        counts = row_counts(num_ranks, capacity, self.chunk_rows)
+        counts = row_counts(num_ranks, max_rows // num_ranks, self.chunk_rows)
         most = counts[0]
         with self.device:
-            ids = torch.full((most, self.topk), -1, dtype=torch.int32)
+            ids = torch.full((most, topk), -1, dtype=torch.int32)
             out = torch.empty((most, self.hidden), dtype=dtype)
             if buffers is None:
                 groups = -(-self.hidden // reference.FP8_BLOCK)
@@ -157,7 +179,7 @@ class EngineExperts:
 
 
 def rows_within_scratch(hidden: int, inner: int, topk: int, itemsize: int) -> int:
-    """vLLM's kernels keep two buffers with a row for each slot, as wide as their widest result.
+    """Such kernels keep two buffers with a row for each slot, as wide as their widest result.
     Beside those come the quantized activations, and copies of the input and the output."""
     row_bytes = topk * (2 * max(hidden, 2 * inner) * itemsize + inner) + 4 * hidden * itemsize
     return max(SCRATCH_BYTES // row_bytes // CHUNK_UNIT, 1) * CHUNK_UNIT

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ep_plugin import reference
-from ep_plugin.experts import q8, routes, tiled
+from ep_plugin.experts import backends, routes
+from ep_plugin.experts.backends import Batch, Problem
 from ep_plugin.experts.matrix import ExpertMatrix, show
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ops.library import FLOAT_TYPES
@@ -31,21 +31,15 @@ def mul_mat_id(matrix: ExpertMatrix, x: Tensor, ids: Tensor) -> Tensor:
 
 def _mul_mat_id(matrix: ExpertMatrix, x: Tensor, ids: Tensor) -> Tensor:
     setting = routes.resolve_setting("auto")
-    shape = (*ids.shape, matrix.rows)
+    out = x.new_zeros((*ids.shape, matrix.rows), dtype=torch.float32)
     if ids.numel() == 0:
-        return x.new_zeros(shape, dtype=torch.float32)
-
-    batch = routes.Batch(len(ids), ids.shape[1], matrix.num_experts)
-    route = routes.choose_route(matrix.device_info, [matrix.format], batch, setting)
+        return out
+    batch = Batch(len(ids), ids.shape[1], matrix.num_experts)
+    sizes, dtype = (matrix.cols, matrix.rows), str(x.dtype).removeprefix("torch.")
+    problem = Problem(matrix.device_info, (matrix.format,), *sizes, dtype, setting, one_matrix=True)
+    backend, route = backends.choose(problem, batch)
     routes.record(route)
-    if route.name == "reference":
-        return reference.mul_mat_id(matrix, x, ids)
-    out = x.new_zeros(shape, dtype=torch.float32)
-    vectors, pair_rows = x.view(-1, matrix.cols), out.view(-1, matrix.rows)
-    if q8.runs(route, matrix.device_info):
-        q8.mul_mat_id(matrix, vectors, ids, route.name, pair_rows)
-    else:
-        tiled.mul_mat_id(matrix, vectors, ids, batch, pair_rows)
+    backend.mul_mat_id(matrix, x, ids, batch, out)
     return out
 
 

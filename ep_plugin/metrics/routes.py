@@ -1,28 +1,19 @@
 """Which expert kernels ran and why, in the order of their counters."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
-RouteName = Literal["reference", "tiled", "grouped", "per_pair", "wgmma"]
-Reason = Literal[
-    "cpu",
-    "format",
-    "large_batch",
-    "one_token",
-    "default",
-    "opted_in",
-    "opted_out",
-    "not_opted_in",
-    "unsupported_gpu",
-    "hopper",
-]
+MAX_ROUTES = 32  # ep::kRoutes
 
 
 class Route(NamedTuple):
-    name: RouteName
-    reason: Reason
+    """The labels of a metric. They tell what ran, and choose nothing."""
+
+    name: str
+    reason: str
 
 
-ROUTES = (
+ROUTES = [
     Route("reference", "cpu"),
     Route("tiled", "format"),
     Route("tiled", "large_batch"),
@@ -36,4 +27,12 @@ ROUTES = (
     Route("per_pair", "not_opted_in"),
     Route("per_pair", "unsupported_gpu"),
     Route("wgmma", "hopper"),
-)
+]
+
+
+def add_routes(routes: Iterable[Route]) -> None:
+    """Gives a counter to each that has none."""
+    new = [route for route in dict.fromkeys(routes) if route not in ROUTES]
+    if len(ROUTES) + len(new) > MAX_ROUTES:
+        raise ValueError(f"the counters hold {MAX_ROUTES} routes, and have no room for {new}")
+    ROUTES.extend(new)

@@ -1,12 +1,31 @@
 """Ops over the Triton kernels. Triton is imported only when one runs."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from ep_plugin.ops.library import address, kernel_op
-from ep_plugin.ops.packed import LAYOUTS, STEP, check_packed
+from ep_plugin.ops.packed import LAYOUTS, STEP
 from ep_plugin.ops.pairs import TILE_WORDS
 from ep_plugin.reference import FP8_BLOCK, FP8_TYPES, MXFP4_BLOCK
+
+
+class Storage(NamedTuple):
+    """How the kernel finds the weights of a format."""
+
+    per_item: int = 1  # weights. Two are e2m1 codes
+    scales: torch.dtype | None = None
+    block: tuple[int, int] = (1, 1)  # rows and columns under a scale
+    fp8_inputs: bool = False
+
+
+STORAGE = {
+    "dense": Storage(),
+    "fp8_block": Storage(1, torch.float32, (FP8_BLOCK, FP8_BLOCK), fp8_inputs=True),
+    "mxfp4": Storage(2, torch.uint8, (1, MXFP4_BLOCK)),
+}
+_PACKED = Storage(block=(1, STEP))
 
 
 def num_blocks(size: int, block: int = FP8_BLOCK) -> int:
@@ -31,6 +50,13 @@ def quantize_fp8(x: Tensor, num_live: Tensor | None, out: Tensor, scales: Tensor
     )  # fmt: skip
 
 
+def to_fp8(x: Tensor, encoding: torch.dtype, num_live: Tensor | None) -> tuple[Tensor, Tensor]:
+    codes, (rows, cols) = torch.empty_like(x, dtype=encoding), x.shape
+    scales = x.new_empty((rows, num_blocks(cols)), dtype=torch.float32)
+    quantize_fp8(x, num_live, codes, scales)
+    return codes, scales
+
+
 def _operands(
     x: Tensor | None,
     x_scales: Tensor | None,
@@ -39,34 +65,45 @@ def _operands(
     format: str | None,
     rows: int,
     cols: int,
+    tiling: list[int],
 ) -> tuple[object, ...]:
     """One matrix and its input, as the kernel takes them."""
-    if w is None:
-        return (None, None, None, None, 0, 0, 0, None, None)
+    if w is None or format is None:
+        return (None, None, None, None, 0, 0, 0, None, None, None)
+    layout, (_, features, depth, *_) = LAYOUTS.get(format), tiling
+    per_item, scales_dtype, block, fp8 = _PACKED if layout else STORAGE[format]
     if x is not None:
         address("x", x, x.dtype, len(x), cols)
-        fp8 = format == "fp8_block"
         if (x_scales is not None) != fp8 or (fp8 and x.dtype != w.dtype):
             raise ValueError("FP8 weights and FP8 inputs go together, in one encoding")
         if x_scales is not None:
             address("x_scales", x_scales, torch.float32, len(x), num_blocks(cols))
-    if format in LAYOUTS:
-        check_packed(w, format, rows, cols)
-        words, (bits, scales, *_) = w.view(torch.int32), LAYOUTS[format]
-        return (x, None, words, None, words.stride(0), words.stride(1), 0, bits, int(scales))
-    width = cols // 2 if format == "mxfp4" else cols
+    if depth % block[1] or ((fp8 or layout) and depth != block[1]) or (fp8 and block[0] % features):
+        raise ValueError(f"tiling {tiling} cuts across the blocks of {format} weights")
+    if layout:
+        layout.check(w, format, rows, cols)
+        words = w.view(torch.int32)
+        return (
+            x,
+            None,
+            words,
+            None,
+            *words.stride()[:2],
+            0,
+            layout.bits,
+            int(layout.scales),
+            False,
+        )
+    width = cols // per_item
     if w.shape[1:] != (rows, width) or (width > 1 and w.stride(2) != 1):
         raise ValueError(f"the weights must be [experts, {rows}, {width}], with contiguous rows")
-    if (w_scales is None) != (format == "dense"):
+    if (w_scales is None) != (scales_dtype is None):
         raise ValueError("FP8 and MXFP4 weights have scales, and dense ones do not")
-    if w_scales is not None:
-        name, last = "an expert's scales", w_scales[len(w) - 1]
-        if format == "mxfp4":
-            address(name, last, torch.uint8, rows, num_blocks(cols, MXFP4_BLOCK))
-        else:
-            address(name, last, torch.float32, num_blocks(rows), num_blocks(cols))
-    scales_stride = 0 if w_scales is None else w_scales.stride(0)
-    return (x, x_scales, w, w_scales, w.stride(0), w.stride(1), scales_stride, None, None)
+    if w_scales is not None and scales_dtype is not None:
+        shape = num_blocks(rows, block[0]), num_blocks(cols, block[1])
+        address("an expert's scales", w_scales[w.shape[0] - 1], scales_dtype, *shape)
+    strides = w.stride(0), w.stride(1), 0 if w_scales is None else w_scales.stride(0)
+    return (x, x_scales, w, w_scales, *strides, None, None, per_item == 2)
 
 
 @kernel_op("out")
@@ -95,7 +132,7 @@ def grouped_matmul(
     Pair p reads row p // pairs_per_input, or its grouped position if that is zero. Without `up`,
     it writes row p of out [pairs, rows], times its weight if there are `pair_weights`. With `up`,
     w is the gate, and SwiGLU of the two goes to the pair's grouped position. `tiling` has the
-    fields of experts.tilings.Tiling.
+    fields of tuning.tiles.Tile.
     """
     from ep_plugin.ops.triton_kernels import grouped_matmul_kernel
 
@@ -108,16 +145,10 @@ def grouped_matmul(
         address("pair_weights", pair_weights, torch.float32, num_pairs)
     if len(x) * max(pairs_per_input, 1) != num_pairs or (up is not None and len(up) != len(w)):
         raise ValueError("the inputs or the up matrix do not fit the pairs and the matrix")
-    if "mxfp4" in (format, up_format) and block_k % MXFP4_BLOCK:
-        raise ValueError(f"tiling {tiling} cuts across MXFP4 blocks")
-    if "fp8_block" in (format, up_format) and (block_k != FP8_BLOCK or FP8_BLOCK % block_n):
-        raise ValueError(f"tiling {tiling} cuts across FP8 blocks")
-    if (format in LAYOUTS or up_format in LAYOUTS) and block_k != STEP:
-        raise ValueError(f"tiling {tiling} cuts across the steps of packed weights")
 
     grouped_matmul_kernel[(len(tiles) * num_blocks(rows, block_n),)](
-        *_operands(x, x_scales, w, w_scales, format, rows, cols),
-        *_operands(up_x, up_x_scales, up, up_scales, up_format, rows, cols),
+        *_operands(x, x_scales, w, w_scales, format, rows, cols, tiling),
+        *_operands(up_x, up_x_scales, up, up_scales, up_format, rows, cols, tiling),
         swiglu_limit,
         out,
         pair_weights,

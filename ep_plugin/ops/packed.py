@@ -15,9 +15,10 @@ bit w of byte 4g + b belongs to code 4w + b of group g. Scales and headers are t
 """
 
 from enum import IntEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from torch import Tensor, uint8
+if TYPE_CHECKING:
+    from torch import Tensor
 
 PANEL, STEP, GROUP, PIECE = 32, 128, 32, 16
 
@@ -43,6 +44,14 @@ class Layout(NamedTuple):
         """Of one expert: its panels, and the bytes of each."""
         return -(-rows // PANEL), PANEL * sum(self.part_bytes(cols))
 
+    def check(self, data: "Tensor", format: str, rows: int, cols: int) -> None:
+        shape = self.shape(rows, cols)
+        if str(data.dtype) != "torch.uint8" or data.shape[1:] != shape or not data.is_contiguous():
+            raise ValueError(
+                f"packed {format} weights of {rows} x {cols} must be contiguous uint8 "
+                f"[experts, {shape[0]}, {shape[1]}], not {data.dtype} {list(data.shape)}"
+            )
+
 
 # In the order of ep::Format.
 LAYOUTS = {
@@ -57,12 +66,3 @@ LAYOUTS = {
 
 def num_steps(cols: int) -> int:
     return -(-cols // STEP)
-
-
-def check_packed(data: Tensor, format: str, rows: int, cols: int) -> None:
-    shape = LAYOUTS[format].shape(rows, cols)
-    if data.dtype != uint8 or data.shape[1:] != shape or not data.is_contiguous():
-        raise ValueError(
-            f"packed {format} weights of {rows} x {cols} must be contiguous uint8 "
-            f"[experts, {shape[0]}, {shape[1]}], not {data.dtype} {list(data.shape)}"
-        )

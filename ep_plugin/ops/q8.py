@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, dtype_code, kernel_op, optional_address, stream_of
-from ep_plugin.ops.packed import LAYOUTS, PIECE, check_packed, num_steps
+from ep_plugin.ops.packed import LAYOUTS, PIECE, num_steps
 from ep_plugin.ops.pairs import TILE_WORDS, max_tiles, native_grouping
 
 TILE_ROWS = {"per_pair": 1, "grouped": 16, "tiled": 64}  # ep::kMatvecTileRows, ep::kMmaTileRows
@@ -28,7 +28,7 @@ def _q8_address(name: str, tensor: Tensor, rows: int, cols: int) -> int:
 
 
 def _native_matrix(data: Tensor, format: str, rows: int, cols: int) -> Any:
-    check_packed(data, format, rows, cols)
+    LAYOUTS[format].check(data, format, rows, cols)
     if data.data_ptr() % PIECE:
         raise ValueError(f"packed weights must start at a multiple of {PIECE} bytes; clone them")
     return extension.load().PackedMatrix(data.data_ptr(), list(LAYOUTS).index(format))

@@ -82,10 +82,10 @@ def _row_starts(
 
 @triton.jit
 def _scale_offsets(
-    matrix: tl.tensor, first_row: tl.tensor, rows: tl.tensor, COLS: tl.constexpr
+    first_row: tl.tensor, rows: tl.tensor, COLS: tl.constexpr, E2M1: tl.constexpr
 ) -> tl.tensor:
     """Within an expert's scales: of each row for MXFP4, and of the one block row for FP8."""
-    if matrix.dtype.element_ty == tl.uint8:
+    if E2M1:
         offsets = rows * (COLS // MXFP4_BLOCK)
     else:
         offsets = first_row // FP8_BLOCK * ((COLS + FP8_BLOCK - 1) // FP8_BLOCK)
@@ -104,6 +104,7 @@ def _accumulate(
     step: tl.tensor,
     BITS: tl.constexpr,
     SCALES: tl.constexpr,
+    E2M1: tl.constexpr,
     COLS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     TRANSPOSED: tl.constexpr,
@@ -115,7 +116,7 @@ def _accumulate(
             x = x.to(tl.bfloat16)
         STEPS: tl.constexpr = (COLS + BLOCK_K - 1) // BLOCK_K
         w = load_step(weight_rows, rows % PANEL, step, STEPS, BITS, SCALES, x.dtype)
-    elif weight_rows.dtype.element_ty == tl.uint8:
+    elif E2M1:
         w = load_mxfp4(weight_rows, weight_scales + scale_offset, step, COLS, BLOCK_K, x.dtype)
     elif COLS % BLOCK_K != 0:
         w = tl.load(weight_rows[:, None] + cols[None, :], mask=(cols < COLS)[None, :], other=0.0)
@@ -128,7 +129,7 @@ def _accumulate(
     else:
         left, right = x, tl.trans(w)
 
-    if weight_scales is not None and weight_rows.dtype.element_ty != tl.uint8:
+    if weight_scales is not None and not E2M1:
         scale = x_scale * tl.load(weight_scales + scale_offset + step)
         total += tl.dot(left, right) * tl.expand_dims(scale, 0 if TRANSPOSED else 1)
     else:
@@ -139,7 +140,7 @@ def _accumulate(
 @triton.jit(do_not_specialize_on_alignment=["pair_weights"])
 def grouped_matmul_kernel(
     # The matrix, or the gate, with its input. The input has scales for FP8, and the matrix for FP8
-    # and for MXFP4, whose type is uint8. The two constants are a packed.Layout's, for GGUF.
+    # and for MXFP4, whose codes are E2M1. BITS and SCALES are a packed.Layout's, for GGUF.
     x: tl.tensor,
     x_scales: tl.tensor,
     w: tl.tensor,
@@ -149,6 +150,7 @@ def grouped_matmul_kernel(
     w_scales_expert_stride: tl.tensor,
     W_BITS: tl.constexpr,
     W_SCALES: tl.constexpr,
+    W_E2M1: tl.constexpr,
     # None, or the up matrix of a SwiGLU. Its input is None where it is the gate's.
     up_x: tl.tensor,
     up_x_scales: tl.tensor,
@@ -159,6 +161,7 @@ def grouped_matmul_kernel(
     up_scales_expert_stride: tl.tensor,
     UP_BITS: tl.constexpr,
     UP_SCALES: tl.constexpr,
+    UP_E2M1: tl.constexpr,
     swiglu_limit: tl.tensor,
     out: tl.tensor,
     pair_weights: tl.tensor,
@@ -192,12 +195,13 @@ def grouped_matmul_kernel(
 
     w_rows = _row_starts(w + expert * w_expert_stride, w_row_stride, read, W_BITS)
     # FP8 has BLOCK_K = 128 and BLOCK_N <= 128.
-    w_scale_offset = expert * w_scales_expert_stride + _scale_offsets(w, first_feature, read, COLS)
+    w_scale_offset = expert * w_scales_expert_stride
+    w_scale_offset += _scale_offsets(first_feature, read, COLS, W_E2M1)
     SHAPE: tl.constexpr = (BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N)
     total = tl.zeros(SHAPE, tl.float32)
     if up is not None:
         up_rows = _row_starts(up + expert * up_expert_stride, up_row_stride, read, UP_BITS)
-        up_scale_offset = _scale_offsets(up, first_feature, read, COLS)
+        up_scale_offset = _scale_offsets(first_feature, read, COLS, UP_E2M1)
         up_scale_offset += expert * up_scales_expert_stride
         up_total = tl.zeros(SHAPE, tl.float32)
 
@@ -205,14 +209,14 @@ def grouped_matmul_kernel(
         inputs, scale = _load_inputs(x, x_scales, x_rows, live, step, COLS, BLOCK_K)
         total = _accumulate(
             total, inputs, scale, w_rows, read, w_scales, w_scale_offset, step,
-            W_BITS, W_SCALES, COLS, BLOCK_K, TRANSPOSED,
+            W_BITS, W_SCALES, W_E2M1, COLS, BLOCK_K, TRANSPOSED,
         )  # fmt: skip
         if up is not None:
             if up_x is not None:
                 inputs, scale = _load_inputs(up_x, up_x_scales, x_rows, live, step, COLS, BLOCK_K)
             up_total = _accumulate(
                 up_total, inputs, scale, up_rows, read, up_scales, up_scale_offset, step,
-                UP_BITS, UP_SCALES, COLS, BLOCK_K, TRANSPOSED,
+                UP_BITS, UP_SCALES, UP_E2M1, COLS, BLOCK_K, TRANSPOSED,
             )  # fmt: skip
 
     if up is not None:

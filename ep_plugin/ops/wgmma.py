@@ -9,40 +9,22 @@ from torch import Tensor
 
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, kernel_op, optional_address, stream_of
+from ep_plugin.ops.matmul import STORAGE
 from ep_plugin.ops.pairs import TILE_WORDS, max_tiles, native_grouping
-from ep_plugin.reference import FP8_BLOCK, MXFP4_BLOCK
+from ep_plugin.reference import FP8_BLOCK
 
 FEW_PAIRS = 64  # ep::kFewPairs
-NARROW_PAIRS = 16  # a narrow block's tile
-STEP = 128  # of the intermediate size; the hidden size is a multiple of two
+NARROW_PAIRS = 16  # a narrow block's tile. Above it, blocks are wide: they have two multipliers
 
 NOT_BUILT = "the Hopper kernels are not in this build, so slower ones run"
 TO_BUILD = "Reinstall ep-plugin with CUDA 12.3 or later, and 9.0 in any TORCH_CUDA_ARCH_LIST."
 
 
-class Format(NamedTuple):
-    data: torch.dtype
-    per_item: int  # weights
-    inputs: torch.dtype
-    scales: torch.dtype | None = None
-    block: tuple[int, int] = (1, 1)  # rows and columns under a scale
-
-
-FORMATS = {  # in the order of ep::WgmmaFormat
-    "dense": Format(torch.bfloat16, 1, torch.bfloat16),
-    "fp8_block": Format(
-        torch.float8_e4m3fn, 1, torch.float8_e4m3fn, torch.float32, (FP8_BLOCK,) * 2
-    ),
-    "mxfp4": Format(torch.uint8, 2, torch.bfloat16, torch.uint8, (1, MXFP4_BLOCK)),
+FORMATS = {  # the type of the weights, in the order of ep::WgmmaFormat
+    "dense": torch.bfloat16,
+    "fp8_block": torch.float8_e4m3fn,
+    "mxfp4": torch.uint8,
 }
-
-
-class Launch(NamedTuple):
-    pairs: int  # of a tile. Above NARROW_PAIRS, blocks are wide: they have two multipliers
-    stages: int
-    blocks: int
-    burst: int
-    reads_once: int
 
 
 def is_built() -> bool:
@@ -51,7 +33,7 @@ def is_built() -> bool:
 
 def takes(data: Tensor, format: str, scales: Tensor | None) -> bool:
     """Of weights on an sm_90 GPU."""
-    known = format in FORMATS and data.dtype == FORMATS[format].data
+    known = data.dtype == FORMATS.get(format)
     return known and data.is_cuda and is_built() and _is_aligned(data, scales)
 
 
@@ -66,13 +48,12 @@ def _lies_on(unit: int, tensor: Tensor) -> bool:
     return last == 1 and all(strides) and not any(offset % unit for offset in offsets)
 
 
-def _native_matrix(data: Tensor, scales: Tensor | None, format: Format, *shape: int) -> Any:
+def _native_matrix(data: Tensor, scales: Tensor | None, format: str, *shape: int) -> Any:
     """An ep::WgmmaMatrix."""
-    experts, rows, cols = shape
+    (experts, rows, cols), (per_item, scales_dtype, block, _) = shape, STORAGE[format]
     wanted = [
-        (format.data, (experts, rows, cols // format.per_item)),
-        format.scales
-        and (format.scales, (experts, rows // format.block[0], cols // format.block[1])),
+        (FORMATS[format], (experts, rows, cols // per_item)),
+        scales_dtype and (scales_dtype, (experts, rows // block[0], cols // block[1])),
     ]
     given = [None if t is None else (t.dtype, t.shape) for t in (data, scales)]
     if given != wanted or not _is_aligned(data, scales):
@@ -93,9 +74,9 @@ class _Inputs(NamedTuple):
     scales: Tensor | None = None
 
     @staticmethod
-    def empty(like: Tensor, rows: int, cols: int, format: Format) -> "_Inputs":
-        values = like.new_empty((rows, cols), dtype=format.inputs)
-        if format.inputs == torch.bfloat16:
+    def empty(like: Tensor, rows: int, cols: int, dtype: torch.dtype) -> "_Inputs":
+        values = like.new_empty((rows, cols), dtype=dtype)
+        if dtype == torch.bfloat16:
             return _Inputs(values)
         return _Inputs(values, like.new_empty((rows, cols // FP8_BLOCK), dtype=torch.float32))
 
@@ -128,34 +109,38 @@ def wgmma_pairs(
     """Writes each live pair's unweighted result to pair_rows [pairs, hidden], and each pair's local
     expert or -1 to pair_expert [T, k]. Opens the span.
 
-    x is BF16, or with `x_scales` the FP8 that "fp8_block" multiplies. `launch` is a Launch.
+    x is BF16, or with `x_scales` the FP8 that "fp8_block" multiplies. `launch` has the fields
+    of a tuning.table.WgmmaRow, with the blocks of the whole GPU.
     """
-    native, traits, settings = extension.load(), FORMATS[format], Launch(*launch)
+    native, (tile_rows, stages, blocks, burst, reads_once) = extension.load(), launch
+    # Only weights with scales need their inputs converted.
+    scaled = STORAGE[format].scales is not None
+    encoding = FORMATS[format] if STORAGE[format].fp8_inputs else torch.bfloat16
     (tokens, topk), (experts, inner, _), hidden = ids.shape, gate.shape, down.shape[1]
-    pairs, wide = tokens * topk, settings.pairs > NARROW_PAIRS
-    if address("x", x, torch.bfloat16 if x_scales is None else traits.inputs, tokens, hidden) % 16:
+    pairs, wide = tokens * topk, tile_rows > NARROW_PAIRS
+    if address("x", x, torch.bfloat16 if x_scales is None else encoding, tokens, hidden) % 16:
         x = x.clone()
-    first = _native_matrix(gate, gate_scales, traits, experts, inner, hidden)
-    second = _native_matrix(up, up_scales, traits, experts, inner, hidden)
-    third = _native_matrix(down, down_scales, traits, experts, hidden, inner)
+    first = _native_matrix(gate, gate_scales, format, experts, inner, hidden)
+    second = _native_matrix(up, up_scales, format, experts, inner, hidden)
+    third = _native_matrix(down, down_scales, format, experts, hidden, inner)
     out = address("pair_rows", pair_rows, torch.bfloat16, pairs, hidden)
 
     # A few pairs are sorted by each block that multiplies, which saves a kernel's latency.
     sorts = wide or pairs > FEW_PAIRS
-    tiles = ids.new_empty((max_tiles(pairs, experts, settings.pairs), TILE_WORDS))
+    tiles = ids.new_empty((max_tiles(pairs, experts, tile_rows), TILE_WORDS))
     grouped_pairs, num_live = ids.new_empty(pairs), ids.new_empty(1)
-    routing = (ids, expert_map, experts, settings.pairs, pair_expert, grouped_pairs)
+    routing = (ids, expert_map, experts, tile_rows, pair_expert, grouped_pairs)
     routing_out = (num_live, tiles if sorts else None)
     opening = native_grouping(*routing, *routing_out, counters, place)
     grouping = opening if counters is None else native_grouping(*routing, *routing_out, None, ())
     draws = ids.new_empty(2)
     common = (list(FORMATS).index(format), stream_of(x))
     sizes = (topk, inf if swiglu_limit is None else swiglu_limit)
-    geometry = native.WgmmaLaunch(wide, *settings[1:-1], bool(settings.reads_once))
+    geometry = native.WgmmaLaunch(wide, stages, blocks, burst, bool(reads_once))
 
-    inputs, converts = _Inputs(x, x_scales), format != "dense" and x_scales is None
+    inputs, converts = _Inputs(x, x_scales), scaled and x_scales is None
     if converts:
-        inputs = _Inputs.empty(x, tokens, hidden, traits)
+        inputs = _Inputs.empty(x, tokens, hidden, encoding)
     if converts or sorts:
         rows = (tokens if converts else 0, hidden)
         native.convert_inputs(
@@ -164,9 +149,9 @@ def wgmma_pairs(
         opening = grouping
 
     # A narrow block has only half of the values that are converted together.
-    gated = middle = _Inputs.empty(x, pairs, inner, traits)
-    if format != "dense" and not wide:
-        gated = _Inputs.empty(x, pairs, inner, FORMATS["dense"])
+    gated = middle = _Inputs.empty(x, pairs, inner, encoding)
+    if scaled and not wide:
+        gated = _Inputs.empty(x, pairs, inner, torch.bfloat16)
     native.wgmma_matmul(
         opening, first, second, *inputs.addresses(), True, *gated.addresses(),
         inner, hidden, *sizes, draws.data_ptr(), sorts or not converts, geometry, *common,

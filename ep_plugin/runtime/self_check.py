@@ -20,25 +20,21 @@ from torch import Tensor
 
 from ep_plugin import reference
 from ep_plugin.errors import LoadError
-from ep_plugin.experts.engine import EngineExperts
-from ep_plugin.experts.swiglu import token_counts_for_every_kernel
-from ep_plugin.experts.traits import AnyExperts, traits
+from ep_plugin.experts.backends import token_counts_for_every_kernel
+from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops.timers import Timers
 from ep_plugin.ranks import Ranks
 from ep_plugin.transports import Step, Transport
+from ep_plugin.wording import NEUTRAL, Wording
 
-# Of a row's L2 norm. BF16 costs about 0.005, and Q8_1 or FP8 activations about 0.02.
-DENSE_TOLERANCE, QUANTIZED_TOLERANCE = 0.03, 0.08
-# An engine's kernel may scale by the whole batch, or choose its activations' format by its size.
-ENGINE_QUANTIZED_TOLERANCE = 0.2
 ECHO_TOLERANCE = 0.008  # of each value: two roundings to BF16
 MASKED_EVERY = 7  # rows
 CHUNK_ROWS = 1024  # in FP32 at once
 
 _FIX = (
     "The plugin would return wrong tokens here. `ep-plugin check` tests the transport alone: if it "
-    'fails, set another "transport"; if not, leave the ep_plugin flag out. Please report either.'
+    'fails, set another "transport"; if not, {turn_off}. Please report either.'
 )
 
 
@@ -66,11 +62,12 @@ def self_check(
     ranks: Ranks | None,
     replay: bool = False,
     invariant: bool = False,
+    wording: Wording = NEUTRAL,
 ) -> None:
     """All ranks call this, and all raise LoadError if one is wrong. With `replay`, each family of a
     transport that dispatches also runs from a graph. With `invariant`, a token must have the same
     bits in every step."""
-    device, size = traits(experts).device, 1 if ranks is None else ranks.size
+    device, size = experts.traits.device, 1 if ranks is None else ranks.size
     rows = _make_rows(experts, transport, ranks)  # the ranks meet here, after their compilers
     trial = Trial(RoutedLayer(index, transport, Timers(device, enabled=False)), experts)
 
@@ -81,23 +78,23 @@ def self_check(
         faults += trial.same_bits(rows, bounds)
     if replay and ranks is not None:
         for bound in _first_bounds(transport):
-            faults += trial.replays(rows, bound)
+            faults += trial.replays(rows, bound, wording)
+    fix = _FIX.format(turn_off=wording.turn_off)
 
     def judge() -> None:
         failed = f"the self-check of layer {index} over {transport.name} failed"
         if not rows.result.isfinite().all():
-            where = "called directly," if isinstance(experts, EngineExperts) else "in plain torch"
             raise LoadError(
-                f"{failed}: {where} its experts turn ordinary tokens into NaN or infinity. "
-                "Check the weights, or use --dtype bfloat16."
+                f"{failed}: {experts.traits.expected_by} its experts turn ordinary tokens into NaN "
+                f"or infinity. Check the weights, or use {wording.bfloat16}."
             )
         if fault := next(filter(None, faults), None):
-            raise LoadError(f"{failed}: {fault}. {_FIX}")
+            raise LoadError(f"{failed}: {fault}. {fix}")
 
     if ranks is None:
         judge()
     else:
-        ranks.together(judge, _FIX)
+        ranks.together(judge, fix)
 
 
 @dataclass(frozen=True)
@@ -112,7 +109,7 @@ class Trial:
         fault = faults[0] or faults[1]
         return fault and f"in a step of {len(rows.x)} token(s), {fault}"
 
-    def replays(self, rows: Rows, bound: int) -> Iterator[str | None]:
+    def replays(self, rows: Rows, bound: int, wording: Wording) -> Iterator[str | None]:
         """Each has other tokens and routes than the capture, and than the replay before."""
         inputs = rows.repeated(bound)
         got, replay = capture(partial(self._run, inputs))
@@ -120,8 +117,8 @@ class Trial:
             for tensor, new in zip(inputs, rows.repeated(bound, first), strict=True):
                 tensor.copy_(new)
             replay()
-            fault = self._judge(got, inputs)
-            yield fault and f"in a graph replay of {bound} token(s), {fault} (try --enforce-eager)"
+            fault, hint = self._judge(got, inputs), f"try {wording.no_graphs}"
+            yield fault and f"in a graph replay of {bound} token(s), {fault} ({hint})"
 
     def same_bits(self, rows: Rows, bounds: list[int]) -> Iterator[str | None]:
         alone = [self._run(rows.repeated(1, first)) for first in range(len(rows.x))]
@@ -148,9 +145,7 @@ class Trial:
         return transport.combine(got)
 
     def _judge(self, got: Tensor, rows: Rows) -> str | None:
-        theirs = isinstance(self.experts, EngineExperts)
-        quantized = ENGINE_QUANTIZED_TOLERANCE if theirs else QUANTIZED_TOLERANCE
-        tolerance = quantized if traits(self.experts).quantized else DENSE_TOLERANCE
+        tolerance = self.experts.traits.tolerance
         underflow = torch.finfo(got.dtype).tiny * got.shape[1] ** 0.5
         error, size = (got - rows.result).norm(dim=1), rows.result.norm(dim=1)
         for row in (~(error <= tolerance * size + underflow)).nonzero()[:1, 0].tolist():
@@ -185,7 +180,7 @@ def _holds_any(experts: AnyExperts, ids: Tensor) -> Tensor:
 def _make_rows(experts: AnyExperts, transport: Transport, ranks: Ranks | None) -> Rows:
     """A few for this rank. They reach the first or last expert of every rank, and leave one slot
     masked. Their groups differ in size, so that FP8 scales cannot stand in for each other."""
-    shape, device = transport.shape, traits(experts).device
+    shape, device = transport.shape, experts.traits.device
     held = experts.held()
     placement = [held] if ranks is None else ranks.share(held)
     ends = [[theirs[0], theirs[-1]] for theirs in placement]
@@ -198,14 +193,13 @@ def _make_rows(experts: AnyExperts, transport: Transport, ranks: Ranks | None) -
         slots = torch.arange(weights.numel()).view_as(weights)
         ids = torch.tensor(ends)[slots % size, torch.randint(2, slots.shape, generator=random)]
     ids[count - 1 :: count, 0] = -1
-    if isinstance(experts, EngineExperts):
+    if not experts.traits.takes_any_ids:
         ids = _as_a_router_gives(placement, count, shape.topk)
     x, weights = x.to(device, shape.dtype), (weights / shape.topk).to(device)
     ids = ids.to(device, torch.int32)
 
     sent = reference.round_to_fp8(x, shape.fp8).to(shape.dtype) if shape.fp8 else x
-    directly = experts.in_one_call if isinstance(experts, EngineExperts) else experts.in_plain_torch
-    result = directly(sent, weights, ids).float()
+    result = experts.expected(sent, weights, ids).float()
     echo = sent.float() * _holds_any(experts, ids)
     if ranks is None:
         return Rows(x, weights, ids, result, echo)
@@ -236,9 +230,9 @@ def _bounds(experts: AnyExperts, transport: Transport, size: int) -> list[int]:
     bounds = {*_first_bounds(transport), min(shape.capacity, 3 + size)}
     for plan in transport.plans:
         bounds |= {b.max_tokens + 1 for b in plan.resolved.settings.buckets if b.max_tokens}
-    if isinstance(experts, EngineExperts):
-        bounds.add(experts.chunk_rows // size + 1)
-    if traits(experts).device.type == "cuda":
+    if chunk_rows := experts.traits.chunk_rows:
+        bounds.add(chunk_rows // size + 1)
+    if experts.traits.device.type == "cuda":
         rows = token_counts_for_every_kernel(shape.topk, shape.num_experts, shape.capacity * size)
         bounds |= {ceil(count / size) for count in rows}
     return sorted(bound for bound in bounds if bound <= shape.capacity)

@@ -1,61 +1,53 @@
 """Takes a profile's tiles to a layer's experts, once they have compiled and passed the check."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import torch
+from msgspec.structs import replace
 
 from ep_plugin.errors import LoadError
-from ep_plugin.experts import Experts, wgmma
-from ep_plugin.experts.engine import EngineExperts
-from ep_plugin.experts.tilings import Tuned
-from ep_plugin.experts.traits import AnyExperts, traits
+from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.ranks import Ranks
-from ep_plugin.runtime.planning.experts import why_no_tiles
 from ep_plugin.runtime.self_check import self_check
 from ep_plugin.transports import Transport
-from ep_plugin.tuning.profile_use import ExpertKey, TileSpan
+from ep_plugin.tuning.profile_use import ExpertKey
+from ep_plugin.tuning.tiles import TileSpan
+from ep_plugin.wording import NEUTRAL, Wording
 
 
 def expert_key(experts: AnyExperts) -> ExpertKey:
-    known = traits(experts)
-    return ExpertKey(experts.num_global, known.inner, known.format)
+    return ExpertKey(experts.num_global, experts.traits.inner, experts.traits.format)
 
 
-def why_tiles_go_unused(experts: AnyExperts, dtype: torch.dtype) -> str | None:
-    if isinstance(experts, EngineExperts):
-        return "vLLM's experts run"
-    return why_no_tiles(experts.format, experts.gate.device_info, wgmma.fits(experts, dtype))
-
-
-def as_tuned(span: TileSpan, num_ranks: int) -> Tuned:
+def in_rows(span: TileSpan, num_ranks: int) -> TileSpan:
     """A step gives the experts ranks x bound rows."""
-    return Tuned.of(num_ranks * span.min_tokens, num_ranks * span.max_tokens, span.tiles)
+    least, most = num_ranks * span.min_tokens, num_ranks * span.max_tokens
+    return replace(span, min_tokens=least, max_tokens=most)
 
 
 def prove_tiles(
     index: int,
-    experts: Experts,
+    experts: AnyExperts,
     spans: Sequence[TileSpan],
     transport: Transport,
     ranks: Ranks | None,
     file: Path,
+    wording: Wording = NEUTRAL,
 ) -> None:
     """All ranks call this. Each set of tiles takes every step in turn, so that a failure can name
     its field."""
     shape = transport.shape
     max_rows = shape.capacity * (1 if ranks is None else ranks.size)
     for span in {span.tiles: span for span in spans}.values():
-        alone = replace(experts, tuned=(Tuned.of(1, max_rows, span.tiles),))
+        alone = experts.with_tiles([TileSpan(1, max_rows, span.tiles)])
         compile_tiles = partial(_compile, alone, transport, max_rows)
         try:
             if ranks is None:
                 compile_tiles()
             else:
                 ranks.together(compile_tiles, "")
-            self_check(index, alone, transport, ranks)
+            self_check(index, alone, transport, ranks, wording=wording)
         except LoadError as error:
             raise LoadError(
                 f"profile {file}: `{span.field}` cannot be used here. Tune again on this GPU, or "
@@ -63,7 +55,7 @@ def prove_tiles(
             ) from None
 
 
-def _compile(experts: Experts, transport: Transport, max_rows: int) -> None:
+def _compile(experts: AnyExperts, transport: Transport, max_rows: int) -> None:
     shape = transport.shape
     try:
         experts.compile(shape.dtype, shape.topk, max_rows, transport.buffers())

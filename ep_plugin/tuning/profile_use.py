@@ -20,7 +20,7 @@ from ep_plugin.tuning.profile import Profile
 from ep_plugin.tuning.resolver import Source
 from ep_plugin.tuning.settings import Key
 from ep_plugin.tuning.tiers import Tier
-from ep_plugin.tuning.tiles import Tiles
+from ep_plugin.tuning.tiles import TileSpan
 
 
 class ExpertKey(NamedTuple):
@@ -29,15 +29,6 @@ class ExpertKey(NamedTuple):
     num_experts: int
     intermediate: int
     format: str
-
-
-class TileSpan(msgspec.Struct, frozen=True):
-    """For the steps whose bound is from `min_tokens` to `max_tokens`."""
-
-    min_tokens: int
-    max_tokens: int
-    tiles: Tiles
-    field: str  # of the profile
 
 
 class ProfileUse(msgspec.Struct, frozen=True):
@@ -58,7 +49,7 @@ class ProfileUse(msgspec.Struct, frozen=True):
         )
 
 
-class _Tiling(NamedTuple):
+class _FoundTiles(NamedTuple):
     reason: str | None = None
     spans: tuple[TileSpan, ...] = ()
     differing: tuple[str, ...] = ()
@@ -78,35 +69,35 @@ def choose(
     for index, tier in enumerate(tiers):
         key, resolved = tier.key, plans[index].resolved if plans else None
         found = match(key, profile)
-        tiling = _find_tiles(found, experts, tier, no_tiles)
+        tiles = _find_tiles(found, experts, tier, no_tiles)
         outcome: Outcome
         if found.entry is None:
             outcome = "none" if profile is None else "miss"
-        elif tiling.spans or (resolved and resolved.field):
+        elif tiles.spans or (resolved and resolved.field):
             outcome = "hit"
-        elif tiling.differing and not (resolved and found.entry.launches):
+        elif tiles.differing and not (resolved and found.entry.launches):
             outcome = "miss"  # tiles are all that the entry has, and they are for another layer
         else:
             outcome = "measured"
 
-        source: Source = resolved.source if resolved else "profile" if tiling.spans else "default"
+        source: Source = resolved.source if resolved else "profile" if tiles.spans else "default"
         reason = resolved.reason if resolved else found.reason
-        if tiling.reason or (found.entry and not resolved):
-            reason += f"; {tiling.reason or 'it has no tiles'}"
+        if tiles.reason or (found.entry and not resolved):
+            reason += f"; {tiles.reason or 'it has no tiles'}"
         if outcome == "miss" and options.require_profile:
             raise required(options, key, reason)
-        differing = found.differing or tiling.differing
+        differing = found.differing or tiles.differing
         choices.append(
-            ProfileUse(key, outcome, source, reason, differing, found.capacities, tiling.spans)
+            ProfileUse(key, outcome, source, reason, differing, found.capacities, tiles.spans)
         )
     return tuple(choices)
 
 
-def _find_tiles(found: Match, wanted: ExpertKey, tier: Tier, no_tiles: str | None) -> _Tiling:
+def _find_tiles(found: Match, wanted: ExpertKey, tier: Tier, no_tiles: str | None) -> _FoundTiles:
     if found.entry is None or not found.entry.experts:
-        return _Tiling()
+        return _FoundTiles()
     if no_tiles:
-        return _Tiling(f"its tiles are not used, as {no_tiles}")
+        return _FoundTiles(f"its tiles are not used, as {no_tiles}")
     differences = [
         tuple(name for name in wanted._fields if getattr(experts, name) != getattr(wanted, name))
         for experts in found.entry.experts
@@ -116,7 +107,9 @@ def _find_tiles(found: Match, wanted: ExpertKey, tier: Tier, no_tiles: str | Non
     experts = found.entry.experts[index]
     if differing:
         details = contrast(experts, wanted, differing)
-        return _Tiling(f"its tiles are not used, as they are for {details}", differing=differing)
+        return _FoundTiles(
+            f"its tiles are not used, as they are for {details}", differing=differing
+        )
 
     field = f"{found.field}.experts[{index}].ranges"
     measured = reaching(experts.ranges, tier.first, tier.last)
@@ -128,7 +121,9 @@ def _find_tiles(found: Match, wanted: ExpertKey, tier: Tier, no_tiles: str | Non
     )
     if spans:
         used = [r for r in measured if r.has_settings]
-        return _Tiling(f"it has {wanted.format} tiles for {show_ranges(used)} tokens", spans)
+        return _FoundTiles(f"it has {wanted.format} tiles for {show_ranges(used)} tokens", spans)
     if measured:
-        return _Tiling(f"it measured tiles for {show_ranges(measured)} tokens, and rejected them")
-    return _Tiling("it has no tiles for these steps")
+        return _FoundTiles(
+            f"it measured tiles for {show_ranges(measured)} tokens, and rejected them"
+        )
+    return _FoundTiles("it has no tiles for these steps")

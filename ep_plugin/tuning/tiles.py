@@ -4,14 +4,14 @@ import msgspec
 
 
 class Tile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Of one grouped matmul: the fields of experts.tilings.Tiling."""
+    """Of one grouped matmul."""
 
     pairs: int
-    features: int
+    features: int  # of each matrix, where gate and up run together
     depth: int
     warps: int
     stages: int
-    transposed: int = 0
+    transposed: int = 0  # 1 puts the weights on the long side of the matrix instruction
 
 
 class Tiles(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -19,3 +19,12 @@ class Tiles(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     gate_up: Tile
     down: Tile
+
+
+class TileSpan(msgspec.Struct, frozen=True):
+    """For the steps, or the calls, that have from `min_tokens` to `max_tokens`."""
+
+    min_tokens: int
+    max_tokens: int
+    tiles: Tiles
+    field: str = ""  # of the profile

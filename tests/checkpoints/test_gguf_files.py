@@ -19,6 +19,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint
 from ep_plugin.checkpoints.gguf.config import check_architecture, check_groups, model_config
+from ep_plugin.checkpoints.gguf.errors import naming_settings
 from ep_plugin.checkpoints.gguf.folder import write_model_folder
 from ep_plugin.checkpoints.gguf.generation import generation_config
 from ep_plugin.checkpoints.gguf.paths import is_gguf
@@ -27,8 +28,10 @@ from ep_plugin.errors import LoadError
 from integration.demo.tiny_model import WEIGHTS
 
 UP = "blk.2.ffn_up_exps.weight"
+as_in_vllm = naming_settings("--tokenizer", "--hf-config-path", "--hf-overrides")
 
 
+@as_in_vllm
 def weights_of(path, overrides=None):
     checkpoint = Checkpoint.open(path)
     check_architecture(checkpoint)
@@ -37,6 +40,7 @@ def weights_of(path, overrides=None):
     return find_weights(checkpoint.tensors, config)
 
 
+@as_in_vllm
 def folder_of(path, cache, tokenizer=True):
     checkpoint = Checkpoint.open(path)
     configs = model_config(checkpoint), generation_config(checkpoint.metadata)

@@ -8,13 +8,14 @@ from support.commands import finish, run, started
 from typer.testing import CliRunner
 
 from ep_plugin.cli.app import app
-from ep_plugin.experts import ExpertMatrix, gguf
+from ep_plugin.experts import ExpertMatrix
+from ep_plugin.formats import gguf_formats
 from ep_plugin.ops.device import describe
 from ep_plugin.tools.bench.experts import formats, points, timing, weights
 from ep_plugin.tools.bench.experts.batches import as_layer, draw
 from ep_plugin.tools.bench.experts.exact import Exact
 from ep_plugin.tools.bench.experts.floor import Rates
-from ep_plugin.tools.bench.experts.report import Request
+from ep_plugin.tools.bench.experts.report import ExpertsRequest
 from ep_plugin.tools.bench.experts.weights import Share
 from ep_plugin.tools.errors import InputError, RunError
 from ep_plugin.tools.workloads.models import PRESETS, Model, find_model
@@ -118,13 +119,13 @@ def test_the_default_format_is_the_models(small, tmp_path, config, format):
 
 
 def test_all_gguf_formats_are_offered():
-    assert set(formats.GGUF) == set(gguf.FORMATS)
+    assert set(formats.FORMATS) == {"bf16", "fp8", "mxfp4", *gguf_formats()}
 
 
 @pytest.mark.parametrize("format", formats.FORMATS)
-def test_the_peers_get_our_weights_and_no_two_experts_are_equal(format):
+def test_the_baselines_get_our_weights_and_no_two_experts_are_equal(format):
     share = Share(SMALL, format, 3, 1)
-    (made,) = share.make(0, CPU, for_peers=True)
+    (made,) = share.make(0, CPU, for_baselines=True)
     experts = made.experts
     assert experts.held() == list(share.held) == [3, 4, 5]
     assert sum(t.nbytes for t in made.stored + made.scales) == 3 * share.expert_bytes
@@ -165,38 +166,41 @@ def test_kernels_alternate_and_calls_take_the_copies_in_turn():
     assert "".join(log) == "abaABA" * 3
 
 
-def test_peers_are_checked_timed_or_named_as_absent(monkeypatch):
+def test_baselines_are_checked_timed_or_named_as_absent(monkeypatch):
     monkeypatch.setattr(Rates, "measure", lambda *_: Rates(bytes_per_us=1000, flops_per_us=2000))
 
     def time_with(factor):
-        def find_peers(experts, *_):
+        def find_baselines(experts, *_):
             return {"a": lambda *batch: factor * experts.in_plain_torch(*batch), "b": "not built"}
 
-        request = Request(("bf16",), (1, 64), 1, False, 1, 2, False)
-        return points.time_experts(request, Workload(SMALL), CPU, find_peers, len, int).rows
+        request = ExpertsRequest(("bf16",), (1, 64), 1, False, 1, 2, False)
+        return points.time_experts(request, Workload(SMALL), CPU, find_baselines, len, int).rows
 
     one, many = time_with(1)
-    assert (list(one.peers), one.absent_peers) == (["a"], {"b": "not built"})
+    assert (list(one.baselines), one.absent_baselines) == (["a"], {"b": "not built"})
     assert one.errors == {"a": one.error}
     assert one.floor.us == one.floor.bytes_us == 2 * 6 * 256 * 128 / 1000
     assert many.floor.us == many.floor.flops_us == 128 * 6 * 256 * 128 / 2000
     for row in time_with(1.1):
-        assert not row.peers and f"at {row.tokens} tokens it is off FP32" in row.absent_peers["a"]
+        assert (
+            not row.baselines
+            and f"at {row.tokens} tokens it is off FP32" in row.absent_baselines["a"]
+        )
 
 
 @pytest.mark.vllm
-def test_vllm_builds_its_peers():
+def test_vllm_builds_its_baselines():
     script = """
 import json, torch
 from ep_plugin.tools.bench.experts.weights import Share
 from ep_plugin.tools.workloads.models import Model
-from ep_plugin.engines.vllm.baselines import open_peers
+from ep_plugin.engines.vllm.baselines import open_baselines
 found, cpu = [], torch.device("cpu")
-with open_peers(cpu, 2, 64) as find_peers:
+with open_baselines(cpu, 2, 64) as find_baselines:
     for format, ranks in (("bf16", 1), ("fp8", 2), ("mxfp4", 2), ("q4_k", 2)):
         (made,) = Share(Model("small", 256, 8, 2, 128), format, ranks).make(0, cpu, True)
-        peers = find_peers(made.experts, made.stored, made.scales)
-        found.append({name: callable(peer) for name, peer in peers.items()})
+        kernels = find_baselines(made.experts, made.stored, made.scales)
+        found.append({name: callable(kernel) for name, kernel in kernels.items()})
 print(json.dumps(found))
 """
     with started("-c", script, VLLM_USE_DEEP_GEMM="0") as process:
@@ -222,7 +226,7 @@ def test_on_the_gpu(mode):
 
 @pytest.mark.gpu
 @pytest.mark.vllm
-def test_beside_the_peers_on_the_gpu():
+def test_beside_the_baselines_on_the_gpu():
     fp8 = [] if describe(torch.device("cuda")).why_no_fp8() else ["fp8"]
     listed = ",".join(["bf16", *fp8, "mxfp4", "q4_k"])
     rows = rows_of(f"--format={listed}", "--tokens=4,256", "--peers")

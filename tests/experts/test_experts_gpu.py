@@ -5,8 +5,8 @@ import torch
 from support import blocks, kernels, oracle
 
 from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id, reference
-from ep_plugin.experts import Experts, tilings, wgmma
-from ep_plugin.experts.swiglu import token_counts_for_every_kernel
+from ep_plugin.experts import Experts
+from ep_plugin.experts.backends import tiled, token_counts_for_every_kernel, wgmma
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.packed import LAYOUTS
@@ -112,8 +112,8 @@ def test_nothing_is_compiled_after_the_warm_up(kind, wire, monkeypatch):
 def test_every_tiling_matches_the_reference_closely(kind, table, monkeypatch):
     """The reference quantizes as the kernels do, so FP8 is held to BF16's tolerance, doubled."""
     if table != "default":
-        monkeypatch.setattr(wgmma, "fits", lambda *_: False)
-        monkeypatch.setattr(tilings, "HOPPER", getattr(tilings, table))
+        monkeypatch.setattr(wgmma.Wgmma, "why_not", lambda *_: "it is off")
+        monkeypatch.setattr(tiled, "HOPPER", getattr(tiled, table))
     matrices = oracle.random_experts(16, 2048, 1408, kind, "cuda")
     for tokens in [*token_counts_for_every_kernel(2, 16, 4096), 2500]:
         x, weights, ids = batch(tokens, hidden=2048)

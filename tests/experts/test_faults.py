@@ -11,7 +11,7 @@ from support.oracle import assert_rows_close, random_batch, random_experts
 
 from ep_plugin import ExpertMatrix, fused_moe
 from ep_plugin.experts import Experts
-from ep_plugin.experts.swiglu import token_counts_for_every_kernel
+from ep_plugin.experts.backends import token_counts_for_every_kernel
 from ep_plugin.ops import extension
 from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.timers import UNTIMED

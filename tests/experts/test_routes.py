@@ -10,7 +10,7 @@ from support.oracle import random_batch, random_experts
 
 from ep_plugin import fused_moe, last_route, mul_mat_id
 from ep_plugin.experts import Experts, routes, swiglu
-from ep_plugin.experts.routes import Batch, choose_route
+from ep_plugin.experts.backends import Batch, Problem, choose
 from ep_plugin.metrics.routes import ROUTES
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.timers import Timers
@@ -42,6 +42,11 @@ TABLE = [
     (["sm_80", "sm_90"], Q4_K_M, [32], ["off"], "tiled", "opted_out"),
     (["sm_75", *AMD], Q4_K_M, [32], ["off"], "per_pair", "opted_out"),
 ]
+
+
+def choose_route(gpu, formats, batch, setting):
+    """For sizes that the Hopper kernels do not take."""
+    return choose(Problem(gpu, tuple(formats), 384, 128, "bfloat16", setting), batch)[1]
 
 
 @pytest.mark.parametrize(("archs", "formats", "tokens", "settings", "name", "reason"), TABLE)

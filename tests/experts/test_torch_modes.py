@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from torch.nn import Parameter
 
 from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id, reference
-from ep_plugin.experts import tiled
+from ep_plugin.ops import pairs
 from ep_plugin.ops.pairs import group_pairs
 
 gpu = pytest.mark.gpu
@@ -166,7 +166,7 @@ def test_other_ways_to_differentiate_are_refused():
 @pytest.mark.parametrize("place", ["wave64", pytest.param("gpu", marks=gpu)])
 def test_torch_compile_traces_parameters_whole(request, monkeypatch, place):
     device = kernels.use(request, monkeypatch, place, "triton")
-    monkeypatch.setattr(tiled, "group_pairs", group_pairs)  # the harness's wrapper cannot be traced
+    monkeypatch.setattr(pairs, "group_pairs", group_pairs)  # the harness's wrapper cannot be traced
     given = oracle.random_experts(4, 256, 128, FP16, device)
     matrices = [ExpertMatrix(Parameter(matrix.data)) for matrix in given]
     x, weights, ids = oracle.random_batch(3, 256, 4, 2, FP16, device=device)

@@ -9,7 +9,7 @@ import torch
 from support import kernels, oracle, trained_layer
 
 from ep_plugin import fused_moe, last_route
-from ep_plugin.experts import tilings
+from ep_plugin.experts.backends import tiled
 
 KINDS = {"bf16": torch.bfloat16, "fp8": "fp8", "mxfp4": "mxfp4", "q8_0": "q8_0"}
 TOKENS = (1, 16, trained_layer.TOKENS)
@@ -65,7 +65,7 @@ def test_the_default_route_on_hopper(check, format):
 @gpu
 @pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4"])
 def test_the_portable_route(check, format, request, monkeypatch):
-    monkeypatch.setattr(tilings, "HOPPER", tilings.PORTABLE)
+    monkeypatch.setattr(tiled, "HOPPER", tiled.PORTABLE)
     assert check(format, kernels.use(request, monkeypatch, "gpu", "triton")) == {"tiled"}
 
 

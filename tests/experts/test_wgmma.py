@@ -1,17 +1,17 @@
 """Hopper's own kernels, against float64."""
 
-from math import inf
-
 import pytest
 import torch
+from msgspec.structs import replace
 from support import oracle
 
 from ep_plugin import ExpertMatrix, fused_moe, last_route
-from ep_plugin.experts import Experts, tilings, wgmma
-from ep_plugin.experts.routes import Batch
+from ep_plugin.experts import Experts
+from ep_plugin.experts.backends import Batch, tiled, wgmma
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.timers import UNTIMED
+from ep_plugin.tuning.tiles import TileSpan
 
 BF16 = torch.bfloat16
 KINDS = {"dense": BF16, "fp8_block": "fp8", "mxfp4": "mxfp4"}
@@ -28,7 +28,8 @@ def kind(request, hopper):
 def held(request, hopper, monkeypatch):
     """A format, for which one row of the table runs whatever the batch."""
     format, row = request.param
-    monkeypatch.setitem(wgmma.TABLE, format, [(inf, wgmma.TABLE[format][row][1])])
+    launch = replace(wgmma.TABLE[format][row], max_pairs_per_expert=None)
+    monkeypatch.setitem(wgmma.TABLE, format, (launch,))
     return KINDS[format]
 
 
@@ -186,5 +187,5 @@ def test_which_layers_take_the_route(hidden, inner, kinds, dtype, tuned_rows, na
     matrices = [oracle.random_matrix(2, *shape, kind, 0) for shape, kind in shapes]
     for matrix in matrices:
         matrix.fits_wgmma, matrix.device_info = True, Device("", "sm_90")
-    tuned = tilings.Tuned(1, tuned_rows, tilings.GENERAL, tilings.GENERAL)
-    assert Experts(*matrices, tuned=(tuned,)).route(Batch(8, 2, 2), dtype).name == name
+    tuned = TileSpan(1, tuned_rows, tiled.GENERAL)
+    assert Experts(*matrices, tuned=(tuned,)).choose(Batch(8, 2, 2), dtype)[1].name == name

@@ -5,8 +5,7 @@ import torch
 from support import kernels, oracle
 
 from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id
-from ep_plugin.experts import swiglu
-from ep_plugin.experts.tilings import choose_tilings
+from ep_plugin.experts.backends import tiled
 from ep_plugin.ops.device import Device
 
 gpu = pytest.mark.gpu
@@ -60,7 +59,8 @@ def test_the_kernel_reads_every_mxfp4_code_and_scale(request, monkeypatch, place
 def test_mxfp4_tiles_at_sizes_that_fill_none(request, monkeypatch, tokens):
     """Those of BF16 activations, which Triton's interpreter cannot multiply itself."""
     kernels.use(request, monkeypatch, "wave64", "triton")
-    monkeypatch.setattr(swiglu, "choose_tilings", lambda m, _, n: choose_tilings(m, BF16, n))
+    default_tiles = tiled.default_tiles
+    monkeypatch.setattr(tiled, "default_tiles", lambda m, _, n: default_tiles(m, BF16, n))
     both = oracle.random_matrix(2, 2 * 96, 160, "mxfp4", 5)
     halves = zip(both.data.chunk(2, 1), both.scales.chunk(2, 1), strict=True)
     matrices = [ExpertMatrix(data, "mxfp4", scales) for data, scales in halves]

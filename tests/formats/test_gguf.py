@@ -10,7 +10,7 @@ from support import blocks, kernels, oracle
 from support.oracle import assert_rows_close, random_batch, random_matrix
 
 from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id
-from ep_plugin.experts import gguf
+from ep_plugin.formats import find, gguf
 
 gpu = pytest.mark.gpu
 every_format = pytest.mark.parametrize("format", blocks.NAMES)
@@ -36,7 +36,7 @@ def products(matrix, x, ids):
 @pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=gpu)])
 @pytest.mark.parametrize(("rows", "num_blocks"), [(1, 1), (32, 4), (45, 7)])
 def test_repacking_loses_no_bit(format, where, rows, num_blocks, monkeypatch):
-    cols = num_blocks * gguf.FORMATS[format].block
+    cols = num_blocks * find(format).unit[0]
     monkeypatch.setattr(gguf, "_WEIGHTS_AT_A_TIME", 2 * rows * cols)
     data = blocks.random_bytes(format, 3, 2 * rows, cols, seed=rows)
     given = data.to(where, copy=True)

@@ -18,8 +18,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id
-from ep_plugin.experts import gguf, matrix
-from ep_plugin.experts.swiglu import token_counts_for_every_kernel
+from ep_plugin.experts import matrix
+from ep_plugin.experts.backends import token_counts_for_every_kernel
+from ep_plugin.formats import find, is_gguf
 from ep_plugin.ops import extension, screen, triton_kernels, triton_screen
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.packed import LAYOUTS
@@ -62,8 +63,8 @@ def spills(compiled):
 
 
 def make(kind, rows, cols):
-    if kind in gguf.FORMATS:
-        kind = "q5_0" if cols % gguf.FORMATS[kind].block else kind
+    if is_gguf(kind):
+        kind = "q5_0" if cols % find(kind).unit[0] else kind
         data = torch.empty(EXPERTS, *LAYOUTS[kind].shape(rows, cols), dtype=torch.uint8)
         return ExpertMatrix.from_packed(data, kind, rows, cols)
     if kind == "mxfp4":

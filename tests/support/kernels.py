@@ -3,17 +3,18 @@
 import pytest
 import torch
 
-from ep_plugin.experts import routes, tiled
+from ep_plugin.experts import backends
+from ep_plugin.experts.backends import q8, tiled
 from ep_plugin.metrics.routes import Route
-from ep_plugin.ops import extension
+from ep_plugin.ops import extension, pairs
 from ep_plugin.ops.device import describe
 from support import harness
 
-_ROUTES = {
-    "grouped": Route("grouped", "default"),
-    "per_pair": Route("per_pair", "opted_out"),
-    "mma": Route("tiled", "large_batch"),
-    "triton": Route("tiled", "format"),
+_CHOICES = {
+    "grouped": (q8.GROUPED, Route("grouped", "default")),
+    "per_pair": (q8.PER_PAIR, Route("per_pair", "opted_out")),
+    "mma": (q8.MMA, Route("tiled", "large_batch")),
+    "triton": (tiled.TILED, Route("tiled", "format")),
 }
 
 
@@ -23,7 +24,7 @@ def use(request, monkeypatch, place, kernels=None):
     In the SIMT harness Triton's kernels are interpreted, which is wrong for BF16 and for FP8.
     """
     if kernels:
-        monkeypatch.setattr(routes, "choose_route", lambda *_: _ROUTES[kernels])
+        monkeypatch.setattr(backends, "choose", lambda *_: _CHOICES[kernels])
     if place == "gpu":
         if kernels == "mma" and not describe(torch.device("cuda")).has_int8_mma:
             pytest.skip("the integer matrix cores need sm_80 or later")
@@ -42,11 +43,11 @@ def _interpret(monkeypatch):
     pytest.importorskip("triton")
     if torch.cuda.is_available():
         pytest.skip("Triton's interpreter is used only where there is no GPU")
-    group_pairs = tiled.group_pairs
+    group_pairs = pairs.group_pairs
 
     def in_a_fixed_order(*arguments):
         """The interpreter multiplies with NumPy, whose rounding depends on a row's place."""
         extension.load().seed(1)
         group_pairs(*arguments)
 
-    monkeypatch.setattr(tiled, "group_pairs", in_a_fixed_order)
+    monkeypatch.setattr(pairs, "group_pairs", in_a_fixed_order)

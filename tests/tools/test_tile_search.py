@@ -7,7 +7,9 @@ import pytest
 import torch
 from msgspec.structs import astuple, replace
 
-from ep_plugin.experts import Experts, routes, tilings
+from ep_plugin.experts import Experts
+from ep_plugin.experts.backends import Batch, tiled, wgmma
+from ep_plugin.formats import dense, find
 from ep_plugin.ops.device import describe
 from ep_plugin.tools.bench.experts import descent
 from ep_plugin.tools.bench.experts.formats import default_format
@@ -25,10 +27,6 @@ def on_cpu(format="bf16", fp8_wire=False):
     return TileBench(SMALL, format, 2, 1, torch.device("cpu"), fp8_wire, False, 1, 3)
 
 
-def as_tiles(both):
-    return Tiles(Tile(*both[0]), Tile(*both[1]))
-
-
 def test_formats_are_named_as_in_serving():
     assert [default_format(PRESETS[name]) for name in ("r1", "v2-lite")] == ["fp8", "bf16"]
     names = [on_cpu(format).format for format in ("bf16", "fp8", "q4_k")]
@@ -37,8 +35,8 @@ def test_formats_are_named_as_in_serving():
 
 def test_the_reference_follows_the_rows_of_all_ranks():
     bench = on_cpu()  # 80 tokens of each of two ranks are 40 pairs for an expert
-    assert bench.reference(80) == as_tiles(tilings.PORTABLE["dense"][2])
-    assert bench.reference(81) == as_tiles(tilings.PORTABLE["dense"][3])
+    assert bench.reference(80) == tiled.PORTABLE["dense"][2]
+    assert bench.reference(81) == tiled.PORTABLE["dense"][3]
 
 
 def test_a_cpu_has_nothing_to_search():
@@ -52,7 +50,7 @@ def faults(monkeypatch):
     real = Experts.run
 
     def run(self, x, weights, ids, out, span, scales=None):
-        tiles = as_tiles(self.tilings(routes.Batch(*ids.shape, self.num_global), out.dtype))
+        tiles = tiled.tiles_for(self, Batch(*ids.shape, self.num_global), out.dtype)
         run.seen.append((tiles, x.dtype, len(x)))
         real(self, x, weights, ids, out, span, scales)
         run.strike(tiles, out)
@@ -80,7 +78,7 @@ def test_a_search_drops_what_is_wrong_or_does_not_fit(faults, monkeypatch, caplo
     triton = pytest.importorskip("triton")
     bench, ticks = on_cpu(), []
     reference = bench.reference(4)
-    wrong, large, broken, *good = descent.neighbours(reference, "bf16")
+    wrong, large, broken, *good = descent.neighbours(reference, dense.FORMAT)
 
     def strike(tiles, out):
         if tiles == large:
@@ -113,28 +111,28 @@ def test_the_descent_finds_a_planted_best():
         asked.extend(candidates)
         return {tiles: cost(tiles) for tiles in candidates}
 
-    found = descent.descend(START, cost(START), [START], "bf16", measure)
+    found = descent.descend(START, cost(START), [START], dense.FORMAT, measure)
     assert found[0] == (best, 10) and START not in asked
     assert len(set(asked)) == len(asked) == len(found) <= descent.MAX_CANDIDATES
 
 
 @pytest.mark.parametrize(
-    ("format", "table"), [("fp8", tilings.HOPPER["fp8_block"]), ("q4_k", tilings.GGUF)]
+    ("format", "table"), [("fp8_block", tiled.HOPPER["fp8_block"]), ("q4_k", tiled.GGUF)]
 )
 def test_no_candidate_cuts_across_a_block(format, table):
-    near = {tiles for row in table for tiles in descent.neighbours(as_tiles(row), format)}
-    far = {tiles for start in near for tiles in descent.neighbours(start, format)}
+    near = {tiles for row in table for tiles in descent.neighbours(row, find(format))}
+    far = {tiles for start in near for tiles in descent.neighbours(start, find(format))}
     assert len(far) > 50
     for tiles in near | far:
         assert tiles.gate_up.pairs == tiles.down.pairs >= 16
         for tile in (tiles.gate_up, tiles.down):
-            assert tile.depth == 128 and (format != "fp8" or 128 % tile.features == 0)
+            assert tile.depth == 128 and (format != "fp8_block" or 128 % tile.features == 0)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("format", "tokens"), [("bf16", 4), ("fp8", 1024)])
 def test_on_the_gpu(format, tokens, caplog, monkeypatch):
-    monkeypatch.setattr("ep_plugin.experts.wgmma.fits", lambda *_: False)
+    monkeypatch.setattr(wgmma.Wgmma, "why_not", lambda *_: "it is off")
     device, fp8 = torch.device("cuda", 0), format == "fp8"
     if fp8 and (problem := describe(device).why_no_fp8()):
         pytest.skip(problem)

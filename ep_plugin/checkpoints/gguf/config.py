@@ -12,7 +12,7 @@ from typing import Any
 from gguf import ExpertGatingFuncType
 
 from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint
-from ep_plugin.checkpoints.gguf.errors import FileError, brief
+from ep_plugin.checkpoints.gguf.errors import CONFIG, OVERRIDES, FileError, brief
 from ep_plugin.checkpoints.gguf.generation import token_id, vocabulary_size
 from ep_plugin.checkpoints.gguf.keys import Keys, between
 
@@ -22,7 +22,7 @@ MAX_POSITIONS = 1 << 24  # an engine tabulates RoPE for each
 
 logger = logging.getLogger(__name__)
 
-_FIX = "Name the original model's configuration with --hf-config-path."
+_FIX = f"Name the original model's configuration with {CONFIG}."
 _SIZE, _POSITIVE = between(1), between(1e-30, 1e30)
 _SCORING = {ExpertGatingFuncType.SOFTMAX: "softmax", ExpertGatingFuncType.SIGMOID: "sigmoid"}
 # Any other value asks for arithmetic that DeepSeek's models do not have.
@@ -198,8 +198,8 @@ def _fill_gaps(config: dict[str, Any], overrides: Mapping[str, Any]) -> None:
         raise FileError(
             f"the GGUF has no {' or '.join(f'{ARCHITECTURE}.{_MAY_LACK[n]}' for n in lacking)}, "
             "and a guess could change the model's answers. Name the original model's "
-            "configuration with --hf-config-path, or copy from its config.json: "
-            f"--hf-overrides '{json.dumps(wanted).replace('null', '...')}'."
+            f"configuration with {CONFIG}, or copy from its config.json: "
+            f"{OVERRIDES} '{json.dumps(wanted).replace('null', '...')}'."
         )
     if taken:
         logger.info(
@@ -225,5 +225,5 @@ def check_groups(config: Any) -> None:
             f"a token cannot take {config.num_experts_per_tok} of {experts} experts from {chosen} "
             f"of {groups} equal groups ({ARCHITECTURE}.expert_group_used_count and "
             f"{ARCHITECTURE}.expert_group_count). Copy those from the original model's "
-            """config.json: --hf-overrides '{"n_group": ..., "topk_group": ...}'."""
+            f"""config.json: {OVERRIDES} '{{"n_group": ..., "topk_group": ...}}'."""
         )

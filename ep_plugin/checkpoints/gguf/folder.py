@@ -18,6 +18,7 @@ class ModelFolder:
 
     path: Path
     files: dict[str, bytes] = field(repr=False)
+    cache_setting: str  # the name of what moves the cache, for a message
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -35,8 +36,8 @@ class ModelFolder:
                         Path(scratch, name).replace(target)
         except OSError as error:
             raise LoadError(
-                f"{self.path.parent} cannot be written: {error.strerror}. Set VLLM_CACHE_ROOT to a "
-                "folder that every host can write."
+                f"{self.path.parent} cannot be written: {error.strerror}. Set {self.cache_setting} "
+                "to a folder that every host can write."
             ) from None
 
 
@@ -46,10 +47,11 @@ def write_model_folder(
     config: dict[str, Any],
     generation: dict[str, Any],
     tokenizer: bool,
+    cache_setting: str = "the cache",
 ) -> ModelFolder:
     """A folder in `cache` that is named after its content.
 
-    The tensors' formats count as content: compiled graphs depend on them, and vLLM keeps those
+    The tensors' formats count as content: compiled graphs depend on them, and an engine keeps those
     under the model's path.
     """
     formats = {name: tensor.format for name, tensor in sorted(checkpoint.tensors.items())}
@@ -61,6 +63,6 @@ def write_model_folder(
             build_tokenizer(checkpoint.metadata).save_pretrained(scratch, save_jinja_files=False)
             files |= {file.name: file.read_bytes() for file in sorted(Path(scratch).iterdir())}
     name = hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
-    folder = ModelFolder(cache.absolute() / name, files)
+    folder = ModelFolder(cache.absolute() / name, files, cache_setting)
     folder.write()
     return folder

@@ -4,11 +4,12 @@ from typing import Any
 
 from gguf import TokenType
 
+from ep_plugin.checkpoints.gguf.errors import CONFIG, TOKENIZER
 from ep_plugin.checkpoints.gguf.keys import Keys, between
 
 _FIX = (
     "Download the file again, or give the original model's folder, with its "
-    "generation_config.json, to --hf-config-path and --tokenizer."
+    f"generation_config.json, to {CONFIG} and {TOKENIZER}."
 )
 # A file has room for only one eos_token_id, so llama.cpp also knows such tokens by their text.
 # These are the ones of DeepSeek, Kimi and GLM.

@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 from transformers import GenerationConfig, PreTrainedConfig
 
-from ep_plugin.checkpoints.gguf.errors import FileError, brief
+from ep_plugin.checkpoints.gguf.errors import CONFIG, FileError, brief
 
 # The classes whose weights are those of a deepseek2 GGUF, with the model types that an engine knows
 # for each. The first stands in for any other, which would need the model's own code.
@@ -27,9 +27,9 @@ def original_config(source: str, **hub: Any) -> dict[str, Any]:
         whole, _ = PreTrainedConfig.get_config_dict(source, **hub)
         whole = msgspec.convert(whole, dict[str, Any])
     except (OSError, ValueError, TypeError, msgspec.ValidationError) as error:
-        raise FileError(f"--hf-config-path {source} cannot be read: {error}") from None
+        raise FileError(f"{CONFIG} {source} cannot be read: {error}") from None
     if not whole:
-        raise FileError(f"--hf-config-path {source} has no config.json. Name the folder that does.")
+        raise FileError(f"{CONFIG} {source} has no config.json. Name the folder that does.")
     config = whole.get("text_config") or whole  # a GGUF has only the language model
     architecture = _architecture(config, source)
     types = _MODEL_TYPES[architecture]
@@ -48,7 +48,7 @@ def _architecture(config: dict[str, Any], source: str) -> str:
         if (architecture in named) if named else (model_type in (*types, None)):
             return architecture
     raise FileError(
-        f"--hf-config-path {source} describes {brief(named or model_type)}, and a deepseek2 GGUF "
+        f"{CONFIG} {source} describes {brief(named or model_type)}, and a deepseek2 GGUF "
         f"has the weights of {' or '.join(_MODEL_TYPES)}. Name the configuration of the model that "
         "the file was made from, or leave that flag out."
     )
@@ -64,4 +64,4 @@ def original_generation_config(source: str, **hub: Any) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         if not Path(folder).is_dir():  # the hub has none
             return {}
-        raise FileError(f"--hf-config-path {source} cannot be read: {error}") from None
+        raise FileError(f"{CONFIG} {source} cannot be read: {error}") from None

@@ -11,11 +11,11 @@ from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from ep_plugin.checkpoints.gguf.errors import FileError, brief
+from ep_plugin.checkpoints.gguf.errors import TOKENIZER, FileError, brief
 from ep_plugin.checkpoints.gguf.generation import stop_tokens, token_id
 from ep_plugin.checkpoints.gguf.keys import Keys
 
-_FIX = "Name the original model's tokenizer with --tokenizer."
+_FIX = f"Name the original model's tokenizer with {TOKENIZER}."
 
 # V2 takes the cased letters, less some blocks.
 _V2_LETTER = (

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ep_plugin.checkpoints.gguf.checkpoint import StoredTensor
-from ep_plugin.checkpoints.gguf.errors import FileError
-from ep_plugin.experts.gguf import FORMATS
+from ep_plugin.checkpoints.gguf.errors import CONFIG, OVERRIDES, FileError
+from ep_plugin.formats import gguf_formats
 
-_FIX = "Check --hf-config-path and --hf-overrides if you gave them, or convert the model again."
+_FIX = f"Check {CONFIG} and {OVERRIDES} if you gave them, or convert the model again."
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ExpertWeight:
 
 
 @dataclass
-class Weights:
+class GgufWeights:
     """Under the names that transformers gives them."""
 
     plain: dict[str, StoredTensor] = field(default_factory=dict)
@@ -49,7 +49,7 @@ class Weights:
             yield name, by_head.flatten(0, 1)
 
 
-def find_weights(tensors: dict[str, StoredTensor], config: Any) -> Weights:
+def find_weights(tensors: dict[str, StoredTensor], config: Any) -> GgufWeights:
     """Refuses a tensor that is missing, left over, of another shape, or of an unusable format."""
     finder = _Finder(tensors, config)
     finder.add("model.embed_tokens", "token_embd", config.vocab_size, config.hidden_size)
@@ -69,7 +69,7 @@ def find_weights(tensors: dict[str, StoredTensor], config: Any) -> Weights:
 class _Finder:
     def __init__(self, tensors: dict[str, StoredTensor], config: Any) -> None:
         self.left = dict(tensors)
-        self.weights = Weights()
+        self.weights = GgufWeights()
         self._config = config
 
     def add(self, module: str, stored: str, *shape: int) -> None:
@@ -136,11 +136,11 @@ class _Finder:
     def _take_experts(self, block: str, role: str, rows: int, cols: int) -> ExpertWeight:
         name = f"{block}.ffn_{role}_exps.weight"
         tensor = self._take(name, self._config.n_routed_experts, rows, cols)
-        if tensor.format not in FORMATS:
+        if tensor.format not in gguf_formats():
             raise FileError(
                 f"tensor {name} is {tensor.type.name}, and routed experts must be one of "
-                f"{', '.join(FORMATS).upper()}. Use a Q4_K_M, Q6_K or Q8_0 file, or quantize "
-                f"with llama-quantize --tensor-type ffn_{role}_exps=q8_0."
+                f"{', '.join(gguf_formats()).upper()}. Use a Q4_K_M, Q6_K or Q8_0 file, or "
+                f"quantize with llama-quantize --tensor-type ffn_{role}_exps=q8_0."
             )
         return ExpertWeight(tensor, range(rows))
 

@@ -22,46 +22,48 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
 from vllm.utils.deep_gemm import is_deep_gemm_supported
 from vllm.v1.worker.workspace import init_workspace_manager
 
-from ep_plugin.experts import Experts, gguf
+from ep_plugin.experts import Experts
+from ep_plugin.formats import GgufFormat
+from ep_plugin.formats.mxfp4 import FORMAT as MXFP4
 from ep_plugin.reference import FP8_BLOCK
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # of x, weights and ids
-Peers = dict[str, Kernel | str]  # a text says why that peer is absent
+Baselines = dict[str, Kernel | str]  # a text says why that baseline is absent
 
 _SILU = MoEActivation.SILU
 
 
 @contextmanager
-def open_peers(
+def open_baselines(
     device: torch.device, topk: int, max_tokens: int
-) -> Iterator[Callable[[Experts, Sequence[Tensor], Sequence[Tensor]], Peers]]:
-    """Gives the peers of some experts, from their w13 and w2 and the scales of those.
+) -> Iterator[Callable[[Experts, Sequence[Tensor], Sequence[Tensor]], Baselines]]:
+    """Gives the baselines of some experts, from their w13 and w2 and the scales of those.
 
-    The peers share a workspace, which moves when it grows. So a graph of theirs must be captured
+    They share a workspace, which moves when it grows. So a graph of theirs must be captured
     after all have run at its size, and must not outlive a larger call.
     """
     with set_current_vllm_config(VllmConfig()):
         init_workspace_manager(device)
-        yield partial(_peers, topk, max_tokens)
+        yield partial(_baselines, topk, max_tokens)
 
 
-def _peers(
+def _baselines(
     topk: int, max_tokens: int, experts: Experts, stored: Sequence[Tensor], scales: Sequence[Tensor]
-) -> Peers:
-    if experts.gate.format in gguf.FORMATS:
+) -> Baselines:
+    if isinstance(experts.gate.weight_format, GgufFormat):
         return {"vllm-gguf-plugin": _gguf(experts, stored)}
     config = _config(topk, max_tokens, experts)
-    peers: Peers = {}
-    if experts.gate.format == "mxfp4":
-        peers["MarlinExperts"] = _marlin(config, experts, stored, scales)
+    baselines: Baselines = {}
+    if experts.gate.weight_format is MXFP4:
+        baselines["MarlinExperts"] = _marlin(config, experts, stored, scales)
     else:
         modular = partial(_modular, config, _quant(scales), stored, experts.expert_map)
-        peers["TritonExperts"] = modular(TritonExperts)
+        baselines["TritonExperts"] = modular(TritonExperts)
         if scales:
-            peers["DeepGemmExperts"] = _why_no_deep_gemm(experts) or modular(_deep_gemm())
+            baselines["DeepGemmExperts"] = _why_no_deep_gemm(experts) or modular(_deep_gemm())
     if experts.gate.device_info.is_amd:
-        peers["AiterExperts"] = _aiter(config, experts, stored, scales)
-    return peers
+        baselines["AiterExperts"] = _aiter(config, experts, stored, scales)
+    return baselines
 
 
 def _quant(scales: Sequence[Tensor]) -> Any:
@@ -131,7 +133,7 @@ def _aiter(
     mask = experts.expert_map
     if mask is not None:  # 1 for each expert here, and a last 0 for padding
         mask = torch.nn.functional.pad((mask >= 0).int(), (0, 1))
-    if experts.gate.format == "mxfp4":
+    if experts.gate.weight_format is MXFP4:
         if experts.gate.device_info.arch != "gfx950":
             return "its MXFP4 needs gfx950"
         backend = mxfp4.Mxfp4MoeBackend.AITER_MXFP4_BF16

@@ -7,12 +7,13 @@ import torch
 from vllm import envs
 
 from ep_plugin.engines.vllm import formats, support
+from ep_plugin.engines.vllm.prediction import why_engine
+from ep_plugin.formats import WeightFormat
 from ep_plugin.options import Options
-from ep_plugin.runtime.planning.experts import why_engine
 
 
 class Ours(NamedTuple):
-    weight_format: str
+    weight_format: WeightFormat
 
 
 class Theirs(NamedTuple):

@@ -9,8 +9,8 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_s
 
 from ep_plugin.engines.vllm.support import refuse_any
 from ep_plugin.errors import LoadError
+from ep_plugin.formats import WeightFormat, dense, fp8_block, mxfp4
 from ep_plugin.ops.device import describe
-from ep_plugin.reference import FP8_BLOCK, MXFP4_BLOCK
 
 
 class ForeignFormat(LoadError):
@@ -26,10 +26,9 @@ def _foreign_if(*cases: tuple[object, str, str]) -> None:
             )
 
 
-def weight_format(prefix: str, quant_config: Any, moe: Any) -> str:
-    """The ExpertMatrix format of this layer's weights."""
+def weight_format(prefix: str, quant_config: Any, moe: Any) -> WeightFormat:
     if quant_config is None:
-        return "dense"
+        return dense.FORMAT
     name = quant_config.get_name()
     v4 = name == "deepseek_v4_fp8"  # a subclass of Fp8Config, and another one on GPUs
     fix = "Use BF16, FP8 with 128x128 blocks, DeepSeek V4's MXFP4, or the path of a .gguf file"
@@ -43,30 +42,30 @@ def weight_format(prefix: str, quant_config: Any, moe: Any) -> str:
         fused_mapping=quant_config.packed_modules_mapping,
         match_mode=quant_config.ignored_layers_match_mode,
     ):
-        return "dense"
+        return dense.FORMAT
 
     block, stored = quant_config.weight_block_size, quant_config.store_dtype
     _foreign_if(
         (stored not in (None, "fp8"), f"storing experts as {stored}", fix),
-        (list(block or ()) != [FP8_BLOCK] * 2, f"FP8 with weight_block_size {block}", fix),
+        (tuple(block or ()) != fp8_block.FORMAT.block, f"FP8 with weight_block_size {block}", fix),
     )
     if v4 and quant_config.expert_dtype == "fp4":
         algorithm, hidden = quant_config.moe_quant_algo, moe.hidden_dim
         _foreign_if(
             (algorithm not in ("", "MXFP4"), f"storing experts as {algorithm}", fix),
-            (hidden % MXFP4_BLOCK, f"MXFP4 with a hidden size of {hidden}", fix),
+            (hidden % mxfp4.GROUP, f"MXFP4 with a hidden size of {hidden}", fix),
         )
-        _check_shard("MXFP4", MXFP4_BLOCK, moe)
-        return "mxfp4"
-    _check_shard("FP8", FP8_BLOCK, moe)
-    if problem := describe(torch.device(moe.device)).why_no_fp8():
+        _check_shard(mxfp4.FORMAT, moe)
+        return mxfp4.FORMAT
+    _check_shard(fp8_block.FORMAT, moe)
+    if problem := fp8_block.FORMAT.why_not(describe(torch.device(moe.device))):
         raise ForeignFormat(f'{problem}. Use a BF16 checkpoint, or set "experts": "engine".')
-    return "fp8_block"
+    return fp8_block.FORMAT
 
 
-def _check_shard(name: str, block: int, moe: Any) -> None:
+def _check_shard(format: WeightFormat, moe: Any) -> None:
     whole, shard = moe.intermediate_size, moe.intermediate_size_per_partition
-    sizes = [tp for tp in range(1, whole + 1) if whole % (tp * block) == 0]
+    name, block, sizes = format.word.upper(), max(format.block), format.tp_sizes(whole)
     _foreign_if(
         (not sizes, f"{name} with an intermediate size of {whole}", "Use a BF16 checkpoint"),
         (

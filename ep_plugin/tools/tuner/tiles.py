@@ -5,7 +5,6 @@ import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import replace
 from math import exp
 from statistics import median
 from typing import NamedTuple
@@ -13,19 +12,19 @@ from typing import NamedTuple
 import torch
 from msgspec.structs import astuple
 
-from ep_plugin.experts import Experts, q8, routes, tiled
-from ep_plugin.experts.tilings import LIMITS, Tiling, Tuned, choose_tilings
+from ep_plugin.experts import Experts
+from ep_plugin.experts.backends import Batch
+from ep_plugin.experts.backends.tiled import LIMITS, TILED, default_tiles, tiles_for
+from ep_plugin.experts.operands import Chunk
 from ep_plugin.ops.library import synchronize
-from ep_plugin.ops.timers import UNTIMED
-from ep_plugin.runtime.tuned_tiles import why_tiles_go_unused
-from ep_plugin.tools.bench.experts.batches import DTYPE, Batch, as_layer, draw
+from ep_plugin.tools.bench.experts.batches import DTYPE, Inputs, as_layer, draw
 from ep_plugin.tools.bench.experts.descent import MAX_CANDIDATES, descend
 from ep_plugin.tools.bench.experts.exact import Exact
 from ep_plugin.tools.bench.experts.timing import Round, microseconds
 from ep_plugin.tools.bench.experts.weights import Share
 from ep_plugin.tools.errors import InputError, RunError
 from ep_plugin.tools.workloads.workload import Workload
-from ep_plugin.tuning.tiles import Tile, Tiles
+from ep_plugin.tuning.tiles import Tiles, TileSpan
 
 SEARCH_STEPS = 2 * MAX_CANDIDATES  # at most: a search that stops gaining ends sooner
 SEARCH_ROUNDS = 5
@@ -37,7 +36,7 @@ logger = logging.getLogger("ep_plugin")
 
 
 class _Point(NamedTuple):
-    batches: list[Batch]
+    batches: list[Inputs]
     exact: Exact
 
 
@@ -63,21 +62,21 @@ class TileBench:
         self._experts = experts = self._copies[0]
         self._matrices = (experts.gate, experts.up, experts.down)
         self._points: dict[int, _Point] = {}
-        self.format, self.no_tiles = experts.format, why_tiles_go_unused(experts, DTYPE)
+        self.format, self.no_tiles = experts.format, experts.why_no_tiles(DTYPE)
 
     def why_not(self, tokens: int) -> str | None:
         """Why no tile changes what runs at this bound, or None if they do."""
         if tokens == 0:
             return "no kernel runs without tokens"
-        route = self._experts.route(self._size(tokens), DTYPE)
-        if route.name == "reference":
+        if self._device.type == "cpu":
             return "on a CPU the experts run in plain torch, which has no tiles"
-        if route.name == "wgmma" or q8.runs(route, self._experts.gate.device_info):
+        backend, route = self._experts.choose(self._size(tokens), DTYPE)
+        if backend.no_tiles:
             return f"{self.format} takes the {route.name} route in C++, which has no tiles to tune"
         return None
 
     def reference(self, tokens: int) -> Tiles:
-        return _as_tiles(self._experts.tilings(self._size(tokens), DTYPE))
+        return tiles_for(self._experts, self._size(tokens), DTYPE)
 
     def arm(self, tokens: int, tiles: Tiles | None) -> Callable[[], list[float]]:
         """A run of those tiles, or of the reference: a call's microseconds in each timed round."""
@@ -107,14 +106,16 @@ class TileBench:
         load = self._size(tokens).pairs_per_expert
         row = sum(load > limit for limit in LIMITS)
         others = [
-            _as_tiles(choose_tilings(self._matrices, DTYPE, limit))
+            default_tiles(self._matrices, DTYPE, limit)
             for limit in LIMITS[max(0, row - 1) : row + 2]
         ]
-        return descend(self.reference(tokens), reference_us, others, self._share.format, measure)
+        return descend(
+            self.reference(tokens), reference_us, others, self._share.formats[0], measure
+        )
 
-    def _size(self, tokens: int) -> routes.Batch:
+    def _size(self, tokens: int) -> Batch:
         model = self._workload.model
-        return routes.Batch(self._share.num_ranks * tokens, model.topk, model.num_experts)
+        return Batch(self._share.num_ranks * tokens, model.topk, model.num_experts)
 
     def _point(self, tokens: int) -> _Point:
         if tokens not in self._points:
@@ -133,7 +134,7 @@ class TileBench:
         if tiles is None:
             return experts
         rows = self._size(tokens).tokens
-        return replace(experts, tuned=(Tuned.of(rows, rows, tiles),))
+        return experts.with_tiles([TileSpan(rows, rows, tiles)])
 
     def _checked_round(self, tokens: int, tiles: Tiles | None) -> Round:
         batches, exact = self._point(tokens)
@@ -173,16 +174,12 @@ class TileBench:
         def warm(tiles: Tiles | None) -> None:
             experts, size = self._with(self._experts, tokens, tiles), self._size(tokens)
             with suppress(Exception):  # it fails again when it is measured, and is judged there
-                tiled.weighted_pairs(experts, x, None, weights, ids, DTYPE, size, UNTIMED)
+                TILED.run(experts, Chunk(x, None, weights, ids, torch.empty_like(x)), size)
 
         warm(None)  # the kernels that the threads share
         with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
             for tiles, _ in zip(candidates, pool.map(warm, candidates), strict=True):
                 tick(f"compiled {_name(tiles)}")
-
-
-def _as_tiles(tilings: tuple[Tiling, Tiling]) -> Tiles:
-    return Tiles(Tile(*tilings[0]), Tile(*tilings[1]))
 
 
 def _name(tiles: Tiles) -> str:

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec.structs import replace
 
-from ep_plugin.runtime.planning.experts import Weights
+from ep_plugin.formats import FORMATS, dense, fp8_block, mxfp4
+from ep_plugin.runtime.planning.experts import ExpertSpec
 from ep_plugin.text import printable
 from ep_plugin.tools.errors import InputError
 
@@ -33,18 +34,19 @@ class Model(msgspec.Struct, frozen=True):
     unsupported: str | None = None  # what the experts need, and the plugin's kernels lack
 
     @property
-    def weights(self) -> Weights:
-        own = "fp8_block" if self.fp8_experts else "mxfp4" if self.mxfp4_experts else "dense"
+    def weights(self) -> ExpertSpec:
+        own = fp8_block if self.fp8_experts else mxfp4 if self.mxfp4_experts else dense
         sizes = (self.hidden, self.intermediate)
-        return Weights(self.gguf_format or own, *sizes, self.dtype, self.unsupported)
+        return ExpertSpec(self.gguf_format or own.FORMAT.name, *sizes, self.dtype, self.unsupported)
 
     def with_format(self, format: str) -> Self:
         """In one of the plugin's formats, as a profile names it."""
+        found = FORMATS.get(format)
         return replace(
             self,
-            fp8_experts=format == "fp8_block",
-            mxfp4_experts=format == "mxfp4",
-            gguf_format=None if format in ("dense", "fp8_block", "mxfp4") else format,
+            fp8_experts=found is fp8_block.FORMAT,
+            mxfp4_experts=found is mxfp4.FORMAT,
+            gguf_format=None if found in (dense.FORMAT, fp8_block.FORMAT, mxfp4.FORMAT) else format,
             unsupported=None,
         )
 

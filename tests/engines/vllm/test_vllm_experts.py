@@ -120,8 +120,6 @@ def a_method_without_a_modular_kernel_runs(worker):
 def layers_that_differ_only_in_layout_are_each_checked(worker):
     from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod as Method
 
-    from ep_plugin.experts.traits import traits
-
     create = Method.create_weights
 
     def traits_with(groups):
@@ -134,7 +132,7 @@ def layers_that_differ_only_in_layout_are_each_checked(worker):
             mock.patch("ep_plugin.engines.vllm.runtime.self_check") as check,
             stand_in(worker, "Padded"),
         ):
-            return traits(check.call_args.args[1])
+            return check.call_args.args[1].traits
 
     assert traits_with(2) == traits_with(2) != traits_with(4)
 

@@ -295,11 +295,11 @@ def test_fp8_becomes_fnuz_in_place_and_again_on_a_reload(in_worker, mode):
     in_worker(as_gfx942, mode)
 
 
-def aiter_peer(worker, format, arch, installed):
+def aiter_baseline(worker, format, arch, installed):
     """Its error on a middle rank's experts, or why it is absent."""
     from support import aiter_stand_in
 
-    from ep_plugin.engines.vllm.baselines import open_peers
+    from ep_plugin.engines.vllm.baselines import open_baselines
     from ep_plugin.tools.bench.experts.batches import draw
     from ep_plugin.tools.bench.experts.exact import Exact
     from ep_plugin.tools.bench.experts.weights import Share
@@ -307,25 +307,29 @@ def aiter_peer(worker, format, arch, installed):
     from ep_plugin.tools.workloads.workload import Workload
 
     share = Share(Model("small", 256, 8, 2, 128), format, 3, 1)
-    (made,) = share.make(0, worker.device, for_peers=True)
+    (made,) = share.make(0, worker.device, for_baselines=True)
     batch = draw(Workload(share.model), 1, 16, 0, worker.device)
     exact = Exact(share, made.experts, [batch])
     made.experts.gate.device_info = Device("", arch)
-    with open_peers(worker.device, 2, 16) as find_peers, ExitStack() as stack:
+    with open_baselines(worker.device, 2, 16) as find_baselines, ExitStack() as stack:
         if installed:
             stack.enter_context(aiter_stand_in.installed())
-        peer = find_peers(made.experts, made.stored, made.scales).get("AiterExperts")
-        return exact.check("it", lambda b: peer(b.x, b.weights, b.ids)) if callable(peer) else peer
+        kernel = find_baselines(made.experts, made.stored, made.scales).get("AiterExperts")
+        return (
+            exact.check("it", lambda b: kernel(b.x, b.weights, b.ids))
+            if callable(kernel)
+            else kernel
+        )
 
 
 @on_cpu
 @pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4"])
-def test_aiter_is_a_peer_where_it_is_installed(in_worker, format):
-    assert 0 < in_worker(aiter_peer, format, "gfx950", True) < 0.003
+def test_aiter_is_a_baseline_where_it_is_installed(in_worker, format):
+    assert 0 < in_worker(aiter_baseline, format, "gfx950", True) < 0.003
 
 
 @on_cpu
 def test_aiter_is_missed_only_on_rocm(in_worker):
-    assert "needs the aiter package" in in_worker(aiter_peer, "bf16", "gfx942", False)
-    assert "needs gfx950" in in_worker(aiter_peer, "mxfp4", "gfx942", True)
-    assert in_worker(aiter_peer, "bf16", "sm_90", False) is None
+    assert "needs the aiter package" in in_worker(aiter_baseline, "bf16", "gfx942", False)
+    assert "needs gfx950" in in_worker(aiter_baseline, "mxfp4", "gfx942", True)
+    assert in_worker(aiter_baseline, "bf16", "sm_90", False) is None

@@ -11,7 +11,7 @@ from vllm import envs
 
 from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint
 from ep_plugin.checkpoints.gguf.config import check_architecture, check_groups, model_config
-from ep_plugin.checkpoints.gguf.errors import FileError
+from ep_plugin.checkpoints.gguf.errors import FileError, naming_settings
 from ep_plugin.checkpoints.gguf.folder import write_model_folder
 from ep_plugin.checkpoints.gguf.generation import generation_config
 from ep_plugin.checkpoints.gguf.original import original_config, original_generation_config
@@ -25,6 +25,7 @@ _SPECULATION_WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix")
 logger = logging.getLogger(__name__)
 
 
+@naming_settings("--tokenizer", "--hf-config-path", "--hf-overrides")
 def configure(given: Any, create_engine_config: Callable[[Any], Any]) -> Any:
     """Whatever is wrong with the file is found here, before any worker starts."""
     _check(given)
@@ -40,7 +41,7 @@ def configure(given: Any, create_engine_config: Callable[[Any], Any]) -> Any:
     model, generation = _configs(args, checkpoint)
     tokenizer = args.tokenizer is None and not args.skip_tokenizer_init
     cache = Path(envs.VLLM_CACHE_ROOT, "ep_plugin", "gguf")
-    folder = write_model_folder(checkpoint, cache, model, generation, tokenizer)
+    folder = write_model_folder(checkpoint, cache, model, generation, tokenizer, "VLLM_CACHE_ROOT")
     args.served_model_name = args.served_model_name or given.model
     args.model, args.hf_config_path = str(folder.path), None
     args.quantization = args.load_format = GGUF_FORMAT

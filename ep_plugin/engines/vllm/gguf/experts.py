@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ep_plugin.checkpoints.gguf.weights import Weights
+from ep_plugin.checkpoints.gguf.weights import GgufWeights
 from ep_plugin.engines.vllm.method import PluginMethod
 from ep_plugin.engines.vllm.support import refuse_any, resolve_grouped_mmid
 from ep_plugin.experts import ExpertMatrix, Experts
-from ep_plugin.ops.packed import LAYOUTS
+from ep_plugin.formats import find, gguf_formats
 from ep_plugin.options import Options
 
 _LOADED_AT_ONCE = 64 << 20  # bytes, or one expert
@@ -22,7 +22,7 @@ _fillers: WeakValueDictionary[tuple[int, torch.device], Tensor] = WeakValueDicti
 
 class GgufExpertsMethod(PluginMethod):
     def __init__(
-        self, config: Any, options: Options, moe: Any, weights: Weights, prefix: str
+        self, config: Any, options: Options, moe: Any, weights: GgufWeights, prefix: str
     ) -> None:
         _check_tp(moe, weights)
         self._grouped_mmid = resolve_grouped_mmid(options, torch.device(moe.device))
@@ -35,7 +35,7 @@ class GgufExpertsMethod(PluginMethod):
 
     def create_weights(self, layer: Any, num_experts: int, *args: Any, **kwargs: Any) -> None:
         for role, (rows, cols) in self._shapes.items():
-            shape = LAYOUTS[self._stored[role].tensor.format].shape(rows, cols)
+            shape = gguf_formats()[self._stored[role].tensor.format].layout.shape(rows, cols)
             data = torch.empty((num_experts, *shape), dtype=torch.uint8)
             parameter = torch.nn.Parameter(data, requires_grad=False)
             layer.register_parameter(f"{role}_blocks", parameter)
@@ -55,7 +55,9 @@ class GgufExpertsMethod(PluginMethod):
     def _expert_bytes(self, role: str) -> dict[str, int]:
         """For each format that this matrix has in some layer."""
         formats = sorted({layer[role].tensor.format for layer in self._layers})
-        return {name: prod(LAYOUTS[name].shape(*self._shapes[role])) for name in formats}
+        return {
+            name: prod(gguf_formats()[name].layout.shape(*self._shapes[role])) for name in formats
+        }
 
     def _widest_mixed(self) -> int:
         sizes = [self._expert_bytes(role).values() for role in self._shapes]
@@ -101,11 +103,10 @@ def _shared_filler(size: int, device: torch.device) -> Tensor:
     return filler
 
 
-def _check_tp(moe: Any, weights: Weights) -> None:
+def _check_tp(moe: Any, weights: GgufWeights) -> None:
     """Without EP, each rank holds some columns of every down matrix."""
     down = max((layer["down"].tensor for layer in weights.experts.values()), key=lambda t: t.block)
-    blocks = down.shape[-1] // down.block
-    sizes = [tp for tp in range(1, blocks + 1) if blocks % tp == 0]
+    sizes = find(down.format).tp_sizes(down.shape[-1])
     refuse_any(
         (
             moe.tp_size not in sizes,

@@ -11,7 +11,7 @@ from vllm_gguf_plugin.quantization import DEQUANT_TYPES
 
 from ep_plugin.checkpoints.gguf.checkpoint import StoredTensor
 from ep_plugin.checkpoints.gguf.folder import ModelFolder
-from ep_plugin.checkpoints.gguf.weights import Weights
+from ep_plugin.checkpoints.gguf.weights import GgufWeights
 from ep_plugin.engines.vllm.compatibility import GGUF_FORMAT
 from ep_plugin.engines.vllm.gguf.experts import GgufExpertsMethod
 from ep_plugin.engines.vllm.gguf.linear import PackedLinearMethod
@@ -23,7 +23,7 @@ logger = logging.getLogger(__name__)
 
 class GgufConfig(QuantizationConfig):
     # The front end sets these, and they travel to the workers with the configuration.
-    weights: Weights
+    weights: GgufWeights
     folder: ModelFolder
 
     def get_name(self) -> str:

@@ -17,7 +17,7 @@ from ep_plugin.tools.workloads.workload import Workload
 DTYPE = torch.bfloat16
 
 
-class Batch(NamedTuple):
+class Inputs(NamedTuple):
     x: Tensor
     weights: Tensor
     ids: Tensor
@@ -28,7 +28,7 @@ class Batch(NamedTuple):
         return (self.ids >= held.start) & (self.ids < held.stop)
 
 
-Layer = Callable[[Batch], Tensor]
+Layer = Callable[[Inputs], Tensor]
 
 
 def draw(
@@ -38,7 +38,7 @@ def draw(
     index: int,
     device: torch.device,
     fp8_wire: bool = False,
-) -> Batch:
+) -> Inputs:
     """`tokens` rows from each of `sources` ranks."""
     ranks = range(sources)
     ids = torch.cat([workload.ids(rank, tokens, index) for rank in ranks]).to(device)
@@ -46,16 +46,16 @@ def draw(
     random = Generator(device).manual_seed(seed_of("payload", workload.seed, tokens, index))
     x = torch.randn((len(ids), workload.model.hidden), generator=random, dtype=DTYPE, device=device)
     if not fp8_wire:
-        return Batch(x, weights, ids)
+        return Inputs(x, weights, ids)
     codes, scales = fp8.quantize(x, describe(device).fp8)
-    return Batch(codes, weights, ids, scales)
+    return Inputs(codes, weights, ids, scales)
 
 
 def as_layer(experts: Experts) -> Layer:
     return partial(_run, experts)
 
 
-def _run(experts: Experts, batch: Batch) -> Tensor:
+def _run(experts: Experts, batch: Inputs) -> Tensor:
     out = torch.empty_like(batch.x, dtype=DTYPE)
     experts.run(batch.x, batch.weights, batch.ids, out, UNTIMED, batch.scales)
     return out

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from msgspec.structs import replace
 
+from ep_plugin.formats import WeightFormat
 from ep_plugin.tuning.tiles import Tile, Tiles
 
 SWEEPS = 3
@@ -18,7 +19,7 @@ Measure = Callable[[Sequence[Tiles]], dict[Tiles, float]]
 
 
 def descend(
-    start: Tiles, start_us: float, others: Sequence[Tiles], format: str, measure: Measure
+    start: Tiles, start_us: float, others: Sequence[Tiles], format: WeightFormat, measure: Measure
 ) -> list[tuple[Tiles, float]]:
     """Every candidate that ran, best first. A sweep tries each single step from the best so far,
     and then the best steps of the two matmuls together. The first also tries `others`."""
@@ -43,8 +44,8 @@ def descend(
     return sorted(times.items(), key=lambda item: item[1])
 
 
-def neighbours(tiles: Tiles, format: str) -> list[Tiles]:
-    """One step in one field, for weights of that --format."""
+def neighbours(tiles: Tiles, format: WeightFormat) -> list[Tiles]:
+    """One step in one field."""
     gate_up, down = tiles.gate_up, tiles.down
     found = [
         Tiles(replace(gate_up, pairs=pairs), replace(down, pairs=pairs))
@@ -55,16 +56,16 @@ def neighbours(tiles: Tiles, format: str) -> list[Tiles]:
     return [t for t in found if _fits_registers(t.gate_up, 2) and _fits_registers(t.down, 1)]
 
 
-def _steps(tile: Tile, format: str) -> Iterator[list[Tile]]:
-    """A tile must lie within one block of FP8 scales. Packed GGUF weights come in steps of 128."""
+def _steps(tile: Tile, format: WeightFormat) -> Iterator[list[Tile]]:
     for field, values in (
-        ("features", _SIZES[:-1] if format == "fp8" else _SIZES),
+        ("features", _SIZES),
         ("stages", (1, 2, 3, 4, 5, 6)),
         ("warps", (2, 4, 8)),
-        ("depth", _SIZES[1:] if format in ("bf16", "mxfp4") else (128,)),
+        ("depth", _SIZES[1:]),
         ("transposed", (0, 1)),
     ):
-        yield [replace(tile, **{field: value}) for value in _beside(getattr(tile, field), values)]
+        near = [replace(tile, **{field: value}) for value in _beside(getattr(tile, field), values)]
+        yield [other for other in near if not any(format.tile_flaws(other))]
 
 
 def _beside(value: int, values: Sequence[int]) -> list[int]:

@@ -6,17 +6,16 @@ import torch
 
 from ep_plugin import reference
 from ep_plugin.experts import Experts
-from ep_plugin.tools.bench.experts.batches import Batch, Layer
-from ep_plugin.tools.bench.experts.formats import GGUF
+from ep_plugin.tools.bench.experts.batches import Inputs, Layer
 from ep_plugin.tools.bench.experts.weights import Share
 from ep_plugin.tools.errors import RunError
 
 MAX_ROWS = 512
 
-# Relative L2. FP8 activations alone cost about 0.04, and GGUF's Q8_1 ones 0.013.
-TOLERANCES = {"bf16": 0.01, "fp8": 0.06, "mxfp4": 0.01, **dict.fromkeys(GGUF, 0.02)}
-# AITER gives MXFP4 weights FP8 activations.
-PEER_TOLERANCES = TOLERANCES | {"mxfp4": TOLERANCES["fp8"], **dict.fromkeys(GGUF, 0.1)}
+# Relative L2, by what the kernels round the activations to: FP8 alone costs about 0.04, and Q8_1
+# 0.013. A baseline may round them for any quantized weights, as AITER does for MXFP4.
+TOLERANCES = {None: 0.01, "fp8": 0.06, "q8_1": 0.02}
+BASELINE_TOLERANCES = {None: 0.06, "fp8": 0.06, "q8_1": 0.1}
 
 # Over fewer values after SwiGLU than this, as in a toy model, rounding does not average out.
 _ENOUGH_VALUES = 2048
@@ -25,8 +24,8 @@ _ENOUGH_VALUES = 2048
 class Exact:
     """The FP32 result of the batch with the most work, for rows spread over all of it."""
 
-    def __init__(self, share: Share, experts: Experts, batches: Sequence[Batch]) -> None:
-        self._format, held = share.format, share.held
+    def __init__(self, share: Share, experts: Experts, batches: Sequence[Inputs]) -> None:
+        self._format, held = share.formats[0], share.held
         self.batch = batch = max(batches, key=lambda batch: int(batch.live(held).sum()))
         live = batch.live(held)
         rows = live.any(1).nonzero().flatten()
@@ -52,9 +51,10 @@ class Exact:
             raise wrong(what, problem)
         return error
 
-    def judge(self, layer: Layer, peer: bool = False) -> tuple[float, str | None]:
+    def judge(self, layer: Layer, baseline: bool = False) -> tuple[float, str | None]:
         """The layer's error, and what to say if that is too large."""
-        limit = self._slack * (PEER_TOLERANCES if peer else TOLERANCES)[self._format]
+        tolerances = BASELINE_TOLERANCES if baseline and self._format.quantized else TOLERANCES
+        limit = self._slack * tolerances[self._format.activations]
         got = layer(self.batch)
         distance = (got[self._rows].float() - self._wanted).norm()
         error = float(distance / self._wanted.norm().clamp(min=1e-30))

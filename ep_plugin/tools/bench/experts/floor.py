@@ -8,9 +8,9 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ep_plugin.formats import WeightFormat
 from ep_plugin.ops.device import describe
-from ep_plugin.tools.bench.experts.batches import Batch
-from ep_plugin.tools.bench.experts.formats import GGUF
+from ep_plugin.tools.bench.experts.batches import Inputs
 from ep_plugin.tools.bench.experts.report import Floor
 from ep_plugin.tools.bench.experts.timing import Round, microseconds
 
@@ -22,16 +22,16 @@ class Rates(NamedTuple):
     flops_per_us: float
 
     @classmethod
-    def measure(cls, format: str, device: torch.device) -> Self:
+    def measure(cls, format: WeightFormat, device: torch.device) -> Self:
         """The matmul is in the type that the format's kernels multiply in."""
         source = torch.randn(_COPY_BYTES // 4, device=device)
         copy_us = _median_us(partial(torch.neg, source, out=torch.empty_like(source)), source)
         a, b = torch.randn((2, _SIDE, _SIDE), dtype=torch.bfloat16, device=device)
         multiply: Callable[[], Tensor] = partial(torch.mm, a, b.T)
-        if format == "fp8":
+        if format.activations == "fp8":
             a, b, one = a.to(describe(device).fp8), b.to(describe(device).fp8), source.new_ones(())
             multiply = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)
-        elif format in GGUF and describe(device).has_int8_mma:
+        elif format.activations == "q8_1" and describe(device).has_int8_mma:
             a, b = (a * 16).to(torch.int8), (b * 16).to(torch.int8)
             multiply = partial(torch._int_mm, a, b.T)
         return cls(2 * _COPY_BYTES / copy_us, 2 * _SIDE**3 / _median_us(multiply, source))
@@ -42,5 +42,5 @@ class Rates(NamedTuple):
 
 
 def _median_us(call: Callable[[], Tensor], on_device: Tensor) -> float:
-    unused = Batch(on_device, on_device, on_device)
+    unused = Inputs(on_device, on_device, on_device)
     return median(microseconds([Round([lambda _: call()], [unused] * 2, False)], 3, 9)[0])

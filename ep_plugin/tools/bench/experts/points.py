@@ -7,48 +7,48 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from ep_plugin.experts import Experts, last_route, q8, routes
+from ep_plugin.experts import Experts, last_route, routes
+from ep_plugin.experts.backends import Backend, Batch, q8
+from ep_plugin.experts.operands import Chunk
 from ep_plugin.ops.device import describe
-from ep_plugin.ops.pairs import sum_pairs
-from ep_plugin.ops.timers import UNTIMED
-from ep_plugin.tools.bench.experts.batches import Batch, Layer, as_layer, draw
+from ep_plugin.tools.bench.experts.batches import Inputs, Layer, as_layer, draw
 from ep_plugin.tools.bench.experts.exact import Exact, wrong
 from ep_plugin.tools.bench.experts.floor import Rates
 from ep_plugin.tools.bench.experts.memory import usable_bytes
-from ep_plugin.tools.bench.experts.report import Report, Request, Row
+from ep_plugin.tools.bench.experts.report import ExpertsReport, ExpertsRequest, ExpertsRow
 from ep_plugin.tools.bench.experts.timing import Round, microseconds
 from ep_plugin.tools.bench.experts.weights import Share
 from ep_plugin.tools.bench.stats import Stats
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.workloads.workload import Workload, digest
 
-OURS, ROUTES = "ep-plugin", ("grouped", "per_pair")
+OURS, ROUTES = "ep-plugin", {"grouped": q8.GROUPED, "per_pair": q8.PER_PAIR}
 
-# An engine's kernels for these experts, given Weights.stored and .scales; or why one is absent.
+# An engine's kernels for these experts, given their `stored` and `scales`; or why one is absent.
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
-FindPeers = Callable[[Experts, Sequence[Tensor], Sequence[Tensor]], Mapping[str, Kernel | str]]
+FindBaselines = Callable[[Experts, Sequence[Tensor], Sequence[Tensor]], Mapping[str, Kernel | str]]
 
 
 def time_experts(
-    request: Request,
+    request: ExpertsRequest,
     workload: Workload,
     device: torch.device,
-    find_peers: FindPeers | None,
+    find_baselines: FindBaselines | None,
     starting: Callable[[str], None],
     alive: Callable[[], None],
-) -> Report:
+) -> ExpertsReport:
     """`starting` is told of each point."""
     if request.routes and (problem := routes.why_not_grouped(describe(device))):
         raise InputError(f"{problem}. Leave --routes out.")
     shares = [Share(workload.model, format, request.ranks) for format in request.formats]
     rows = []
     for share in shares:
-        kernels = _Kernels(request, workload, share, device, find_peers)
+        kernels = _Kernels(request, workload, share, device, find_baselines)
         for tokens in request.tokens:
             starting(f"{share.format}, {tokens} tokens")
             rows.append(kernels.measure(tokens, alive))
         del kernels  # before the next weights are made
-    return Report(
+    return ExpertsReport(
         model=workload.model,
         ranks=request.ranks,
         local_experts=len(shares[0].held),
@@ -70,28 +70,28 @@ class _Kernels:
 
     def __init__(
         self,
-        request: Request,
+        request: ExpertsRequest,
         workload: Workload,
         share: Share,
         device: torch.device,
-        find_peers: FindPeers | None,
+        find_baselines: FindBaselines | None,
     ) -> None:
         self._request, self._workload, self._share, self._device = request, workload, share, device
-        self._rates = Rates.measure(share.format, device) if find_peers else None
-        copies = share.make(workload.seed, device, for_peers=find_peers is not None)
+        self._rates = Rates.measure(share.formats[0], device) if find_baselines else None
+        copies = share.make(workload.seed, device, for_baselines=find_baselines is not None)
         self._experts = copies[0].experts
         self._layers = {OURS: [as_layer(copy.experts) for copy in copies]}
-        for route in ROUTES if request.routes else ():
-            self._layers[route] = [partial(_on_route, copy.experts, route) for copy in copies]
-        self._peers: dict[str, list[Layer]] = {}
+        for route, backend in ROUTES.items() if request.routes else ():
+            self._layers[route] = [partial(_on_backend, copy.experts, backend) for copy in copies]
+        self._baselines: dict[str, list[Layer]] = {}
         self._absent: dict[str, str] = {}
         for copy in copies:
-            found = find_peers(copy.experts, copy.stored, copy.scales) if find_peers else {}
+            found = find_baselines(copy.experts, copy.stored, copy.scales) if find_baselines else {}
             for name, kernel in found.items():
                 if isinstance(kernel, str):
                     self._absent[name] = kernel
                 else:
-                    self._peers.setdefault(name, []).append(partial(_on_peer, kernel))
+                    self._baselines.setdefault(name, []).append(partial(_on_baseline, kernel))
         self._check_room(max(request.tokens))
 
     def _check_room(self, tokens: int) -> None:
@@ -103,17 +103,17 @@ class _Kernels:
                 f"{self._device} has room for {usable / 1e9:.1f} GB. Give fewer tokens."
             )
 
-    def measure(self, tokens: int, alive: Callable[[], None]) -> Row:
-        request, share, layers = self._request, self._share, self._layers | self._peers
+    def measure(self, tokens: int, alive: Callable[[], None]) -> ExpertsRow:
+        request, share, layers = self._request, self._share, self._layers | self._baselines
         calls = num_calls(tokens, self._device)
         batches = [draw(self._workload, 1, tokens, index, self._device) for index in range(calls)]
         exact, errors, absent = Exact(share, self._experts, batches), {}, dict(self._absent)
         for name, copies in list(layers.items()):
             alive()
-            error, problem = exact.judge(copies[0], peer=name in self._peers)
+            error, problem = exact.judge(copies[0], baseline=name in self._baselines)
             if problem is None:
                 errors[name] = error
-            elif name in self._peers:
+            elif name in self._baselines:
                 absent[name] = f"in {share.format} at {tokens} tokens it {problem}"
                 del layers[name]
             else:
@@ -127,7 +127,7 @@ class _Kernels:
         received, touched = fmean(map(len, ours)), fmean(len(ids.unique()) for ids in ours)
         num_bytes, flops = touched * share.expert_bytes, received * share.pair_flops
         stats = {n: Stats.of([own], num_bytes) for n, own in zip(layers, samples, strict=True)}
-        return Row(
+        return ExpertsRow(
             tokens=tokens,
             format=share.format,
             routing_digest=digest(batch.ids for batch in batches),
@@ -141,20 +141,22 @@ class _Kernels:
             experts=stats[OURS],
             noisy=any(own.noisy for own in stats.values()),
             routes={name: stats[name] for name in ROUTES if name in stats},
-            peers={name: stats[name] for name in self._peers if name in stats},
+            baselines={name: stats[name] for name in self._baselines if name in stats},
             errors=errors,
-            absent_peers=absent,
+            absent_baselines=absent,
             floor=self._rates.floor(num_bytes, flops) if self._rates else None,
         )
 
 
-def _on_route(experts: Experts, route: str, batch: Batch) -> Tensor:
-    """What Experts.run does on that route. No setting holds a route at every size."""
-    out = torch.empty_like(batch.x)
-    pairs = q8.weighted_pairs(experts, batch.x, batch.weights, batch.ids, route, UNTIMED)
-    sum_pairs(*pairs, out)
+def _on_backend(experts: Experts, backend: Backend, batch: Inputs) -> Tensor:
+    """What Experts.run does with that one. No setting holds a back end at every size."""
+    out, size = (
+        torch.empty_like(batch.x),
+        Batch(len(batch.x), batch.ids.shape[1], experts.num_global),
+    )
+    backend.run(experts, Chunk(batch.x, None, batch.weights, batch.ids, out), size)
     return out
 
 
-def _on_peer(kernel: Kernel, batch: Batch) -> Tensor:
+def _on_baseline(kernel: Kernel, batch: Inputs) -> Tensor:
     return kernel(batch.x, batch.weights, batch.ids)

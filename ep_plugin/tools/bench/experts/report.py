@@ -6,7 +6,7 @@ from ep_plugin.tools.bench.stats import Stats
 from ep_plugin.tools.workloads.models import Model
 
 
-class Request(msgspec.Struct, frozen=True):
+class ExpertsRequest(msgspec.Struct, frozen=True):
     formats: tuple[str, ...]
     tokens: tuple[int, ...]  # of all ranks
     ranks: int
@@ -24,7 +24,7 @@ class Floor(msgspec.Struct, frozen=True):
     matmul_tflops: float
 
 
-class Row(msgspec.Struct, frozen=True):
+class ExpertsRow(msgspec.Struct, frozen=True):
     """An error is the relative L2 distance to FP32. Counts are means over the calls."""
 
     tokens: int
@@ -40,13 +40,13 @@ class Row(msgspec.Struct, frozen=True):
     experts: Stats  # its bytes are the touched weights
     noisy: bool  # for any of the row's Stats
     routes: dict[str, Stats]
-    peers: dict[str, Stats]
-    errors: dict[str, float]  # of the routes and the peers
-    absent_peers: dict[str, str]  # with the reason
+    baselines: dict[str, Stats] = msgspec.field(name="peers")
+    errors: dict[str, float]  # of the routes and the baselines
+    absent_baselines: dict[str, str] = msgspec.field(name="absent_peers")  # with the reason
     floor: Floor | None
 
 
-class Report(msgspec.Struct, frozen=True):
+class ExpertsReport(msgspec.Struct, frozen=True):
     model: Model
     ranks: int
     local_experts: int
@@ -55,5 +55,5 @@ class Report(msgspec.Struct, frozen=True):
     mode: str
     routing: str
     seed: int
-    rows: list[Row]
+    rows: list[ExpertsRow]
     ok: bool = True

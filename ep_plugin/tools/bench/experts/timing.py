@@ -7,13 +7,13 @@ from itertools import cycle, pairwise
 import torch
 
 from ep_plugin.ops.library import on_device
-from ep_plugin.tools.bench.experts.batches import Batch, Layer
+from ep_plugin.tools.bench.experts.batches import Inputs, Layer
 
 
 class Round:
     """A call for each batch, each with the next copy of the weights."""
 
-    def __init__(self, copies: Sequence[Layer], batches: Sequence[Batch], graph: bool) -> None:
+    def __init__(self, copies: Sequence[Layer], batches: Sequence[Inputs], graph: bool) -> None:
         self.calls = list(zip(cycle(copies), batches))  # a graph does not keep its tensors alive
         self.device = batches[0].x.device
         self._graph = None

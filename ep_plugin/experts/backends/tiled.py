@@ -1,0 +1,163 @@
+"""The Triton kernels: sort the pairs by expert, then multiply tile by tile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import inf
+from typing import TYPE_CHECKING
+
+from ep_plugin.experts.backends.base import Backend, Batch, Problem
+from ep_plugin.experts.backends.q8 import Q8, best_variant
+from ep_plugin.metrics.routes import ROUTES, Route
+from ep_plugin.ops.packed import LAYOUTS
+from ep_plugin.tuning.table import load_table
+from ep_plugin.tuning.tiles import Tile, Tiles
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from ep_plugin.experts.matrix import ExpertMatrix
+    from ep_plugin.experts.operands import Chunk, SwigluWeights
+    from ep_plugin.ops.pairs import Groups
+    from ep_plugin.ops.timers import Span
+
+# Upper limits on the mean number of pairs for each expert. A table has tiles for each.
+LIMITS = (*load_table().tile_limits, inf)
+
+HOPPER = load_table().tiles["hopper"]  # measured on an H200, for R1 at EP16 and for V2-Lite
+PORTABLE = load_table().tiles["portable"]  # not tuned: chosen to fit gfx942's 64 KiB of LDS
+RDNA3 = load_table().tiles["rdna3"]  # it repeats operands across lanes, and spills at full depth
+
+# For GPUs that csrc/mma.cu does not run on. Not tuned: chosen not to spill on any of AMD's.
+# Triton 3.6 fails to compile 64 pairs for sm_90 unless they are transposed.
+GGUF = PORTABLE["gguf"]
+
+# For FP32, and for a mix of formats or types. It is right for all of them, and fast for none.
+GENERAL = Tiles(Tile(16, 32, 128, 4, 1), Tile(16, 32, 128, 4, 1))
+
+
+class Tiled(Backend):
+    name, routes = "triton", tuple(route for route in ROUTES if route.name == "tiled")
+    formats = frozenset(("dense", "fp8_block", "mxfp4", *LAYOUTS))
+    has_mul_mat_id = measures_itself = True
+    no_tiles = None
+
+    def why_not(self, problem: Problem, batch: Batch) -> None:
+        return None
+
+    def route(self, problem: Problem, batch: Batch) -> Route:
+        left_by_q8 = Q8.formats.issuperset(problem.formats)
+        return Route("tiled", best_variant(problem, batch)[1] if left_by_q8 else "format")
+
+    def token_limits(self, topk: int, num_experts: int) -> list[float]:
+        return [limit * num_experts / topk for limit in LIMITS]
+
+    def run(self, experts: SwigluWeights, chunk: Chunk, batch: Batch) -> None:
+        from ep_plugin.ops.matmul import grouped_matmul
+
+        gate, up, down, x, ids = experts.gate, experts.up, experts.down, chunk.x, chunk.ids
+        tiles = tiles_for(experts, batch, chunk.out.dtype)
+        groups = _group(ids, experts.expert_map, gate.num_experts, tiles.gate_up, chunk.opening)
+
+        inner = chunk.out.new_empty((ids.numel(), gate.rows))
+        inputs = _inputs_for(gate, x) if chunk.scales is None else (x, chunk.scales)
+        same_inputs = (gate.input_encoding is None) == (up.input_encoding is None)
+        up_x, up_x_scales = (None, None) if same_inputs else _inputs_for(up, x)
+        grouped_matmul(
+            *inputs, gate.data, gate.scales, gate.format,
+            up_x, up_x_scales, up.data, up.scales, up.format, experts.swiglu_limit,
+            None, groups.grouped_pairs, groups.tiles, batch.topk, _fields(tiles.gate_up), inner,
+        )  # fmt: skip
+
+        pair_rows = inner.new_empty((ids.numel(), down.rows))
+        inputs = _inputs_for(down, inner, groups.num_live)
+        _project(down, inputs, 0, chunk.weights.view(-1), groups, tiles.down, pair_rows)
+        chunk.sum_slots(experts, pair_rows, groups.pair_expert)
+
+    def mul_mat_id(
+        self, matrix: ExpertMatrix, x: Tensor, ids: Tensor, batch: Batch, out: Tensor
+    ) -> None:
+        from ep_plugin.ops.timers import UNTIMED
+
+        x, out = x.view(-1, matrix.cols), out.view(-1, matrix.rows)
+        tile = default_tiles((matrix,), x.dtype, batch.pairs_per_expert).down
+        groups = _group(ids, None, matrix.num_experts, tile, UNTIMED)
+        _project(matrix, _inputs_for(matrix, x), ids.numel() // len(x), None, groups, tile, out)
+
+
+def tiles_for(experts: SwigluWeights, batch: Batch, dtype: torch.dtype) -> Tiles:
+    for span in experts.tuned:
+        if span.min_tokens <= batch.tokens <= span.max_tokens:
+            return span.tiles
+    return default_tiles((experts.gate, experts.up, experts.down), dtype, batch.pairs_per_expert)
+
+
+def default_tiles(
+    matrices: Sequence[ExpertMatrix], dtype: torch.dtype, pairs_per_expert: float
+) -> Tiles:
+    """From the global table, for activations of `dtype`."""
+    row = sum(pairs_per_expert > limit for limit in LIMITS[:-1])
+    if all(matrix.format in LAYOUTS for matrix in matrices):
+        return GGUF[row]
+    first = matrices[0]
+    if not all(m.format == first.format and _is_native(m, dtype) for m in matrices):
+        return GENERAL
+    arch = first.device_info.arch
+    tables = HOPPER if arch == "sm_90" else RDNA3 if arch.startswith("gfx11") else PORTABLE
+    return tables.get(first.format, PORTABLE[first.format])[row]
+
+
+def _is_native(matrix: ExpertMatrix, dtype: torch.dtype) -> bool:
+    """Whether the product is taken in 16 bits or fewer. Codes are widened to BF16 or to FP32."""
+    if matrix.weight_format.quantized:
+        return matrix.input_encoding is not None or str(dtype) == "torch.bfloat16"
+    return matrix.data.dtype == dtype and dtype.itemsize == 2
+
+
+def _fields(tile: Tile) -> list[int]:
+    """torch.compile cannot trace msgspec's astuple()."""
+    return [tile.pairs, tile.features, tile.depth, tile.warps, tile.stages, tile.transposed]
+
+
+def _group(
+    ids: Tensor, expert_map: Tensor | None, num_local: int, tile: Tile, span: Span
+) -> Groups:
+    from ep_plugin.ops.pairs import Groups, group_pairs
+
+    groups = Groups.empty(ids, num_local, tile.pairs)
+    group_pairs(ids, expert_map, num_local, tile.pairs, *groups, span.counters, span.place)
+    return groups
+
+
+def _inputs_for(
+    matrix: ExpertMatrix, x: Tensor, num_live: Tensor | None = None
+) -> tuple[Tensor, Tensor | None]:
+    """x as `matrix` multiplies it, and its scales."""
+    if (encoding := matrix.input_encoding) is None:
+        return x, None
+    from ep_plugin.ops.matmul import to_fp8
+
+    return to_fp8(x, encoding, num_live)
+
+
+def _project(
+    matrix: ExpertMatrix,
+    inputs: tuple[Tensor, Tensor | None],
+    pairs_per_input: int,
+    pair_weights: Tensor | None,
+    groups: Groups,
+    tile: Tile,
+    out: Tensor,
+) -> None:
+    from ep_plugin.ops.matmul import grouped_matmul
+
+    grouped_matmul(
+        *inputs, matrix.data, matrix.scales, matrix.format,
+        None, None, None, None, None, None,
+        pair_weights, groups.grouped_pairs, groups.tiles, pairs_per_input, _fields(tile), out,
+    )  # fmt: skip
+
+
+TILED = Tiled()
+BACKENDS = (TILED,)

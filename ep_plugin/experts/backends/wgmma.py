@@ -1,0 +1,60 @@
+"""Hopper's own kernels, for BF16 activations."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ep_plugin.experts.backends.base import Backend, Batch, Problem
+from ep_plugin.metrics.routes import Route
+from ep_plugin.tuning.table import load_table
+
+if TYPE_CHECKING:
+    from ep_plugin.experts.operands import Chunk, SwigluWeights
+
+STEP = 128  # of the intermediate size; the hidden size is a multiple of two
+TABLE = dict(load_table().wgmma)  # for each format, its launches from the smallest batch up
+
+
+class Wgmma(Backend):
+    name, routes = "wgmma", (Route("wgmma", "hopper"),)
+    formats = frozenset(TABLE)
+    no_tiles = "these experts run the Hopper kernels, which have no tiles"
+    measures_itself = True
+
+    def why_not(self, problem: Problem, batch: Batch) -> str | None:
+        if problem.gpu.arch != "sm_90":
+            return "it needs sm_90"
+        if problem.dtype != "bfloat16" or len(set(problem.formats)) > 1:
+            return "it needs bfloat16 activations, and one format for all matrices"
+        if problem.inner % STEP or problem.hidden % (2 * STEP):
+            return f"it needs multiples of {2 * STEP} and {STEP} as hidden and intermediate size"
+        if not problem.fits_wgmma:
+            return "it is not in this build, or the weights have another type or alignment"
+        return None
+
+    def token_limits(self, topk: int, num_experts: int) -> list[float]:
+        from ep_plugin.ops.wgmma import FEW_PAIRS
+
+        limits = (row.max_pairs_per_expert for rows in TABLE.values() for row in rows)
+        return [FEW_PAIRS // topk, *(limit * num_experts / topk for limit in limits if limit)]
+
+    def run(self, experts: SwigluWeights, chunk: Chunk, batch: Batch) -> None:
+        from ep_plugin.ops.wgmma import wgmma_pairs
+
+        gate, up, down, load = experts.gate, experts.up, experts.down, batch.pairs_per_expert
+        for row in TABLE[gate.format]:
+            if row.max_pairs_per_expert is None or load <= row.max_pairs_per_expert:
+                break
+        blocks = row.blocks_per_unit * gate.device_info.compute_units
+        pair_rows = chunk.out.new_empty((chunk.ids.numel(), down.rows))
+        pair_expert = chunk.ids.new_empty(chunk.ids.shape)
+        wgmma_pairs(
+            chunk.x, chunk.scales, chunk.ids, experts.expert_map,
+            gate.data, gate.scales, up.data, up.scales, down.data, down.scales, gate.format,
+            experts.swiglu_limit, [row.pairs, row.stages, blocks, row.burst, int(row.reads_once)],
+            pair_rows, pair_expert, chunk.opening.counters, chunk.opening.place,
+        )  # fmt: skip
+        chunk.sum_slots(experts, pair_rows, pair_expert, weighted=False)
+
+
+BACKENDS = (Wgmma(),)

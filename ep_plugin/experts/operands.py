@@ -1,0 +1,86 @@
+"""What a back end is given: a layer's weights, and some rows."""
+
+from dataclasses import dataclass
+from numbers import Real
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ep_plugin import reference
+from ep_plugin.experts.matrix import ExpertMatrix
+from ep_plugin.experts.routes import Setting
+from ep_plugin.ops.pairs import sum_pairs
+from ep_plugin.ops.timers import UNTIMED, Span
+from ep_plugin.tuning.tiles import TileSpan
+
+
+@dataclass(frozen=True)
+class SwigluWeights:
+    gate: ExpertMatrix
+    up: ExpertMatrix
+    down: ExpertMatrix
+    expert_map: Tensor | None = None  # int32 [global experts]: the local place, or -1
+    swiglu_limit: float | None = None
+    grouped_mmid: Setting = "auto"
+    tuned: tuple[TileSpan, ...] = ()  # a profile's tiles, by the rows of a call
+
+    def __post_init__(self) -> None:
+        experts, inner, hidden = self.gate.shape
+        device = self.gate.data.device
+        for name, matrix, shape in (
+            ("up", self.up, [experts, inner, hidden]),
+            ("down", self.down, [experts, hidden, inner]),
+        ):
+            if matrix.shape != shape or matrix.data.device != device:
+                raise ValueError(f"{name} must be {shape} on {device} to fit gate, not {matrix}")
+        if self.expert_map is not None and len(self.expert_map) == 0:
+            raise ValueError("expert_map is empty; give an entry for each expert id, or None")
+        limit: object = self.swiglu_limit
+        if limit is not None:
+            if isinstance(limit, bool) or not (isinstance(limit, Real) and float(limit) > 0):
+                raise ValueError(
+                    f"swiglu_limit must be a number above zero, or None, not {limit!r}"
+                )
+            object.__setattr__(self, "swiglu_limit", float(limit))
+
+    @property
+    def num_global(self) -> int:
+        return self.gate.num_experts if self.expert_map is None else len(self.expert_map)
+
+    def held(self) -> list[int]:
+        """The global ids of these experts. It waits for the device."""
+        places = range(self.num_global) if self.expert_map is None else self.expert_map.tolist()
+        return [expert for expert, place in enumerate(places) if place >= 0]
+
+    @property
+    def format(self) -> str:
+        """As a profile names it: such as "dense" or, where they differ, "q4_k+q8_0"."""
+        return "+".join(dict.fromkeys(m.format for m in (self.gate, self.up, self.down)))
+
+    def in_plain_torch(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+        routing = (topk_weights, topk_ids, self.expert_map)
+        return reference.fused_moe(x, self.gate, self.up, self.down, *routing, self.swiglu_limit)
+
+
+class Chunk(NamedTuple):
+    """Some rows of a call, as Experts.run() describes them."""
+
+    x: Tensor
+    scales: Tensor | None  # only if x is in the FP8 that gate and up both multiply
+    weights: Tensor
+    ids: Tensor
+    out: Tensor
+    opening: Span = UNTIMED  # for the first kernel to open
+    closing: Span = UNTIMED  # for the last kernel to count in
+    route: int = -1  # in the call's last chunk, the place in ROUTES that the last kernel counts
+
+    def sum_slots(
+        self, experts: SwigluWeights, pair_rows: Tensor, pair_expert: Tensor, weighted: bool = True
+    ) -> None:
+        """The last kernel of a back end that leaves a row for each pair, [pairs, hidden], and each
+        pair's local expert or -1."""
+        sum_pairs(
+            pair_rows, pair_expert, self.out, self.closing.counters, self.closing.place,
+            self.ids, experts.expert_map, experts.gate.num_experts,
+            self.route, None if weighted else self.weights,
+        )  # fmt: skip

@@ -1,0 +1,73 @@
+"""The formats' registry, and that only formats/ knows a format by its name."""
+
+import ast
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import ep_plugin
+from ep_plugin import formats, reference
+from ep_plugin.experts.backends import tiled, wgmma
+from ep_plugin.formats import dense, fp8_block, mxfp4
+from ep_plugin.ops import matmul, packed
+from ep_plugin.ops import wgmma as wgmma_op
+
+PACKAGE = Path(ep_plugin.__file__).parent
+
+
+def comparisons_of_names(source):
+    """The lines that compare with a format's name, match one, or look for one at a text's start."""
+    for node in ast.walk(ast.parse(source)):
+        parts = []
+        if isinstance(node, ast.Compare):
+            parts = [node.left, *node.comparators]
+        elif isinstance(node, ast.MatchValue):
+            parts = [node.value]
+        elif isinstance(node, ast.Call) and getattr(node.func, "attr", "").endswith("swith"):
+            parts = node.args
+        texts = [n.value for part in parts for n in ast.walk(part) if isinstance(n, ast.Constant)]
+        if formats.FORMATS.keys() & texts:
+            yield node.lineno
+
+
+def test_no_module_outside_formats_compares_a_name():
+    planted = 'a == "dense"\na in ("q4_k", b)\na.startswith("mxfp4")\n{"dense": 1}[a]'
+    assert list(comparisons_of_names(planted)) == [1, 2, 3]
+    paths = [path for path in PACKAGE.rglob("*.py") if path.parent != PACKAGE / "formats"]
+    found = [f"{path}:{line}" for path in paths for line in comparisons_of_names(path.read_text())]
+    assert len(paths) > 100 and not found
+
+
+def test_formats_and_back_ends_answer_without_torch():
+    script = """
+import sys
+sys.modules["torch"] = sys.modules["vllm"] = None
+from ep_plugin.engines.vllm.prediction import predict_kernels
+from ep_plugin.options import Options
+from ep_plugin.runtime.planning.experts import ExpertSpec
+from ep_plugin.tuning.gpus import Gpu
+for format in ("fp8_block", "q4_k+q8_0"):
+    spec = ExpertSpec(format, 7168, 2048, "bfloat16")
+    print(predict_kernels(spec, Options(), Gpu("H200", "sm_90"), {}).no_tiles)
+"""
+    hopper, gguf = subprocess.check_output([sys.executable, "-c", script], text=True).splitlines()
+    assert "Hopper kernels" in hopper and "run in C++" in gguf
+
+
+def test_the_kernels_tables_agree_with_the_formats():
+    assert fp8_block.SIDE == reference.FP8_BLOCK == packed.STEP
+    assert mxfp4.GROUP == reference.MXFP4_BLOCK
+    assert formats.gguf_formats().keys() == packed.LAYOUTS.keys()
+    assert tiled.Tiled.formats == {*matmul.STORAGE, *packed.LAYOUTS} == formats.FORMATS.keys()
+    assert wgmma.Wgmma.formats == wgmma_op.FORMATS.keys()
+    for name, storage in matmul.STORAGE.items():
+        format = formats.find(name)
+        per_item, fp8 = format.unit[0] // format.unit[1], format.activations == "fp8"
+        assert storage == (per_item, format.torch_scales_dtype, format.block, fp8)
+
+
+def test_a_name_is_registered_once():
+    with pytest.raises(ValueError, match=r"must be new.*'dense'"):
+        formats.register(dense.Dense())
