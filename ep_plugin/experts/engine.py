@@ -117,8 +117,7 @@ class EngineExperts:
         encoding: torch.dtype | None = None,
     ) -> None:
         """Only the kernel knows where it changes variants, so this calls it with each number of
-        rows that a step can give it, all masked. The largest, which sizes its workspace, is first.
-        """
+        rows that a step can give it, all masked. The largest is first, to size its workspace."""
         if self.device.type != "cuda":
             return
         counts = row_counts(num_ranks, max_rows // num_ranks, self.chunk_rows)

@@ -49,8 +49,9 @@ class TensorMethod(PluginMethod):
     def process_weights_after_loading(self, layer: Any) -> None:
         """A reload gives the parameters their checkpoint's type back, and then calls this."""
         for data, scales in self._parameters(layer):
-            plain = None if scales is None else scales.data
-            data.data = self._weight_format.adapt_in_place(data.data, plain, describe(data.device))
+            if scales is not None:
+                gpu = describe(data.device)
+                data.data = self._weight_format.adapt_in_place(data.data, scales.data, gpu)
         super().process_weights_after_loading(layer)
 
     def _parameters(self, layer: Any) -> list[tuple[Tensor, Tensor | None]]:
