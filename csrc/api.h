@@ -34,7 +34,7 @@ void copy_to_host(void* host, const void* device, size_t bytes, uintptr_t stream
 // timer.cu: metrics. The layout is mirrored in ep_plugin/metrics/counters.py.
 
 constexpr int kMaxRanks = 16;
-constexpr int kMaxLayers = 128, kBatchClasses = 4, kRoutes = 13;
+constexpr int kMaxLayers = 128, kBatchClasses = 4, kRoutes = 32;
 
 // Buckets are one unit wide up to 4 us. From there each doubling has 16, up to nine minutes.
 constexpr uint64_t kBucketUnitNs = 125;

@@ -6,22 +6,22 @@ from pathlib import Path
 import msgspec
 from matplotlib.figure import Figure
 
-from ep_plugin.tools.bench.experts.report import Report
+from ep_plugin.tools.bench.experts.report import ExpertsReport
 
 LOOKS = {"bf16": ("#0072b2", "o"), "fp8": ("#d55e00", "s"), "mxfp4": ("#009e73", "^")}
 
 
-def draw(reports: list[Report]) -> Figure:
+def draw(reports: list[ExpertsReport]) -> Figure:
     figure = Figure(figsize=(7.5, 3.6), layout="constrained")
     axes = figure.subplots()
     for report in reports:
         shape = report.model.name + (f", EP{report.ranks}" if report.ranks > 1 else "")
         for format, (colour, marker) in LOOKS.items():
-            if rows := [row for row in report.rows if row.format == format and row.peers]:
+            if rows := [row for row in report.rows if row.format == format and row.baselines]:
                 axes.plot(
                     [row.tokens for row in rows],
                     [
-                        min(p.mean_us for p in row.peers.values()) / row.experts.mean_us
+                        min(p.mean_us for p in row.baselines.values()) / row.experts.mean_us
                         for row in rows
                     ],
                     "-" if report.ranks > 1 else "--",
@@ -46,7 +46,7 @@ def main() -> None:
     parser.add_argument("image", type=Path)
     parser.add_argument("reports", type=Path, nargs="+")
     given = parser.parse_args()
-    reports = [msgspec.json.decode(path.read_bytes(), type=Report) for path in given.reports]
+    reports = [msgspec.json.decode(path.read_bytes(), type=ExpertsReport) for path in given.reports]
     draw(reports).savefig(given.image, dpi=110)
 
 

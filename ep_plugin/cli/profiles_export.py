@@ -12,10 +12,10 @@ from typer import Option
 from ep_plugin.cli import flags
 from ep_plugin.cli.output import print_document
 from ep_plugin.cli.profiles_input import Named, RequireProfile, as_input_error, one_profile
+from ep_plugin.engines.vllm.prediction import why_engine
+from ep_plugin.formats import is_gguf
 from ep_plugin.options import KEY, Options
-from ep_plugin.runtime.planning.experts import why_engine
 from ep_plugin.runtime.profiles.files import load_profile, profile_path, shipped_profiles
-from ep_plugin.runtime.profiles.tile_flaws import GGUF
 from ep_plugin.text import printable
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.workloads.models import find_model
@@ -220,7 +220,7 @@ def _notes(entry: Entry, options: Options) -> Iterator[str]:
     card = known_card(key.gpu)
     on_rocm = card.arch.startswith("gfx") if card else key.gpu.startswith("AMD")
     formats = [e.format for e in entry.experts if any(r.tiles for r in e.ranges)]
-    has_tiles = any(not format.startswith(GGUF) for format in formats)
+    has_tiles = not all(map(is_gguf, formats))
     if has_tiles and (reason := why_engine(options, on_rocm, None)):
         yield f"Its tiles go unused, as vLLM's experts run ({reason}). --experts plugin uses them."
     if key.gpu == "cpu":

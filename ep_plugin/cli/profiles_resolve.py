@@ -11,9 +11,9 @@ from ep_plugin.cli.arguments import check_counts, check_ranks, parse_options
 from ep_plugin.cli.output import print_document
 from ep_plugin.cli.profiles_input import RequireProfile, as_input_error
 from ep_plugin.cli.profiles_show import show_tiles
+from ep_plugin.formats import FORMATS
 from ep_plugin.runtime.planning import LoadPlan, Site, Topology
 from ep_plugin.runtime.profiles.files import load_profile
-from ep_plugin.runtime.profiles.tile_flaws import FORMATS
 from ep_plugin.text import printable
 from ep_plugin.tools.bench.experts.formats import IN_PROFILES
 from ep_plugin.tools.errors import InputError

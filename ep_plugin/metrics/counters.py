@@ -11,7 +11,7 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from ep_plugin.metrics.routes import ROUTES
+from ep_plugin.metrics.routes import MAX_ROUTES, ROUTES
 
 Words = NDArray[np.int64]
 
@@ -41,7 +41,7 @@ _SHAPES: dict[str, tuple[int, ...]] = {
     "nonfinite": (),
     "sent_bytes": (2,),
     "wait_ticks": (MAX_PEERS,),
-    "routes": (len(ROUTES),),
+    "routes": (MAX_ROUTES,),
     "layers": (MAX_LAYERS, WHOLE_LAYER + 2),
     "series": (WHOLE_LAYER + 1, len(BATCHES), len(EDGES_NS) + 1),
 }
@@ -74,7 +74,7 @@ class Counters:
         self.nonfinite = part("nonfinite")
         self.sent_bytes = part("sent_bytes")
         self.wait_ticks = part("wait_ticks")
-        self.routes = part("routes")
+        self.routes = part("routes")[: len(ROUTES)]
         self.layer_ns = part("layers")[:, :WHOLE_LAYER]
         self.layer_calls = part("layers")[:, WHOLE_LAYER]
         self.expert_tokens = part("layers")[:, WHOLE_LAYER + 1]

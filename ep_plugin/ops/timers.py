@@ -62,9 +62,12 @@ class Span:
         """After a combine that is not our kernel, with the ids that this rank dispatched."""
         self._tally(ids, None, num_experts, False, out, traffic)
 
-    def count_on_host(self, route: Route) -> None:
+    def count_route(self, route: Route) -> None:
+        word = OFFSETS["routes"] + ROUTES.index(route)
         if self.host is not None:
-            self.host.routes[ROUTES.index(route)] += 1
+            self.host.words[word] += 1
+        elif self.counters is not None and self.place:
+            self.counters[word].add_(1)
 
     def blame_on_host(self, peer: int, ns: int) -> None:
         if self.host is not None:

@@ -3,9 +3,10 @@
 import os
 from dataclasses import replace
 
+from ep_plugin.engines.vllm.prediction import is_batch_invariant, predict_kernels
 from ep_plugin.options import Options
 from ep_plugin.runtime.planning import Layer, LoadPlan, Site, Topology, plan
-from ep_plugin.runtime.planning.experts import Kernels, is_batch_invariant, predict_kernels
+from ep_plugin.runtime.planning.experts import Kernels
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tuning import Profile
 from ep_plugin.tuning.gpus import Gpu

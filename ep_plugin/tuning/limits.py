@@ -1,8 +1,6 @@
 """What the kernels can carry, and be launched with. This module does not need torch."""
 
 FP8_WIRE_UNIT = 16  # a thread converts this many values, so rows are multiples of it
-HOPPER_FORMATS = ("dense", "fp8_block", "mxfp4")
-HOPPER_STEP = 128  # of the intermediate size; the hidden size is a multiple of two
 
 PEER_MAX_RANKS = 16  # ep::kMaxRanks
 PEER_MAX_TOPK = 32  # a lane for each slot, in the narrowest wave
@@ -13,12 +11,6 @@ PEER_ROW_ALIGNMENT = 16  # bytes
 # registers they take, a CU holds this many of their waves.
 MORI_MAX_WARPS = 16
 MORI_WAVE = 64
-
-
-def fits_hopper_kernels(format: str, hidden: int, intermediate: int) -> bool:
-    return format in HOPPER_FORMATS and not (
-        intermediate % HOPPER_STEP or hidden % (2 * HOPPER_STEP)
-    )
 
 
 def why_no_peer(ranks: int, topk: int, capacity: int, hidden: int, itemsize: int) -> str | None:

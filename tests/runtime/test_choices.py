@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from ep_plugin.errors import LoadError
-from ep_plugin.ops import extension, fp8, peer, wgmma
+from ep_plugin.ops import extension, fp8, peer
 from ep_plugin.ops.device import Device
 from ep_plugin.options import Geometry, Options, PhaseGeometry
 from ep_plugin.runtime.connect import connect, on_the_wire
@@ -118,7 +118,6 @@ def test_geometry_that_nothing_would_use_is_refused():
 def test_the_plan_has_the_kernels_own_limits():
     assert (limits.PEER_MAX_RANKS, limits.PEER_MAX_TOPK) == (peer.MAX_RANKS, peer.MAX_TOPK)
     assert (limits.PEER_ROW_ALIGNMENT, limits.FP8_WIRE_UNIT) == (peer.ROW_ALIGNMENT, fp8.UNIT)
-    assert (tuple(wgmma.FORMATS), wgmma.STEP) == (limits.HOPPER_FORMATS, limits.HOPPER_STEP)
 
 
 def test_fp8_by_architecture():

@@ -12,6 +12,7 @@ from support import oracle
 from support.cluster import Model
 from transports.test_transports import EVERY, PEER, VARIANTS, Lines, variants
 
+from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import Experts
 from ep_plugin.ranks import Ranks
@@ -217,7 +218,7 @@ def replays(rank):
         mock.patch.object(checks, "capture", lambda function: (function(), lambda: None)),
         pytest.raises(LoadError, match=r"in a graph replay of 1 token.*--enforce-eager"),
     ):
-        check(model, replay=True)
+        check(model, replay=True, wording=VLLM)
 
 
 @pytest.mark.parametrize("case", [damaged_weights, replays])

@@ -6,9 +6,9 @@ import pytest
 from msgspec.structs import replace
 from support.profiles import KEY, MI308X, SHIPPED, entry, launches, planned, profile
 
+from ep_plugin.engines.vllm.prediction import predict_kernels
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
-from ep_plugin.runtime.planning.experts import predict_kernels
 from ep_plugin.runtime.profiles.files import load_profile
 from ep_plugin.tools.workloads.models import PRESETS
 from ep_plugin.tuning import make_tiers

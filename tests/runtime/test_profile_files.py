@@ -10,11 +10,7 @@ import pytest
 from msgspec.structs import replace
 from support.profiles import KEY, SHIPPED, TILES, entry, launches, profile, tiled
 
-from ep_plugin import reference
 from ep_plugin.errors import LoadError
-from ep_plugin.experts import gguf
-from ep_plugin.ops import packed
-from ep_plugin.runtime.profiles import validation
 from ep_plugin.runtime.profiles.files import (
     MAX_BYTES,
     digest,
@@ -169,11 +165,6 @@ def test_only_a_regular_file_is_read(path):
     assert "not a regular file" in refusal(path.parent)
     os.mkfifo(path)
     assert "not a regular file" in refusal(path)
-
-
-def test_the_validation_knows_the_kernels():
-    assert set(validation.FORMATS) == {"dense", "fp8_block", "mxfp4", *gguf.FORMATS}
-    assert validation.QUANTIZED_DEPTH == reference.FP8_BLOCK == packed.STEP
 
 
 def test_the_shipped_profile_is_the_published_study():

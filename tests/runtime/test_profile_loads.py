@@ -13,20 +13,19 @@ from support.profiles import TILES, entry, launches, write
 from transports.test_transports import Lines
 
 from ep_plugin.errors import LoadError
-from ep_plugin.experts import Experts, tiled
-from ep_plugin.experts.routes import Batch
-from ep_plugin.ops import peer
+from ep_plugin.experts import Experts
+from ep_plugin.experts.backends import Batch
+from ep_plugin.ops import matmul, peer
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.timers import UNTIMED
 from ep_plugin.options import Options
-from ep_plugin.runtime.tuned_tiles import as_tuned, prove_tiles, why_tiles_go_unused
+from ep_plugin.runtime.tuned_tiles import in_rows, prove_tiles
 from ep_plugin.tools.preview import kernels_of
 from ep_plugin.tools.workloads import models
 from ep_plugin.transports import Shape
 from ep_plugin.transports.local import LocalTransport
 from ep_plugin.tuning import Key
-from ep_plugin.tuning.profile_use import TileSpan
-from ep_plugin.tuning.tiles import Tile, Tiles
+from ep_plugin.tuning.tiles import Tile, Tiles, TileSpan
 
 PEER = Key("cpu", "peer", 2, 2, HIDDEN, TOPK, 2, "bf16", "ll", 16)
 COLLECTIVE = structs.replace(PEER, transport="collective")
@@ -125,9 +124,9 @@ def test_tiles_never_replace_the_hopper_kernels(hidden, route):
     matrices = oracle.random_experts(8, hidden, 128, torch.bfloat16)
     for matrix in matrices:
         matrix.fits_wgmma, matrix.device_info = True, Device("NVIDIA H200", "sm_90", 132)
-    experts = Experts(*matrices, tuned=(as_tuned(TileSpan(1, 9, TILES, FIELD), 1),))
-    assert experts.route(Batch(8, 2, 8), torch.bfloat16).name == route
-    unused = why_tiles_go_unused(experts, torch.bfloat16)
+    experts = Experts(*matrices, tuned=(in_rows(TileSpan(1, 9, TILES, FIELD), 1),))
+    assert experts.choose(Batch(8, 2, 8), torch.bfloat16)[1].name == route
+    unused = experts.why_no_tiles(torch.bfloat16)
     assert bool(unused) == (route == "wgmma")
     predicted = kernels_of(models.Model("", hidden, 8, 2, 128), Options(), matrices[0].device_info)
     assert predicted.no_tiles == unused
@@ -139,14 +138,14 @@ def test_a_profiles_tiles_run_in_their_range_and_nowhere_else(kind, tmp_path):
     experts, transport = alone(kind, "cuda")
     span = TileSpan(5, 9, TILES, FIELD)
     prove_tiles(3, experts, [span], transport, None, tmp_path)
-    experts = replace(experts, tuned=(as_tuned(span, 1),))
+    experts = replace(experts, tuned=(in_rows(span, 1),))
     theirs = [list(structs.astuple(tile)) for tile in (TILES.gate_up, TILES.down)]
     for tokens in (4, 5, 9, 10):
         x, weights, ids = oracle.random_batch(tokens, 384, 8, 2, torch.bfloat16, device="cuda")
         out = torch.empty_like(x)
-        with mock.patch.object(tiled, "grouped_matmul", wraps=tiled.grouped_matmul) as matmul:
+        with mock.patch.object(matmul, "grouped_matmul", wraps=matmul.grouped_matmul) as op:
             experts.run(x, weights, ids, out, UNTIMED)
-        assert ([call.args[-2] for call in matmul.mock_calls] == theirs) == (5 <= tokens <= 9)
+        assert ([call.args[-2] for call in op.mock_calls] == theirs) == (5 <= tokens <= 9)
         wanted = oracle.moe(x, experts.gate, experts.up, experts.down, weights, ids)
         oracle.assert_rows_close(out, wanted, kind)
 

@@ -11,10 +11,10 @@ from vllm.forward_context import get_forward_context
 from ep_plugin.engines.vllm.overlap import overlap_at_every_size
 from ep_plugin.engines.vllm.padding import Padding, building_a_draft, have_padding_marked
 from ep_plugin.engines.vllm.runtime import Runtime
-from ep_plugin.experts.tilings import Tuned
 from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.options import Options
+from ep_plugin.tuning.tiles import TileSpan
 
 logger = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Attachment:
 
     def open(
         self, layer: Any, experts: AnyExperts, weights: str, reason: str = ""
-    ) -> tuple[Tuned, ...]:
+    ) -> tuple[TileSpan, ...]:
         """Once the weights are loaded. Gives the profile's tilings for these experts."""
         self._routed, tuned = self._runtime.add_layer(
             layer.layer_name, self._moe, experts, self.dispatches, weights, reason

@@ -9,14 +9,14 @@ from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEM
 from ep_plugin.engines.vllm.attachment import Attachment
 from ep_plugin.engines.vllm.declaration import declare_kernel
 from ep_plugin.experts import Experts
-from ep_plugin.experts.tilings import Tuned
 from ep_plugin.options import Options
+from ep_plugin.tuning.tiles import TileSpan
 
 
 class PluginMethod(FusedMoEMethodBase):
     # These are set once the weights are loaded.
     moe_kernel: Any
-    _tuned: tuple[Tuned, ...] = ()
+    _tuned: tuple[TileSpan, ...] = ()
 
     def __init__(self, config: Any, options: Options, moe: Any, weight_format: str) -> None:
         super().__init__(moe)

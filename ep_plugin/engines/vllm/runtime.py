@@ -13,9 +13,8 @@ from ep_plugin.engines.vllm.compatibility import same_engine
 from ep_plugin.engines.vllm.health import WorkerHealth
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.telemetry import Telemetry
-from ep_plugin.experts.engine import EngineExperts
-from ep_plugin.experts.tilings import Tuned
-from ep_plugin.experts.traits import AnyExperts, traits
+from ep_plugin.engines.vllm.wording import VLLM
+from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops import extension, wgmma
 from ep_plugin.ops.device import describe
@@ -25,9 +24,10 @@ from ep_plugin.runtime.connect import Connection, connect
 from ep_plugin.runtime.profiles.files import profile_path
 from ep_plugin.runtime.profiles.selection import select_profile
 from ep_plugin.runtime.self_check import self_check
-from ep_plugin.runtime.tuned_tiles import as_tuned, expert_key, prove_tiles, why_tiles_go_unused
+from ep_plugin.runtime.tuned_tiles import expert_key, in_rows, prove_tiles
 from ep_plugin.transports import Shape
 from ep_plugin.tuning.profile_use import ProfileUse, choose
+from ep_plugin.tuning.tiles import TileSpan
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +50,7 @@ class Runtime:
         self._config = config
         self._options = options
         self._connections: dict[tuple[Shape, tuple[int, ...], bool], Connection] = {}
-        self._checked: dict[object, tuple[Tuned, ...]] = {}
+        self._checked: dict[object, tuple[TileSpan, ...]] = {}
         self._announced: set[object] = set()
         self._profile_checked = False
         self._reported: set[ProfileUse] = set()
@@ -64,10 +64,10 @@ class Runtime:
 
     def add_layer(
         self, name: str, moe: Any, experts: AnyExperts, dispatches: bool, weights: str, reason: str
-    ) -> tuple[RoutedLayer, tuple[Tuned, ...]]:
+    ) -> tuple[RoutedLayer, tuple[TileSpan, ...]]:
         """Called on all ranks in the same order, before vLLM sizes its KV cache. Also gives the
         profile's tilings for these experts. `weights` and `reason` are for the log."""
-        known = traits(experts)
+        known = experts.traits
         shares = moe.ep_size // moe.dp_size if dispatches else 1  # of an engine's batch
         capacity = -(-moe.max_num_tokens // shares)
         shape = Shape(
@@ -115,30 +115,26 @@ class Runtime:
         connection: Connection,
         ranks: Ranks | None,
         choices: tuple[ProfileUse, ...],
-    ) -> tuple[Tuned, ...]:
+    ) -> tuple[TileSpan, ...]:
         """Compiles the experts' kernels and checks the layer. Gives the tilings that passed."""
         transport, on_gpu = connection.transport, self._config.device_config.device_type == "cuda"
         replay = on_gpu and self._config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
         shape, buffers = transport.shape, transport.buffers()
-        if isinstance(experts, EngineExperts):
-            size = 1 if ranks is None else ranks.size
-            experts.compile(shape.dtype, size, shape.capacity, buffers, shape.fp8)
-            self_check(index, experts, transport, ranks, replay, envs.VLLM_BATCH_INVARIANT)
-            return ()
-        experts.compile(shape.dtype, shape.topk, shape.capacity * moe.ep_size, buffers)
-        self_check(index, experts, transport, ranks, replay)
+        size = 1 if ranks is None else ranks.size
+        experts.compile(shape.dtype, shape.topk, size * shape.capacity, buffers, size, shape.fp8)
+        self_check(index, experts, transport, ranks, replay, envs.VLLM_BATCH_INVARIANT, VLLM)
         spans = [span for choice in choices for span in choice.tiles]
         if self._options.profile is not None:
             file = profile_path(self._options.profile)
-            prove_tiles(index, experts, spans, transport, ranks, file)
-        return tuple(as_tuned(span, connection.tiers[0].key.ranks) for span in spans)
+            prove_tiles(index, experts, spans, transport, ranks, file, VLLM)
+        return tuple(in_rows(span, connection.tiers[0].key.ranks) for span in spans)
 
     def _choose(
         self, connection: Connection, moe: Any, experts: AnyExperts
     ) -> tuple[ProfileUse, ...]:
         """Also says in the log what became of the profile."""
         profile, plans = connection.profile, connection.transport.plans
-        layer = expert_key(experts), why_tiles_go_unused(experts, connection.transport.shape.dtype)
+        layer = expert_key(experts), experts.why_no_tiles(connection.transport.shape.dtype, VLLM)
         choices = choose(self._options, connection.tiers, plans, profile, *layer)
         for choice in choices:
             if choice in self._reported:
@@ -159,13 +155,13 @@ class Runtime:
     ) -> None:
         if moe.ep_rank or moe.tp_rank:
             return
-        known = traits(experts)
+        known = experts.traits
         kernels = extension.load().BACKEND if known.device.type == "cuda" else "reference"
         logger.info(
             "ep-plugin: %s experts=%s (%s, %d of %d on each rank%s) kernels=%s (%s) "
             "capacity=%d metrics=%s",
             connection,
-            "engine" if isinstance(experts, EngineExperts) else "plugin",
+            known.owner,
             weights,
             known.num_local,
             moe.num_experts,

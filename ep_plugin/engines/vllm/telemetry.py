@@ -7,7 +7,7 @@ from ep_plugin.engines.vllm import compatibility
 from ep_plugin.engines.vllm.activity import current_step
 from ep_plugin.engines.vllm.health import WorkerHealth
 from ep_plugin.engines.vllm.stacks import caller
-from ep_plugin.experts.traits import AnyExperts, traits
+from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.metrics.counters import layer_row
 from ep_plugin.metrics.exporter import Exporter
 from ep_plugin.metrics.page import Rank
@@ -27,7 +27,7 @@ class Telemetry:
         self, config: Any, metrics: Metrics, moe: Any, experts: AnyExperts, health: WorkerHealth
     ) -> None:
         self._metrics, self._health = metrics, health
-        self._device = traits(experts).device
+        self._device = experts.traits.device
         # No layer has more local experts than the whole model has. A draft model might.
         self._per_expert = moe.num_experts * metrics.per_expert
         self.timers = Timers(self._device, metrics.enabled, self._per_expert)

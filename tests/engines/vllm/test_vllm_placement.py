@@ -14,8 +14,9 @@ from support.in_vllm import balance, become_worker, checkpoint_of, route_as_give
 from support.processes import Processes
 
 from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint
-from ep_plugin.checkpoints.gguf.weights import ExpertWeight, Weights
+from ep_plugin.checkpoints.gguf.weights import ExpertWeight, GgufWeights
 from ep_plugin.errors import LoadError
+from ep_plugin.formats import mxfp4
 from integration.demo.tiny_model import WEIGHTS
 
 pytestmark = pytest.mark.vllm
@@ -95,7 +96,7 @@ def quantization(kind, layers, path):
         for role, matrix in zip(ROLES, matrices, strict=True)
     }
     config = GgufConfig()
-    config.weights = Weights()
+    config.weights = GgufWeights()
     for name, tensor in Checkpoint.open(gguf_files.write(path, {}, tensors)).tensors.items():
         prefix, _, role = name.rpartition(".")
         stored = ExpertWeight(tensor, range(tensor.shape[1]))
@@ -236,7 +237,9 @@ class Balanced:
         balance(config, redundant).parallel_config.eplb_config.use_async = background
         quant_config = quantization(kind, layers, folder and folder / f"{worker.rank}.gguf")
         # V4's quantization needs V4's configuration.
-        as_v4 = mock.patch("ep_plugin.engines.vllm.formats.weight_format", return_value=kind)
+        as_v4 = mock.patch(
+            "ep_plugin.engines.vllm.formats.weight_format", return_value=mxfp4.FORMAT
+        )
         with as_v4 if kind == "mxfp4" else fp8_kernels():
             runners = build(worker, config, layers, quant_config)
         self.served = Served(config, runners, worker.device, MOVES[experts])

@@ -10,8 +10,8 @@ from support.profiles import TILES, entry, tiled, write
 
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import Experts
-from ep_plugin.experts.routes import Batch
-from ep_plugin.experts.tilings import Tiling
+from ep_plugin.experts.backends import Batch
+from ep_plugin.experts.backends.tiled import tiles_for
 from ep_plugin.ops.device import describe
 from ep_plugin.tuning import Key
 
@@ -91,7 +91,8 @@ def profiled(worker, folder):
         write(path, entry(key, tiled(16, 256, "dense", (3, 8, TILES))))
         (layer,) = load_modules(worker, 1, flag)
         experts = layer.quant_method._experts(layer)
-        assert not experts.tuned and experts.route(Batch(8, 4, 16), torch.bfloat16).name == "wgmma"
+        backend, _ = experts.choose(Batch(8, 4, 16), torch.bfloat16)
+        assert not experts.tuned and backend.name == "wgmma"
         return
 
     write(path, entry(key, tiled(16, 512, "dense", (3, 8, TILES))))
@@ -101,12 +102,11 @@ def profiled(worker, folder):
     write(path, entry(key, tiled(16, 256, "dense", (3, 8, TILES))))
     with mock.patch.object(Experts, "compile", autospec=True, side_effect=Experts.compile) as built:
         layers = load_modules(worker, 3, flag)
-    theirs = Tiling(32, 32, 128, 4, 2), Tiling(32, 64, 128, 4, 2, 1)
-    assert [t[2:] for call in built.mock_calls for t in call.args[0].tuned] == [theirs]
+    assert [t.tiles for call in built.mock_calls for t in call.args[0].tuned] == [TILES]
     for layer in layers:
         experts = layer.quant_method._experts(layer)
-        used = [experts.tilings(Batch(2 * n, 4, 16), torch.bfloat16) for n in (2, 3, 8, 9)]
-        assert [tilings == theirs for tilings in used] == [False, True, True, False]
+        used = [tiles_for(experts, Batch(2 * n, 4, 16), torch.bfloat16) for n in (2, 3, 8, 9)]
+        assert [tiles == TILES for tiles in used] == [False, True, True, False]
 
 
 def test_layers_share_one_transport_and_a_bad_rank_stops_the_load(tiny, tmp_path):
