@@ -1,14 +1,14 @@
 """The routed part of one MoE layer: dispatch, experts, combine."""
 
 from dataclasses import dataclass
-from functools import partial
 
 from torch import Tensor
 
-from ep_plugin.experts.tilings import Tuned
+from ep_plugin.abi import Phase
 from ep_plugin.experts.traits import AnyExperts
-from ep_plugin.ops.timers import Timers
-from ep_plugin.transports import Step, Transport
+from ep_plugin.ops.timers import Span, Timers
+from ep_plugin.transports.base import Step, Transport
+from ep_plugin.tuning.tiles import TileSpan
 
 
 @dataclass(frozen=True)
@@ -18,7 +18,7 @@ class RoutedLayer:
     index: int
     transport: Transport
     timers: Timers
-    tuned: tuple[Tuned, ...] = ()  # the profile's tiles, for the experts that it is called with
+    tuned: tuple[TileSpan, ...] = ()  # the profile's tiles, for the experts that it is called with
 
     def __call__(
         self, experts: AnyExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, bound: int
@@ -28,15 +28,12 @@ class RoutedLayer:
         `bound` is the largest T of any rank in this step. Every rank calls this with the same
         bound, also one that has no token.
         """
-        step, alone = Step(self.index, bound), "dispatch" not in self.transport.timed_phases
-        span = partial(self.timers.span, bound=bound, layer=self.index, alone=alone)
-        delivery = self.transport.dispatch(x, topk_weights, topk_ids, step, span("dispatch"))
-        experts.run(
-            delivery.x,
-            delivery.topk_weights,
-            delivery.topk_ids,
-            delivery.results,
-            span("experts"),
-            delivery.scales,
-        )
-        return self.transport.combine(delivery, span("combine"))
+        step, transport = Step(self.index, bound), self.transport
+        got = transport.dispatch(x, topk_weights, topk_ids, step, self.span("dispatch", step))
+        span = self.span("experts", step)
+        experts.run(got.x, got.topk_weights, got.topk_ids, got.results, span, got.scales)
+        return transport.combine(got, self.span("combine", step))
+
+    def span(self, phase: Phase, step: Step) -> Span:
+        alone = "dispatch" not in self.transport.timed_phases
+        return self.timers.span(phase, step.bound, step.layer, alone)

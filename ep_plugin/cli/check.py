@@ -8,7 +8,7 @@ from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import check_counts, need_torch, parse_tokens
 from ep_plugin.cli.output import print_report, print_table, showing_progress
 from ep_plugin.cli.shared_flags import TransportFlags, with_shared_flags
-from ep_plugin.tools.check.report import CheckReport, Request
+from ep_plugin.tools.check.report import CheckReport, CheckRequest
 from ep_plugin.tools.workloads.models import find_model
 
 
@@ -35,7 +35,7 @@ def check(
     need_torch()
     from ep_plugin.tools.check.strict import launch_check
 
-    request = Request(model, counts, capacity or 0, rounds, shared.seed, placement)
+    request = CheckRequest(model, counts, capacity or 0, rounds, shared.seed, placement)
     with showing_progress() as show:
         report = launch_check(request, num_ranks, shared.device, options, show)
     print_report(report, shared.as_json, _print_report, report.error)

@@ -13,10 +13,10 @@ from ep_plugin.cli.output import print_report, print_table, showing_progress
 from ep_plugin.tools.compare_servers.client import Client
 from ep_plugin.tools.compare_servers.comparison import ComparisonReport, compare
 from ep_plugin.tools.compare_servers.texts import read_texts
-from ep_plugin.tools.compare_servers.verdict import Limits
+from ep_plugin.tools.compare_servers.verdict import GapLimits
 from ep_plugin.tools.errors import InputError
 
-DEFAULTS = Limits()
+DEFAULTS = GapLimits()
 MAX_SECONDS = 86_400
 
 
@@ -53,7 +53,7 @@ def compare_servers(
     as_json: flags.Json = False,
 ) -> None:
     """Compare two running servers, without and with the flag, on real text before you switch."""
-    limits = Limits(max_mean_gap, max_p99_gap, min_top1_percent, max_perplexity_percent)
+    limits = GapLimits(max_mean_gap, max_p99_gap, min_top1_percent, max_perplexity_percent)
     for name, value in msgspec.structs.asdict(limits).items():
         if not 0 <= value < math.inf:
             raise InputError(f"--{name.replace('_', '-')} {value:g} is no limit. Give 0 or more.")

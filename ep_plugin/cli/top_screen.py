@@ -6,7 +6,7 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from ep_plugin.metrics.counters import PHASES
+from ep_plugin.abi import PHASES
 from ep_plugin.text import printable
 from ep_plugin.tools.top.view import Latency, View
 

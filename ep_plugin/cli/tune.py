@@ -19,7 +19,7 @@ from ep_plugin.tools.workloads.models import find_model
 
 if TYPE_CHECKING:
     from ep_plugin.tools.tuner.outcome import TuneReport
-    from ep_plugin.tools.tuner.request import Request
+    from ep_plugin.tools.tuner.request import TuneRequest
 
 SERVING_CAPACITY = 8192
 
@@ -84,9 +84,9 @@ def tune(
         shape = shape.with_format(IN_PROFILES.get(format, format))
     capacity = capacity or max(counts or [SERVING_CAPACITY])
     setup = shared.set_up(shared.options(geometry, experts=experts), shape, counts or (), capacity)
-    from ep_plugin.tools.tuner.request import Request
+    from ep_plugin.tools.tuner.request import TuneRequest
 
-    request = Request(
+    request = TuneRequest(
         setup,
         counts,
         "grid" if candidates else search or "geometry",
@@ -128,12 +128,12 @@ def compare(
     options = shared.options(geometry, experts=experts)
     model = find_model(shared.model, shared.dtype)
     setup = shared.set_up(options, model, counts, capacity or max(counts))
-    from ep_plugin.tools.tuner.request import Request
+    from ep_plugin.tools.tuner.request import TuneRequest
 
-    _run(Request(setup, counts, "given", grid, profile), out, None, shared.as_json)
+    _run(TuneRequest(setup, counts, "given", grid, profile), out, None, shared.as_json)
 
 
-def _run(request: "Request", out: Path | None, profile_name: str | None, as_json: bool) -> None:
+def _run(request: "TuneRequest", out: Path | None, profile_name: str | None, as_json: bool) -> None:
     from ep_plugin.tools.tuner import stages
 
     with showing_progress(time_left=True) as show:

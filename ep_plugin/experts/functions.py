@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ep_plugin import reference
-from ep_plugin.experts import q8, routes, tiled
+from ep_plugin.experts import backends, routes
+from ep_plugin.experts.backends import Batch, Problem
 from ep_plugin.experts.matrix import ExpertMatrix, show
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ops.library import FLOAT_TYPES
@@ -25,27 +25,21 @@ def mul_mat_id(matrix: ExpertMatrix, x: Tensor, ids: Tensor) -> Tensor:
     _check("ids", ids, _INDEX_TYPES, device, "T", "k")
     leading = ids.shape if isinstance(x, Tensor) and x.ndim == 3 else ids.shape[:1]
     _check("x", x, FLOAT_TYPES, device, *leading, matrix.cols)
-    out = _mul_mat_id(matrix, x.detach().contiguous(), _to_int32(ids))
+    out = _mul_mat_id(matrix, x.detach().contiguous(), to_int32(ids))
     return without_gradient(out, x, *matrix.sources)
 
 
 def _mul_mat_id(matrix: ExpertMatrix, x: Tensor, ids: Tensor) -> Tensor:
     setting = routes.resolve_setting("auto")
-    shape = (*ids.shape, matrix.rows)
+    out = x.new_zeros((*ids.shape, matrix.rows), dtype=torch.float32)
     if ids.numel() == 0:
-        return x.new_zeros(shape, dtype=torch.float32)
-
-    batch = routes.Batch(len(ids), ids.shape[1], matrix.num_experts)
-    route = routes.choose_route(matrix.device_info, [matrix.format], batch, setting)
+        return out
+    batch = Batch(len(ids), ids.shape[1], matrix.num_experts)
+    sizes, dtype = (matrix.cols, matrix.rows), str(x.dtype).removeprefix("torch.")
+    problem = Problem(matrix.device_info, (matrix.format,), *sizes, dtype, setting, one_matrix=True)
+    backend, route = backends.choose(problem, batch)
     routes.record(route)
-    if route.name == "reference":
-        return reference.mul_mat_id(matrix, x, ids)
-    out = x.new_zeros(shape, dtype=torch.float32)
-    vectors, pair_rows = x.view(-1, matrix.cols), out.view(-1, matrix.rows)
-    if q8.runs(route, matrix.device_info):
-        q8.mul_mat_id(matrix, vectors, ids, route.name, pair_rows)
-    else:
-        tiled.mul_mat_id(matrix, vectors, ids, batch, pair_rows)
+    backend.mul_mat_id(matrix, x, ids, batch, out)
     return out
 
 
@@ -75,11 +69,11 @@ def fused_moe(
     _check("topk_weights", topk_weights, (*FLOAT_TYPES, torch.float64), device, *topk_ids.shape)
     if expert_map is not None:
         _check("expert_map", expert_map, _INDEX_TYPES, device, "experts")
-        expert_map = _to_int32(expert_map)
+        expert_map = to_int32(expert_map)
     experts = Experts(gate, up, down, expert_map, swiglu_limit, routes.resolve_setting("auto"))
     out = torch.empty(x.shape, dtype=x.dtype, device=device)
     weights = topk_weights.detach().float().contiguous()
-    experts.run(x.detach().contiguous(), weights, _to_int32(topk_ids), out, UNTIMED)
+    experts.run(x.detach().contiguous(), weights, to_int32(topk_ids), out, UNTIMED)
     return without_gradient(out, x, topk_weights, *gate.sources, *up.sources, *down.sources)
 
 
@@ -108,7 +102,7 @@ def _check(
         raise ValueError(f"{name} must be {types} [{sizes}] on {device}, not {show(value)}")
 
 
-def _to_int32(ids: Tensor) -> Tensor:
+def to_int32(ids: Tensor) -> Tensor:
     """Clamped first, so that an id far out of range cannot wrap into it."""
     if ids.dtype != torch.int32:
         ids = ids.clamp(-1, 2**31 - 1).int()

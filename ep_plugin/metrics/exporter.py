@@ -9,8 +9,9 @@ from weakref import WeakSet
 
 import numpy as np
 
+from ep_plugin.abi import WHOLE_LAYER
 from ep_plugin.metrics import directory
-from ep_plugin.metrics.counters import WHOLE_LAYER, Counters
+from ep_plugin.metrics.counters import Counters
 from ep_plugin.metrics.page import Page, Rank, Reading
 from ep_plugin.metrics.window import Window
 

@@ -13,8 +13,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from prometheus_client.utils import floatToGoString
 
+from ep_plugin.abi import PHASES, WHOLE_LAYER, Phase
 from ep_plugin.metrics import catalogue as m
-from ep_plugin.metrics.counters import BATCHES, EDGES_NS, PHASES, WHOLE_LAYER, Counters, Phase
+from ep_plugin.metrics.counters import BATCHES, EDGES_NS, Counters
 from ep_plugin.metrics.routes import ROUTES
 from ep_plugin.metrics.window import QUANTILES
 

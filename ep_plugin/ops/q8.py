@@ -1,4 +1,4 @@
-"""Ops over csrc/q8.cu, matvec.cu and mma.cu: packed GGUF weights times Q8_1 activations.
+"""Ops over csrc/gguf: packed GGUF weights times Q8_1 activations.
 
 `route` chooses the kernels. For "per_pair" nothing is sorted, and there are no tiles.
 """
@@ -10,10 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ep_plugin.abi import TILE_WORDS
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, dtype_code, kernel_op, optional_address, stream_of
-from ep_plugin.ops.packed import LAYOUTS, PIECE, check_packed, num_steps
-from ep_plugin.ops.pairs import TILE_WORDS, max_tiles, native_grouping
+from ep_plugin.ops.packed import LAYOUTS, PIECE, num_steps
+from ep_plugin.ops.pairs import max_tiles, native_grouping
 
 TILE_ROWS = {"per_pair": 1, "grouped": 16, "tiled": 64}  # ep::kMatvecTileRows, ep::kMmaTileRows
 _STEP_BYTES = 160  # ep::Q8Step
@@ -28,7 +29,7 @@ def _q8_address(name: str, tensor: Tensor, rows: int, cols: int) -> int:
 
 
 def _native_matrix(data: Tensor, format: str, rows: int, cols: int) -> Any:
-    check_packed(data, format, rows, cols)
+    LAYOUTS[format].check(data, format, rows, cols)
     if data.data_ptr() % PIECE:
         raise ValueError(f"packed weights must start at a multiple of {PIECE} bytes; clone them")
     return extension.load().PackedMatrix(data.data_ptr(), list(LAYOUTS).index(format))

@@ -8,7 +8,7 @@ from ep_plugin.health.messages import Call, Role
 from ep_plugin.health.policy import ExitPolicy, Policy
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.ranks import Ranks
-from ep_plugin.transports import Shape
+from ep_plugin.transports.base import Shape
 from ep_plugin.wording import NEUTRAL, Wording
 
 

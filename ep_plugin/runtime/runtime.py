@@ -6,9 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from ep_plugin.experts.engine import EngineExperts
-from ep_plugin.experts.tilings import Tuned
-from ep_plugin.experts.traits import AnyExperts, traits
+from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.health.heartbeat import Heartbeat
 from ep_plugin.health.messages import Call
 from ep_plugin.layer import RoutedLayer
@@ -22,9 +20,10 @@ from ep_plugin.runtime.profiles.files import profile_path
 from ep_plugin.runtime.profiles.selection import select_profile
 from ep_plugin.runtime.self_check import self_check
 from ep_plugin.runtime.telemetry import Telemetry
-from ep_plugin.runtime.tuned_tiles import as_tuned, expert_key, prove_tiles, why_tiles_go_unused
+from ep_plugin.runtime.tuned_tiles import expert_key, in_rows, prove_tiles
 from ep_plugin.transports.base import NO_DEADLINE
 from ep_plugin.tuning.profile_use import ProfileUse, choose
+from ep_plugin.tuning.tiles import TileSpan
 
 _SET_UP = "the plugin's set-up"  # in which a rank compiles, checks itself and meets the others
 
@@ -39,7 +38,7 @@ class Runtime:
         self.activity = engine.activity
         self._engine, self._options = engine, options
         self._connections: dict[object, Connection] = {}
-        self._checked: dict[object, tuple[Tuned, ...]] = {}
+        self._checked: dict[object, tuple[TileSpan, ...]] = {}
         self._announced: set[object] = set()
         self._profile_checked = self._stopped = False
         with self.activity.during(_SET_UP, "start-up"):
@@ -60,7 +59,7 @@ class Runtime:
         An engine calls this before it sizes its KV cache, since the buffers are made here."""
         with self.activity.during(_SET_UP, "start-up"):
             connection = self._connect(layer, experts)
-            variant = (connection.transport, traits(experts))
+            variant = (connection.transport, experts.traits)
             uses: tuple[ProfileUse, ...] = ()
             if variant not in self._checked:
                 uses = self._use_profile(connection, experts)
@@ -77,6 +76,12 @@ class Runtime:
         self._stopped = True
         self._heartbeat.close(wait)
         self._telemetry.stop()
+
+    def close(self) -> None:
+        """Also frees the buffers. All ranks call it, with no step under way."""
+        for connection in self._connections.values():
+            connection.transport.close()
+        self.stop()
 
     def _sample(self) -> tuple[bool, Call | None]:
         if self._stopped:
@@ -97,7 +102,7 @@ class Runtime:
         if key not in self._connections:
             deadline = replace(NO_DEADLINE, policy=engine.policy)
             self._connections[key] = connection = connect(
-                self._options, layer.shape, traits(experts).device, ranks, held, deadline,
+                self._options, layer.shape, experts.traits.device, ranks, held, deadline,
                 fp8_experts, invariant=engine.batch_invariant, wording=engine.wording,
             )  # fmt: skip
             self._heartbeat.watch(connection.transport)
@@ -108,9 +113,12 @@ class Runtime:
 
     def _use_profile(self, connection: Connection, experts: AnyExperts) -> tuple[ProfileUse, ...]:
         """Also says in the log what became of the profile."""
-        profile, plans = connection.profile, connection.transport.plans
-        layer = expert_key(experts), why_tiles_go_unused(experts, connection.transport.shape.dtype)
-        uses = choose(self._options, connection.tiers, plans, profile, *layer)
+        profile, transport = connection.profile, connection.transport
+        layer = (
+            expert_key(experts),
+            experts.why_no_tiles(transport.shape.dtype, self._engine.wording),
+        )
+        uses = choose(self._options, connection.tiers, transport.plans, profile, *layer)
         for use in uses:
             if use not in self._announced and profile is not None and self._engine.ranks.rank == 0:
                 logger.log(logging.WARNING if use.differing else logging.INFO, "ep-plugin: %s", use)
@@ -123,31 +131,27 @@ class Runtime:
         experts: AnyExperts,
         connection: Connection,
         uses: Sequence[ProfileUse],
-    ) -> tuple[Tuned, ...]:
+    ) -> tuple[TileSpan, ...]:
         """Compiles the experts' kernels and checks the layer. Gives the tilings that passed."""
         engine, transport, ranks = self._engine, connection.transport, self._ranks(layer.dispatches)
         shape, buffers, size = transport.shape, transport.buffers(), ranks.size if ranks else 1
-        replay, index = engine.replays_graphs, layer.index
-        if isinstance(experts, EngineExperts):
-            experts.compile(shape.dtype, size, shape.capacity, buffers, shape.fp8)
-            self_check(index, experts, transport, ranks, replay, engine.batch_invariant)
-            return ()
-        experts.compile(shape.dtype, shape.topk, shape.capacity * size, buffers)
-        self_check(index, experts, transport, ranks, replay)
+        replay, index, wording = engine.replays_graphs, layer.index, engine.wording
+        experts.compile(shape.dtype, shape.topk, size * shape.capacity, buffers, size, shape.fp8)
+        self_check(index, experts, transport, ranks, replay, engine.batch_invariant, wording)
         spans = [span for use in uses for span in use.tiles]
         if self._options.profile is not None:
             file = profile_path(self._options.profile)
-            prove_tiles(index, experts, spans, transport, ranks, file)
-        return tuple(as_tuned(span, size) for span in spans)
+            prove_tiles(index, experts, spans, transport, ranks, file, wording)
+        return tuple(in_rows(span, size) for span in spans)
 
     def _announce(self, layer: LayerSpec, experts: AnyExperts, connection: Connection) -> None:
-        known = traits(experts)
+        known = experts.traits
         kernels = extension.load().BACKEND if known.device.type == "cuda" else "reference"
         logger.info(
             "ep-plugin: %s experts=%s (%s, %d of %d on each rank%s) kernels=%s (%s) "
             "capacity=%d metrics=%s",
             connection,
-            "engine" if isinstance(experts, EngineExperts) else "plugin",
+            known.owner,
             layer.weights,
             known.num_local,
             layer.shape.num_experts,

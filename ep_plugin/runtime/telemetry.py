@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from ep_plugin.experts.traits import AnyExperts, traits
+from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.health.messages import LateRank
 from ep_plugin.metrics.counters import Counters, layer_row
 from ep_plugin.metrics.exporter import Exporter
@@ -12,7 +12,7 @@ from ep_plugin.ops.timers import Timers
 from ep_plugin.options import Metrics
 from ep_plugin.runtime.connect import Connection
 from ep_plugin.runtime.description import EngineSpec
-from ep_plugin.transports import Transport
+from ep_plugin.transports.base import Transport
 from ep_plugin.tuning.profile_use import ProfileUse
 from ep_plugin.version import installed_version
 
@@ -37,7 +37,7 @@ class Telemetry:
         if not self._layers:
             # No layer has more local experts than the whole model has. A draft model might.
             self._per_expert = experts.num_global * self._metrics.per_expert
-            self._device = traits(experts).device
+            self._device = experts.traits.device
             self._timers = Timers(self._device, self._metrics.enabled, self._per_expert)
         places = range(experts.num_global)
         held = enumerate(places if experts.expert_map is None else experts.expert_map.tolist())
@@ -66,7 +66,7 @@ class Telemetry:
     def _read(self) -> Counters:
         """While the counters move, a host that waits for its GPU gets on too."""
         counters, before = self._timers.read(), self._device_work
-        self._device_work = sum(counters.moments.tolist()) + int(counters.ended)
+        self._device_work = sum(counters.phase_starts.tolist()) + int(counters.ended)
         if self._device_work != before:
             self._engine.activity.note_work()
         return counters

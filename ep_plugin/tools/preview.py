@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple
 
+from ep_plugin.engines.vllm.prediction import is_batch_invariant, predict_kernels
 from ep_plugin.engines.vllm.wording import VLLM
+from ep_plugin.formats import FORMATS
 from ep_plugin.options import Options
 from ep_plugin.runtime.planning import Layer, LoadPlan, Site, Topology, plan
-from ep_plugin.runtime.planning.experts import Kernels, is_batch_invariant, predict_kernels
+from ep_plugin.runtime.planning.experts import Kernels
 from ep_plugin.runtime.profiles.files import load_profile
-from ep_plugin.runtime.profiles.tile_flaws import FORMATS
 from ep_plugin.text import printable
 from ep_plugin.tools.bench.experts.formats import IN_PROFILES
 from ep_plugin.tools.errors import InputError

@@ -9,8 +9,8 @@ from typing import ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
+from ep_plugin.abi import PHASES, Phase
 from ep_plugin.health.policy import Policy
-from ep_plugin.metrics.counters import PHASES, Phase
 from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.options import plain_wire

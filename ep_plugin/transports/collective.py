@@ -15,8 +15,8 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
+from ep_plugin.abi import MAX_RANKS
 from ep_plugin.errors import RankLostError
-from ep_plugin.metrics.counters import MAX_PEERS
 from ep_plugin.metrics.exporter import count_timeout
 from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.ops.fp8 import quantize
@@ -37,7 +37,7 @@ class CollectiveTransport(Transport):
         self._deadline = args.deadline
         group, device = args.ranks.device_group, args.device
         self.progress = PhaseTracker(device)
-        self.blames_peers = device.type == "cpu" and group.size() <= MAX_PEERS
+        self.blames_peers = device.type == "cpu" and group.size() <= MAX_RANKS
         self._group = group
 
     def dispatch(
@@ -90,7 +90,7 @@ class CollectiveTransport(Transport):
         self._run(dist.all_gather_into_tensor, arrivals, arrivals.new_tensor([own]), phase, step)
         last = int(arrivals.argmax())
         # Another host's clock may be ahead, but no rank came after this exchange had ended.
-        span.blame_on_host(last, max(min(int(arrivals[last]), time.time_ns()) - own, 0))
+        span.count_wait_on_host(last, max(min(int(arrivals[last]), time.time_ns()) - own, 0))
 
     def _gather(self, rows: Tensor, step: Step) -> Tensor:
         gathered = rows.new_empty((self._group.size() * len(rows), rows.shape[1]))

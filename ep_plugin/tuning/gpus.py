@@ -57,7 +57,7 @@ class Gpu:
 
     @property
     def has_int8_mma(self) -> bool:
-        """Whether csrc/mma.cu runs here."""
+        """Whether csrc/gguf/gguf_mma.cu runs here."""
         return self.sm >= 80
 
     @property

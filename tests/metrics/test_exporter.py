@@ -112,7 +112,7 @@ def test_each_counter_reaches_its_own_series():
     counters = worker.counters
     counters.tokens[...], counters.invalid_ids[...], counters.nonfinite[...] = 1, 2, 3
     counters.sent_bytes[:], counters.wait_ticks[:3] = (4, 2**53), (10**8, 0, 10**6)
-    counters.moments[:] = 0, 1000, 3000
+    counters.phase_starts[:] = 0, 1000, 3000
     on_host.finish_layer(counters, 1, 5, False, 7000)
     on_host.count_load(counters, 5, np.array([[2, 3], [3, 0]]), np.array([-1, -1, 0, 1]), 2)
     worker.refresh()
@@ -145,7 +145,7 @@ def test_a_stall_grows_only_inside_a_step_and_not_with_the_rest_before_it():
     for worker.step in range(3):  # empty ones, while all requests wait for their KV cache
         assert stall(20) == 0
     assert [stall(1), stall(5)] == [1, 6] and progress() == at_the_start
-    worker.step, worker.counters.moments[0] = None, 50  # the host is ahead of its GPU
+    worker.step, worker.counters.phase_starts[0] = None, 50  # the host is ahead of its GPU
     assert stall(1) == 0 and (in_the_layer := progress()) > at_the_start
     assert [stall(2), stall(20)] == [2, 22] and progress() == in_the_layer
     assert totals(samples(), "last_export_timestamp_seconds")["0"] > in_the_layer

@@ -11,7 +11,8 @@ from support import harness, kernels, oracle
 
 from ep_plugin import abi
 from ep_plugin.abi import WHOLE_LAYER
-from ep_plugin.experts import Experts, swiglu
+from ep_plugin.experts import swiglu
+from ep_plugin.experts.swiglu import Experts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.metrics import on_host
 from ep_plugin.metrics.counters import BATCHES, EDGES_NS, WORDS, batch_class
@@ -21,7 +22,7 @@ from ep_plugin.ops import extension
 from ep_plugin.ops.library import FLOAT_TYPES, synchronize
 from ep_plugin.ops.stamps import clock_hz, count_layer, stamp
 from ep_plugin.ops.timers import Timers
-from ep_plugin.transports import Shape
+from ep_plugin.transports.base import Shape
 from ep_plugin.transports.local import LocalTransport
 
 CPU = torch.device("cpu")

@@ -5,7 +5,7 @@ import torch
 from support import oracle
 
 from ep_plugin import reference
-from ep_plugin.experts import Experts
+from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ops.fp8 import dequantize_wire, quantize, quantize_wire
 from ep_plugin.ops.library import FLOAT_TYPES
 from ep_plugin.ops.timers import UNTIMED

@@ -14,7 +14,7 @@ from ep_plugin.abi import RECEIVE, SEND
 from ep_plugin.errors import LoadError
 from ep_plugin.ops import peer
 from ep_plugin.ops.library import FLOAT_TYPES
-from ep_plugin.transports import Shape, Step
+from ep_plugin.transports.base import Shape, Step
 from ep_plugin.transports.peer.transport import PeerTransport
 from ep_plugin.tuning import FAMILIES, Bucket, Launch, LaunchPlan, Resolved, Settings
 

@@ -7,13 +7,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from ep_plugin import abi
 from ep_plugin.errors import LoadError
-from ep_plugin.ops import extension, fp8, peer, wgmma
+from ep_plugin.ops import extension
 from ep_plugin.ops.device import Device
 from ep_plugin.options import Geometry, Launch, Options
 from ep_plugin.runtime.connect import connect, on_the_wire
 from ep_plugin.runtime.planning import Layer, Site, Topology, plan
-from ep_plugin.transports import Shape
+from ep_plugin.transports.base import Shape
 from ep_plugin.transports.facts import ALONE
 from ep_plugin.tuning import limits
 
@@ -117,9 +118,8 @@ def test_geometry_that_nothing_would_use_is_refused():
 
 
 def test_the_plan_has_the_kernels_own_limits():
-    assert (limits.PEER_MAX_RANKS, limits.PEER_MAX_TOPK) == (peer.MAX_RANKS, peer.MAX_TOPK)
-    assert (limits.PEER_ROW_ALIGNMENT, limits.FP8_WIRE_UNIT) == (peer.ROW_ALIGNMENT, fp8.UNIT)
-    assert (tuple(wgmma.FORMATS), wgmma.STEP) == (limits.HOPPER_FORMATS, limits.HOPPER_STEP)
+    assert (limits.PEER_MAX_RANKS, limits.PEER_MAX_TOPK) == (abi.MAX_RANKS, abi.MAX_TOPK)
+    assert (limits.PEER_ROW_ALIGNMENT, limits.FP8_WIRE_UNIT) == (abi.PACK_BYTES, abi.FP8_UNIT)
 
 
 def test_fp8_by_architecture():

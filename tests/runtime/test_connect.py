@@ -12,12 +12,13 @@ from support import oracle
 from support.cluster import Model
 from support.transport_cases import EVERY, PEER, VARIANTS, Lines, variants
 
+from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.errors import LoadError
-from ep_plugin.experts import Experts
+from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ranks import Ranks
 from ep_plugin.runtime import self_check as checks
 from ep_plugin.runtime.self_check import self_check
-from ep_plugin.transports import Shape
+from ep_plugin.transports.base import Shape
 from ep_plugin.transports.local import LocalTransport
 from ep_plugin.transports.peer.arena import Arena
 from ep_plugin.transports.registry import TRANSPORTS
@@ -220,7 +221,7 @@ def replays(rank):
         mock.patch.object(checks, "capture", lambda function: (function(), lambda: None)),
         pytest.raises(LoadError, match=r"in a graph replay of 1 token.*--enforce-eager"),
     ):
-        check(model, replay=True)
+        check(model, replay=True, wording=VLLM)
 
 
 @pytest.mark.parametrize("case", [damaged_weights, replays])

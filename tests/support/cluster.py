@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from ep_plugin import ExpertMatrix
-from ep_plugin.experts import Experts
+from ep_plugin.experts.swiglu import Experts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops import extension
 from ep_plugin.ops.stamps import clock_hz
@@ -16,7 +16,8 @@ from ep_plugin.ops.timers import Timers
 from ep_plugin.options import Geometry, Launch, Options
 from ep_plugin.ranks import Ranks
 from ep_plugin.runtime.connect import connect
-from ep_plugin.transports import Deadline, Shape, topology
+from ep_plugin.transports import topology
+from ep_plugin.transports.base import Deadline, Shape
 from support import harness, oracle
 from support.processes import share_the_gpu
 

@@ -34,7 +34,7 @@ class Mishap:
         from vllm.v1.worker import dp_utils as on_cpu
         from vllm.v1.worker.gpu import dp_utils as on_gpu
 
-        from ep_plugin.experts import Experts
+        from ep_plugin.experts.swiglu import Experts
 
         folder, rank = Path(os.environ[FOLDER]), get_ep_group().rank_in_group
         (folder / f"pid{rank}").write_text(str(os.getpid()))

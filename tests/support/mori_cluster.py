@@ -10,14 +10,14 @@ from msgspec import structs
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ep_plugin import ExpertMatrix, reference
-from ep_plugin.experts import Experts
+from ep_plugin.experts.swiglu import Experts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.timers import Timers
 from ep_plugin.runtime import connect as connecting
 from ep_plugin.runtime.flag import read_options
 from ep_plugin.tools.preview import topology_of
-from ep_plugin.transports import Shape
+from ep_plugin.transports.base import Shape
 from ep_plugin.transports.facts import Site
 from ep_plugin.transports.mori import geometry, library, spec
 from ep_plugin.tuning import Bucket, Launch, LaunchPlan, Resolved, Settings

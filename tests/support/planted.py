@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 
 from ep_plugin.tools.workloads.payload import Payload, as_integers
-from ep_plugin.transports import Transport
+from ep_plugin.transports.base import Transport
 
 RECEIVER, SOURCE = 1, 0
 

@@ -3,7 +3,7 @@
 
 from vllm.distributed import get_ep_group
 
-from ep_plugin.experts import Experts
+from ep_plugin.experts.swiglu import Experts
 
 
 def scale_expert_output(factor_of_rank):

@@ -7,8 +7,9 @@ from unittest import mock
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
+from ep_plugin.abi import MAX_LAYERS, PHASES
 from ep_plugin.metrics import directory
-from ep_plugin.metrics.counters import MAX_LAYERS, OFFSETS, PHASES, WORDS, Counters
+from ep_plugin.metrics.counters import OFFSETS, WORDS, Counters
 from ep_plugin.metrics.exporter import Exporter
 from ep_plugin.metrics.page import Rank
 

@@ -5,7 +5,7 @@ import logging
 import pytest
 import torch
 
-from ep_plugin.metrics.counters import WHOLE_LAYER
+from ep_plugin.abi import WHOLE_LAYER
 from ep_plugin.ops.library import synchronize
 from support import oracle
 from support.cluster import HIDDEN, TOPK, Model

@@ -15,8 +15,7 @@ from ep_plugin.health.heartbeat import Heartbeat
 from ep_plugin.health.messages import Role
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.ranks import Ranks
-from ep_plugin.transports import Shape, Step
-from ep_plugin.transports.base import NO_DEADLINE, ConnectArgs
+from ep_plugin.transports.base import NO_DEADLINE, ConnectArgs, Shape, Step
 from ep_plugin.transports.collective import CollectiveTransport
 from support import scrapes
 

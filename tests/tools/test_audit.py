@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from support.commands import finish, run, started
 
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.tuner.evidence import RunPair, Runs
+from ep_plugin.tools.tuner.evidence import RunPair, TrialRuns
 from ep_plugin.tools.tuner.gates import TrialTimes, impossible_figure, judge
 from ep_plugin.tools.tuner.trials import MAX_BYTES, PointKey, encode_trials, read_trials
 
@@ -91,7 +91,7 @@ def _exactly(count, each):
 
 _RUN = _exactly(2, _exactly(2, st.floats(0.01, 1e7)))
 _PAIR = st.builds(RunPair, st.just("reference"), _RUN, _RUN)
-MEASURED = st.builds(Runs, st.just(1), _exactly(5, _PAIR), _PAIR).map(Runs.trial)
+MEASURED = st.builds(TrialRuns, st.just(1), _exactly(5, _PAIR), _PAIR).map(TrialRuns.trial)
 
 
 @settings(max_examples=25, deadline=None)

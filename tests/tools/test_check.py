@@ -12,18 +12,18 @@ from support.processes import Processes
 from ep_plugin.options import Options
 from ep_plugin.reference import quantize_fp8
 from ep_plugin.runtime.connect import connect
-from ep_plugin.tools.check.report import Case, Request
+from ep_plugin.tools.check.report import Case, CheckRequest
 from ep_plugin.tools.check.strict import Checker, check, token_counts
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.ranks.world import World
+from ep_plugin.tools.ranks.world import CommWorld
 from ep_plugin.tools.workloads.models import PRESETS, Model, find_model
 from ep_plugin.tools.workloads.payload import MAX_TOKENS, Payload
 from ep_plugin.tools.workloads.routings import Router, generator, place_experts
-from ep_plugin.transports import Shape
+from ep_plugin.transports.base import Shape
 from ep_plugin.transports.topology import find_topology
 
 WIRES = ["bf16", "fp8"]
-SMALL = Request(Model("small", hidden=272, num_experts=14, topk=3, intermediate=32), (9,), 16)
+SMALL = CheckRequest(Model("small", hidden=272, num_experts=14, topk=3, intermediate=32), (9,), 16)
 
 
 @pytest.fixture(scope="module")
@@ -37,7 +37,7 @@ def four_ranks(tmp_path_factory):
 def world_of(rank, **options):
     topology = find_topology(rank.ranks, rank.device)
     options = Options(timeout_s=120, **options)
-    return World(rank.ranks, topology, rank.device, False, options, lambda _: None)
+    return CommWorld(rank.ranks, topology, rank.device, False, options, lambda _: None)
 
 
 def shape_of(request, fp8=None):
@@ -140,14 +140,14 @@ def run_check(rank, request, wire):
     [(96, "linear", [24] * 4), (30, "round-robin", [8, 8, 7, 7]), (6, "linear", [2, 2, 1, 1])],
 )
 def test_24_experts_per_rank_and_uneven_counts(four_ranks, wire, experts, placement, held):
-    request = Request(Model("m", 256, experts, 6, 32), (0, 33), 33, placement=placement)
+    request = CheckRequest(Model("m", 256, experts, 6, 32), (0, 33), 33, placement=placement)
     report = four_ranks.run(run_check, request, wire)[0]
     assert report.ok and (report.wire, report.experts_per_rank) == (wire, held)
     assert [(row.steps, row.delivered > 0) for row in report.rows] == [(8, False), (8, True)]
 
 
 def check_peer(rank, wire):
-    request = Request(SMALL.model, (1, 4, 9), 9)
+    request = CheckRequest(SMALL.model, (1, 4, 9), 9)
     world = world_of(rank, wire=wire, ll_max_tokens=4, geometry=cluster.SMALL_GRID)
     return check(request, world)
 
@@ -164,7 +164,7 @@ def test_peer_passes_in_the_simt_harness(simt, tmp_path, wave):
 
 def differ_in_seed(rank):
     with pytest.raises(RuntimeError, match="differ in --seed: 0 on rank 0, 1 on rank 1"):
-        check(Request(SMALL.model, (1,), 1, seed=rank.index), world_of(rank))
+        check(CheckRequest(SMALL.model, (1,), 1, seed=rank.index), world_of(rank))
 
 
 def test_ranks_with_different_arguments_are_refused(four_ranks):

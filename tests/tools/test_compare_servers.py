@@ -15,7 +15,7 @@ from support.stand_in_server import BOS, StandIn, logprob, refusal, running
 from ep_plugin.tools.compare_servers.client import Client
 from ep_plugin.tools.compare_servers.comparison import compare
 from ep_plugin.tools.compare_servers.texts import MAX_BYTES, SAMPLE, read_texts
-from ep_plugin.tools.compare_servers.verdict import Limits
+from ep_plugin.tools.compare_servers.verdict import GapLimits
 from ep_plugin.tools.errors import InputError, RunError
 
 TEXT = SAMPLE.read_text("utf-8")[:3000]
@@ -35,7 +35,7 @@ def servers():
 def compared(pair, texts=(TEXT,), plugin_check=True, key=""):
     roles = zip(("baseline", "candidate"), pair, strict=True)
     clients = [Client(role, server.address, 60, key) for role, server in roles]
-    return compare(*clients, texts, Limits(), plugin_check, lambda progress: None)
+    return compare(*clients, texts, GapLimits(), plugin_check, lambda progress: None)
 
 
 def command(pair, *options, **variables):

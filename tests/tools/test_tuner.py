@@ -7,14 +7,14 @@ from itertools import product
 import pytest
 
 from ep_plugin.tools.tuner import search
-from ep_plugin.tools.tuner.evidence import Choice, Tried, first_with_same
+from ep_plugin.tools.tuner.evidence import KernelConfig, SearchResult, first_with_same
 from ep_plugin.tools.tuner.gates import judge
 from ep_plugin.tools.tuner.protocol import run_trial
 from ep_plugin.tools.tuner.search import LaunchSpace
 from ep_plugin.tools.tuner.stages import token_counts
 from ep_plugin.tuning import Launch
 
-MORIS = Choice(Launch(96, 8, 64), Launch(96, 8, 64), 2)
+MORIS = KernelConfig(Launch(96, 8, 64), Launch(96, 8, 64), 2)
 ROOMY = LaunchSpace(True, 304, lambda phase, warps: 1000)
 
 
@@ -59,15 +59,15 @@ def searched(space, reference, cost):
 
     def measure(choice):
         seen.append(choice)
-        return Tried(choice, cost(choice), cost(choice))
+        return SearchResult(choice, cost(choice), cost(choice))
 
     finalists = search.search_geometry(space, reference, measure)
-    return search.pick(finalists, Tried(reference, 100, 100)), seen
+    return search.pick(finalists, SearchResult(reference, 100, 100)), seen
 
 
 def test_geometry_and_qp_count_are_searched_jointly():
     """Eight QPs are the slowest, except with one dispatch geometry."""
-    best = Choice(Launch(16, 16, 10), Launch(64, 4, 32), 8)
+    best = KernelConfig(Launch(16, 16, 10), Launch(64, 4, 32), 8)
 
     def cost(choice):
         lucky = (choice.dispatch, choice.num_qp) == (best.dispatch, 8)
@@ -84,7 +84,7 @@ def test_geometry_and_qp_count_are_searched_jointly():
 
 def test_candidates_fit_the_device_and_the_reference_is_not_proposed():
     space = LaunchSpace(False, 40, lambda phase, warps: 128 // warps)
-    reference = Choice(Launch(16, 8), Launch(16, 8))
+    reference = KernelConfig(Launch(16, 8), Launch(16, 8))
     found, seen = searched(space, reference, lambda choice: 50 if choice == reference else 100)
     launches = {launch for choice in seen for launch in (choice.dispatch, choice.combine)}
     assert launches == {
@@ -102,8 +102,10 @@ def test_candidates_fit_the_device_and_the_reference_is_not_proposed():
     ],
 )
 def test_the_fewest_qps_that_are_nearly_the_fastest(times, num_qp):
-    tried = [Tried(choice, *times[choice.num_qp]) for choice in search.other_qp_counts(MORIS)]
-    assert search.pick(tried, Tried(MORIS, 100, 100)).num_qp == num_qp
+    tried = [
+        SearchResult(choice, *times[choice.num_qp]) for choice in search.other_qp_counts(MORIS)
+    ]
+    assert search.pick(tried, SearchResult(MORIS, 100, 100)).num_qp == num_qp
 
 
 def test_a_serving_capacity_gets_several_counts():

@@ -12,11 +12,11 @@ from support.mori_stand_in import machine
 from ep_plugin import reference
 from ep_plugin.options import Options
 from ep_plugin.runtime.self_check import self_check
-from ep_plugin.tools.check.report import Request
+from ep_plugin.tools.check.report import CheckRequest
 from ep_plugin.tools.check.strict import check
-from ep_plugin.tools.ranks.world import World
+from ep_plugin.tools.ranks.world import CommWorld
 from ep_plugin.tools.workloads.models import Model
-from ep_plugin.transports import Step
+from ep_plugin.transports.base import Step
 from ep_plugin.transports.topology import find_topology
 
 CPU = torch.device("cpu")
@@ -81,8 +81,10 @@ def test_two_hosts_of_two_ranks_match_float64(hosts, family, wire):
 
 def strict_check(rank, wire):
     options = Options(transport="mori", wire=wire, ll_max_tokens=4, timeout_s=120)
-    world = World(rank.ranks, find_topology(rank.ranks, CPU), CPU, False, options, lambda _: None)
-    return check(Request(Model("small", HIDDEN, 96, 6, 32), (3, 70), 70), world)
+    world = CommWorld(
+        rank.ranks, find_topology(rank.ranks, CPU), CPU, False, options, lambda _: None
+    )
+    return check(CheckRequest(Model("small", HIDDEN, 96, 6, 32), (3, 70), 70), world)
 
 
 @pytest.mark.parametrize("wire", WIRES)

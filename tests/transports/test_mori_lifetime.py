@@ -18,7 +18,7 @@ from ep_plugin.errors import LoadError
 from ep_plugin.health.heartbeat import Heartbeat
 from ep_plugin.health.messages import Role
 from ep_plugin.health.timeouts import Timeouts
-from ep_plugin.transports import Step
+from ep_plugin.transports.base import Step
 from ep_plugin.transports.mori import guard
 from ep_plugin.transports.mori import transport as mori_transport
 

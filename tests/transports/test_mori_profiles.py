@@ -11,7 +11,7 @@ from ep_plugin.options import Options
 from ep_plugin.runtime.profiles.files import load_profile
 from ep_plugin.runtime.self_check import self_check
 from ep_plugin.tools.workloads.models import PRESETS
-from ep_plugin.transports import Shape
+from ep_plugin.transports.base import Shape
 from ep_plugin.transports.mori import library
 from ep_plugin.tuning import Bucket, Key
 

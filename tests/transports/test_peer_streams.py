@@ -11,7 +11,7 @@ from ep_plugin import reference
 from ep_plugin.options import Options
 from ep_plugin.tools.ranks.streams import stream_ranks, streams_for
 from ep_plugin.tools.workloads.routings import place_experts
-from ep_plugin.transports import Shape, Step
+from ep_plugin.transports.base import Shape, Step
 
 pytestmark = pytest.mark.gpu
 RANKS, HIDDEN, TOPK, EXPERTS = 8, 7168, 8, 256

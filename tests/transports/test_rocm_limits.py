@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support.toolchains import ROOT, need_hip, run
+from support.harness import include_flags
+from support.toolchains import need_hip, run
 
 from ep_plugin.ops.peer import arena_layout
 from ep_plugin.options import Options
@@ -56,7 +57,7 @@ def test_gpus_that_cannot_reach_each_other_are_not_mapped(monkeypatch):
 @pytest.mark.parametrize("arch", ["gfx942", "gfx950"])
 def test_a_blocks_waves_wait_for_their_stores_and_only_one_writes_l2_back(tmp_path, arch):
     (tmp_path / "send.hip").write_text(
-        """#include "platform.h"
+        """#include "common/platform.h"
         EP_KERNEL void send(int* row) {
           row[threadIdx.x] = 1;
           ep::barrier_after_writes();
@@ -64,7 +65,7 @@ def test_a_blocks_waves_wait_for_their_stores_and_only_one_writes_l2_back(tmp_pa
         }"""
     )
     flags = [f"--offload-arch={arch}", "--offload-device-only", "-std=c++17", "-O2", "-S", "-o-"]
-    code = run(need_hip(), *flags, f"-I{ROOT / 'csrc'}", "send.hip", cwd=tmp_path)
+    code = run(need_hip(), *flags, *include_flags(tmp_path), "send.hip", cwd=tmp_path)
     before, after = code.split("s_barrier")
     assert re.search(r"global_store.*s_waitcnt vmcnt\(0\)", before, re.DOTALL)
     assert "buffer_wbl2" not in before and "buffer_wbl2 sc0 sc1" in after

@@ -14,12 +14,11 @@ from support import transport_cases as cases
 from support.cluster import Model, dawdle, deadline, with_options
 from support.transport_cases import EVERY, PEER, VARIANTS, Lines, variants
 
+from ep_plugin.abi import SEND
 from ep_plugin.errors import RankLostError
 from ep_plugin.health import policy
 from ep_plugin.ops.pairs import sum_pairs
-from ep_plugin.ops.peer import SEND
-from ep_plugin.transports import Deadline, Step
-from ep_plugin.transports.base import NO_DEADLINE
+from ep_plugin.transports.base import NO_DEADLINE, Deadline, Step
 from ep_plugin.transports.peer import watchdog
 
 

@@ -14,12 +14,12 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from ep_plugin.engines.vllm.overlap import overlap_at_every_size
 from ep_plugin.engines.vllm.padding import Padding, building_a_draft, have_padding_marked
 from ep_plugin.engines.vllm.worker import state_of
-from ep_plugin.experts.tilings import Tuned
 from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.options import Options
 from ep_plugin.runtime.description import LayerSpec
-from ep_plugin.transports import Shape
+from ep_plugin.transports.base import Shape
+from ep_plugin.tuning.tiles import TileSpan
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Attachment:
 
     def open(
         self, layer: Any, experts: AnyExperts, weights: str, reason: str = ""
-    ) -> tuple[Tuned, ...]:
+    ) -> tuple[TileSpan, ...]:
         """Once the weights are loaded. Gives the profile's tilings for these experts."""
         moe, number = self._moe, re.search(r"\d+", layer.layer_name)
         shares = moe.ep_size // moe.dp_size if self.dispatches else 1  # of an engine's batch

@@ -8,11 +8,11 @@ from vllm.config import CompilationMode, VllmConfig
 from vllm.config.kernel import MEGA_MOE_BACKENDS
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
+from ep_plugin.abi import MAX_LOCAL_EXPERTS
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import routes
 from ep_plugin.ops import extension
 from ep_plugin.ops.device import describe
-from ep_plugin.ops.pairs import MAX_LOCAL_EXPERTS
 from ep_plugin.options import Options
 
 # What vLLM picks by itself. Its buffers go unused, and it changes nothing about the layer.

@@ -7,10 +7,10 @@ import msgspec
 from ep_plugin.tools.bench.rounds import Rounds
 from ep_plugin.tools.bench.setup import BenchSetup
 from ep_plugin.tools.bench.stats import Stats
-from ep_plugin.tools.bench.traffic import Traffic
+from ep_plugin.tools.bench.traffic import BenchTraffic
 from ep_plugin.tools.provenance import provenance_of
-from ep_plugin.tools.ranks.local_ranks import Built, LocalRanks
-from ep_plugin.tools.ranks.world import World
+from ep_plugin.tools.ranks.local_ranks import LocalRanks, RankTransports
+from ep_plugin.tools.ranks.world import CommWorld
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tuning import Bucket, plan_for
 from ep_plugin.tuning.profile import Provenance
@@ -47,7 +47,7 @@ class DispatchReport(msgspec.Struct, frozen=True, kw_only=True):
     rows: list[DispatchRow]
 
 
-def time_dispatch(setup: BenchSetup, counts: tuple[int, ...], world: World) -> DispatchReport:
+def time_dispatch(setup: BenchSetup, counts: tuple[int, ...], world: CommWorld) -> DispatchReport:
     world.ranks.agree({"--tokens": counts})
     local_ranks, rows = LocalRanks(setup, world), []
     with local_ranks.build() as built:
@@ -57,7 +57,7 @@ def time_dispatch(setup: BenchSetup, counts: tuple[int, ...], world: World) -> D
             world.show(f"note: {transport.name} has no launch settings, so --profile has no effect")
         for done, tokens in enumerate(counts):
             world.show(f"{tokens} tokens", done, len(counts))
-            rows.append(_time_point(Traffic(local_ranks, tokens), built))
+            rows.append(_time_point(BenchTraffic(local_ranks, tokens), built))
     return DispatchReport(
         model=setup.workload.model,
         ranks=setup.ranks,
@@ -74,7 +74,7 @@ def time_dispatch(setup: BenchSetup, counts: tuple[int, ...], world: World) -> D
     )
 
 
-def _time_point(traffic: Traffic, built: Built) -> DispatchRow:
+def _time_point(traffic: BenchTraffic, built: RankTransports) -> DispatchRow:
     rounds, transport = Rounds(traffic, built), built.connection.transport
     shape, back = transport.shape, transport.shape.combined_bytes
     out = shape.hidden + 4 * shape.num_scales if shape.fp8 else back

@@ -16,10 +16,10 @@ from ep_plugin import reference
 from ep_plugin.ops.fp8 import dequantize_wire
 from ep_plugin.ops.timers import UNTIMED, Marks, Span
 from ep_plugin.tools.bench.stats import Samples
-from ep_plugin.tools.bench.traffic import PAYLOADS, Traffic
-from ep_plugin.tools.ranks.local_ranks import Built, capture
+from ep_plugin.tools.bench.traffic import PAYLOADS, BenchTraffic
+from ep_plugin.tools.ranks.local_ranks import RankTransports, capture
 from ep_plugin.tools.workloads.routings import seed_of
-from ep_plugin.transports import Delivery, Step
+from ep_plugin.transports.base import Delivery, Step
 
 # Timed rounds after one warm-up. The launch of a much longer graph can block the host, which the
 # other streams of its process then wait for.
@@ -30,7 +30,7 @@ KEEP_ALIVE_S = 1.0
 class Rounds:
     """One point on built transports. It is checked first, and can then be run again and again."""
 
-    def __init__(self, traffic: Traffic, built: Built) -> None:
+    def __init__(self, traffic: BenchTraffic, built: RankTransports) -> None:
         self._traffic, self._built = traffic, built
         self._local_ranks = local_ranks = traffic.local_ranks
         self._method = method = local_ranks.setup.method

@@ -11,7 +11,7 @@ from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.ranks import launcher, streams
 from ep_plugin.tools.ranks.supervisor import ShowProgress
 from ep_plugin.tools.ranks.torchrun import under_torchrun
-from ep_plugin.tools.ranks.world import World
+from ep_plugin.tools.ranks.world import CommWorld
 from ep_plugin.tools.workloads.payload import check_fit
 from ep_plugin.tools.workloads.workload import Workload
 
@@ -33,7 +33,7 @@ class BenchSetup(msgspec.Struct, frozen=True):
     num_gpus: int  # zero for the CPU
     streams: bool  # the ranks are streams of one process, and not processes
 
-    def launch(self, job: Callable[[World], T], show: ShowProgress) -> T:
+    def launch(self, job: Callable[[CommWorld], T], show: ShowProgress) -> T:
         processes = 1 if self.streams else self.ranks
         return launcher.launch(job, processes, self.num_gpus, self.options, show)
 

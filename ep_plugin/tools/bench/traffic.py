@@ -6,14 +6,14 @@ from torch import Tensor
 from ep_plugin.tools.check.exchange import Exchange
 from ep_plugin.tools.check.report import EXPERTS, Case, first_cause
 from ep_plugin.tools.errors import RunError
-from ep_plugin.tools.ranks.local_ranks import Built, LocalRanks
+from ep_plugin.tools.ranks.local_ranks import LocalRanks, RankTransports
 from ep_plugin.tools.workloads.payload import Payload
 from ep_plugin.tools.workloads.workload import digest
 
 PAYLOADS = 4  # the rounds take them in turn
 
 
-class Traffic:
+class BenchTraffic:
     def __init__(self, local_ranks: LocalRanks, tokens: int) -> None:
         workload, device = local_ranks.setup.workload, local_ranks.world.device
         self.local_ranks, self.tokens = local_ranks, tokens
@@ -30,7 +30,7 @@ class Traffic:
             payloads = [self._payload.rows(sources, numbers, salt) for salt in range(PAYLOADS)]
             self.batches.append([(x, *routes) for x in payloads])
 
-    def check(self, built: Built) -> list[int]:
+    def check(self, built: RankTransports) -> list[int]:
         """The strict check, on this point's routes. Returns the rows that each rank received."""
         local_ranks = self.local_ranks
         for layer, experts in enumerate(EXPERTS):

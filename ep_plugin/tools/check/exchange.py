@@ -10,7 +10,7 @@ from torch import Tensor
 from ep_plugin.reference import dequantize_fp8, quantize_fp8
 from ep_plugin.tools.check.report import Case, Mismatch
 from ep_plugin.tools.workloads.payload import Payload, as_integers
-from ep_plugin.transports import Delivery, Step, Transport
+from ep_plugin.transports.base import Delivery, Step, Transport
 
 ERROR_BOUND = 0.008  # two roundings to BF16
 _EXACT_IN_BF16 = 256

@@ -10,7 +10,7 @@ from ep_plugin.tools.workloads.models import Model
 EXPERTS: tuple[Literal["scaled", "identity"], ...] = ("scaled", "identity")
 
 
-class Request(msgspec.Struct, frozen=True):
+class CheckRequest(msgspec.Struct, frozen=True):
     model: Model
     tokens: tuple[int, ...]
     capacity: int

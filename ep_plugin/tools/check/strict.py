@@ -17,18 +17,18 @@ from ep_plugin.tools.check.report import (
     EXPERTS,
     Case,
     CheckReport,
+    CheckRequest,
     CheckRow,
     Mismatch,
-    Request,
     first_cause,
 )
 from ep_plugin.tools.ranks.launcher import count_gpus, default_ranks, launch
 from ep_plugin.tools.ranks.loading import connect_rank
 from ep_plugin.tools.ranks.supervisor import ShowProgress
-from ep_plugin.tools.ranks.world import World
+from ep_plugin.tools.ranks.world import CommWorld
 from ep_plugin.tools.workloads.payload import Payload, check_fit
 from ep_plugin.tools.workloads.routings import Router, generator, place_experts, seed_of
-from ep_plugin.transports import Transport
+from ep_plugin.transports.base import Transport
 from ep_plugin.tuning.plans import plan_for
 
 ROUTINGS = {
@@ -40,7 +40,7 @@ ROUTINGS = {
 
 
 def launch_check(
-    request: Request,
+    request: CheckRequest,
     ranks: int | None,
     device: str,
     options: Options,
@@ -67,7 +67,7 @@ def default_tokens(options: Options, capacity: int | None, on_gpus: bool) -> tup
     return tuple(sorted(counts))
 
 
-def check(request: Request, world: World) -> CheckReport:
+def check(request: CheckRequest, world: CommWorld) -> CheckReport:
     """Connects as serving does, and checks what that gives. All ranks get the same verdict."""
     start = time.monotonic()
     model, ranks = request.model, world.ranks
@@ -117,7 +117,7 @@ class Checker:
     """Knows the transport by its contract alone. `owners` has each expert's rank."""
 
     def __init__(
-        self, request: Request, world: World, transport: Transport, owners: list[int]
+        self, request: CheckRequest, world: CommWorld, transport: Transport, owners: list[int]
     ) -> None:
         self._request, self._world, self._transport = request, world, transport
         self._router = Router(owners, world.topology.hosts, world.ranks.rank, request.model.topk)

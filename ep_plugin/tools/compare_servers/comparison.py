@@ -7,9 +7,9 @@ import msgspec
 from ep_plugin.text import printable
 from ep_plugin.tools.compare_servers.client import Client
 from ep_plugin.tools.compare_servers.scoring import ScorePair, generate, make_batches, rescore
-from ep_plugin.tools.compare_servers.verdict import Agreement, Figures, Limits, Perplexity
+from ep_plugin.tools.compare_servers.verdict import Agreement, Figures, GapLimits, Perplexity
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.ranks.supervisor import Progress, ShowProgress
+from ep_plugin.tools.ranks.supervisor import ShowProgress, StatusUpdate
 
 
 class ServerInfo(msgspec.Struct):
@@ -27,7 +27,7 @@ class ComparisonReport(msgspec.Struct):
     prefill: Agreement
     decode: Agreement
     perplexity: Perplexity
-    limits: Limits
+    limits: GapLimits
     notes: list[str]
 
 
@@ -35,7 +35,7 @@ def compare(
     baseline: Client,
     candidate: Client,
     texts: Sequence[str],
-    limits: Limits,
+    limits: GapLimits,
     plugin_check: bool,
     show: ShowProgress,
 ) -> ComparisonReport:
@@ -53,7 +53,7 @@ def compare(
     prefill: list[ScorePair] = []
     decode: list[ScorePair] = []
     for done, batch in enumerate(batches):
-        show(Progress(f"scoring {len(batch.passages)} passage(s)", done, len(batches)))
+        show(StatusUpdate(f"scoring {len(batch.passages)} passage(s)", done, len(batches)))
         pairs = rescore(baseline, batch, generate(candidate, batch))
         prefill += pairs[0]
         decode += pairs[1]

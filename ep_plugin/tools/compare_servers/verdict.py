@@ -12,7 +12,7 @@ from ep_plugin.tools.compare_servers.scoring import ScorePair
 STANDARD_ERRORS = 4  # a smaller change in perplexity may be chance
 
 
-class Limits(msgspec.Struct, frozen=True):
+class GapLimits(msgspec.Struct, frozen=True):
     """docs/compare-servers.md has the right and the wrong servers that these lie between."""
 
     max_mean_gap: float = 0.2
@@ -70,7 +70,7 @@ class Figures(msgspec.Struct, frozen=True):
     def of(cls, prefill: Sequence[ScorePair], decode: Sequence[ScorePair]) -> Self:
         return cls(Agreement.of(prefill), Agreement.of(decode), Perplexity.of(prefill))
 
-    def failures(self, limits: Limits) -> Iterator[str]:
+    def failures(self, limits: GapLimits) -> Iterator[str]:
         for stage, found in (("prefill", self.prefill), ("decode", self.decode)):
             for name, gap, limit in (
                 ("mean", found.mean_gap, limits.max_mean_gap),

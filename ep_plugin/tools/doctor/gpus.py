@@ -101,7 +101,8 @@ def experts(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     """Triton compiles when a model loads, and needs a toolchain on the host for that."""
     import torch
 
-    from ep_plugin.experts import ExpertMatrix, fused_moe
+    from ep_plugin.experts.functions import fused_moe
+    from ep_plugin.experts.matrix import ExpertMatrix
 
     def layer(device: str) -> torch.Tensor:
         torch.manual_seed(0)

@@ -13,9 +13,9 @@ import torch
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.options import Options
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.ranks.supervisor import Link, ShowProgress, SilenceLimit, supervise
+from ep_plugin.tools.ranks.supervisor import ParentPipe, ShowProgress, SilenceLimit, supervise
 from ep_plugin.tools.ranks.torchrun import RankIdentity, torchrun_rank, under_torchrun
-from ep_plugin.tools.ranks.world import World, join
+from ep_plugin.tools.ranks.world import CommWorld, join
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ def default_ranks(num_experts: int, options: Options, num_gpus: int) -> int:
 
 
 def launch(
-    job: Callable[[World], T],
+    job: Callable[[CommWorld], T],
     num_ranks: int,
     num_gpus: int,
     options: Options,
@@ -51,13 +51,13 @@ def launch(
     """Runs `job` in a fresh process for each rank. Returns the result of this host's first."""
     number = next(_launches)
 
-    def run(identity: RankIdentity, link: Link) -> T:
+    def run(identity: RankIdentity, parent: ParentPipe) -> T:
         device = torch.device(f"cuda:{identity.local_rank % num_gpus}" if num_gpus else "cpu")
         if not under_torchrun():
             os.environ.update({f"{name}_SOCKET_IFNAME": "lo" for name in ("GLOO", "NCCL", "MORI")})
             if "OMP_NUM_THREADS" not in os.environ:
                 torch.set_num_threads(max(1, torch.get_num_threads() // num_ranks))
-        return job(join(identity, device, options, link.send, number))
+        return job(join(identity, device, options, parent.send, number))
 
     with TemporaryDirectory(prefix="ep-plugin-") as folder:
         store = f"file://{Path(folder, 'store')}"
@@ -67,7 +67,7 @@ def launch(
         return supervise(jobs, _at_startup(options), show)[0]
 
 
-def _count_gpus(_: Link) -> int:
+def _count_gpus(_: ParentPipe) -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 

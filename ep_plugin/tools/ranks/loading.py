@@ -10,21 +10,21 @@ from ep_plugin.options import Options
 from ep_plugin.runtime.connect import Connection, Replan, connect
 from ep_plugin.runtime.planning.experts import Kernels
 from ep_plugin.tools.preview import kernels_of
-from ep_plugin.tools.ranks.world import World
+from ep_plugin.tools.ranks.world import CommWorld
 from ep_plugin.tools.workloads.models import Model
-from ep_plugin.transports import Shape
+from ep_plugin.transports.base import Shape
 
 
 def shape_of(model: Model, capacity: int) -> Shape:
     return Shape(model.hidden, model.topk, model.num_experts, capacity, getattr(torch, model.dtype))
 
 
-def kernels_on(world: World, model: Model, options: Options) -> Kernels:
+def kernels_on(world: CommWorld, model: Model, options: Options) -> Kernels:
     return kernels_of(model, options, describe(world.device))
 
 
 def connect_rank(
-    world: World,
+    world: CommWorld,
     options: Options,
     model: Model,
     capacity: int,

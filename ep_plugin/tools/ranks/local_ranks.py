@@ -13,15 +13,15 @@ from ep_plugin.runtime.connect import Connection, Replan
 from ep_plugin.tools.bench.setup import BenchSetup
 from ep_plugin.tools.ranks.loading import connect_rank, kernels_on, shape_of
 from ep_plugin.tools.ranks.streams import stream_ranks, streams_for
-from ep_plugin.tools.ranks.world import World
+from ep_plugin.tools.ranks.world import CommWorld
 from ep_plugin.tools.workloads.routings import place_experts
-from ep_plugin.transports import Transport
+from ep_plugin.transports.base import Transport
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Built:
+class RankTransports:
     connection: Connection  # of this process's first rank
     transports: list[Transport]
 
@@ -36,7 +36,7 @@ def capture(launch: Callable[[], object], pool: Any = None) -> torch.cuda.CUDAGr
 
 
 class LocalRanks:
-    def __init__(self, setup: BenchSetup, world: World) -> None:
+    def __init__(self, setup: BenchSetup, world: CommWorld) -> None:
         world.ranks.agree(setup.facts())
         self.setup, self.world = setup, world
         self.ranks = list(range(setup.ranks)) if setup.streams else [world.ranks.rank]
@@ -52,7 +52,9 @@ class LocalRanks:
         return self.setup.streams or self.world.shares_gpus
 
     @contextmanager
-    def build(self, options: Options | None = None, replan: Replan = tuple) -> Iterator[Built]:
+    def build(
+        self, options: Options | None = None, replan: Replan = tuple
+    ) -> Iterator[RankTransports]:
         """A transport for each of these ranks, built as a load with those options builds it."""
         world, model = self.world, self.setup.workload.model
         options = options or world.options
@@ -64,10 +66,10 @@ class LocalRanks:
             shape = shape_of(model, self.setup.capacity)
             takes_fp8 = kernels_on(world, model, options).takes_fp8
             with stream_ranks(shape, self.setup.ranks, options, replan, takes_fp8) as ranks:
-                yield Built(ranks[0], [connection.transport for connection in ranks])
+                yield RankTransports(ranks[0], [connection.transport for connection in ranks])
             return
         connection = connect_rank(world, options, model, self.setup.capacity, self.owners, replan)
-        yield Built(connection, [connection.transport])
+        yield RankTransports(connection, [connection.transport])
         self.meet()
         connection.transport.close()
 

@@ -19,7 +19,7 @@ from ep_plugin.runtime.planning import Layer, Site, Topology, plan
 from ep_plugin.runtime.profiles.selection import select_profile
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tools.workloads.routings import place_experts
-from ep_plugin.transports import Deadline, Shape
+from ep_plugin.transports.base import Deadline, Shape
 from ep_plugin.transports.peer.spec import PEER
 from ep_plugin.transports.peer.transport import PeerTransport
 from ep_plugin.tuning.gpus import Gpu

@@ -27,7 +27,7 @@ SETTLE_S = 0.5  # a death and its effect on the other ranks are noticed in eithe
 REAP_S = 10.0
 
 
-class Progress(NamedTuple):
+class StatusUpdate(NamedTuple):
     """A line to keep or, with a total, the state of the work."""
 
     text: str
@@ -35,7 +35,7 @@ class Progress(NamedTuple):
     total: int | None = None
 
 
-ShowProgress = Callable[[Progress], None]
+ShowProgress = Callable[[StatusUpdate], None]
 
 
 class SilenceLimit(NamedTuple):
@@ -55,7 +55,7 @@ class _Result(NamedTuple):
     value: Any
 
 
-class Link(logging.Handler):
+class ParentPipe(logging.Handler):
     """A child's pipe to its parent. It also carries the plugin's log, in which a critical record
     means that a watchdog is about to end the child."""
 
@@ -64,7 +64,7 @@ class Link(logging.Handler):
         self._pipe = pipe
         self._sending = threading.Lock()
 
-    def send(self, message: Progress | SilenceLimit | _Failure | _Result) -> None:
+    def send(self, message: StatusUpdate | SilenceLimit | _Failure | _Result) -> None:
         with self._sending:
             self._pipe.send(message)
 
@@ -73,11 +73,11 @@ class Link(logging.Handler):
         if record.levelno >= logging.CRITICAL:
             self.send(_Failure(time.monotonic(), RunError(text), lost_rank=True))
         else:
-            self.send(Progress(f"warning: {text}"))
+            self.send(StatusUpdate(f"warning: {text}"))
 
 
 def supervise(
-    jobs: Mapping[str, Callable[[Link], T]],
+    jobs: Mapping[str, Callable[[ParentPipe], T]],
     silence_limit: SilenceLimit,
     show: ShowProgress,
 ) -> list[T]:
@@ -110,7 +110,7 @@ def _watch(
                 case SilenceLimit():
                     silence_limit = message
                     keep_alives[name] += 1
-                case Progress():
+                case StatusUpdate():
                     show(message)
                 case _Failure():
                     failures.append(message)
@@ -144,16 +144,16 @@ def _receive(name: str, child: Child) -> object:
     return _Failure(0, RunError(f"{name} {how} before it finished. {hint}"))
 
 
-def _run_job(name: str, job: Callable[[Link], object], pipe: Connection) -> None:
+def _run_job(name: str, job: Callable[[ParentPipe], object], pipe: Connection) -> None:
     warnings.simplefilter("ignore", FutureWarning)  # torch's, which a user cannot fix
-    link = Link(pipe)
+    parent = ParentPipe(pipe)
     logger = logging.getLogger("ep_plugin")
-    logger.handlers, logger.propagate = [link], False
+    logger.handlers, logger.propagate = [parent], False
     try:
-        link.send(_Result(job(link)))
+        parent.send(_Result(job(parent)))
     except Exception as error:
         lost_rank = isinstance(error, RankLostError)
-        link.send(_Failure(time.monotonic(), _explain(name, error), lost_rank))
+        parent.send(_Failure(time.monotonic(), _explain(name, error), lost_rank))
     pipe.recv()  # waits to be ended: an exit would look like a fault to the other ranks
 
 

@@ -16,9 +16,9 @@ from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.options import Options
 from ep_plugin.ranks import Ranks
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.ranks.supervisor import Progress, SilenceLimit
+from ep_plugin.tools.ranks.supervisor import SilenceLimit, StatusUpdate
 from ep_plugin.tools.ranks.torchrun import RankIdentity
-from ep_plugin.transports import Deadline
+from ep_plugin.transports.base import Deadline
 from ep_plugin.transports.facts import Topology
 from ep_plugin.transports.topology import find_topology
 
@@ -26,13 +26,13 @@ T = TypeVar("T")
 
 
 @dataclass
-class World:
+class CommWorld:
     ranks: Ranks
     topology: Topology
     device: torch.device
     shares_gpus: bool
     options: Options
-    send: Callable[[Progress | SilenceLimit], None]
+    send: Callable[[StatusUpdate | SilenceLimit], None]
     started: bool = False  # from then on the shorter deadline applies, as it does when serving
 
     @property
@@ -41,7 +41,7 @@ class World:
 
     def show(self, text: str, done: int = 0, total: int | None = None) -> None:
         if self.ranks.rank == 0:
-            self.send(Progress(text, done, total))
+            self.send(StatusUpdate(text, done, total))
 
     def keep_alive(self) -> None:
         option = "--timeout" if self.started else "--startup-timeout"
@@ -78,9 +78,9 @@ def join(
     identity: RankIdentity,
     device: torch.device,
     options: Options,
-    send: Callable[[Progress | SilenceLimit], None],
+    send: Callable[[StatusUpdate | SilenceLimit], None],
     launch: int,
-) -> World:
+) -> CommWorld:
     startup_s = Timeouts.for_command(options).startup_s
     timeout = timedelta(seconds=max(startup_s, options.timeout_s))
     try:
@@ -103,7 +103,7 @@ def join(
     ranks = Ranks(group, group, startup_s)
     ranks.agree({"--device": device.type})
     if device.type != "cuda":
-        return World(ranks, find_topology(ranks, device), device, False, options, send)
+        return CommWorld(ranks, find_topology(ranks, device), device, False, options, send)
     torch.cuda.set_device(device)
     topology = find_topology(ranks, device)
     machines = ranks.share(socket.gethostname())  # two agents of torchrun may be on one
@@ -112,7 +112,7 @@ def join(
         _let_nccl_share(ranks.rank, len(set(machines)))
     # Without a device_id, NCCL sets nothing up before its first collective.
     ranks = replace(ranks, device_group=dist.new_group(backend="nccl", timeout=timeout))
-    return World(ranks, topology, device, shares_gpus, options, send)
+    return CommWorld(ranks, topology, device, shares_gpus, options, send)
 
 
 def _let_nccl_share(rank: int, num_machines: int) -> None:

@@ -7,8 +7,8 @@ from typing import Literal
 
 import msgspec
 
+from ep_plugin.abi import PHASES
 from ep_plugin.metrics import catalogue
-from ep_plugin.metrics.counters import PHASES
 from ep_plugin.tools.top.history import Trend
 from ep_plugin.tools.top.lateness import Basis, judge
 from ep_plugin.tools.top.readings import CALLS, by_label

@@ -20,7 +20,7 @@ Part = Literal["transport", "experts"]
 Side = Literal["reference", "candidate"]
 
 
-class Choice(msgspec.Struct, frozen=True, omit_defaults=True):
+class KernelConfig(msgspec.Struct, frozen=True, omit_defaults=True):
     """A transport's launch settings, or the experts' tiles."""
 
     dispatch: Launch | None = None
@@ -39,8 +39,8 @@ class Choice(msgspec.Struct, frozen=True, omit_defaults=True):
         return Bucket(self.dispatch, self.combine, num_qp=self.num_qp)
 
 
-class Tried(msgspec.Struct, frozen=True):
-    choice: Choice
+class SearchResult(msgspec.Struct, frozen=True):
+    choice: KernelConfig
     median_us: float
     p95_us: float | None = None  # of the slowest rank
 
@@ -51,7 +51,7 @@ class RunPair(msgspec.Struct, frozen=True):
     candidate: Samples
 
 
-class Runs(msgspec.Struct, frozen=True):
+class TrialRuns(msgspec.Struct, frozen=True):
     """The samples of one trial: its pairs, and then a run of each side alone."""
 
     pid: int
@@ -73,33 +73,33 @@ class Runs(msgspec.Struct, frozen=True):
         )
 
 
-class Point(msgspec.Struct, frozen=True):
+class TuningPoint(msgspec.Struct, frozen=True):
     """A token count that stands for the steps from `min_tokens` up to it."""
 
     part: Part
     key: Key
     min_tokens: int
     tokens: int
-    reference: Choice  # as it was really built
+    reference: KernelConfig  # as it was really built
     reference_source: str
 
     def __str__(self) -> str:
         return f"{self.part} at {self.tokens} tokens"
 
 
-class Stretch(msgspec.Struct, frozen=True):
+class OverrideRange(msgspec.Struct, frozen=True):
     family: str
     min_tokens: int
     max_tokens: int
-    choice: Choice
+    choice: KernelConfig
 
 
-class Study(msgspec.Struct):
-    point: Point
+class TuningStudy(msgspec.Struct):
+    point: TuningPoint
     routing_digest: str | None = None
-    searched: list[Tried] = []
-    candidate: Choice | None = None
-    trials: list[Runs] = []
+    searched: list[SearchResult] = []
+    candidate: KernelConfig | None = None
+    trials: list[TrialRuns] = []
 
     @property
     def stage(self) -> int:
@@ -115,9 +115,9 @@ class Evidence(msgspec.Struct, kw_only=True):
     asked: dict[str, Any]  # by option
     provenance: Provenance
     expert_format: str | None = None
-    overridden: list[Stretch] = []  # the reference, if overrides made it
+    overridden: list[OverrideRange] = []  # the reference, if overrides made it
     notes: list[str] = []
-    studies: list[Study]
+    studies: list[TuningStudy]
 
     @property
     def stage(self) -> int:
@@ -152,7 +152,7 @@ def first_with_same(reference: Callable[[int], object], lowest: int, tokens: int
     return next((count + 1 for count in lower if reference(count) != beaten), lowest)
 
 
-def _flaw_in(runs: Runs) -> str | None:
+def _flaw_in(runs: TrialRuns) -> str | None:
     sides = [
         side for pair in (*runs.pairs, runs.alone) for side in (pair.reference, pair.candidate)
     ]

@@ -10,9 +10,17 @@ from ep_plugin.tools.bench.stats import Samples
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.ranks.loading import kernels_on
 from ep_plugin.tools.ranks.local_ranks import LocalRanks
-from ep_plugin.tools.tuner.evidence import Choice, Point, Runs, Side, Study, Tried, first_with_same
+from ep_plugin.tools.tuner.evidence import (
+    KernelConfig,
+    SearchResult,
+    Side,
+    TrialRuns,
+    TuningPoint,
+    TuningStudy,
+    first_with_same,
+)
 from ep_plugin.tools.tuner.protocol import run_trial
-from ep_plugin.tools.tuner.request import Request
+from ep_plugin.tools.tuner.request import TuneRequest
 from ep_plugin.tools.tuner.tiles import SEARCH_STEPS, TileBench
 from ep_plugin.tools.workloads.workload import digest
 from ep_plugin.tuning import Key
@@ -21,8 +29,8 @@ T = TypeVar("T")
 
 
 class ExpertTiles:
-    def __init__(self, request: Request, local_ranks: LocalRanks, wire: str) -> None:
-        self._request, self._crew, self._wire = request, local_ranks, wire
+    def __init__(self, request: TuneRequest, local_ranks: LocalRanks, wire: str) -> None:
+        self._request, self._local_ranks, self._wire = request, local_ranks, wire
 
     def why_not(self) -> str | None:
         """Such as a format that this GPU lacks. That need not keep the transport from its turn."""
@@ -33,7 +41,7 @@ class ExpertTiles:
             except InputError as error:
                 return f"no tiles are tuned: {error}"
 
-        world, model = self._crew.world, self._crew.setup.workload.model
+        world, model = self._local_ranks.world, self._local_ranks.setup.workload.model
         if (kernels := kernels_on(world, model, world.options)).owner == "engine":
             return (
                 f"no tiles are tuned, as {kernels.no_tiles}. For a server with "
@@ -51,47 +59,49 @@ class ExpertTiles:
     def limits(self) -> set[int]:
         return set()
 
-    def study(self, key: Key, min_tokens: int, tokens: int) -> Study | str:
+    def study(self, key: Key, min_tokens: int, tokens: int) -> TuningStudy | str:
         """Or why there is none."""
 
-        def reference(count: int) -> Choice | str:
-            return self._bench.why_not(count) or Choice(tiles=self._bench.reference(count))
+        def reference(count: int) -> KernelConfig | str:
+            return self._bench.why_not(count) or KernelConfig(tiles=self._bench.reference(count))
 
         found, min_tokens = self._on_rank_0(
             lambda: (reference(tokens), first_with_same(reference, min_tokens, tokens))
         )
         if isinstance(found, str):
             return found
-        return Study(Point("experts", key, min_tokens, tokens, found, "table"))
+        return TuningStudy(TuningPoint("experts", key, min_tokens, tokens, found, "table"))
 
-    def search_steps(self, point: Point) -> int:
+    def search_steps(self, point: TuningPoint) -> int:
         return SEARCH_STEPS
 
-    def search(self, study: Study, tick: Callable[[str], None]) -> None:
+    def search(self, study: TuningStudy, tick: Callable[[str], None]) -> None:
         found = self._on_rank_0(lambda: self._bench.search(study.point.tokens, tick))
-        study.searched = [Tried(Choice(tiles=tiles), us) for tiles, us in found]
+        study.searched = [SearchResult(KernelConfig(tiles=tiles), us) for tiles, us in found]
         study.candidate = study.searched[0].choice if found else study.point.reference
 
-    def trial(self, study: Study, tick: Callable[[], None]) -> Runs:
-        tokens, setup = study.point.tokens, self._crew.setup
+    def trial(self, study: TuningStudy, tick: Callable[[], None]) -> TrialRuns:
+        tokens, setup = study.point.tokens, self._local_ranks.setup
         study.routing_digest = digest(setup.workload.ids(r, tokens) for r in range(setup.ranks))
 
         def open_side(side: Side) -> AbstractContextManager[Callable[[], Samples]]:
             assert study.candidate is not None
-            run = self._bench.arm(tokens, study.candidate.tiles if side == "candidate" else None)
+            run = self._bench.timed_run(
+                tokens, study.candidate.tiles if side == "candidate" else None
+            )
             return nullcontext(lambda: [run()])
 
         return self._on_rank_0(lambda: run_trial(open_side, study.stage, tick))
 
     @cached_property
     def _bench(self) -> TileBench:
-        setup = self._crew.setup
+        setup = self._local_ranks.setup
         return TileBench(
             setup.workload,
             self._request.expert_format or default_format(setup.workload.model),
             setup.ranks,
             0,
-            self._crew.world.device,
+            self._local_ranks.world.device,
             self._wire == "fp8",
             setup.method.mode == "graph",
             setup.method.warmup,
@@ -99,5 +109,5 @@ class ExpertTiles:
         )
 
     def _on_rank_0(self, action: Callable[[], T]) -> T:
-        self._crew.world.started = False  # Triton compiles
-        return self._crew.world.from_rank_0(action)
+        self._local_ranks.world.started = False  # Triton compiles
+        return self._local_ranks.world.from_rank_0(action)

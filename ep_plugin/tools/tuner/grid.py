@@ -7,7 +7,7 @@ import msgspec
 
 from ep_plugin.options import Launch, Positive
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.tuner.evidence import Choice
+from ep_plugin.tools.tuner.evidence import KernelConfig
 
 Values = Positive | Annotated[tuple[Positive, ...], msgspec.Meta(min_length=1)] | None
 
@@ -34,13 +34,15 @@ class Grid(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     @property
     def size(self) -> int:
-        return len(self.around(Choice(Launch(), Launch())))
+        return len(self.around(KernelConfig(Launch(), Launch())))
 
-    def around(self, reference: Choice) -> list[Choice]:
+    def around(self, reference: KernelConfig) -> list[KernelConfig]:
         """Every combination. A field that is left out keeps the reference's value."""
         bucket = reference.bucket()
         phases = self.dispatch.around(bucket.dispatch), self.combine.around(bucket.combine)
-        return [Choice(*values) for values in product(*phases, _axis(self.num_qp, bucket.num_qp))]
+        return [
+            KernelConfig(*values) for values in product(*phases, _axis(self.num_qp, bucket.num_qp))
+        ]
 
 
 def parse_grid(text: str, option: str) -> Grid:

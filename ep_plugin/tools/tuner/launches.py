@@ -10,25 +10,25 @@ from msgspec.structs import replace
 from ep_plugin.ops.device import describe
 from ep_plugin.tools.bench.rounds import Rounds
 from ep_plugin.tools.bench.stats import Samples, Stats
-from ep_plugin.tools.bench.traffic import Traffic
+from ep_plugin.tools.bench.traffic import BenchTraffic
 from ep_plugin.tools.errors import InputError, RunError
-from ep_plugin.tools.ranks.local_ranks import Built, LocalRanks
+from ep_plugin.tools.ranks.local_ranks import LocalRanks, RankTransports
 from ep_plugin.tools.tuner import search
 from ep_plugin.tools.tuner.evidence import (
-    Choice,
-    Point,
-    Runs,
+    KernelConfig,
+    OverrideRange,
+    SearchResult,
     Side,
-    Stretch,
-    Study,
-    Tried,
+    TrialRuns,
+    TuningPoint,
+    TuningStudy,
     first_with_same,
 )
 from ep_plugin.tools.tuner.grid import Grid
 from ep_plugin.tools.tuner.protocol import run_trial
-from ep_plugin.tools.tuner.request import Request
+from ep_plugin.tools.tuner.request import TuneRequest
 from ep_plugin.tools.tuner.search import LaunchSpace
-from ep_plugin.transports import Transport
+from ep_plugin.transports.base import Transport
 from ep_plugin.transports.registry import find_transport
 from ep_plugin.tuning import Key, LaunchPlan, Settings, plan_for
 
@@ -37,7 +37,7 @@ class Launches:
     """`reference` is the transport that a load with the command's options built. Its plans say
     what really runs, also where MORI's table, default or variables chose."""
 
-    def __init__(self, request: Request, local_ranks: LocalRanks, reference: Transport) -> None:
+    def __init__(self, request: TuneRequest, local_ranks: LocalRanks, reference: Transport) -> None:
         self._request, self._local_ranks = request, local_ranks
         self._name, self._shape, self._plans = reference.name, reference.shape, reference.plans
         self._spec = find_transport(reference.name)
@@ -62,41 +62,41 @@ class Launches:
         buckets = [bucket for plan in self._plans for bucket in plan.resolved.settings.buckets]
         return {bucket.max_tokens for bucket in buckets if bucket.max_tokens}
 
-    def overridden(self) -> Iterator[Stretch]:
+    def overridden(self) -> Iterator[OverrideRange]:
         """The lookup will not find a reference that overrides made, so a profile must keep it."""
         first = 1
         for plan in self._plans:
             if plan.resolved.source == "override":
                 for low, high, _ in plan.resolved.settings.spans(first, plan.capacity):
-                    yield Stretch(plan.family, low, high, _choice(self._plans, high))
+                    yield OverrideRange(plan.family, low, high, _choice(self._plans, high))
             first = plan.capacity + 1
 
-    def study(self, key: Key, min_tokens: int, tokens: int) -> Study:
+    def study(self, key: Key, min_tokens: int, tokens: int) -> TuningStudy:
         plan = plan_for(self._plans, tokens) if self._plans else None
         source = plan.resolved.source_for(tokens) if plan else "default"
         reference = partial(_choice, self._plans)
         min_tokens = first_with_same(reference, min_tokens, tokens)
-        point = Point("transport", key, min_tokens, tokens, reference(tokens), source)
-        study = Study(point)
+        point = TuningPoint("transport", key, min_tokens, tokens, reference(tokens), source)
+        study = TuningStudy(point)
         if self._request.profile:
             study.candidate = self._from_profile(point)
         elif self._request.search == "given":
-            (study.candidate,) = self._listed(point) if self._plans else [Choice()]
+            (study.candidate,) = self._listed(point) if self._plans else [KernelConfig()]
         return study
 
-    def search_steps(self, point: Point) -> int:
+    def search_steps(self, point: TuningPoint) -> int:
         if self._request.search == "geometry":
             return 1 + search.geometry_steps(self._space(point))
         return 1 + len(self._listed(point))
 
-    def search(self, study: Study, tick: Callable[[str], None]) -> None:
+    def search(self, study: TuningStudy, tick: Callable[[str], None]) -> None:
         point = study.point
-        traffic, searched = Traffic(self._local_ranks, point.tokens), []
+        traffic, searched = BenchTraffic(self._local_ranks, point.tokens), []
 
-        def measure(choice: Choice | None) -> Tried:
+        def measure(choice: KernelConfig | None) -> SearchResult:
             with self._open(traffic, point, choice) as run:
                 stats = Stats.of(run())
-            tried = Tried(choice or point.reference, stats.p50_us, stats.rank_max_p95_us)
+            tried = SearchResult(choice or point.reference, stats.p50_us, stats.rank_max_p95_us)
             searched.extend([tried] if choice else [])
             tick(f"{tried.choice}: {tried.median_us:.1f} us")
             return tried
@@ -109,17 +109,17 @@ class Launches:
         study.searched = searched
         study.candidate = search.pick(finalists, reference)
 
-    def trial(self, study: Study, tick: Callable[[], None]) -> Runs:
-        traffic = Traffic(self._local_ranks, study.point.tokens)
+    def trial(self, study: TuningStudy, tick: Callable[[], None]) -> TrialRuns:
+        traffic = BenchTraffic(self._local_ranks, study.point.tokens)
         study.routing_digest = traffic.digest
-        sides: dict[Side, Choice | None] = {"reference": None, "candidate": study.candidate}
+        sides: dict[Side, KernelConfig | None] = {"reference": None, "candidate": study.candidate}
         return run_trial(
             lambda side: self._open(traffic, study.point, sides[side]), study.stage, tick
         )
 
     @contextmanager
     def _open(
-        self, traffic: Traffic, point: Point, candidate: Choice | None
+        self, traffic: BenchTraffic, point: TuningPoint, candidate: KernelConfig | None
     ) -> Iterator[Callable[[], Samples]]:
         """The point's family alone, as a load builds it or with the candidate's settings. A profile
         is compared as a whole load, with all its ops alive."""
@@ -142,7 +142,7 @@ class Launches:
             rounds = Rounds(traffic, built)
             yield lambda: rounds.run()["pair"]
 
-    def _confirm(self, built: Built, point: Point, wanted: Choice) -> None:
+    def _confirm(self, built: RankTransports, point: TuningPoint, wanted: KernelConfig) -> None:
         transport = built.connection.transport
         got = _choice(transport.plans, point.tokens)
         if (transport.name, got) != (self._name, wanted):
@@ -152,13 +152,13 @@ class Launches:
                 "changing the GPUs or the installation."
             )
 
-    def _space(self, point: Point) -> LaunchSpace:
+    def _space(self, point: TuningPoint) -> LaunchSpace:
         assert self._spec.launches is not None
         units = describe(self._local_ranks.world.device).compute_units
         resident = partial(self._spec.launches.resident_blocks, self._shape, point.key, units)
         return LaunchSpace(self._spec.has_rdma, units, resident)
 
-    def _listed(self, point: Point) -> list[Choice]:
+    def _listed(self, point: TuningPoint) -> list[KernelConfig]:
         """The candidates of every search but that for geometry."""
         grid, reference = self._request.grid, point.reference
         if grid is None:
@@ -184,7 +184,7 @@ class Launches:
         with _unset(*self._variables), self._local_ranks.build(self._with_profile) as built:
             return built.connection.transport.plans
 
-    def _from_profile(self, point: Point) -> Choice:
+    def _from_profile(self, point: TuningPoint) -> KernelConfig:
         resolved = plan_for(self._profiles_plans, point.tokens).resolved
         if resolved.source_for(point.tokens) != "profile":
             raise InputError(
@@ -194,11 +194,11 @@ class Launches:
         return _choice(self._profiles_plans, point.tokens)
 
 
-def _choice(plans: tuple[LaunchPlan, ...], tokens: int) -> Choice:
+def _choice(plans: tuple[LaunchPlan, ...], tokens: int) -> KernelConfig:
     if not plans:
-        return Choice()
+        return KernelConfig()
     bucket = plan_for(plans, tokens).resolved.settings.bucket(tokens)
-    return Choice(bucket.dispatch, bucket.combine, bucket.num_qp)
+    return KernelConfig(bucket.dispatch, bucket.combine, bucket.num_qp)
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ep_plugin.tools.tuner.evidence import Choice, Evidence, Part, Stretch, Study
+from ep_plugin.tools.tuner.evidence import Evidence, KernelConfig, OverrideRange, Part, TuningStudy
 from ep_plugin.tools.tuner.folder import PROFILE, Folder
 from ep_plugin.tools.tuner.gates import TrialTimes, judge
 from ep_plugin.tools.workloads.models import Model
@@ -29,9 +29,9 @@ class PointResult(msgspec.Struct, frozen=True, kw_only=True):
     min_tokens: int
     tokens: int
     routing_digest: str | None
-    reference: Choice
+    reference: KernelConfig
     reference_source: str
-    candidate: Choice | None
+    candidate: KernelConfig | None
     accepted: bool
     failed_gates: tuple[str, ...]
     gain_percent: float
@@ -80,7 +80,7 @@ def publish(
     )
 
 
-def judged(study: Study) -> PointResult:
+def judged(study: TuningStudy) -> PointResult:
     """A verdict does not reach steps that are far smaller than those that were timed."""
     point, times = study.point, study.times()
     least = point.tokens // REACH + 1 if point.tokens > REACH else 1
@@ -148,11 +148,11 @@ def _launch_range(point: PointResult) -> LaunchRange:
     return _with(bare, point.candidate) if point.accepted and point.candidate else bare
 
 
-def _with(bare: LaunchRange, choice: Choice) -> LaunchRange:
+def _with(bare: LaunchRange, choice: KernelConfig) -> LaunchRange:
     return replace(bare, num_qp=choice.num_qp, dispatch=choice.dispatch, combine=choice.combine)
 
 
-def _keep(reference: Stretch, ranges: list[LaunchRange]) -> list[LaunchRange]:
+def _keep(reference: OverrideRange, ranges: list[LaunchRange]) -> list[LaunchRange]:
     """Writes an overridden reference into its rejected ranges, and into the gaps between them."""
     low, high = reference.min_tokens, reference.max_tokens
     inside = [each for each in ranges if low <= each.max_tokens <= high]

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 
 from ep_plugin.tools.bench.stats import Samples
-from ep_plugin.tools.tuner.evidence import RunPair, Runs, Side
+from ep_plugin.tools.tuner.evidence import RunPair, Side, TrialRuns
 
 PAIRS = 5
 STEPS = PAIRS + 2
@@ -14,7 +14,7 @@ STEPS = PAIRS + 2
 Opener = Callable[[Side], AbstractContextManager[Callable[[], Samples]]]
 
 
-def run_trial(open_side: Opener, number: int, tick: Callable[[], None]) -> Runs:
+def run_trial(open_side: Opener, number: int, tick: Callable[[], None]) -> TrialRuns:
     """Pairs cancel drift, but have both sides' queues and buffers alive. So each side then runs
     alone, as it would when serving. No side is always the first to be built or to run."""
     pairs = []
@@ -32,7 +32,7 @@ def run_trial(open_side: Opener, number: int, tick: Callable[[], None]) -> Runs:
         with open_side(side) as run_alone:
             alone[side] = run_alone()
         tick()
-    return Runs(os.getpid(), pairs, RunPair(order[0], **alone))
+    return TrialRuns(os.getpid(), pairs, RunPair(order[0], **alone))
 
 
 def _order(number: int) -> tuple[Side, Side]:

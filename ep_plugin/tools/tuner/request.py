@@ -10,7 +10,7 @@ from ep_plugin.tools.tuner.evidence import Part
 from ep_plugin.tools.tuner.grid import Grid
 
 
-class Request(msgspec.Struct, frozen=True):
+class TuneRequest(msgspec.Struct, frozen=True):
     """`given` compares one candidate with no search: that of `profile`, or else of `grid`."""
 
     setup: BenchSetup

@@ -9,9 +9,9 @@ from math import log
 from msgspec.structs import replace
 
 from ep_plugin.options import Launch
-from ep_plugin.tools.tuner.evidence import Choice, Tried
+from ep_plugin.tools.tuner.evidence import KernelConfig, SearchResult
 
-Measure = Callable[[Choice], Tried]
+Measure = Callable[[KernelConfig], SearchResult]
 
 MAX_BLOCKS = 80
 BLOCKS, WARPS, QP_COUNTS = (8, 16, 32, 64, MAX_BLOCKS), (4, 8, 16), (1, 2, 4, 8)
@@ -34,7 +34,7 @@ class LaunchSpace:
         ]
         return [launch for launch in every if not self._why_not(phase, launch, None)]
 
-    def why_not(self, choice: Choice, reference: Choice) -> str | None:
+    def why_not(self, choice: KernelConfig, reference: KernelConfig) -> str | None:
         """A block count that is the reference's own may be over the search's limit."""
         for phase in PHASES:
             kept = getattr(reference, phase).blocks
@@ -53,13 +53,15 @@ class LaunchSpace:
         return None
 
 
-def search_geometry(space: LaunchSpace, reference: Choice, measure: Measure) -> list[Tried]:
+def search_geometry(
+    space: LaunchSpace, reference: KernelConfig, measure: Measure
+) -> list[SearchResult]:
     """The best for each QP count. One phase varies at a time, and is judged on the pair."""
     measure = cache(measure)
     start = {p: _nearest(space.launches(p), getattr(reference, p)) for p in PHASES}
     finalists = []
     for num_qp in QP_COUNTS if space.has_rdma else (None,):
-        choice = Choice(start["dispatch"], start["combine"], num_qp)
+        choice = KernelConfig(start["dispatch"], start["combine"], num_qp)
         for phase in PHASES:
             sweep = [replace(choice, **{phase: launch}) for launch in space.launches(phase)]
             # The other phase may yet differ from the reference's, so only the last sweep omits it.
@@ -76,11 +78,11 @@ def geometry_steps(space: LaunchSpace) -> int:
     return sweeps * (len(QP_COUNTS) if space.has_rdma else 1)
 
 
-def other_qp_counts(reference: Choice) -> list[Choice]:
+def other_qp_counts(reference: KernelConfig) -> list[KernelConfig]:
     return [replace(reference, num_qp=n) for n in QP_COUNTS if n != reference.num_qp]
 
 
-def pick(tried: Sequence[Tried], reference: Tried) -> Choice:
+def pick(tried: Sequence[SearchResult], reference: SearchResult) -> KernelConfig:
     """Of each QP count's fastest, those with a tail near the reference's; of these, the fewest QPs
     that are nearly the fastest, since each takes resources of the NIC."""
     counts = {each.choice.num_qp for each in tried}
@@ -90,7 +92,7 @@ def pick(tried: Sequence[Tried], reference: Tried) -> Choice:
     return min(close, key=lambda each: each.choice.num_qp or 0).choice
 
 
-def _fastest(tried: Iterable[Tried]) -> Tried:
+def _fastest(tried: Iterable[SearchResult]) -> SearchResult:
     """By the median, which one stall does not move."""
     return min(tried, key=lambda each: each.median_us)
 

@@ -14,31 +14,31 @@ from ep_plugin.runtime.connect import Connection
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.provenance import provenance_of
 from ep_plugin.tools.ranks.local_ranks import LocalRanks
-from ep_plugin.tools.ranks.supervisor import Progress, ShowProgress
+from ep_plugin.tools.ranks.supervisor import ShowProgress, StatusUpdate
 from ep_plugin.tools.ranks.torchrun import is_first
-from ep_plugin.tools.ranks.world import World
+from ep_plugin.tools.ranks.world import CommWorld
 from ep_plugin.tools.tuner import protocol
-from ep_plugin.tools.tuner.evidence import Evidence, Part, Study
+from ep_plugin.tools.tuner.evidence import Evidence, Part, TuningStudy
 from ep_plugin.tools.tuner.expert_tiles import ExpertTiles
 from ep_plugin.tools.tuner.folder import Folder
 from ep_plugin.tools.tuner.gates import TRIALS
 from ep_plugin.tools.tuner.launches import Launches
 from ep_plugin.tools.tuner.outcome import TuneReport, publish
 from ep_plugin.tools.tuner.plot import why_no_plot
-from ep_plugin.tools.tuner.request import Request
+from ep_plugin.tools.tuner.request import TuneRequest
 
 Subjects = dict[Part, Launches | ExpertTiles]
 
 
 def run(
-    request: Request, out: Path | None, profile_name: str | None, show: ShowProgress
+    request: TuneRequest, out: Path | None, profile_name: str | None, show: ShowProgress
 ) -> TuneReport | None:
     """With a name, the folder gets a profile too. Every process of torchrun gets the same evidence
     back, and so starts the same stages, but only rank 0 has the folder and a report."""
     start, folder, evidence = time.monotonic(), Folder(out) if out else None, None
     with folder.claimed() if folder and is_first() else nullcontext():
         if profile_name and is_first() and (problem := why_no_plot()):
-            show(Progress(f"note: {problem} The same command then draws the plot."))
+            show(StatusUpdate(f"note: {problem} The same command then draws the plot."))
         while evidence is None or not evidence.finished:
             evidence = request.setup.launch(partial(advance, request, folder, evidence), show)
         model = request.setup.workload.model
@@ -46,7 +46,7 @@ def run(
 
 
 def advance(
-    request: Request, folder: Folder | None, so_far: Evidence | None, world: World
+    request: TuneRequest, folder: Folder | None, so_far: Evidence | None, world: CommWorld
 ) -> Evidence:
     """Takes every study through the earliest stage that one of them lacks."""
     world.ranks.agree(request.facts() | {"--out": folder is not None})
@@ -92,7 +92,7 @@ def token_counts(low: int, high: int, limits: set[int]) -> list[int]:
 
 
 def _plan(
-    request: Request,
+    request: TuneRequest,
     local_ranks: LocalRanks,
     connection: Connection,
     launches: Launches,
@@ -116,7 +116,7 @@ def _plan(
             spread = token_counts(low, key.capacity, subjects[part].limits())
             for above, tokens in pairwise([low - 1, *(given if request.tokens else spread)]):
                 study = subjects[part].study(key, above + 1, tokens)
-                if isinstance(study, Study):
+                if isinstance(study, TuningStudy):
                     studies.append(study)
                 else:
                     notes.append(f"no tiles are tuned at {tokens} tokens: {study}")
@@ -144,17 +144,17 @@ def _plan(
     )
 
 
-def _weight(study: Study) -> int:
+def _weight(study: TuningStudy) -> int:
     """A step's rough cost: building it, and then rounds that grow with the tokens."""
     return 1 + study.point.tokens // 2048
 
 
-def _work_done(study: Study, search_steps: int) -> int:
+def _work_done(study: TuningStudy, search_steps: int) -> int:
     return _weight(study) * (search_steps * (study.stage > 0) + len(study.trials) * protocol.STEPS)
 
 
 def _ticker(
-    world: World, done: int, total: int, weight: int, most: int, text: str
+    world: CommWorld, done: int, total: int, weight: int, most: int, text: str
 ) -> Callable[[str], None]:
     ticks = count()
 

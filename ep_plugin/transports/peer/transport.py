@@ -1,14 +1,15 @@
-"""Our own dispatch and combine, over peer-mapped memory on one host (csrc/peer.cu)."""
+"""Our own dispatch and combine, over peer-mapped memory on one host (csrc/comm)."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from ep_plugin import abi
+from ep_plugin.abi import RECEIVE, SEND
 from ep_plugin.errors import LoadError
 from ep_plugin.ops import extension, fp8, peer
 from ep_plugin.ops.library import on_device, synchronize
-from ep_plugin.ops.peer import RECEIVE, SEND
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.base import Deadline, Delivery, Shape, Step, Transport
 from ep_plugin.transports.peer.arena import Arena
@@ -72,7 +73,7 @@ class PeerTransport(Transport):
 
         self._owners = torch.tensor(owners, dtype=torch.int32, device=device)
         self._routes = torch.zeros(shape.capacity, dtype=torch.int32, device=device)
-        state = [1] + [0] * (peer.STATE_WORDS - 1)  # flags start at round zero
+        state = [1] + [0] * (abi.STATE_WORDS - 1)  # flags start at round zero
         self._state = torch.tensor(state, dtype=torch.int32, device=device)
         self._watchdog = Watchdog(rank, device, deadline)
         kept = (arena.bytes, results.bytes, self._owners, self._routes, self._state)
@@ -127,8 +128,8 @@ class PeerTransport(Transport):
 
     def receive_probes(self) -> list[int]:
         """Once all have sent theirs: the ranks whose flag did not arrive."""
-        flags = self._inbox[: peer.FLAG_BYTES]
-        raised = flags.view(len(peer.PHASES), peer.MAX_RANKS, -1).cpu()[0].any(1)
+        flags = self._inbox[: abi.FLAG_BYTES]
+        raised = flags.view(len(abi.EXCHANGES), abi.MAX_RANKS, -1).cpu()[0].any(1)
         flags.zero_()
         synchronize(self._state.device)
         return [rank for rank in range(self._num_ranks) if not raised[rank]]

@@ -5,11 +5,11 @@ import threading
 
 import torch
 
+from ep_plugin.abi import EXCHANGES
 from ep_plugin.health.faults import Fault
 from ep_plugin.health.policy import ExitPolicy
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import on_device
-from ep_plugin.ops.peer import PHASES
 from ep_plugin.ops.stamps import clock_hz
 from ep_plugin.transports.base import Deadline, Step
 from ep_plugin.tuning import FAMILIES, Family
@@ -38,7 +38,7 @@ def _step_of(flag: int) -> Step:
 
 
 def _place(phase: int, flag: int) -> str:
-    return f"{PHASES[phase]} of layer {_step_of(flag).layer}"
+    return f"{EXCHANGES[phase]} of layer {_step_of(flag).layer}"
 
 
 class _Mailbox(ctypes.Structure):

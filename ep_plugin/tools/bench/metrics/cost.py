@@ -9,19 +9,19 @@ import msgspec
 import psutil
 import torch
 
-from ep_plugin.experts import Experts
+from ep_plugin.abi import WHOLE_LAYER
+from ep_plugin.experts.swiglu import Experts
 from ep_plugin.metrics import directory
-from ep_plugin.metrics.counters import WHOLE_LAYER
 from ep_plugin.metrics.exporter import Exporter
 from ep_plugin.tools.bench.experts.batches import DTYPE
 from ep_plugin.tools.bench.experts.weights import Share
 from ep_plugin.tools.bench.metrics import export
 from ep_plugin.tools.bench.metrics.layers import LAYERS, TimedLayers
 from ep_plugin.tools.bench.setup import BenchSetup
-from ep_plugin.tools.bench.traffic import Traffic
+from ep_plugin.tools.bench.traffic import BenchTraffic
 from ep_plugin.tools.provenance import provenance_of
-from ep_plugin.tools.ranks.local_ranks import Built, LocalRanks
-from ep_plugin.tools.ranks.world import World
+from ep_plugin.tools.ranks.local_ranks import LocalRanks, RankTransports
+from ep_plugin.tools.ranks.world import CommWorld
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tuning.profile import Provenance
 
@@ -68,7 +68,7 @@ class MetricsReport(msgspec.Struct, frozen=True, kw_only=True):
     soak: SoakResult | None
 
 
-def time_metrics(setup: BenchSetup, request: MetricsRequest, world: World) -> MetricsReport:
+def time_metrics(setup: BenchSetup, request: MetricsRequest, world: CommWorld) -> MetricsReport:
     world.ranks.agree({f"--{name}": v for name, v in msgspec.structs.asdict(request).items()})
     local_ranks, rows, soak = LocalRanks(setup, world), [], None
     with local_ranks.build() as built, TemporaryDirectory() as folder:
@@ -80,7 +80,9 @@ def time_metrics(setup: BenchSetup, request: MetricsRequest, world: World) -> Me
         ]
         for done, tokens in enumerate(request.counts):
             world.show(f"{tokens} tokens", done, len(request.counts))
-            Traffic(local_ranks, tokens).check(built)  # which also loads the transport's kernels
+            BenchTraffic(local_ranks, tokens).check(
+                built
+            )  # which also loads the transport's kernels
             layers = TimedLayers(local_ranks, built, experts, tokens, request.stamped)
             rows.append(_compare(local_ranks, layers, tokens))
             if request.soak and done == 0:
@@ -103,7 +105,9 @@ def time_metrics(setup: BenchSetup, request: MetricsRequest, world: World) -> Me
     )
 
 
-def _experts(local_ranks: LocalRanks, built: Built, index: int, format: str) -> list[Experts]:
+def _experts(
+    local_ranks: LocalRanks, built: RankTransports, index: int, format: str
+) -> list[Experts]:
     setup, model = local_ranks.setup, local_ranks.setup.workload.model
     share = Share(model, format, setup.ranks, local_ranks.ranks[index])
     copies = [

@@ -10,8 +10,9 @@ from http.client import HTTPConnection
 import msgspec
 import numpy as np
 
+from ep_plugin.abi import PHASES
 from ep_plugin.metrics import endpoints
-from ep_plugin.metrics.counters import PHASES, WORDS, Counters
+from ep_plugin.metrics.counters import WORDS, Counters
 from ep_plugin.metrics.exporter import Exporter
 from ep_plugin.metrics.page import Rank
 from ep_plugin.tools.errors import RunError

@@ -9,11 +9,11 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ep_plugin.experts import Experts
+from ep_plugin.experts.swiglu import Experts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops.timers import UNTIMED, Span, Timers
 from ep_plugin.tools.bench.experts.batches import DTYPE
-from ep_plugin.tools.ranks.local_ranks import Built, LocalRanks, capture
+from ep_plugin.tools.ranks.local_ranks import LocalRanks, RankTransports, capture
 
 LAYERS = 16  # in one graph, each with other routes
 
@@ -42,7 +42,7 @@ class TimedLayers:
     def __init__(
         self,
         local_ranks: LocalRanks,
-        built: Built,
+        built: RankTransports,
         experts: Sequence[Sequence[Experts]],
         tokens: int,
         stamped: bool,

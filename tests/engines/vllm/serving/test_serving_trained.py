@@ -17,7 +17,7 @@ from support.scrapes import totals
 from ep_plugin.tools.compare_servers.client import Client
 from ep_plugin.tools.compare_servers.scoring import generate, make_batches, rescore
 from ep_plugin.tools.compare_servers.texts import SAMPLE
-from ep_plugin.tools.compare_servers.verdict import Figures, Limits
+from ep_plugin.tools.compare_servers.verdict import Figures, GapLimits
 from integration.demo import latency
 from integration.demo.server import plugin_flag, serve
 
@@ -104,7 +104,7 @@ def test_perplexity_is_within_half_a_percent_of_stock_vllms(runs, ranks, record_
     theirs, ours = figures.perplexity.baseline, figures.perplexity.candidate
     record_property("summary", f"perplexity on {ranks} rank(s): {ours:.4f}, stock {theirs:.4f}")
     assert ours == pytest.approx(theirs, rel=0.005)
-    assert not list(figures.failures(Limits()))
+    assert not list(figures.failures(GapLimits()))
     if not ON_GPU:
         assert figures.prefill.median_gap < 1e-4 and figures.decode.median_gap < 1e-4
 
@@ -122,7 +122,7 @@ def test_the_plugin_ran_every_layer(runs, ranks):
 
 def test_two_swapped_experts_fail_the_default_limits(runs):
     print(runs.figures["swapped"])
-    failures = "; ".join(runs.figures["swapped"].failures(Limits()))
+    failures = "; ".join(runs.figures["swapped"].failures(GapLimits()))
     assert "gap in prefill" in failures and "gap in decode" in failures
 
 
