@@ -11,10 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-FP8_BLOCK = 128
+from ep_plugin.abi import FP8_BLOCK, FP8_MIN_AMAX
+
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)  # OCP's, and gfx942's
-FP8_MIN_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
-MXFP4_BLOCK = 32
 
 
 class Matrix(Protocol):

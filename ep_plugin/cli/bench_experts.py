@@ -10,14 +10,14 @@ from typer import Option
 
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import check_timed_counts, need_torch, parse_options, parse_tokens
-from ep_plugin.cli.output import print_document, showing_progress
+from ep_plugin.cli.output import print_report, showing_progress
 from ep_plugin.formats import is_gguf
-from ep_plugin.tools.bench.experts.formats import FORMATS, default_format, read_format
 from ep_plugin.tools.bench.experts.report import ExpertsReport, ExpertsRequest, ExpertsRow
 from ep_plugin.tools.bench.stats import NOISY
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.ranks.supervisor import ParentPipe, SilenceLimit, StatusUpdate, supervise
 from ep_plugin.tools.ranks.torchrun import under_torchrun
+from ep_plugin.tools.workloads.formats import FORMATS, default_format, read_format
 from ep_plugin.tools.workloads.models import find_model
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def experts(
         int, Option(min=1, help="Hold the first of this many ranks' experts. Starts no process.")
     ] = 1,
     baselines: Annotated[
-        bool, Option("--peers", help="Also time vLLM's kernels, and the floor.")
+        bool, Option("--peers", help="Also time vLLM's kernels, and the floor. Needs a GPU.")
     ] = False,
     routes: Annotated[
         bool, Option("--routes", help="For GGUF, also time the grouped and per_pair routes.")
@@ -95,10 +95,7 @@ def experts(
         if note := workload.note():
             show(StatusUpdate(note))
         (report,) = supervise({"the benchmark": job}, silence_limit, show)
-    if as_json:
-        print_document(report)
-    else:
-        _print_report(report)
+    print_report(report, as_json, _print_report)
 
 
 def _in_child(
@@ -140,9 +137,8 @@ def _print_report(report: ExpertsReport) -> None:
     )
     for row in report.rows:
         print(_line(row))
-    for name, why in dict.fromkeys(
-        item for r in report.rows for item in r.absent_baselines.items()
-    ):
+    absent = [item for row in report.rows for item in row.absent_baselines.items()]
+    for name, why in dict.fromkeys(absent):
         print(f"{name} is absent: {why}.")
 
 

@@ -9,8 +9,8 @@ from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import parse_tokens
 from ep_plugin.cli.output import print_report, showing_progress
 from ep_plugin.cli.shared_flags import RankFlags, TimingFlags, with_shared_flags
-from ep_plugin.tools.bench.experts.formats import IN_PROFILES, default_format, read_format
 from ep_plugin.tools.bench.stats import NOISY
+from ep_plugin.tools.workloads.formats import default_format, in_format, read_format
 from ep_plugin.tools.workloads.models import find_model
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ def metrics(
     """Time whole layers with metrics on and off, and a scrape of eight ranks."""
     counts, shape = parse_tokens(tokens), find_model(shared.model, "bfloat16")
     format = read_format(format or default_format(shape), shape)
-    shape = shape.with_format(IN_PROFILES.get(format, format))
+    shape = in_format(shape, format)
     timing = TimingFlags(**vars(shared), warmup=warmup, rounds=rounds)
     setup = timing.set_up(timing.options(None, experts="plugin"), shape, counts, max(counts))
     from ep_plugin.tools.bench.metrics.cost import MetricsRequest, time_metrics

@@ -9,9 +9,11 @@ from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import check_counts, check_ranks, parse_options
 from ep_plugin.cli.output import print_document
 from ep_plugin.cli.profiles_show import show_tiles
-from ep_plugin.runtime.planning import LoadPlan, Site
-from ep_plugin.tools.preview import in_format, read_gpu, read_topology, resolve_load
+from ep_plugin.runtime.planning import LoadPlan
+from ep_plugin.tools.preview import read_gpu, read_topology, resolve_load
+from ep_plugin.tools.workloads.formats import in_format
 from ep_plugin.tools.workloads.models import find_model
+from ep_plugin.transports.facts import Site
 from ep_plugin.transports.registry import find_transport
 from ep_plugin.tuning import Bucket
 from ep_plugin.tuning.plans import show_bucket

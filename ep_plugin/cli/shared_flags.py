@@ -7,21 +7,13 @@ from functools import wraps
 from inspect import Signature, signature
 from typing import TYPE_CHECKING
 
-from ep_plugin.cli import flags
-from ep_plugin.cli.arguments import (
-    check_counts,
-    check_ranks,
-    check_timed_counts,
-    given_ranks,
-    need_torch,
-    parse_options,
-)
+from ep_plugin.cli import arguments, flags
 from ep_plugin.options import Options
 from ep_plugin.tools.ranks.torchrun import is_first
 from ep_plugin.tools.workloads.models import Model
 
 if TYPE_CHECKING:
-    from ep_plugin.tools.bench.setup import BenchSetup
+    from ep_plugin.tools.ranks.setup import BenchSetup
 
 
 def with_shared_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -51,8 +43,8 @@ class RankFlags:
 
     def num_ranks(self, model: Model) -> int | None:
         """None leaves it to the number of GPUs."""
-        num_ranks = given_ranks(self.ranks)
-        check_ranks(num_ranks, model, self.transport)
+        num_ranks = arguments.given_ranks(self.ranks)
+        arguments.check_ranks(num_ranks, model, self.transport)
         return num_ranks
 
 
@@ -64,7 +56,7 @@ class TransportFlags(RankFlags):
     ll_max_tokens: flags.LlMaxTokens = None
 
     def options(self, geometry: str | None, **own: object) -> Options:
-        return parse_options(
+        return arguments.parse_options(
             geometry, transport=self.transport, wire=self.wire, family=self.family,
             ll_max_tokens=self.ll_max_tokens, timeout_s=self.timeout,
             startup_timeout_s=self.startup_timeout, allow_untested=self.allow_untested, **own,
@@ -82,10 +74,10 @@ class TimingFlags(TransportFlags):
         self, options: Options, model: Model, counts: tuple[int, ...], capacity: int
     ) -> "BenchSetup":
         num_ranks = self.num_ranks(model)
-        check_counts(counts, capacity)
-        check_timed_counts(counts)
-        need_torch()
-        from ep_plugin.tools.bench.setup import TimingMethod, set_up
+        arguments.check_counts(counts, capacity)
+        arguments.check_timed_counts(counts)
+        arguments.need_torch()
+        from ep_plugin.tools.ranks.setup import TimingMethod, set_up
         from ep_plugin.tools.workloads.workload import Workload
 
         workload = Workload(model, self.routing, self.seed)

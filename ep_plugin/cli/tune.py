@@ -12,9 +12,9 @@ from ep_plugin.cli.output import print_report, print_table, showing_progress
 from ep_plugin.cli.shared_flags import TimingFlags, with_shared_flags
 from ep_plugin.runtime.profiles.validation import MAX_NAME, is_name
 from ep_plugin.text import printable
-from ep_plugin.tools.bench.experts.formats import IN_PROFILES, read_format
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.tuner.grid import parse_grid
+from ep_plugin.tools.workloads.formats import in_format, read_format
 from ep_plugin.tools.workloads.models import find_model
 
 if TYPE_CHECKING:
@@ -81,7 +81,7 @@ def tune(
     shape = find_model(shared.model, shared.dtype)
     if format is not None:  # which also decides what `--wire auto` is
         format = read_format(format, shape)
-        shape = shape.with_format(IN_PROFILES.get(format, format))
+        shape = in_format(shape, format)
     capacity = capacity or max(counts or [SERVING_CAPACITY])
     setup = shared.set_up(shared.options(geometry, experts=experts), shape, counts or (), capacity)
     from ep_plugin.tools.tuner.request import TuneRequest

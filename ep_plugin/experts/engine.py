@@ -1,21 +1,17 @@
 """One rank's experts of one layer, where the kernels are the engine's."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Self
 
 import torch
 from torch import Tensor
 
-from ep_plugin import reference
 from ep_plugin.experts.swiglu import DENSE_TOLERANCE, SCRATCH_BYTES
-from ep_plugin.experts.traits import Buffers, Traits
-from ep_plugin.ops.fp8 import dequantize_wire
+from ep_plugin.experts.traits import AnyExperts, Scales, Traits
+from ep_plugin.ops.fp8 import dequantize
 from ep_plugin.ops.screen import keep_live_rows, screen_input
-from ep_plugin.ops.timers import UNTIMED, Span
-from ep_plugin.tuning.tiles import TileSpan
-from ep_plugin.wording import NEUTRAL, Wording
+from ep_plugin.ops.timers import Span
 
 # Of x, weights, ids and, if x is FP8, its scales. It gives the weighted sums, [rows, hidden].
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
@@ -37,9 +33,7 @@ class Needs:
 
 
 @dataclass(frozen=True)
-class EngineExperts:
-    """An engine's kernel, as AnyExperts."""
-
+class EngineExperts(AnyExperts):
     kernel: Kernel
     needs: Needs
     name: str  # of the kernel and the format
@@ -54,101 +48,48 @@ class EngineExperts:
     warms_up: bool = True  # if not, compile() only sizes the kernel's workspace
     layout: tuple[object, ...] = ()  # tells apart the formats that share a name
 
-    @property
+    @cached_property
     def traits(self) -> Traits:
         tolerance = ENGINE_QUANTIZED_TOLERANCE if self.quantized else DENSE_TOLERANCE
-        details = (self.name, self.needs, self.layout)
+        num_local = self.num_global if self.expert_map is None else len(self.held())
         return Traits(
-            "engine", self.device, self.num_local, self.inner, "engine", tolerance, details,
+            "engine", self.device, self.num_global, num_local, self.hidden, self.inner,
+            self.needs.fp8_input, "engine", tolerance, (self.name, self.needs, self.layout),
             expected_by="called directly,", takes_any_ids=False, chunk_rows=self.chunk_rows,
         )  # fmt: skip
 
-    def why_no_tiles(self, dtype: torch.dtype, wording: Wording = NEUTRAL) -> str:
-        return f"{wording.engine}'s experts run"
-
-    def with_tiles(self, spans: Sequence[TileSpan]) -> Self:
-        return self
-
-    @property
-    def input_encoding(self) -> torch.dtype | None:
-        return self.needs.fp8_input
-
-    def held(self) -> list[int]:
-        return [expert for expert, place in enumerate(self._places) if place >= 0]
-
-    @cached_property
-    def num_local(self) -> int:
-        return len(self.held())
-
     def __post_init__(self) -> None:
-        _ = self._names, self._fillers  # made here, as a graph could not capture their copies
+        _ = self.traits, self._names, self._fillers  # now, as a graph could not capture copies
 
     def run(
-        self,
-        x: Tensor,
-        topk_weights: Tensor,
-        topk_ids: Tensor,
-        out: Tensor,
-        span: Span,
-        x_scales: Tensor | None = None,
+        self, x: Tensor, weights: Tensor, ids: Tensor, out: Tensor, span: Span, scales: Scales
     ) -> None:
         if len(x) == 0:
             return
-        with span.around_experts(topk_ids, self.expert_map, self.num_local, out):
+        with span.around_experts(ids, self.expert_map, self.traits.num_local, out):
             for start in range(0, len(x), self.chunk_rows):
                 rows = slice(start, start + self.chunk_rows)
-                scales = None if x_scales is None else x_scales[rows]
-                self._run_chunk(x[rows], scales, topk_weights[rows], topk_ids[rows], out[rows])
+                some_scales = None if scales is None else scales[rows]
+                self._run_chunk(x[rows], some_scales, weights[rows], ids[rows], out[rows])
 
-    def expected(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
+    def expected(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         """As the engine would call the kernel by itself, so for rows with no masked slot."""
         if self.needs.local_ids:
-            routing = (topk_weights, topk_ids, self._names, self._fillers)
-            x, topk_weights, topk_ids = screen_input(x, *routing)
-        return self.kernel(x, topk_weights, topk_ids, None)
+            x, weights, ids = screen_input(x, weights, ids, self._names, self._fillers)
+        return self.kernel(x, weights, ids, None)
 
-    def compile(
-        self,
-        dtype: torch.dtype,
-        topk: int,
-        max_rows: int,
-        buffers: Buffers | None = None,
-        num_ranks: int = 1,
-        encoding: torch.dtype | None = None,
-    ) -> None:
-        """Only the kernel knows where it changes variants, so this calls it with each number of
-        rows that a step can give it, all masked. The largest is first, to size its workspace."""
-        if self.device.type != "cuda":
-            return
+    def warm_up_rows(self, topk: int, max_rows: int, num_ranks: int) -> list[int]:
+        """Only the kernel knows where it changes variants, so these are all that a step can give
+        it. The largest is first, to size its workspace."""
         counts = row_counts(num_ranks, max_rows // num_ranks, self.chunk_rows)
-        most = counts[0]
-        with self.device:
-            ids = torch.full((most, topk), -1, dtype=torch.int32)
-            out = torch.empty((most, self.hidden), dtype=dtype)
-            if buffers is None:
-                groups = -(-self.hidden // reference.FP8_BLOCK)
-                buffers = (
-                    torch.zeros_like(out, dtype=encoding or dtype),
-                    torch.zeros_like(ids, dtype=torch.float32),
-                    torch.ones((most, groups), dtype=torch.float32) if encoding else None,
-                )
-        x, weights, scales = buffers
-        for count in counts if self.warms_up else counts[:1]:
-            rows = slice(count)
-            some_scales = None if scales is None else scales[rows]
-            self.run(x[rows], weights[rows], ids[rows], out[rows], UNTIMED, some_scales)
-        torch.cuda.current_stream(self.device).synchronize()
+        return counts if self.warms_up else counts[:1]
 
     def _run_chunk(
-        self, x: Tensor, scales: Tensor | None, weights: Tensor, ids: Tensor, out: Tensor
+        self, x: Tensor, scales: Scales, weights: Tensor, ids: Tensor, out: Tensor
     ) -> None:
         needs = self.needs
         if scales is not None and x.dtype != needs.fp8_input:
-            if x.is_cuda:
-                dequantize_wire(x, scales, ids, out, None, ())
-            else:
-                out.copy_(reference.dequantize_fp8(x, scales))
-            x, scales = out, None  # which is free until the kernel has ended
+            x, scales = dequantize(x, scales, ids, out), None  # `out` is free until the end
         given = (x, weights, ids)
         if needs.mixes_rows or needs.local_ids or not needs.takes_masked:
             given = screen_input(*given, self._names, self._fillers)
@@ -156,23 +97,19 @@ class EngineExperts:
         keep_live_rows(self.kernel(*given, scales).contiguous(), ids, self._names, out)
 
     @cached_property
-    def _places(self) -> list[int]:
-        return list(range(self.num_global)) if self.expert_map is None else self.expert_map.tolist()
-
-    @cached_property
     def _names(self) -> Tensor:
         own = self.needs.local_ids
-        names = [place if own or place < 0 else e for e, place in enumerate(self._places)]
+        names = [place if own or place < 0 else e for e, place in enumerate(self.places())]
         return torch.tensor(names, dtype=torch.int32, device=self.device)
 
     @cached_property
     def _fillers(self) -> Tensor:
         """Another rank's experts cost nothing, and every kernel that has a map skips them. They
         differ from slot to slot where they can, as some kernels keep one weight for each id."""
-        others = [expert for expert, place in enumerate(self._places) if place < 0]
+        others = [expert for expert, place in enumerate(self.places()) if place < 0]
         if self.needs.local_ids or not others:
             masks = self.needs.takes_masked and not self.needs.local_ids
-            others = [-1] if masks else list(range(self.num_local))
+            others = [-1] if masks else list(range(self.traits.num_local))
         fillers = [others[slot % len(others)] for slot in range(self.topk)]
         return torch.tensor(fillers, dtype=torch.int32, device=self.device)
 

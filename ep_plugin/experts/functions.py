@@ -73,7 +73,7 @@ def fused_moe(
     experts = Experts(gate, up, down, expert_map, swiglu_limit, routes.resolve_setting("auto"))
     out = torch.empty(x.shape, dtype=x.dtype, device=device)
     weights = topk_weights.detach().float().contiguous()
-    experts.run(x.detach().contiguous(), weights, to_int32(topk_ids), out, UNTIMED)
+    experts.run(x.detach().contiguous(), weights, to_int32(topk_ids), out, UNTIMED, None)
     return without_gradient(out, x, topk_weights, *gate.sources, *up.sources, *down.sources)
 
 

@@ -15,18 +15,9 @@ from ep_plugin.ops.device import describe
 class ExpertMatrix:
     """Weights [experts, rows, cols], which multiply vectors of length cols.
 
-    "dense": `data` is bfloat16, float16 or float32.
-    "fp8_block": `data` is float8_e4m3fn, and `scales` float32 with one for each 128x128 block.
-    Activations are quantized to FP8 in groups of 128. On gfx942 both tensors are copied, as
-    float8_e4m3fnuz with doubled scales; data that has that type already is used as it is.
-    "mxfp4": `data` is uint8 [experts, rows, cols / 2], two e2m1 codes a byte with the low nibble
-    first, and `scales` e8m0 as uint8, one for each 32 columns. Activations are not quantized.
-    "q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k": `data` is a GGUF tensor's bytes, uint8
-    [experts, rows, row_bytes].
-
-    Dense, FP8 and MXFP4 tensors are used in place, so later changes to them are seen. They are
-    copied only if the weights of a row, or the scales of an expert, are not contiguous. GGUF bytes
-    are repacked into a new `self.data`, and no reference to the given tensor is kept.
+    `format` names one of ep_plugin.formats, which says what `data` and `scales` must be. They are
+    used in place, so later changes to them are seen, unless the format repacks them as GGUF's do,
+    or the weights of a row or the scales of an expert are not contiguous.
     """
 
     data: Tensor

@@ -47,18 +47,14 @@ class SwigluWeights:
     def num_global(self) -> int:
         return self.gate.num_experts if self.expert_map is None else len(self.expert_map)
 
-    def held(self) -> list[int]:
-        """The global ids of these experts. It waits for the device."""
-        places = range(self.num_global) if self.expert_map is None else self.expert_map.tolist()
-        return [expert for expert, place in enumerate(places) if place >= 0]
-
     @property
     def format(self) -> str:
         """As a profile names it: such as "dense" or, where they differ, "q4_k+q8_0"."""
         return "+".join(dict.fromkeys(m.format for m in (self.gate, self.up, self.down)))
 
-    def in_plain_torch(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
-        routing = (topk_weights, topk_ids, self.expert_map)
+    def expected(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
+        """In plain torch."""
+        routing = (weights, ids, self.expert_map)
         return reference.fused_moe(x, self.gate, self.up, self.down, *routing, self.swiglu_limit)
 
 

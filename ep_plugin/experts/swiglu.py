@@ -11,7 +11,7 @@ from ep_plugin import reference
 from ep_plugin.experts import backends, routes
 from ep_plugin.experts.backends import Backend, Batch, Problem, token_counts_for_every_kernel
 from ep_plugin.experts.operands import Chunk, SwigluWeights
-from ep_plugin.experts.traits import Buffers, Traits
+from ep_plugin.experts.traits import AnyExperts, Scales, Traits
 from ep_plugin.metrics.routes import ROUTES, Route
 from ep_plugin.ops.fp8 import dequantize_wire
 from ep_plugin.ops.timers import UNTIMED, Span
@@ -24,25 +24,23 @@ SCRATCH_BYTES = 1536 << 20  # a larger call is worked through in chunks
 DENSE_TOLERANCE, QUANTIZED_TOLERANCE = 0.03, 0.08
 
 
-class Experts(SwigluWeights):
-    """The plugin's own kernels, as AnyExperts."""
+class Experts(SwigluWeights, AnyExperts):
+    """The plugin's own kernels."""
 
     @property
     def traits(self) -> Traits:
         gate, matrices = self.gate, (self.gate, self.up, self.down)
         quantized = any(matrix.weight_format.quantized for matrix in matrices)
+        tolerance = QUANTIZED_TOLERANCE if quantized else DENSE_TOLERANCE
         return Traits(
-            "plugin", gate.data.device, gate.num_experts, gate.rows, self.format,
-            QUANTIZED_TOLERANCE if quantized else DENSE_TOLERANCE,
+            "plugin", gate.data.device, self.num_global, gate.num_experts, gate.cols, gate.rows,
+            self._input_encoding, self.format, tolerance,
             (*(matrix.format for matrix in matrices), self.swiglu_limit is None),
         )  # fmt: skip
 
     @property
-    def input_encoding(self) -> torch.dtype | None:
+    def _input_encoding(self) -> torch.dtype | None:
         return self.up.input_encoding and self.gate.input_encoding
-
-    def expected(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
-        return self.in_plain_torch(x, topk_weights, topk_ids)
 
     def choose(self, batch: Batch, dtype: torch.dtype) -> tuple[Backend, Route]:
         return backends.choose(self._problem(dtype), batch)
@@ -62,26 +60,20 @@ class Experts(SwigluWeights):
         )  # fmt: skip
 
     def run(
-        self,
-        x: Tensor,
-        topk_weights: Tensor,
-        topk_ids: Tensor,
-        out: Tensor,
-        span: Span,
-        x_scales: Tensor | None = None,
+        self, x: Tensor, weights: Tensor, ids: Tensor, out: Tensor, span: Span, scales: Scales
     ) -> None:
-        if topk_ids.numel() == 0:
+        if ids.numel() == 0:
             out.zero_()
             return
-        count, topk = topk_ids.shape
+        count, topk = ids.shape
         batch = Batch(count, topk, self.num_global)
         backend, route = self.choose(batch, out.dtype)
         routes.record(route)
         if not backend.measures_itself:
-            with span.around_experts(topk_ids, self.expert_map, self.gate.num_experts, out):
-                if x_scales is not None:
-                    x = reference.dequantize_fp8(x, x_scales).to(out.dtype)
-                backend.run(self, Chunk(x, None, topk_weights, topk_ids, out), batch)
+            with span.around_experts(ids, self.expert_map, self.gate.num_experts, out):
+                if scales is not None:
+                    x = reference.dequantize_fp8(x, scales).to(out.dtype)
+                backend.run(self, Chunk(x, None, weights, ids, out), batch)
             span.count_route(route)
             return
 
@@ -89,16 +81,16 @@ class Experts(SwigluWeights):
         for start in range(0, count, step):
             rows = None if count <= step else slice(start, start + step)
             opening = span if start == 0 else UNTIMED
-            tokens, weights, ids = _cut(x, rows), _cut(topk_weights, rows), _cut(topk_ids, rows)
-            scales = None if x_scales is None else _cut(x_scales, rows)
-            if scales is not None and x.dtype != self.input_encoding:
+            tokens, some_ids = _cut(x, rows), _cut(ids, rows)
+            factors = None if scales is None else _cut(scales, rows)
+            if factors is not None and x.dtype != self._input_encoding:
                 codes, tokens = tokens, torch.empty_like(tokens, dtype=out.dtype)
-                dequantize_wire(codes, scales, ids, tokens, opening.counters, opening.place)
-                scales, opening = None, UNTIMED
+                dequantize_wire(codes, factors, some_ids, tokens, opening.counters, opening.place)
+                factors, opening = None, UNTIMED
             ending = ROUTES.index(route) if start + step >= count else -1
-            chunk = Chunk(tokens, scales, weights, ids, _cut(out, rows), opening, span, ending)
-            backend.run(self, chunk, batch)
-            del chunk, tokens  # before the next chunk's are allocated
+            own = (tokens, factors, _cut(weights, rows), some_ids, _cut(out, rows))
+            backend.run(self, Chunk(*own, opening, span, ending), batch)
+            del own, tokens  # before the next chunk's are allocated
 
     def _chunk_rows(self, itemsize: int, topk: int) -> int:
         """A power of two, at least 16, so that every chunk is aligned as the first one is."""
@@ -106,29 +98,8 @@ class Experts(SwigluWeights):
         row_bytes = topk * (hidden * itemsize + 2 * inner * itemsize) + 2 * hidden * itemsize
         return max(16, 1 << (SCRATCH_BYTES // row_bytes).bit_length() >> 1)
 
-    def compile(
-        self,
-        dtype: torch.dtype,
-        topk: int,
-        max_rows: int,
-        buffers: Buffers | None = None,
-        num_ranks: int = 1,
-        encoding: torch.dtype | None = None,
-    ) -> None:
-        device = self.gate.data.device
-        if device.type != "cuda":
-            return
-        for rows in token_counts_for_every_kernel(topk, self.num_global, max_rows):
-            if buffers is None:
-                x = torch.zeros((rows, self.gate.cols), dtype=dtype, device=device)
-                weights = torch.zeros((rows, topk), dtype=torch.float32, device=device)
-                scales = None
-            else:
-                x, weights = buffers[0][:rows], buffers[1][:rows]
-                scales = None if buffers[2] is None else buffers[2][:rows]
-            ids = torch.full((rows, topk), -1, dtype=torch.int32, device=device)
-            self.run(x, weights, ids, torch.empty_like(x, dtype=dtype), UNTIMED, scales)
-        torch.cuda.current_stream(device).synchronize()
+    def warm_up_rows(self, topk: int, max_rows: int, num_ranks: int) -> list[int]:
+        return token_counts_for_every_kernel(topk, self.num_global, max_rows)
 
 
 def _cut(tensor: Tensor, rows: slice | None) -> Tensor:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ep_plugin.abi import FP8_BLOCK
 from ep_plugin.formats.base import WeightFormat
 from ep_plugin.tuning.gpus import Gpu
 from ep_plugin.tuning.tiles import Tile
@@ -18,19 +19,17 @@ if TYPE_CHECKING:
 
     from ep_plugin.ops.device import Device
 
-SIDE = 128
-
 
 class Fp8Block(WeightFormat):
     name, short_name = "fp8_block", "fp8"
     dtypes = ("float8_e4m3fn", "float8_e4m3fnuz")
-    block = (SIDE, SIDE)
+    block = (FP8_BLOCK, FP8_BLOCK)
     scales_dtype, scales_suffix = "float32", "_scale_inv"
     activations = "fp8"
 
     def dequantize(self, data: Tensor, scales: Tensor | None, rows: int, cols: int) -> Tensor:
         assert scales is not None
-        spread = scales.repeat_interleave(SIDE, 0).repeat_interleave(SIDE, 1)
+        spread = scales.repeat_interleave(FP8_BLOCK, 0).repeat_interleave(FP8_BLOCK, 1)
         return data.float() * spread[:rows, :cols]
 
     def pack(
@@ -69,10 +68,10 @@ class Fp8Block(WeightFormat):
         return gpu.why_no_fp8()
 
     def tile_flaws(self, tile: Tile) -> Iterator[tuple[str, str]]:
-        if tile.depth != SIDE:
-            yield "depth", f"is {tile.depth}, and quantized weights need {SIDE}"
-        if tile.features > SIDE:
-            yield "features", f"is {tile.features}, and an FP8 scale covers only {SIDE}"
+        if tile.depth != FP8_BLOCK:
+            yield "depth", f"is {tile.depth}, and quantized weights need {FP8_BLOCK}"
+        if tile.features > FP8_BLOCK:
+            yield "features", f"is {tile.features}, and an FP8 scale covers only {FP8_BLOCK}"
 
     def random_rows(self, rows: int, cols: int, random: Generator) -> Tensor:
         import torch

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ep_plugin.abi import MXFP4_BLOCK as GROUP
 from ep_plugin.formats.base import WeightFormat
 from ep_plugin.tuning.tiles import Tile
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
-GROUP = 32
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 

@@ -89,17 +89,10 @@ class Heartbeat:
             {other: connection.fileno() for other, connection in connections.items()}
             for connections in (self._incoming, self._outgoing)
         )
+        kills = self._role.may_be_killed and self._policy.ends_process
+        worker = (self._rank, self._timeouts, os.getpid(), self._role, kills)
         with theirs:
-            setup = Setup(
-                self._rank,
-                self._timeouts,
-                os.getpid(),
-                self._role,
-                self._role.may_be_killed and self._policy.ends_process,
-                theirs.fileno(),
-                incoming,
-                outgoing,
-            )
+            setup = Setup(*worker, theirs.fileno(), incoming, outgoing)
             self._monitor = subprocess.Popen(
                 [sys.executable, "-Pm", "ep_plugin.health.monitor", msgspec.json.encode(setup)],
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

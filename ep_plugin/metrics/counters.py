@@ -41,9 +41,8 @@ class Counters:
 
     def __init__(self, words: Words) -> None:
         def part(name: str) -> Words:
-            return words[OFFSETS[name] :][: prod(COUNTER_SHAPES[name])].reshape(
-                COUNTER_SHAPES[name]
-            )
+            shape = COUNTER_SHAPES[name]
+            return words[OFFSETS[name] :][: prod(shape)].reshape(shape)
 
         self.words = words
         self.phase_starts = part("phase_starts")

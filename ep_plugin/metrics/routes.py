@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-MAX_ROUTES = 32  # ep::kRoutes
+from ep_plugin.abi import MAX_ROUTES
 
 
 class Route(NamedTuple):

@@ -11,6 +11,7 @@ from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, dtype_code, kernel_op, stream_of
 from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.stamps import native_span
+from ep_plugin.ops.timers import UNTIMED, Span
 
 ENCODINGS = (None, *(getattr(torch, name) for name in abi.ENCODINGS[1:]))
 
@@ -23,6 +24,14 @@ def quantize(x: Tensor, encoding: torch.dtype) -> tuple[Tensor, Tensor]:
     scales = x.new_empty((len(x), num_blocks(x.shape[1])), dtype=torch.float32)
     quantize_wire(x, codes, scales)
     return codes, scales
+
+
+def dequantize(x: Tensor, scales: Tensor, ids: Tensor, out: Tensor, span: Span = UNTIMED) -> Tensor:
+    """`out`, with at least the rows that have an id, on any device."""
+    if not out.is_cuda:
+        return out.copy_(reference.dequantize_fp8(x, scales))
+    dequantize_wire(x, scales, ids, out, span.counters, span.place)
+    return out
 
 
 def _native_rows(values: Tensor, codes: Tensor, scales: Tensor) -> object:

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
-from typing import Any, ParamSpec, cast
+from itertools import chain
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +13,7 @@ from ep_plugin.abi import DTYPES
 from ep_plugin.ops import extension
 
 P = ParamSpec("P")
+T = TypeVar("T")
 
 FLOAT_TYPES: tuple[torch.dtype, ...] = tuple(getattr(torch, name) for name in DTYPES)
 
@@ -30,7 +32,7 @@ def kernel_op(*mutates: str) -> Callable[[Callable[P, None]], Callable[P, None]]
             device = args[0].device
             if device.type != extension.load().DEVICE_TYPE:
                 raise ValueError(f"{name} runs on a GPU, and was given a {device.type} tensor")
-            for arg in args:
+            for arg in chain(args, *(arg for arg in args if isinstance(arg, list))):
                 if isinstance(arg, Tensor) and arg.device != device:
                     raise ValueError(f"{name} was given tensors on {device} and on {arg.device}")
             with on_device(device):
@@ -51,6 +53,13 @@ def on_device(device: torch.device) -> AbstractContextManager[Any]:
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+def capture(function: Callable[[], T]) -> tuple[T, Callable[[], None]]:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
+        result = function()
+    return result, graph.replay
 
 
 def stream_of(tensor: Tensor) -> int:

@@ -1,14 +1,15 @@
 """Ops over the Triton kernels. Triton is imported only when one runs."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from ep_plugin.abi import TILE_WORDS
+from ep_plugin.abi import FP8_BLOCK, MXFP4_BLOCK, TILE_WORDS
 from ep_plugin.ops.library import address, kernel_op
 from ep_plugin.ops.packed import LAYOUTS, STEP
-from ep_plugin.reference import FP8_BLOCK, FP8_TYPES, MXFP4_BLOCK
+from ep_plugin.reference import FP8_TYPES
 
 
 class Storage(NamedTuple):
@@ -58,16 +59,10 @@ def to_fp8(x: Tensor, encoding: torch.dtype, num_live: Tensor | None) -> tuple[T
 
 
 def _operands(
-    x: Tensor | None,
-    x_scales: Tensor | None,
-    w: Tensor | None,
-    w_scales: Tensor | None,
-    format: str | None,
-    rows: int,
-    cols: int,
-    tiling: list[int],
+    factors: Sequence[Tensor | None], format: str | None, rows: int, cols: int, tiling: list[int]
 ) -> tuple[object, ...]:
     """One matrix and its input, as the kernel takes them."""
+    x, x_scales, w, w_scales = factors or (None,) * 4
     if w is None or format is None:
         return (None, None, None, None, 0, 0, 0, None, None, None)
     layout, (_, features, depth, *_) = LAYOUTS.get(format), tiling
@@ -83,17 +78,8 @@ def _operands(
     if layout:
         layout.check(w, format, rows, cols)
         words = w.view(torch.int32)
-        return (
-            x,
-            None,
-            words,
-            None,
-            *words.stride()[:2],
-            0,
-            layout.bits,
-            int(layout.scales),
-            False,
-        )
+        strides = (*words.stride()[:2], 0)
+        return (x, None, words, None, *strides, layout.bits, int(layout.scales), False)
     width = cols // per_item
     if w.shape[1:] != (rows, width) or (width > 1 and w.stride(2) != 1):
         raise ValueError(f"the weights must be [experts, {rows}, {width}], with contiguous rows")
@@ -108,47 +94,41 @@ def _operands(
 
 @kernel_op("out")
 def grouped_matmul(
-    x: Tensor,
-    x_scales: Tensor | None,
-    w: Tensor,
-    w_scales: Tensor | None,
+    out: Tensor,
+    factors: list[Tensor | None],
     format: str,
-    up_x: Tensor | None,
-    up_x_scales: Tensor | None,
-    up: Tensor | None,
-    up_scales: Tensor | None,
+    up: list[Tensor | None],
     up_format: str | None,
-    swiglu_limit: float | None,
-    pair_weights: Tensor | None,
-    grouped_pairs: Tensor,
-    tiles: Tensor,
+    groups: list[Tensor],
     pairs_per_input: int,
     tiling: list[int],
-    out: Tensor,
+    pair_weights: Tensor | None,
+    swiglu_limit: float | None,
 ) -> None:
-    """Multiplies each live pair's row of x by its expert's w [experts, rows, cols], which is packed
-    if its format is GGUF or MXFP4.
+    """`factors` are x, its scales, w [experts, rows, cols] and its scales. Each live pair's row of
+    x is multiplied by its expert's w, which is packed if its format is GGUF or MXFP4.
 
     Pair p reads row p // pairs_per_input, or its grouped position if that is zero. Without `up`,
     it writes row p of out [pairs, rows], times its weight if there are `pair_weights`. With `up`,
-    w is the gate, and SwiGLU of the two goes to the pair's grouped position. `tiling` has the
-    fields of tuning.tiles.Tile.
+    whose x is None where it is the same, w is the gate, and SwiGLU of the two goes to the pair's
+    grouped position. `tiling` has the fields of tuning.tiles.Tile.
     """
     from ep_plugin.ops.triton_kernels import grouped_matmul_kernel
 
     block_m, block_n, block_k, warps, stages, transposed = tiling
+    x, (grouped_pairs, _, tiles) = cast(Tensor, factors[0]), groups
     num_pairs, rows, cols = len(grouped_pairs), out.shape[-1], x.shape[-1]
     address("out", out, out.dtype, num_pairs, rows)
     address("grouped_pairs", grouped_pairs, torch.int32, num_pairs)
     address("tiles", tiles, torch.int32, len(tiles), TILE_WORDS)
     if pair_weights is not None:
         address("pair_weights", pair_weights, torch.float32, num_pairs)
-    if len(x) * max(pairs_per_input, 1) != num_pairs or (up is not None and len(up) != len(w)):
-        raise ValueError("the inputs or the up matrix do not fit the pairs and the matrix")
+    if len(x) * max(pairs_per_input, 1) != num_pairs:
+        raise ValueError("the inputs do not fit the pairs")
 
     grouped_matmul_kernel[(len(tiles) * num_blocks(rows, block_n),)](
-        *_operands(x, x_scales, w, w_scales, format, rows, cols, tiling),
-        *_operands(up_x, up_x_scales, up, up_scales, up_format, rows, cols, tiling),
+        *_operands(factors, format, rows, cols, tiling),
+        *_operands(up, up_format, rows, cols, tiling),
         swiglu_limit,
         out,
         pair_weights,

@@ -17,10 +17,12 @@ bit w of byte 4g + b belongs to code 4w + b of group g. Scales and headers are t
 from enum import IntEnum
 from typing import TYPE_CHECKING, NamedTuple
 
+from ep_plugin import abi
+
 if TYPE_CHECKING:
     from torch import Tensor
 
-PANEL, STEP, GROUP, PIECE = 32, 128, 32, 16
+PANEL, STEP, GROUP, PIECE = abi.PANEL_ROWS, abi.STEP_COLS, abi.GROUP_COLS, abi.PACK_BYTES
 
 
 class Scales(IntEnum):
@@ -53,7 +55,6 @@ class Layout(NamedTuple):
             )
 
 
-# In the order of ep::Format.
 LAYOUTS = {
     "q4_0": Layout(4, Scales.HALF, 8, 0),
     "q5_0": Layout(5, Scales.HALF, 8, 0),

@@ -1,7 +1,7 @@
 """Ops over csrc/pairs. A pair is one (token, slot), numbered token * topk + slot."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,18 +19,10 @@ def max_tiles(num_pairs: int, num_local: int, tile_rows: int) -> int:
     return opened + (num_pairs - opened) // tile_rows
 
 
-class Groups(NamedTuple):
-    """What a sort writes."""
-
-    pair_expert: Tensor
-    grouped_pairs: Tensor
-    num_live: Tensor
-    tiles: Tensor
-
-    @staticmethod
-    def empty(ids: Tensor, num_local: int, tile_rows: int) -> "Groups":
-        tiles = ids.new_empty((max_tiles(ids.numel(), num_local, tile_rows), TILE_WORDS))
-        return Groups(torch.empty_like(ids), ids.new_empty(ids.numel()), ids.new_empty(1), tiles)
+def empty_groups(ids: Tensor, num_local: int, tile_rows: int) -> list[Tensor]:
+    """What a sort writes: the pairs in their experts' order, how many are live, and the tiles."""
+    tiles = ids.new_empty((max_tiles(ids.numel(), num_local, tile_rows), TILE_WORDS))
+    return [ids.new_empty(ids.numel()), ids.new_empty(1), tiles]
 
 
 def native_grouping(
@@ -39,14 +31,12 @@ def native_grouping(
     num_local: int,
     tile_rows: int,
     pair_expert: Tensor,
-    grouped_pairs: Tensor | None,
-    num_live: Tensor | None,
-    tiles: Tensor | None,
+    groups: Sequence[Tensor | None],
     counters: Tensor | None,
     place: Sequence[int],
 ) -> Any:
-    """An ep::GroupArgs."""
-    num_pairs = ids.numel()
+    """An ep::GroupArgs. With no `groups`, nothing is sorted."""
+    num_pairs, (grouped_pairs, num_live, tiles) = ids.numel(), groups or (None,) * 3
     num_global = num_local if expert_map is None else len(expert_map)
     num_tiles = max_tiles(num_pairs, num_local, tile_rows)
     return extension.load().GroupArgs(
@@ -65,22 +55,20 @@ def native_grouping(
     )
 
 
-@kernel_op("pair_expert", "grouped_pairs", "num_live", "tiles", "counters")
+@kernel_op("pair_expert", "groups", "counters")
 def group_pairs(
     ids: Tensor,
     expert_map: Tensor | None,
     num_local: int,
     tile_rows: int,
     pair_expert: Tensor,
-    grouped_pairs: Tensor,
-    num_live: Tensor,
-    tiles: Tensor,
+    groups: list[Tensor],
     counters: Tensor | None,
     place: Sequence[int],
 ) -> None:
     """Sorts the pairs of ids [T, k] by local expert and cuts them into tiles. Opens the span."""
-    outputs = (pair_expert, grouped_pairs, num_live, tiles)
-    grouping = native_grouping(ids, expert_map, num_local, tile_rows, *outputs, counters, place)
+    outputs = (pair_expert, groups, counters, place)
+    grouping = native_grouping(ids, expert_map, num_local, tile_rows, *outputs)
     extension.load().group_pairs(grouping, stream_of(ids))
 
 

@@ -19,6 +19,8 @@ from ep_plugin.ops import extension
 from ep_plugin.ops.library import on_device
 from ep_plugin.ops.stamps import clock_hz, count_layer, stamp
 
+Routing = tuple[Tensor, Tensor | None, int]  # the ids, the expert map and the local experts
+
 
 @dataclass(frozen=True)
 class Span:
@@ -40,7 +42,7 @@ class Span:
         elif alone and self.counters is not None:
             stamp(self.counters, self.place)
         yield
-        self._count(ids, expert_map, num_local, True, out if alone else None, Traffic())
+        self._count((ids, expert_map, num_local), True, out if alone else None, Traffic())
 
     @contextmanager
     def around_exchange_on_host(self) -> Iterator[None]:
@@ -52,7 +54,7 @@ class Span:
 
     def end_layer(self, ids: Tensor, num_experts: int, out: Tensor, traffic: Traffic) -> None:
         """After a combine that is not our kernel, with the ids that this rank dispatched."""
-        self._count(ids, None, num_experts, False, out, traffic)
+        self._count((ids, None, num_experts), False, out, traffic)
 
     def count_route(self, route: Route) -> None:
         word = OFFSETS["routes"] + ROUTES.index(route)
@@ -65,28 +67,20 @@ class Span:
         if self.host is not None:
             self.host.wait_ticks[last_rank] += ns
 
-    def _count(
-        self,
-        ids: Tensor,
-        expert_map: Tensor | None,
-        num_local: int,
-        counts_load: bool,
-        out: Tensor | None,
-        traffic: Traffic,
-    ) -> None:
+    def _count(self, routing: Routing, is_load: bool, out: Tensor | None, sent: Traffic) -> None:
         if self.counters is None or not self.place:
             return
         if self.host is None:
-            routing = (ids, expert_map, num_local)
-            count_layer(self.counters, self.place, *routing, counts_load, out, traffic)
+            count_layer(self.counters, self.place, *routing, is_load, out, sent)
             return
+        ids, expert_map, num_local = routing
         now, (_, batch, layer, alone) = time.perf_counter_ns(), self.place
         places = None if expert_map is None else expert_map.numpy()
-        if counts_load:
+        if is_load:
             on_host.count_load(self.host, layer, ids.numpy(), places, num_local)
         if out is not None:
             num_global = num_local if places is None else len(places)
-            on_host.count_input(self.host, ids.numpy(), num_global, traffic)
+            on_host.count_input(self.host, ids.numpy(), num_global, sent)
             self.host.nonfinite += out.numel() - int(out.isfinite().sum())
             on_host.finish_layer(self.host, batch, layer, bool(alone), now)
 

@@ -6,13 +6,14 @@ No kernel is specialized on a token count, so a few warm-up calls compile all th
 import triton
 import triton.language as tl
 
-from ep_plugin import reference
+from ep_plugin import abi
 from ep_plugin.ops.triton_gguf import PANEL, load_step
 from ep_plugin.ops.triton_mxfp4 import load_mxfp4
 
-FP8_BLOCK = tl.constexpr(reference.FP8_BLOCK)
-FP8_MIN_AMAX = tl.constexpr(reference.FP8_MIN_AMAX)
-MXFP4_BLOCK = tl.constexpr(reference.MXFP4_BLOCK)
+FP8_BLOCK = tl.constexpr(abi.FP8_BLOCK)
+FP8_MIN_AMAX = tl.constexpr(abi.FP8_MIN_AMAX)
+MXFP4_BLOCK = tl.constexpr(abi.MXFP4_BLOCK)
+TILE_WORDS = tl.constexpr(abi.TILE_WORDS)
 
 
 @triton.jit(do_not_specialize=["num_rows"])
@@ -178,7 +179,7 @@ def grouped_matmul_kernel(
     # Neighbouring programs share a tile's inputs, neighbouring tiles an expert's weights, and the
     # empty tiles come last.
     FEATURE_BLOCKS: tl.constexpr = (ROWS + BLOCK_N - 1) // BLOCK_N
-    tile = tiles + tl.program_id(0) // FEATURE_BLOCKS * 4
+    tile = tiles + tl.program_id(0) // FEATURE_BLOCKS * TILE_WORDS
     expert, first_row, num_rows = tl.load(tile).to(tl.int64), tl.load(tile + 1), tl.load(tile + 2)
     if num_rows == 0:
         return

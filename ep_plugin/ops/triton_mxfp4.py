@@ -6,9 +6,9 @@ Tensors here are [row, block, byte].
 import triton
 import triton.language as tl
 
-from ep_plugin import reference
+from ep_plugin import abi
 
-BLOCK = tl.constexpr(reference.MXFP4_BLOCK)
+BLOCK = tl.constexpr(abi.MXFP4_BLOCK)
 
 
 @triton.jit

@@ -7,25 +7,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ep_plugin.abi import TILE_WORDS
+from ep_plugin.abi import FEW_PAIRS, FP8_BLOCK, WGMMA_FORMATS, WGMMA_NARROW_PAIRS
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, kernel_op, optional_address, stream_of
 from ep_plugin.ops.matmul import STORAGE
-from ep_plugin.ops.pairs import max_tiles, native_grouping
-from ep_plugin.reference import FP8_BLOCK
-
-FEW_PAIRS = 64  # ep::kFewPairs
-NARROW_PAIRS = 16  # a narrow block's tile. Above it, blocks are wide: they have two multipliers
+from ep_plugin.ops.pairs import empty_groups, native_grouping
 
 NOT_BUILT = "the Hopper kernels are not in this build, so slower ones run"
 TO_BUILD = "Reinstall ep-plugin with CUDA 12.3 or later, and 9.0 in any TORCH_CUDA_ARCH_LIST."
 
-
-FORMATS = {  # the type of the weights, in the order of ep::WgmmaFormat
-    "dense": torch.bfloat16,
-    "fp8_block": torch.float8_e4m3fn,
-    "mxfp4": torch.uint8,
-}
+FORMATS = {"dense": torch.bfloat16, "fp8_block": torch.float8_e4m3fn, "mxfp4": torch.uint8}
 
 
 def is_built() -> bool:
@@ -93,12 +84,8 @@ def wgmma_pairs(
     x_scales: Tensor | None,
     ids: Tensor,
     expert_map: Tensor | None,
-    gate: Tensor,
-    gate_scales: Tensor | None,
-    up: Tensor,
-    up_scales: Tensor | None,
-    down: Tensor,
-    down_scales: Tensor | None,
+    matrices: list[Tensor],
+    scales: list[Tensor | None],
     format: str,
     swiglu_limit: float | None,
     launch: list[int],
@@ -110,32 +97,33 @@ def wgmma_pairs(
     """Writes each live pair's unweighted result to pair_rows [pairs, hidden], and each pair's local
     expert or -1 to pair_expert [T, k]. Opens the span.
 
-    x is BF16, or with `x_scales` the FP8 that "fp8_block" multiplies. `launch` has the fields
-    of a tuning.table.WgmmaRow, with the blocks of the whole GPU.
+    x is BF16, or with `x_scales` the FP8 that "fp8_block" multiplies. `matrices` are gate, up and
+    down. `launch` has the fields of a tuning.table.WgmmaRow, with the whole GPU's blocks.
     """
     native, (tile_rows, stages, blocks, burst, reads_once) = extension.load(), launch
     # Only weights with scales need their inputs converted.
     scaled = STORAGE[format].scales is not None
     encoding = FORMATS[format] if STORAGE[format].fp8_inputs else torch.bfloat16
-    (tokens, topk), (experts, inner, _), hidden = ids.shape, gate.shape, down.shape[1]
-    pairs, wide = tokens * topk, tile_rows > NARROW_PAIRS
+    (tokens, topk), (experts, inner, _), hidden = ids.shape, matrices[0].shape, x.shape[1]
+    pairs, wide = tokens * topk, tile_rows > WGMMA_NARROW_PAIRS  # with two multipliers
     if address("x", x, torch.bfloat16 if x_scales is None else encoding, tokens, hidden) % 16:
         x = x.clone()
-    first = _native_matrix(gate, gate_scales, format, experts, inner, hidden)
-    second = _native_matrix(up, up_scales, format, experts, inner, hidden)
-    third = _native_matrix(down, down_scales, format, experts, hidden, inner)
+    shapes = ((inner, hidden), (inner, hidden), (hidden, inner))
+    first, second, third = (
+        _native_matrix(data, own, format, experts, *shape)
+        for data, own, shape in zip(matrices, scales, shapes, strict=True)
+    )
     out = address("pair_rows", pair_rows, torch.bfloat16, pairs, hidden)
 
     # A few pairs are sorted by each block that multiplies, which saves a kernel's latency.
     sorts = wide or pairs > FEW_PAIRS
-    tiles = ids.new_empty((max_tiles(pairs, experts, tile_rows), TILE_WORDS))
-    grouped_pairs, num_live = ids.new_empty(pairs), ids.new_empty(1)
-    routing = (ids, expert_map, experts, tile_rows, pair_expert, grouped_pairs)
-    routing_out = (num_live, tiles if sorts else None)
-    opening = native_grouping(*routing, *routing_out, counters, place)
-    grouping = opening if counters is None else native_grouping(*routing, *routing_out, None, ())
+    grouped_pairs, num_live, tiles = empty_groups(ids, experts, tile_rows)
+    routing = (ids, expert_map, experts, tile_rows, pair_expert)
+    groups = (grouped_pairs, num_live, tiles if sorts else None)
+    opening = native_grouping(*routing, groups, counters, place)
+    grouping = opening if counters is None else native_grouping(*routing, groups, None, ())
     draws = ids.new_empty(2)
-    common = (list(FORMATS).index(format), stream_of(x))
+    common = (WGMMA_FORMATS.index(format), stream_of(x))
     sizes = (topk, inf if swiglu_limit is None else swiglu_limit)
     geometry = native.WgmmaLaunch(wide, stages, blocks, burst, bool(reads_once))
 

@@ -8,20 +8,21 @@ from pkgutil import resolve_name
 import msgspec
 import torch
 
+from ep_plugin.abi import FAMILIES
 from ep_plugin.errors import LoadError
 from ep_plugin.ops.device import Device, describe
 from ep_plugin.options import Options
 from ep_plugin.ranks import Ranks
-from ep_plugin.runtime.planning import Layer, LoadPlan, Site, plan
-from ep_plugin.runtime.planning.load import choose_transport
+from ep_plugin.runtime.planning import LoadPlan, choose_transport, plan
 from ep_plugin.runtime.profiles.files import profile_path
 from ep_plugin.runtime.profiles.selection import select_profile, warn_of_other_environment
 from ep_plugin.transports.base import ConnectArgs, Deadline, Shape, Transport
+from ep_plugin.transports.facts import Layer, Site
 from ep_plugin.transports.local import LocalTransport
 from ep_plugin.transports.registry import COLLECTIVE, candidates, find_transport
 from ep_plugin.transports.spec import MappingError
 from ep_plugin.transports.topology import find_topology
-from ep_plugin.tuning import FAMILIES, LaunchPlan, Profile, Tier
+from ep_plugin.tuning import LaunchPlan, Profile, Tier
 from ep_plugin.version import installed_version
 from ep_plugin.wording import NEUTRAL, Wording
 

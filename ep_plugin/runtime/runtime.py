@@ -20,9 +20,9 @@ from ep_plugin.runtime.profiles.files import profile_path
 from ep_plugin.runtime.profiles.selection import select_profile
 from ep_plugin.runtime.self_check import self_check
 from ep_plugin.runtime.telemetry import Telemetry
-from ep_plugin.runtime.tuned_tiles import expert_key, in_rows, prove_tiles
+from ep_plugin.runtime.tuned_tiles import in_rows, prove_tiles
 from ep_plugin.transports.base import NO_DEADLINE
-from ep_plugin.tuning.profile_use import ProfileUse, choose
+from ep_plugin.tuning.profile_use import ExpertKey, ProfileUse, choose
 from ep_plugin.tuning.tiles import TileSpan
 
 _SET_UP = "the plugin's set-up"  # in which a rank compiles, checks itself and meets the others
@@ -94,7 +94,7 @@ class Runtime:
 
     def _connect(self, layer: LayerSpec, experts: AnyExperts) -> Connection:
         engine, ranks, held = self._engine, self._ranks(layer.dispatches), experts.held()
-        fp8_experts = self._options.wire == "auto" and experts.input_encoding is not None
+        fp8_experts = self._options.wire == "auto" and experts.traits.input_encoding is not None
         key = (layer.shape, tuple(held), fp8_experts)
         is_new = (key, layer.weights) not in self._announced
         if is_new and ranks is not None:
@@ -113,12 +113,10 @@ class Runtime:
 
     def _use_profile(self, connection: Connection, experts: AnyExperts) -> tuple[ProfileUse, ...]:
         """Also says in the log what became of the profile."""
-        profile, transport = connection.profile, connection.transport
-        layer = (
-            expert_key(experts),
-            experts.why_no_tiles(transport.shape.dtype, self._engine.wording),
-        )
-        uses = choose(self._options, connection.tiers, transport.plans, profile, *layer)
+        profile, transport, wording = connection.profile, connection.transport, self._engine.wording
+        known, no_tiles = experts.traits, experts.why_no_tiles(transport.shape.dtype, wording)
+        key = ExpertKey(known.num_global, known.inner, known.format)
+        uses = choose(self._options, connection.tiers, transport.plans, profile, key, no_tiles)
         for use in uses:
             if use not in self._announced and profile is not None and self._engine.ranks.rank == 0:
                 logger.log(logging.WARNING if use.differing else logging.INFO, "ep-plugin: %s", use)
@@ -147,22 +145,14 @@ class Runtime:
     def _announce(self, layer: LayerSpec, experts: AnyExperts, connection: Connection) -> None:
         known = experts.traits
         kernels = extension.load().BACKEND if known.device.type == "cuda" else "reference"
+        gpu, metrics = describe(known.device), self._options.metrics_settings.enabled
+        share = f"{known.num_local} of {layer.shape.num_experts} on each rank"
         logger.info(
-            "ep-plugin: %s experts=%s (%s, %d of %d on each rank%s) kernels=%s (%s) "
-            "capacity=%d metrics=%s",
-            connection,
-            known.owner,
-            layer.weights,
-            known.num_local,
-            layer.shape.num_experts,
-            layer.reason and f"; {layer.reason}",
-            kernels,
-            describe(known.device).arch,
-            layer.shape.capacity,
-            "on" if self._options.metrics_settings.enabled else "off",
+            f"ep-plugin: {connection} experts={known.owner} ({layer.weights}, {share}"
+            f"{layer.reason and f'; {layer.reason}'}) kernels={kernels} ({gpu.arch}) "
+            f"capacity={layer.shape.capacity} metrics={'on' if metrics else 'off'}"
         )
-        on_hopper = describe(known.device).sm == 90
-        if on_hopper and known.format in wgmma.FORMATS and not wgmma.is_built():
+        if gpu.sm == 90 and known.format in wgmma.FORMATS and not wgmma.is_built():
             logger.warning("ep-plugin: %s. %s", wgmma.NOT_BUILT, wgmma.TO_BUILD)
         if torch.version.hip:
             logger.warning("ep-plugin: this release has never run on an AMD GPU; check its output.")

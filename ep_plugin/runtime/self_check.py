@@ -8,7 +8,7 @@ Only the engine can read weights that it has prepared for its own kernels. For t
 values come from calling the kernel directly: with no transport, no masked row and no chunks.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
@@ -18,11 +18,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ep_plugin import reference
+from ep_plugin import abi, reference
 from ep_plugin.errors import LoadError
 from ep_plugin.experts.backends import token_counts_for_every_kernel
 from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.layer import RoutedLayer
+from ep_plugin.ops.library import capture
 from ep_plugin.ops.timers import Timers
 from ep_plugin.ranks import Ranks
 from ep_plugin.transports.base import Step, Transport
@@ -162,18 +163,11 @@ class Trial:
         return None
 
 
-def capture(function: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], None]]:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-        result = function()
-    return result, graph.replay
-
-
 def _holds_any(experts: AnyExperts, ids: Tensor) -> Tensor:
     """[rows, 1]: whether one of the row's experts is on this rank."""
-    held = (ids >= 0) & (ids < experts.num_global)
+    held = (ids >= 0) & (ids < experts.traits.num_global)
     if experts.expert_map is not None:
-        held &= experts.expert_map[ids.clamp(0, experts.num_global - 1)] >= 0
+        held &= experts.expert_map[ids.clamp(0, experts.traits.num_global - 1)] >= 0
     return held.any(1, keepdim=True)
 
 
@@ -188,7 +182,7 @@ def _make_rows(experts: AnyExperts, transport: Transport, ranks: Ranks | None) -
     count = 3 + ceil(size / shape.topk)
     with torch.device("cpu"):
         x = torch.randn((size * count, shape.hidden), generator=random, dtype=torch.float32)
-        x /= 1 + torch.arange(shape.hidden) // reference.FP8_BLOCK % 3
+        x /= 1 + torch.arange(shape.hidden) // abi.FP8_BLOCK % 3
         weights = 0.5 + torch.rand((len(x), shape.topk), generator=random, dtype=torch.float32)
         slots = torch.arange(weights.numel()).view_as(weights)
         ids = torch.tensor(ends)[slots % size, torch.randint(2, slots.shape, generator=random)]

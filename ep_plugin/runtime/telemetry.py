@@ -36,11 +36,10 @@ class Telemetry:
     ) -> Timers:
         if not self._layers:
             # No layer has more local experts than the whole model has. A draft model might.
-            self._per_expert = experts.num_global * self._metrics.per_expert
+            self._per_expert = experts.traits.num_global * self._metrics.per_expert
             self._device = experts.traits.device
             self._timers = Timers(self._device, self._metrics.enabled, self._per_expert)
-        places = range(experts.num_global)
-        held = enumerate(places if experts.expert_map is None else experts.expert_map.tolist())
+        held = enumerate(experts.places())
         self._layers[layer_row(index)] = {at: e for e, at in held if 0 <= at < self._per_expert}
         if connection.transport not in self._transports:
             self._transports.append(connection.transport)

@@ -11,13 +11,8 @@ from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.ranks import Ranks
 from ep_plugin.runtime.self_check import self_check
 from ep_plugin.transports.base import Transport
-from ep_plugin.tuning.profile_use import ExpertKey
 from ep_plugin.tuning.tiles import TileSpan
 from ep_plugin.wording import NEUTRAL, Wording
-
-
-def expert_key(experts: AnyExperts) -> ExpertKey:
-    return ExpertKey(experts.num_global, experts.traits.inner, experts.traits.format)
 
 
 def in_rows(span: TileSpan, num_ranks: int) -> TileSpan:

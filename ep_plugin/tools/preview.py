@@ -9,16 +9,13 @@ from msgspec.structs import astuple
 
 from ep_plugin.engines.vllm.prediction import is_batch_invariant, predict_kernels
 from ep_plugin.engines.vllm.wording import VLLM
-from ep_plugin.formats import FORMATS
 from ep_plugin.options import Options
-from ep_plugin.runtime.planning import Layer, LoadPlan, Site, Topology, plan
-from ep_plugin.runtime.planning.experts import Kernels
+from ep_plugin.runtime.planning import Kernels, LoadPlan, plan
 from ep_plugin.runtime.profiles.files import load_profile
 from ep_plugin.text import printable
-from ep_plugin.tools.bench.experts.formats import IN_PROFILES
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.workloads.models import Model
-from ep_plugin.transports.facts import ALONE
+from ep_plugin.transports.facts import ALONE, Layer, Site, Topology
 from ep_plugin.transports.registry import find_transport
 from ep_plugin.transports.spec import LaunchRules
 from ep_plugin.tuning import Bucket, LaunchPlan, Profile, plan_for
@@ -83,15 +80,6 @@ def resolve_load(
     if spec.needs and options.transport == "auto":
         notes.append(f"auto takes {spec.name} only if each host has {spec.needs}")
     return ResolvedLoad(kernels, planned, uses, bucket, notes)
-
-
-def in_format(model: Model, weight_format: str | None) -> Model:
-    if weight_format is None:
-        return model
-    weight_format = IN_PROFILES.get(weight_format.lower(), weight_format.lower())
-    if not set(weight_format.split("+")) <= set(FORMATS):
-        raise InputError(f"--format {weight_format} is unknown. Use {', '.join(FORMATS)}.")
-    return model.with_format(weight_format)
 
 
 def read_gpu(name: str, arch: str | None, units: int | None) -> tuple[Gpu, list[str]]:

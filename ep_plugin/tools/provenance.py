@@ -22,14 +22,14 @@ _DRIVERS = (
 )
 
 
-def provenance_of(local_ranks: LocalRanks, transport: str) -> Provenance:
-    device, workload = local_ranks.world.device, local_ranks.setup.workload
-    gpu, experts = describe(device), local_ranks.world.options.experts
+def provenance_of(local: LocalRanks, transport: str) -> Provenance:
+    device, workload = local.world.device, local.setup.workload
+    gpu, experts = describe(device), local.world.options.experts
     return Provenance(
         date=datetime.now(UTC).date().isoformat(),
         gpu=gpu.names[0] if is_nameless(gpu.name) else gpu.name,
-        fabric=_fabric(local_ranks, transport),
-        nic=environment.nic() if local_ranks.world.topology.num_hosts > 1 else None,
+        fabric=_fabric(local, transport),
+        nic=environment.nic() if local.world.topology.num_hosts > 1 else None,
         driver=_driver() if device.type == "cuda" else None,
         rocm=environment.rocm_version(),
         cuda=torch.version.cuda,
@@ -40,7 +40,7 @@ def provenance_of(local_ranks: LocalRanks, transport: str) -> Provenance:
         commit=commit(),
         seeds=(workload.seed,),
         routing=workload.identity(),
-        mode=local_ranks.setup.method.mode,
+        mode=local.setup.method.mode,
         experts=None if experts == "auto" else experts,
     )
 
@@ -53,11 +53,11 @@ def commit() -> str | None:
     return recorded.read_text().strip() if recorded.exists() else None
 
 
-def _fabric(local_ranks: LocalRanks, transport: str) -> str:
-    topology = local_ranks.world.topology
-    if local_ranks.setup.streams:
+def _fabric(local: LocalRanks, transport: str) -> str:
+    topology = local.world.topology
+    if local.setup.streams:
         return "none: the ranks are streams of one GPU"
-    if local_ranks.shares_gpus:
+    if local.shares_gpus:
         return "none: the ranks are processes that share GPUs"
     if transport == "local":
         return "none: one rank"

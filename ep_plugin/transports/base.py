@@ -42,9 +42,9 @@ class Shape:
         return num_blocks(self.hidden) if self.fp8 else 0
 
     @property
-    def dispatched_bytes(self) -> int:
-        """Of one token with its scales, ids and weights."""
-        return self.hidden * (self.fp8 or self.dtype).itemsize + 4 * self.num_scales + 8 * self.topk
+    def token_bytes(self) -> int:
+        """Of one dispatched token with its scales. Its ids and weights take 8 for each slot."""
+        return self.hidden * (self.fp8 or self.dtype).itemsize + 4 * self.num_scales
 
     @property
     def combined_bytes(self) -> int:
@@ -116,6 +116,7 @@ class Transport(ABC):
     timed_phases: ClassVar[tuple[Phase, ...]] = PHASES
     plans: tuple[LaunchPlan, ...] = ()  # where it has launch settings
     progress: PhaseTracker | None = None  # where its waits have no deadline of their own
+    device: torch.device | None = None  # where it takes the addresses of tensors on trust
     buffer_bytes = 0  # of the device memory that it keeps between steps
     blames_peers = False  # whether it counts each wait against the rank that came last
     wording = NEUTRAL  # connect() gives it the engine's
@@ -168,3 +169,5 @@ class Transport(ABC):
                     f"ep-plugin: {name} must be {dtype} [{len(x)}, {width}], "
                     f"not {tensor.dtype} {list(tensor.shape)}"
                 )
+            if self.device not in (None, tensor.device):
+                raise ValueError(f"ep-plugin: {name} must be on {self.device}, not {tensor.device}")

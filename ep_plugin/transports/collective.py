@@ -77,7 +77,7 @@ class CollectiveTransport(Transport):
                 total += part[: delivery.num_tokens]
             out = total.to(results.dtype)
         shape, rows = self.shape, (self._group.size() - 1) * step.bound
-        traffic = Traffic(rows * shape.dispatched_bytes, rows * shape.combined_bytes)
+        traffic = Traffic(rows * (shape.token_bytes + 8 * shape.topk), rows * shape.combined_bytes)
         span.end_layer(cast(Tensor, delivery.handle), shape.num_experts, out, traffic)
         return out
 

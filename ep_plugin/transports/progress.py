@@ -3,17 +3,14 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal, get_args
 
 import torch
 
+from ep_plugin.abi import EXCHANGES, Exchange
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import on_device
 from ep_plugin.ops.stamps import mark
 from ep_plugin.ops.timers import Span
-
-Exchange = Literal["dispatch", "combine"]
-_PHASES: tuple[Exchange, ...] = get_args(Exchange)
 
 
 class PhaseTracker:
@@ -31,7 +28,7 @@ class PhaseTracker:
     @contextmanager
     def inside(self, phase: Exchange, layer: int, span: Span) -> Iterator[None]:
         """Also times the phase. One that raises is never left."""
-        tag = layer << 1 | _PHASES.index(phase)
+        tag = layer << 1 | EXCHANGES.index(phase)
         if self._count is None:
             with span.around_exchange_on_host():
                 self._mark_on_host(tag)
@@ -49,7 +46,7 @@ class PhaseTracker:
 
     def current_wait(self) -> str | None:
         count, tag = divmod(self._word.value, 2**32)
-        return f"{_PHASES[tag & 1]} of layer {tag >> 1}" if count % 2 else None
+        return f"{EXCHANGES[tag & 1]} of layer {tag >> 1}" if count % 2 else None
 
     def _mark_on_host(self, tag: int) -> None:
         self._word.value = (self.count() + 1) << 32 | tag

@@ -4,14 +4,13 @@ from collections.abc import Sequence
 
 import msgspec
 
+from ep_plugin.abi import Family
 from ep_plugin.options import Geometry, Launch, Options
 from ep_plugin.tuning.profile import Profile
 from ep_plugin.tuning.resolver import Resolved, resolve
-from ep_plugin.tuning.settings import Family, Settings
+from ep_plugin.tuning.settings import Settings
 from ep_plugin.tuning.table import global_table
 from ep_plugin.tuning.tiers import Tier
-
-FAMILIES: tuple[Family, ...] = ("ll", "ht")  # in the order of ep::Family
 
 
 class LaunchPlan(msgspec.Struct, frozen=True):

@@ -1,13 +1,11 @@
 """What is tuned, and what it is tuned for."""
 
 from collections.abc import Iterator
-from typing import Literal
 
 import msgspec
 
+from ep_plugin.abi import Family
 from ep_plugin.options import Count, Geometry
-
-Family = Literal["ll", "ht"]
 
 
 class Key(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

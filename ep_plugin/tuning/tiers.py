@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ep_plugin.abi import Family
 from ep_plugin.options import LL_MAX_TOKENS, Options
 from ep_plugin.tuning.matching import canonical
 from ep_plugin.tuning.profile import REACH, Entry, LaunchRange, Profile
-from ep_plugin.tuning.settings import Family, Key
+from ep_plugin.tuning.settings import Key
 
 # The share of a time that the other family must save, as a candidate must in the tuner's gates.
 _MARGIN = 0.02

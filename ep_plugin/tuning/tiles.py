@@ -1,6 +1,7 @@
 """The tiles of the grouped matmuls in Triton."""
 
 import msgspec
+from msgspec.structs import astuple
 
 
 class Tile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -19,6 +20,9 @@ class Tiles(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     gate_up: Tile
     down: Tile
+
+    def __str__(self) -> str:
+        return "/".join("x".join(map(str, astuple(tile))) for tile in (self.gate_up, self.down))
 
 
 class TileSpan(msgspec.Struct, frozen=True):

@@ -11,13 +11,14 @@ from ep_plugin.cli.app import app
 from ep_plugin.experts.matrix import ExpertMatrix
 from ep_plugin.formats import gguf_formats
 from ep_plugin.ops.device import describe
-from ep_plugin.tools.bench.experts import formats, points, timing, weights
+from ep_plugin.tools.bench.experts import points, timing, weights
 from ep_plugin.tools.bench.experts.batches import as_layer, draw
 from ep_plugin.tools.bench.experts.exact import Exact
 from ep_plugin.tools.bench.experts.floor import Rates
 from ep_plugin.tools.bench.experts.report import ExpertsRequest
 from ep_plugin.tools.bench.experts.weights import Share
 from ep_plugin.tools.errors import InputError, RunError
+from ep_plugin.tools.workloads import formats
 from ep_plugin.tools.workloads.models import PRESETS, Model, find_model
 from ep_plugin.tools.workloads.workload import Workload
 
@@ -171,7 +172,7 @@ def test_baselines_are_checked_timed_or_named_as_absent(monkeypatch):
 
     def time_with(factor):
         def find_baselines(experts, *_):
-            return {"a": lambda *batch: factor * experts.in_plain_torch(*batch), "b": "not built"}
+            return {"a": lambda *batch: factor * experts.expected(*batch), "b": "not built"}
 
         request = ExpertsRequest(("bf16",), (1, 64), 1, False, 1, 2, False)
         return points.time_experts(request, Workload(SMALL), CPU, find_baselines, len, int).rows

@@ -17,7 +17,7 @@ from support.profiles import MI308X
 from ep_plugin.options import Options
 from ep_plugin.runtime.profiles.files import load_profile
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.ranks import loading
+from ep_plugin.tools.ranks import world as worlds
 from ep_plugin.tools.tuner.evidence import Evidence
 from ep_plugin.tools.tuner.expert_tiles import ExpertTiles
 from ep_plugin.tools.tuner.folder import Folder
@@ -222,15 +222,16 @@ def test_a_verdict_does_not_reach_far_smaller_steps(tuned):
 @pytest.mark.parametrize(("experts", "ours"), [("auto", False), ("plugin", True)])
 def test_on_rocm_the_wire_and_the_tiles_follow_the_experts_that_run(monkeypatch, experts, ours):
     monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
-    monkeypatch.setattr(loading, "describe", lambda _: MI308X)
-    monkeypatch.setattr(loading, "connect", connect := mock.Mock())
+    monkeypatch.setattr(worlds, "describe", lambda _: MI308X)
+    monkeypatch.setattr(worlds, "connect", connect := mock.Mock())
     monkeypatch.setattr(ExpertTiles, "_bench", mock.Mock(no_tiles=None))
     local_ranks = mock.Mock()
     world, model = local_ranks.world, PRESETS["r1"]
     world.options, world.device.type, world.ranks.size = Options(experts=experts), "cuda", 2
     world.from_rank_0, local_ranks.setup.workload.model = lambda action: action(), model
 
-    loading.connect_rank(world, world.options, model, 4, [])
+    world.kernels = lambda *asked: worlds.CommWorld.kernels(world, *asked)
+    worlds.CommWorld.connect(world, world.options, model, 4, [], tuple)
     assert connect.call_args.args[6] is ours  # AITER takes no FP8 wire
     problem = ExpertTiles(None, local_ranks, "fp8").why_not()
     assert problem is None if ours else "give --experts plugin" in problem

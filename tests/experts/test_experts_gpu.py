@@ -103,7 +103,7 @@ def test_nothing_is_compiled_after_the_warm_up(kind, wire, monkeypatch):
     assert not compiled
     # The hook does see a new variant, which the other wire's case must not have compiled already.
     x, weights, ids = batch(700, hidden=384, topk=3 if wire == "bf16" else 5)
-    experts.run(x, weights, ids, torch.empty_like(x), UNTIMED)
+    experts.run(x, weights, ids, torch.empty_like(x), UNTIMED, None)
     assert compiled
 
 

@@ -250,12 +250,14 @@ def test_58_layers_need_the_memory_of_one_and_keep_none(layer):
     x, weights, ids = layer.batch(2048)
     out = torch.empty_like(x)
     stack[0].compile(BF16, 2, len(x))
-    stack[0].run(x, weights, ids, out, UNTIMED)  # as vLLM's profiling run, before the KV cache
+    stack[0].run(
+        x, weights, ids, out, UNTIMED, None
+    )  # as vLLM's profiling run, before the KV cache
 
     def steps(count):
         for tokens in (1, 3, 17, 300, len(x)):
             for experts in stack[:count]:
-                experts.run(x[:tokens], weights[:tokens], ids[:tokens], out[:tokens], UNTIMED)
+                experts.run(x[:tokens], weights[:tokens], ids[:tokens], out[:tokens], UNTIMED, None)
 
     (one, kept_by_one), (all_58, kept) = (peak_bytes(lambda n=n: steps(n)) for n in (1, 58))
     assert all_58 <= 1.5 * one  # the allocator may hand out a larger block than is asked for

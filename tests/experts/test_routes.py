@@ -103,7 +103,7 @@ def test_the_device_counts_each_call_once(place, request, monkeypatch):
     timers = Timers(torch.device(device))
     for tokens in (1, 2, 16, 50, 0):
         x, weights, ids = random_batch(tokens, 64, 2, 2, torch.float16, device=device)
-        experts.run(x, weights, ids, torch.empty_like(x), timers.span("experts", 1, 0))
+        experts.run(x, weights, ids, torch.empty_like(x), timers.span("experts", 1, 0), None)
     if device == "cuda":
         torch.cuda.synchronize()
     counts = zip(ROUTES, timers.read().routes, strict=True)

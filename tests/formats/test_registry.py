@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 import ep_plugin
-from ep_plugin import formats, reference
+from ep_plugin import abi, formats
 from ep_plugin.experts.backends import tiled, wgmma
-from ep_plugin.formats import dense, fp8_block, mxfp4
+from ep_plugin.formats import dense
 from ep_plugin.ops import matmul, packed
 from ep_plugin.ops import wgmma as wgmma_op
 
@@ -46,7 +46,7 @@ import sys
 sys.modules["torch"] = sys.modules["vllm"] = None
 from ep_plugin.engines.vllm.prediction import predict_kernels
 from ep_plugin.options import Options
-from ep_plugin.runtime.planning.experts import ExpertSpec
+from ep_plugin.runtime.planning import ExpertSpec
 from ep_plugin.tuning.gpus import Gpu
 for format in ("fp8_block", "q4_k+q8_0"):
     spec = ExpertSpec(format, 7168, 2048, "bfloat16")
@@ -57,11 +57,10 @@ for format in ("fp8_block", "q4_k+q8_0"):
 
 
 def test_the_kernels_tables_agree_with_the_formats():
-    assert fp8_block.SIDE == reference.FP8_BLOCK == packed.STEP
-    assert mxfp4.GROUP == reference.MXFP4_BLOCK
-    assert formats.gguf_formats().keys() == packed.LAYOUTS.keys()
+    assert abi.FP8_BLOCK == packed.STEP
+    assert formats.gguf_formats().keys() == packed.LAYOUTS.keys() == set(abi.GGUF_FORMATS)
     assert tiled.Tiled.formats == {*matmul.STORAGE, *packed.LAYOUTS} == formats.FORMATS.keys()
-    assert wgmma.Wgmma.formats == wgmma_op.FORMATS.keys()
+    assert wgmma.Wgmma.formats == wgmma_op.FORMATS.keys() == set(abi.WGMMA_FORMATS)
     for name, storage in matmul.STORAGE.items():
         format = formats.find(name)
         per_item, fp8 = format.unit[0] // format.unit[1], format.activations == "fp8"

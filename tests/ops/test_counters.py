@@ -125,7 +125,7 @@ class Foreign:
     def run(self, x, weights, ids, out, span, scales):
         experts = self._experts
         with span.around_experts(ids, experts.expert_map, experts.gate.num_experts, out):
-            out.copy_(experts.in_plain_torch(x, weights, ids))
+            out.copy_(experts.expected(x, weights, ids))
 
 
 @pytest.mark.parametrize(

@@ -93,6 +93,6 @@ def test_experts_take_quantized_tokens(device, tokens, kind, encoding):
     experts.run(codes, weights, ids, got, UNTIMED, scales)
     wanted = oracle.moe(oracle.through_fp8(x, encoding), *matrices, weights, ids)
     oracle.assert_rows_close(got, wanted, kind)
-    if encoding == experts.input_encoding:  # then the wire changes nothing
-        experts.run(x, weights, ids, plain, UNTIMED)
+    if encoding == experts.traits.input_encoding:  # then the wire changes nothing
+        experts.run(x, weights, ids, plain, UNTIMED, None)
         assert torch.equal(got, plain)

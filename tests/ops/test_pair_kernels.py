@@ -18,7 +18,7 @@ def group(ids, expert_map, num_local, tile_rows, device):
     experts, pairs, num_live, tiles = (buffer[:-8] for buffer in buffers)
     group_pairs(
         ids.to(device), None if expert_map is None else expert_map.to(device), num_local, tile_rows,
-        experts.view(ids.shape), pairs, num_live, tiles.view(-1, TILE_WORDS), None, (),
+        experts.view(ids.shape), [pairs, num_live, tiles.view(-1, TILE_WORDS)], None, (),
     )  # fmt: skip
     assert all((buffer[-8:] == GUARD).all() for buffer in buffers)
     return experts.tolist(), pairs.tolist(), int(num_live), tiles.view(-1, TILE_WORDS).tolist()

@@ -10,13 +10,14 @@ from support import oracle
 from support.cluster import deadline
 
 from ep_plugin import abi
-from ep_plugin.abi import RECEIVE, SEND
+from ep_plugin.abi import FAMILIES, RECEIVE, SEND
 from ep_plugin.errors import LoadError
-from ep_plugin.ops import peer
 from ep_plugin.ops.library import FLOAT_TYPES
 from ep_plugin.transports.base import Shape, Step
+from ep_plugin.transports.peer.arena import arena_layout
+from ep_plugin.transports.peer.spec import most_blocks
 from ep_plugin.transports.peer.transport import PeerTransport
-from ep_plugin.tuning import FAMILIES, Bucket, Launch, LaunchPlan, Resolved, Settings
+from ep_plugin.tuning import Bucket, Launch, LaunchPlan, Resolved, Settings
 
 BF16, OCP, FNUZ = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e4m3fnuz
 GUARD = 0xA5
@@ -138,7 +139,7 @@ def test_random_shapes_placements_and_routings(kernel_device, data):
 @pytest.mark.parametrize("capacity", [1, 63, 64, 65])
 def test_a_full_buffer_leaves_the_bytes_around_it_alone(kernel_device, capacity, fp8, family):
     shape, owners = Shape(144, 3, 3, capacity, BF16, fp8), [0, 1, 2]
-    rows, layout = 3 * capacity, peer.arena_layout(3 * capacity, 144, 2, 3, bool(fp8))
+    rows, layout = 3 * capacity, arena_layout(3 * capacity, 144, 2, 3, bool(fp8))
     widths = {layout.ids: 12, layout.weights: 12, layout.results: 288}
     widths |= {layout.scales: 8, layout.x: 144} if fp8 else {layout.x: 288}
     with linked(kernel_device, shape, 3, owners, family) as transports:
@@ -194,7 +195,7 @@ def test_geometry_that_cannot_be_resident_is_refused(kernel_device):
 
     with pytest.raises(LoadError, match=r"geometry.dispatch .* family ht .* 1 to (16|32) warps"):
         load((4, 33))
-    most = min(peer.resident_blocks(phase, 1, BF16, False, 8) for phase in abi.EXCHANGES)
+    most = min(most_blocks(phase, "ht", Shape(8, 1, 2, 4, BF16), 8, 1) for phase in abi.EXCHANGES)
     load((most, 8))
     with pytest.raises(LoadError, match=f"holds {most} of those at once: use 1 to {most}"):
         load((most + 1, 8))

@@ -7,16 +7,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from ep_plugin import abi
 from ep_plugin.errors import LoadError
 from ep_plugin.ops import extension
 from ep_plugin.ops.device import Device
 from ep_plugin.options import Geometry, Launch, Options
 from ep_plugin.runtime.connect import connect, on_the_wire
-from ep_plugin.runtime.planning import Layer, Site, Topology, plan
+from ep_plugin.runtime.planning import plan
 from ep_plugin.transports.base import Shape
-from ep_plugin.transports.facts import ALONE
-from ep_plugin.tuning import limits
+from ep_plugin.transports.facts import ALONE, Layer, Site, Topology
 
 R1 = Layer(7168, 8, 256, 8192)
 SHAPE = Shape(7168, 8, 256, 8192, torch.bfloat16)
@@ -115,11 +113,6 @@ def test_geometry_that_nothing_would_use_is_refused():
     for rdma in (Geometry(num_qp=2), Geometry(combine=Launch(rdma_blocks=8))):
         with pytest.raises(LoadError, match="for the mori transport, and this load uses peer"):
             planned(R1, on("aa"), geometry=rdma)
-
-
-def test_the_plan_has_the_kernels_own_limits():
-    assert (limits.PEER_MAX_RANKS, limits.PEER_MAX_TOPK) == (abi.MAX_RANKS, abi.MAX_TOPK)
-    assert (limits.PEER_ROW_ALIGNMENT, limits.FP8_WIRE_UNIT) == (abi.PACK_BYTES, abi.FP8_UNIT)
 
 
 def test_fp8_by_architecture():

@@ -141,7 +141,7 @@ def test_the_self_check_passes_experts_of_r1s_size(kind, dtype):
     transport = LocalTransport(Shape(7168, 8, 256, 8192, dtype))
     self_check(3, experts, transport, None)
     with (
-        mock.patch.object(Experts, "in_plain_torch", lambda self, x, *routing: x),
+        mock.patch.object(Experts, "expected", lambda self, x, *routing: x),
         pytest.raises(LoadError, match="the experts' result for row 0 is off"),
     ):
         self_check(3, experts, transport, None)

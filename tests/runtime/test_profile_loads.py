@@ -15,7 +15,7 @@ from support.transport_cases import Lines
 from ep_plugin.errors import LoadError
 from ep_plugin.experts.backends import Batch
 from ep_plugin.experts.swiglu import Experts
-from ep_plugin.ops import matmul, peer
+from ep_plugin.ops import extension, matmul
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.timers import UNTIMED
 from ep_plugin.options import Options
@@ -79,10 +79,12 @@ def tuned_launches(rank, folder):
     path = folder / f"{rank.index}.json"
     given = rank.given(profile=write(path, entry(PEER, launches(3, 8, 2, 1))), geometry=None)
     model = Model(given)
-    with mock.patch.object(peer, "peer_dispatch", wraps=peer.peer_dispatch) as dispatch:
+    native = extension.load()
+    with mock.patch.object(native, "Geometry", wraps=native.Geometry) as launch:
         for bound in (2, 3, 8, 9):
             model.check(*model.batch(2), bound=bound)
-    assert [call.args[12][1:] for call in dispatch.mock_calls] == [[4, 16], [2, 1], [2, 1], [4, 16]]
+    dispatches = [call.args[1:] for call in launch.mock_calls[::2]]
+    assert dispatches == [(4, 16), (2, 1), (2, 1), (4, 16)]
 
     write(path, entry(PEER, launches(3, 8, 100_000)))
     with pytest.raises(LoadError, match=r"This GPU holds \d+ of those") as error:
@@ -144,8 +146,8 @@ def test_a_profiles_tiles_run_in_their_range_and_nowhere_else(kind, tmp_path):
         x, weights, ids = oracle.random_batch(tokens, 384, 8, 2, torch.bfloat16, device="cuda")
         out = torch.empty_like(x)
         with mock.patch.object(matmul, "grouped_matmul", wraps=matmul.grouped_matmul) as op:
-            experts.run(x, weights, ids, out, UNTIMED)
-        assert ([call.args[-2] for call in op.mock_calls] == theirs) == (5 <= tokens <= 9)
+            experts.run(x, weights, ids, out, UNTIMED, None)
+        assert ([call.args[-3] for call in op.mock_calls] == theirs) == (5 <= tokens <= 9)
         wanted = oracle.moe(x, experts.gate, experts.up, experts.down, weights, ids)
         oracle.assert_rows_close(out, wanted, kind)
 

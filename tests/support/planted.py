@@ -152,9 +152,9 @@ class Careless(Transport):
 
 if __name__ == "__main__":
     from ep_plugin import cli
-    from ep_plugin.tools.ranks import loading, supervisor
+    from ep_plugin.tools.ranks import supervisor, world
 
-    def connect_and_plant(options, shape, device, ranks, mine, *rest, real=loading.connect, **kw):
+    def connect_and_plant(options, shape, device, ranks, mine, *rest, real=world.connect, **kw):
         connection = real(options, shape, device, ranks, mine, *rest, **kw)
         rank = ranks.rank if ranks else RECEIVER
         planted = Planted(
@@ -162,6 +162,6 @@ if __name__ == "__main__":
         )
         return replace(connection, transport=planted)
 
-    loading.connect = connect_and_plant
+    world.connect = connect_and_plant
     supervisor.MARGIN_S = 1 if "--ranks=1" in sys.argv else supervisor.MARGIN_S
     cli.main()

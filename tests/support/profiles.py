@@ -1,9 +1,9 @@
 """Small profiles, built from their parts."""
 
-from ep_plugin.runtime.planning import Site
 from ep_plugin.runtime.profiles.files import encode_profile, load_profile
 from ep_plugin.tools.preview import preview, topology_of
 from ep_plugin.tools.workloads.models import PRESETS
+from ep_plugin.transports.facts import Site
 from ep_plugin.tuning import Key, Launch
 from ep_plugin.tuning.gpus import Gpu
 from ep_plugin.tuning.profile import Entry, ExpertEntry, LaunchRange, Profile, Provenance, TileRange

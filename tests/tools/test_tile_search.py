@@ -11,10 +11,12 @@ from ep_plugin.experts.backends import Batch, tiled, wgmma
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.formats import dense, find
 from ep_plugin.ops.device import describe
+from ep_plugin.options import Options
 from ep_plugin.tools.bench.experts import descent
-from ep_plugin.tools.bench.experts.formats import default_format
-from ep_plugin.tools.errors import InputError, RunError
+from ep_plugin.tools.errors import RunError
+from ep_plugin.tools.ranks.setup import BenchSetup, TimingMethod
 from ep_plugin.tools.tuner.tiles import SEARCH_STEPS, TileBench
+from ep_plugin.tools.workloads.formats import default_format
 from ep_plugin.tools.workloads.models import PRESETS, Model
 from ep_plugin.tools.workloads.workload import Workload
 from ep_plugin.tuning.tiles import Tile, Tiles
@@ -24,7 +26,8 @@ START = Tiles(Tile(64, 64, 64, 4, 4), Tile(64, 128, 64, 4, 3))
 
 
 def on_cpu(format="bf16", fp8_wire=False):
-    return TileBench(SMALL, format, 2, 1, torch.device("cpu"), fp8_wire, False, 1, 3)
+    setup = BenchSetup(SMALL, 2, 64, TimingMethod("eager", 1, 3), Options(), 0, False)
+    return TileBench(setup, format, torch.device("cpu"), "fp8" if fp8_wire else "bf16")
 
 
 def test_formats_are_named_as_in_serving():
@@ -37,11 +40,6 @@ def test_the_reference_follows_the_rows_of_all_ranks():
     bench = on_cpu()  # 80 tokens of each of two ranks are 40 pairs for an expert
     assert bench.reference(80) == tiled.PORTABLE["dense"][2]
     assert bench.reference(81) == tiled.PORTABLE["dense"][3]
-
-
-def test_a_cpu_has_nothing_to_search():
-    with pytest.raises(InputError, match="plain torch, which has no tiles"):
-        on_cpu().search(4, print)
 
 
 @pytest.fixture
@@ -70,7 +68,7 @@ def test_an_arm_runs_its_tiles(faults, format, fp8_wire):
         assert faults.seen == [(wanted, dtype, 10)] * 4
 
     faults.strike = lambda tiles, out: tiles == START and out.mul_(1.2)
-    with pytest.raises(RunError, match=r"64/64/64/4/4/0 \+ 64/128/64/4/3/0 at 5 tokens is off"):
+    with pytest.raises(RunError, match=r"64x64x64x4x4x0/64x128x64x4x3x0 at 5 tokens is off"):
         bench.timed_run(5, START)
 
 
@@ -88,7 +86,6 @@ def test_a_search_drops_what_is_wrong_or_does_not_fit(faults, monkeypatch, caplo
         out.mul_(2 if tiles == wrong else 1)
 
     faults.strike = strike
-    monkeypatch.setattr(bench, "why_not", lambda _: None)
     monkeypatch.setattr(logging.getLogger("ep_plugin"), "handlers", [caplog.handler])
     monkeypatch.setattr(logging.getLogger("ep_plugin"), "propagate", False)
     found = dict(bench.search(4, ticks.append))
@@ -136,7 +133,9 @@ def test_on_the_gpu(format, tokens, caplog, monkeypatch):
     device, fp8 = torch.device("cuda", 0), format == "fp8"
     if fp8 and (problem := describe(device).why_no_fp8()):
         pytest.skip(problem)
-    bench = TileBench(Workload(PRESETS["v2-lite"]), format, 2, 1, device, fp8, True, 2, 5)
+    workload, method = Workload(PRESETS["v2-lite"]), TimingMethod("graph", 2, 5)
+    setup = BenchSetup(workload, 2, tokens, method, Options(), 1, False)
+    bench = TileBench(setup, format, device, format)
     assert bench.why_not(tokens) is None
     found = dict(bench.search(tokens, len))
     assert len(found) >= 8 and bench.reference(tokens) not in found

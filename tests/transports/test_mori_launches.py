@@ -11,8 +11,8 @@ from support.mori_cluster import R1, Layer, launch, launched, lay_out, plan_of
 from support.mori_stand_in import MI300X, machine
 
 from ep_plugin.errors import LoadError
-from ep_plugin.runtime.planning import Site
 from ep_plugin.transports.base import ConnectArgs
+from ep_plugin.transports.facts import Site
 from ep_plugin.transports.mori import library
 from ep_plugin.transports.mori.connect import connect_mori
 from ep_plugin.transports.topology import find_topology

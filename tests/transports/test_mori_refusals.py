@@ -17,7 +17,7 @@ from support.toolchains import ROOT, run
 from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.errors import LoadError
 from ep_plugin.runtime.connect import layer_of
-from ep_plugin.runtime.planning import Site, Topology
+from ep_plugin.transports.facts import Site, Topology
 from ep_plugin.transports.mori import library, limits, spec
 from ep_plugin.tuning.gpus import Gpu
 

@@ -18,9 +18,10 @@ from ep_plugin.errors import LoadError
 from ep_plugin.ops.timers import UNTIMED
 from ep_plugin.options import Options
 from ep_plugin.runtime.flag import read_options
-from ep_plugin.runtime.planning import Layer, Site, Topology, plan
+from ep_plugin.runtime.planning import plan
 from ep_plugin.runtime.profiles.files import load_profile
 from ep_plugin.transports.base import ConnectArgs, Delivery, Transport
+from ep_plugin.transports.facts import Layer, Site, Topology
 from ep_plugin.transports.registry import TRANSPORTS, register
 from ep_plugin.transports.spec import TransportSpec
 from ep_plugin.tuning.gpus import Gpu

@@ -9,11 +9,12 @@ import torch
 from support.harness import include_flags
 from support.toolchains import need_hip, run
 
-from ep_plugin.ops.peer import arena_layout
 from ep_plugin.options import Options
-from ep_plugin.runtime.planning import Layer, Site, Topology, plan
+from ep_plugin.runtime.planning import plan
 from ep_plugin.transports import topology
+from ep_plugin.transports.facts import Layer, Site, Topology
 from ep_plugin.transports.peer import mapping
+from ep_plugin.transports.peer.arena import arena_layout
 from ep_plugin.tuning.gpus import Gpu
 
 R1 = Layer(7168, 8, 256, 16384)  # at vLLM's default capacity on an MI300X

@@ -9,7 +9,8 @@ from support.profiles import KEY, SHIPPED, entry, launches, planned, profile
 
 from ep_plugin.ops import device
 from ep_plugin.options import Options
-from ep_plugin.runtime.planning import Layer, Site, Topology, plan
+from ep_plugin.runtime.planning import plan
+from ep_plugin.transports.facts import Layer, Site, Topology
 from ep_plugin.tuning.gpus import Gpu
 
 NAMELESS = "AMD Radeon Graphics"

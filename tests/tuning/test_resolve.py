@@ -2,12 +2,12 @@ import pytest
 from msgspec.structs import replace
 from support.profiles import KEY, TILES, entry, launches, profile, tiled
 
+from ep_plugin.abi import FAMILIES
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Geometry, Options
 from ep_plugin.transports.peer.spec import DEFAULT
 from ep_plugin.transports.registry import TRANSPORTS
 from ep_plugin.tuning import (
-    FAMILIES,
     Bucket,
     Key,
     Launch,

@@ -10,11 +10,8 @@ FETCH_AGAIN = "Download or copy it again."
 _LONGEST_QUOTE = 80
 
 # Where the user names another tokenizer, another configuration, and values that replace its own.
-TOKENIZER, CONFIG, OVERRIDES = (
-    "the tokenizer setting",
-    "the config setting",
-    "the overrides setting",
-)
+TOKENIZER, CONFIG = "the tokenizer setting", "the config setting"
+OVERRIDES = "the overrides setting"
 
 
 class FileError(LoadError):

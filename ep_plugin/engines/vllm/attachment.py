@@ -6,12 +6,13 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.distributed.eplb.eplb_state import EplbState
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
-from ep_plugin.engines.vllm.overlap import overlap_at_every_size
+from ep_plugin.engines.vllm import patches
 from ep_plugin.engines.vllm.padding import Padding, building_a_draft, have_padding_marked
 from ep_plugin.engines.vllm.worker import state_of
 from ep_plugin.experts.traits import AnyExperts
@@ -100,8 +101,11 @@ class Attachment:
             shares=self._moe.sp_size,
             engine=self._moe.dp_rank,
         )
-        if self.dispatches:
-            overlap_at_every_size(self._runners[layer.layer_name].shared_experts)
+        shared = self._runners[layer.layer_name].shared_experts
+        chosen = envs.is_set("VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD")
+        if self.dispatches and shared is not None and not chosen:
+            # As for a step of no tokens, so that vLLM's other reasons not to overlap still count.
+            patches.SHARED_EXPERTS_ORDER.wrap(lambda stock, x: stock(x[:0]), shared)
         return self._routed.tuned
 
     def run(self, experts: AnyExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.experts.deep_gemm_moe import DeepGemmExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.modular_kernel import FusedMoEKernel
 from vllm.model_executor.layers.fused_moe.oracle import mxfp4
@@ -22,10 +23,10 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
 from vllm.utils.deep_gemm import is_deep_gemm_supported
 from vllm.v1.worker.workspace import init_workspace_manager
 
+from ep_plugin.abi import FP8_BLOCK
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.formats import GgufFormat
 from ep_plugin.formats.mxfp4 import FORMAT as MXFP4
-from ep_plugin.reference import FP8_BLOCK
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # of x, weights and ids
 Baselines = dict[str, Kernel | str]  # a text says why that baseline is absent
@@ -60,7 +61,7 @@ def _baselines(
         modular = partial(_modular, config, _quant(scales), stored, experts.expert_map)
         baselines["TritonExperts"] = modular(TritonExperts)
         if scales:
-            baselines["DeepGemmExperts"] = _why_no_deep_gemm(experts) or modular(_deep_gemm())
+            baselines["DeepGemmExperts"] = _why_no_deep_gemm(experts) or modular(DeepGemmExperts)
     if experts.gate.device_info.is_amd:
         baselines["AiterExperts"] = _aiter(config, experts, stored, scales)
     return baselines
@@ -151,12 +152,6 @@ def _why_no_deep_gemm(experts: Experts) -> str | None:
     if experts.gate.cols % FP8_BLOCK:
         return f"it needs a hidden size that is a multiple of {FP8_BLOCK}"
     return None
-
-
-def _deep_gemm() -> Any:
-    from vllm.model_executor.layers.fused_moe.experts.deep_gemm_moe import DeepGemmExperts
-
-    return DeepGemmExperts
 
 
 def _gguf(experts: Experts, stored: Sequence[Tensor]) -> Kernel | str:

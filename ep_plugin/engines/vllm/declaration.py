@@ -15,7 +15,9 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.passthrough import (
 )
 
 
-class _Communication(PassThroughPrepareAndFinalize):
+class Declaring:
+    """What the runner asks of the part of a kernel that communicates."""
+
     def __init__(self, output_is_reduced: bool) -> None:
         super().__init__()
         self._output_is_reduced = output_is_reduced
@@ -25,6 +27,10 @@ class _Communication(PassThroughPrepareAndFinalize):
 
     def topk_indices_dtype(self) -> torch.dtype:
         return torch.int32
+
+
+class _Communication(Declaring, PassThroughPrepareAndFinalize):
+    pass
 
 
 def _not_run(*args: object, **kwargs: object) -> NoReturn:

@@ -6,6 +6,7 @@ with no one, and is then called on the rows that a dispatch delivers.
 """
 
 from collections.abc import Callable
+from pkgutil import resolve_name
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -22,34 +23,26 @@ from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
 )
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used
 
-from ep_plugin.engines.vllm import deep_gemm
+from ep_plugin.abi import FP8_BLOCK
+from ep_plugin.engines.vllm import patches
 from ep_plugin.engines.vllm.attachment import Attachment
-from ep_plugin.engines.vllm.declaration import declare_kernel
+from ep_plugin.engines.vllm.declaration import Declaring, declare_kernel
 from ep_plugin.engines.vllm.padding import kernels_may_skip_padding
-from ep_plugin.engines.vllm.support import check_quantizing_load, refuse_any
+from ep_plugin.engines.vllm.support import check_quantizing_load, unsupported
 from ep_plugin.errors import LoadError
 from ep_plugin.experts.engine import EngineExperts, Needs, rows_within_scratch
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
-from ep_plugin.reference import FP8_BLOCK
 
 _CPU_EXPERTS = "vllm.model_executor.layers.fused_moe.experts.cpu_"  # which ignore the expert map
+_DEEP_GEMM = ("DeepGemmExperts", "TritonOrDeepGemmExperts")
 _OTHER_BACKEND = "Choose another --moe-backend"
 
 
-class _InPlace(MoEPrepareAndFinalizeNoDPEPModular):
-    """Quantizes as vLLM does on one GPU, unless the wire has. It also tells the runner who sums."""
+class _InPlace(Declaring, MoEPrepareAndFinalizeNoDPEPModular):
+    """Quantizes as vLLM does on one GPU, unless the wire has."""
 
-    def __init__(self, output_is_reduced: bool) -> None:
-        super().__init__()
-        self._output_is_reduced = output_is_reduced
-        self.quantized: tuple[Tensor, Tensor] | None = None  # the input of the call under way
-
-    def output_is_reduced(self) -> bool:
-        return self._output_is_reduced
-
-    def topk_indices_dtype(self) -> torch.dtype:
-        return torch.int32
+    quantized: tuple[Tensor, Tensor] | None = None  # the input of the call under way
 
     def supports_deferred_moe_finalize(self) -> bool:
         return False
@@ -86,14 +79,12 @@ class EngineLayer:
         _refuse_monolithic(method, getattr(method, "experts_cls", None))
         if self.attachment.dispatches and method.uses_meta_device:
             check_quantizing_load(config)
-        prepare_weights = method.process_weights_after_loading
+        patches.PROCESS_WEIGHTS.wrap(self._prepare_weights, method)
 
-        def process_weights_after_loading(layer: Any) -> None:
-            prepare_weights(layer)  # which may build a new kernel, also when weights are reloaded
-            self._adopt(layer)
-            self._prepared.update(layer.named_parameters())
-
-        method.process_weights_after_loading = process_weights_after_loading
+    def _prepare_weights(self, stock: Callable[[Any], None], layer: Any) -> None:
+        stock(layer)  # which may build a new kernel, also when weights are reloaded
+        self._adopt(layer)
+        self._prepared.update(layer.named_parameters())
 
     def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         assert self._experts is not None
@@ -126,8 +117,10 @@ class EngineLayer:
         self._check(experts, kernels)
         with set_forward_context(None, self._config):  # some kernels look for one
             self.attachment.open(layer, experts, experts.name, self._reason)
-        if dispatches and deep_gemm.runs_in(kernels):
-            deep_gemm.mark_as_warm(layer)
+        if dispatches and type(kernels).__name__ in _DEEP_GEMM:
+            # The load has run every call that a step can make.
+            warm = resolve_name(patches.DEEP_GEMM_WARM.target)
+            warm.update((layer.w13_weight.size(), layer.w2_weight.size()))
 
     def _describe(self, layer: Any, kernels: Any) -> EngineExperts:
         method, moe = self.method, self._moe
@@ -151,7 +144,7 @@ class EngineLayer:
         if self.attachment.dispatches:
             chunk_rows = rows_within_scratch(*sizes, moe.in_dtype.itemsize)
         warms_up = self._config.kernel_config.enable_jit_warmup
-        if deep_gemm.runs_in(kernels):
+        if type(kernels).__name__ in _DEEP_GEMM:
             warms_up = envs.VLLM_DEEP_GEMM_WARMUP != "skip"
         names = [type(part).__name__ for part in (kernels, method) if part is not None]
         plain = isinstance(method, UnquantizedFusedMoEMethod)
@@ -193,26 +186,25 @@ class EngineLayer:
     def _check(self, experts: EngineExperts, kernels: Any) -> None:
         moe, method = self._moe, self.method
         invariant = kernels is not None and kernels._supports_batch_invariance()
-        refuse_any(
-            (
-                moe.hidden_dim != moe.hidden_dim_unpadded
-                and (method.skip_forward_padding or method.has_unpadded_output),
+        if moe.hidden_dim != moe.hidden_dim_unpadded and (
+            method.skip_forward_padding or method.has_unpadded_output
+        ):
+            raise unsupported(
                 f"{experts.name}, which pads a hidden size of {moe.hidden_dim_unpadded} itself,",
                 _OTHER_BACKEND,
-            ),
-            (
-                envs.VLLM_BATCH_INVARIANT and (experts.needs.mixes_rows or not invariant),
+            )
+        if envs.VLLM_BATCH_INVARIANT and (experts.needs.mixes_rows or not invariant):
+            raise unsupported(
                 f"VLLM_BATCH_INVARIANT with {experts.name}, whose results depend on the batch,",
                 "Unset it",
-            ),
-        )
+            )
 
 
 def _refuse_monolithic(method: Any, kernels: Any) -> None:
     if kernels is None:
         return
     name = f"{kernels.__name__} of {type(method).__name__}"
-    refuse_any(
-        (kernels.is_monolithic(), f"{name}, which routes for itself,", _OTHER_BACKEND),
-        (kernels.activation_format().is_batched, f"{name}, which is batched,", _OTHER_BACKEND),
-    )
+    if kernels.is_monolithic():
+        raise unsupported(f"{name}, which routes for itself,", _OTHER_BACKEND)
+    if kernels.activation_format().is_batched:
+        raise unsupported(f"{name}, which is batched,", _OTHER_BACKEND)

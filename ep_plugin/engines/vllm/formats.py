@@ -1,29 +1,54 @@
-"""Which of the plugin's weight formats a checkpoint's experts have."""
+"""Which of the plugin's weight formats a layer's experts have, or why vLLM's kernels run them."""
 
 import re
+from contextlib import suppress
 from typing import Any
 
 import torch
+from vllm import envs
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 
-from ep_plugin.engines.vllm.support import refuse_any
+from ep_plugin.engines.vllm import support
+from ep_plugin.engines.vllm.prediction import why_engine
 from ep_plugin.errors import LoadError
 from ep_plugin.formats import WeightFormat, dense, fp8_block, mxfp4
 from ep_plugin.ops.device import describe
+from ep_plugin.options import Options
 
 
 class ForeignFormat(LoadError):
     """The plugin's kernels cannot run these weights, on this device or shard. vLLM's may."""
 
 
-def _foreign_if(*cases: tuple[object, str, str]) -> None:
-    for applies, what, fix in cases:
-        if applies:
-            raise ForeignFormat(
-                f"{what} is not supported by the plugin's experts. {fix}, "
-                """or set "experts": "engine" to run vLLM's."""
-            )
+def _foreign(what: str, fix: str) -> ForeignFormat:
+    return ForeignFormat(
+        f"{what} is not supported by the plugin's experts. {fix}, "
+        """or set "experts": "engine" to run vLLM's."""
+    )
+
+
+def choose_experts(
+    config: Any, options: Options, layer: Any, prefix: str, quant_config: Any, moe: Any
+) -> WeightFormat | str:
+    """The format in which the plugin's kernels run, or why vLLM's do. Not for a GGUF."""
+    insists = options.experts == "plugin"
+    if insists:
+        support.require_our_experts(config, layer, moe, 'Set "experts": "auto"')
+    lacking, backend = support.what_our_experts_lack(layer, moe), config.kernel_config.moe_backend
+    on_rocm = bool(torch.version.hip)
+    if reason := why_engine(options, on_rocm, lacking, envs.VLLM_BATCH_INVARIANT, backend):
+        with suppress(ForeignFormat):
+            check_one_format(config, prefix, quant_config, moe)
+        return reason
+    try:
+        format = weight_format(prefix, quant_config, moe)
+        check_one_format(config, prefix, quant_config, moe)
+    except ForeignFormat as error:
+        if insists:
+            raise
+        return str(error.args[0]).partition(". ")[0]  # without the fix
+    return format
 
 
 def weight_format(prefix: str, quant_config: Any, moe: Any) -> WeightFormat:
@@ -32,10 +57,10 @@ def weight_format(prefix: str, quant_config: Any, moe: Any) -> WeightFormat:
     name = quant_config.get_name()
     v4 = name == "deepseek_v4_fp8"  # a subclass of Fp8Config, and another one on GPUs
     fix = "Use BF16, FP8 with 128x128 blocks, DeepSeek V4's MXFP4, or the path of a .gguf file"
-    _foreign_if(
-        (type(quant_config) is not Fp8Config and not v4, f"quantization {name}", fix),
-        (quant_config.online_quantization_config is not None, "online quantization", fix),
-    )
+    if type(quant_config) is not Fp8Config and not v4:
+        raise _foreign(f"quantization {name}", fix)
+    if quant_config.online_quantization_config is not None:
+        raise _foreign("online quantization", fix)
     if is_layer_skipped(
         prefix=prefix,
         ignored_layers=quant_config.ignored_layers,
@@ -45,16 +70,16 @@ def weight_format(prefix: str, quant_config: Any, moe: Any) -> WeightFormat:
         return dense.FORMAT
 
     block, stored = quant_config.weight_block_size, quant_config.store_dtype
-    _foreign_if(
-        (stored not in (None, "fp8"), f"storing experts as {stored}", fix),
-        (tuple(block or ()) != fp8_block.FORMAT.block, f"FP8 with weight_block_size {block}", fix),
-    )
+    if stored not in (None, "fp8"):
+        raise _foreign(f"storing experts as {stored}", fix)
+    if tuple(block or ()) != fp8_block.FORMAT.block:
+        raise _foreign(f"FP8 with weight_block_size {block}", fix)
     if v4 and quant_config.expert_dtype == "fp4":
         algorithm, hidden = quant_config.moe_quant_algo, moe.hidden_dim
-        _foreign_if(
-            (algorithm not in ("", "MXFP4"), f"storing experts as {algorithm}", fix),
-            (hidden % mxfp4.GROUP, f"MXFP4 with a hidden size of {hidden}", fix),
-        )
+        if algorithm not in ("", "MXFP4"):
+            raise _foreign(f"storing experts as {algorithm}", fix)
+        if hidden % mxfp4.FORMAT.block[1]:
+            raise _foreign(f"MXFP4 with a hidden size of {hidden}", fix)
         _check_shard(mxfp4.FORMAT, moe)
         return mxfp4.FORMAT
     _check_shard(fp8_block.FORMAT, moe)
@@ -66,14 +91,13 @@ def weight_format(prefix: str, quant_config: Any, moe: Any) -> WeightFormat:
 def _check_shard(format: WeightFormat, moe: Any) -> None:
     whole, shard = moe.intermediate_size, moe.intermediate_size_per_partition
     name, block, sizes = format.word.upper(), max(format.block), format.tp_sizes(whole)
-    _foreign_if(
-        (not sizes, f"{name} with an intermediate size of {whole}", "Use a BF16 checkpoint"),
-        (
-            shard % block,
+    if not sizes:
+        raise _foreign(f"{name} with an intermediate size of {whole}", "Use a BF16 checkpoint")
+    if shard % block:
+        raise _foreign(
             f"cutting {name} blocks of {block} into shards of {shard} with -tp {moe.tp_size}",
             f"Add --enable-expert-parallel, or choose -tp from {sizes}",
-        ),
-    )
+        )
 
 
 def check_one_format(config: Any, prefix: str, quant_config: Any, moe: Any) -> None:
@@ -86,10 +110,7 @@ def check_one_format(config: Any, prefix: str, quant_config: Any, moe: Any) -> N
     in_draft = int(number[0]) >= model.num_hidden_layers  # as DeepSeek numbers them
     index = model.num_hidden_layers if in_draft else getattr(model, "first_k_dense_replace", 0)
     first = prefix.replace(number[0], str(index), 1)
-    refuse_any(
-        (
-            weight_format(first, quant_config, moe) != weight_format(prefix, quant_config, moe),
-            f"EPLB with only one of {first} and {prefix} quantized",
-            "Remove --enable-eplb",
+    if weight_format(first, quant_config, moe) != weight_format(prefix, quant_config, moe):
+        raise support.unsupported(
+            f"EPLB with only one of {first} and {prefix} quantized", "Remove --enable-eplb"
         )
-    )

@@ -38,9 +38,7 @@ def _create_config(stock: Callable[..., Any], args: Any, /, *rest: Any, **more: 
         export.export_metrics(config, options.metrics_settings)
     server_exit.watch_server_process()
     _front_end_pid = os.getpid()
-    with compatibility.blaming_vllm(
-        options
-    ):  # a forked process loads no plugins, and inherits these
+    with compatibility.blaming_vllm(options):  # a fork loads no plugins, and inherits these
         patches.EXECUTOR_INIT.wrap(_init_executor)
         patches.WORKER_INIT.wrap(_init_worker)
     return config

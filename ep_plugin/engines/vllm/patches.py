@@ -134,7 +134,8 @@ EPLB_MODEL_STATE = Patch(f"{_EPLB}.model_state_cls")
 LOAD_DRAFT = Patch("vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.load_model")
 # With this variable at 0, the model runner does not say which rows are padding.
 SKIP_PADDING = Patch("vllm.envs:VLLM_MOE_SKIP_PADDING")
-# So that the shared experts run beside dispatch and combine at every batch size.
+# vLLM runs the shared experts on a second stream only in steps of up to 256 tokens, as in a larger
+# one its experts fill the GPU. A rank that dispatches spends much of such a step on links.
 SHARED_EXPERTS_ORDER = Patch(
     f"{_MOE}.runner.shared_experts:SharedExperts._determine_shared_experts_order",
     "self hidden_states",
@@ -143,7 +144,8 @@ SHARED_EXPERTS_ORDER = Patch(
 PROCESS_WEIGHTS = Patch(
     f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase.process_weights_after_loading", "self layer"
 )
-# vLLM would warm DeepGEMM up for all ranks' tokens in one call, and keep that workspace.
+# vLLM would warm DeepGEMM up for all ranks' tokens in one call, and keep that workspace: 17 GB
+# for R1 on 16 ranks.
 DEEP_GEMM_WARM = Patch(
     "vllm.model_executor.warmup.deep_gemm_warmup:GROUPED_FP8_GEMM_NT_CONTIGUOUS_WARMUP_CACHE"
 )

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from ep_plugin.errors import LoadError
 from ep_plugin.formats import is_gguf
 from ep_plugin.options import Options
-from ep_plugin.runtime.planning.experts import ExpertSpec, Kernels, plugin_kernels
+from ep_plugin.runtime.planning import ExpertSpec, Kernels, plugin_kernels
 from ep_plugin.tuning.gpus import Gpu
 
 

@@ -5,7 +5,7 @@ EPLB.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from ep_plugin.errors import LoadError
 _TRANSFERS_BY_EXPERT = ("nccl", "ipc", "sparse_nccl", "nccl_m2n")
 _WITHOUT_EPLB = "or serve without --enable-eplb"
 
-_Case = tuple[object, str, str]  # whether it applies, what is refused, and the fix
+_Refusals = Iterator[tuple[str, str]]  # what is refused, and the fix
 
 _executor = threading.local()
 
@@ -36,11 +36,11 @@ class ReloadGuard:
         self._worker, self._config = worker, worker.vllm_config
         self._balanced = self._config.parallel_config.enable_eplb
         self._reloads, self._is_guarding = 0, False
-        patches.RELOAD.wrap(partial(self._guard, self._reload_cases, True), worker)
+        patches.RELOAD.wrap(partial(self._guard, self._reload_refusals, True), worker)
         for patch in patches.UPDATES:
-            patch.wrap(partial(self._guard, self._update_cases, True), worker)
+            patch.wrap(partial(self._guard, self._update_refusals, True), worker)
         for patch in patches.SAVES:
-            patch.wrap(partial(self._guard, self._save_cases, False), worker)
+            patch.wrap(partial(self._guard, self._save_refusals, False), worker)
         if self._balanced:
             state = worker.model_runner.eplb.state
             MoveGuard(state, self._loaded)
@@ -56,16 +56,15 @@ class ReloadGuard:
 
     def _guard(
         self,
-        cases: Callable[..., list[_Case]],
+        refusals: Callable[..., _Refusals],
         counts: bool,
         stock: Callable[..., Any],
         /,
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        for applies, what, fix in cases(*args, **kwargs):
-            if applies:
-                return _refuse(f"{what} is not supported, and nothing was changed. {fix}.")
+        for what, fix in refusals(*args, **kwargs):
+            return _refuse(f"{what} is not supported, and nothing was changed. {fix}.")
         self._reloads += counts  # also one that fails here, as it may succeed on other ranks
         self._is_guarding = True
         try:
@@ -73,62 +72,41 @@ class ReloadGuard:
         finally:
             self._is_guarding = False
 
-    def _reload_cases(
+    def _reload_refusals(
         self,
         weights_iterator: object = None,
         weights_path: str | None = None,
         is_checkpoint_format: bool = True,
-    ) -> list[_Case]:
+    ) -> _Refusals:
+        yield from self._model_refusals()
+        if self._balanced and not is_checkpoint_format:
+            what = "reloading weights in kernel format under EPLB, which moves experts among ranks,"
+            yield what, f"Send them in checkpoint format, {_WITHOUT_EPLB}"
         from_a_peer = self._config.load_config.load_format == "modelexpress"
-        return [
-            *self._model_cases(),
-            (
-                self._balanced and not is_checkpoint_format,
-                "reloading weights in kernel format under EPLB, which moves experts among ranks,",
-                f"Send them in checkpoint format, {_WITHOUT_EPLB}",
-            ),
-            (
-                self._balanced and from_a_peer and weights_iterator is None,
-                "reloading through --load-format modelexpress under EPLB",
-                f"Use another --load-format, {_WITHOUT_EPLB}",
-            ),
-        ]
+        if self._balanced and from_a_peer and weights_iterator is None:
+            what = "reloading through --load-format modelexpress under EPLB"
+            yield what, f"Use another --load-format, {_WITHOUT_EPLB}"
 
-    def _update_cases(self) -> list[_Case]:
+    def _update_refusals(self) -> _Refusals:
+        yield from self._model_refusals()
         transfer = self._config.weight_transfer_config
         backend = transfer and transfer.backend
-        return [
-            *self._model_cases(),
-            (
-                self._balanced and backend and backend not in _TRANSFERS_BY_EXPERT,
-                f"the weight transfer back end {backend} under EPLB",
-                f"Use one of {', '.join(_TRANSFERS_BY_EXPERT)}, {_WITHOUT_EPLB}",
-            ),
-        ]
+        if self._balanced and backend and backend not in _TRANSFERS_BY_EXPERT:
+            what = f"the weight transfer back end {backend} under EPLB"
+            yield what, f"Use one of {', '.join(_TRANSFERS_BY_EXPERT)}, {_WITHOUT_EPLB}"
 
-    def _model_cases(self) -> list[_Case]:
-        return [
-            (
-                self._config.model_config.quantization == compatibility.GGUF_FORMAT,
-                "replacing the weights of a GGUF",
-                "Restart the server with the new file",
-            ),
-            (
-                self._balanced and any(layer.loads_stacks for layer in self._layers()),
-                "reloading a model that loads each rank's experts as one tensor, under EPLB,",
-                f"Restart the server with the new weights, {_WITHOUT_EPLB}",
-            ),
-        ]
+    def _model_refusals(self) -> _Refusals:
+        if self._config.model_config.quantization == compatibility.GGUF_FORMAT:
+            yield "replacing the weights of a GGUF", "Restart the server with the new file"
+        if self._balanced and any(layer.loads_stacks for layer in self._layers()):
+            what = "reloading a model that loads each rank's experts as one tensor, under EPLB,"
+            yield what, f"Restart the server with the new weights, {_WITHOUT_EPLB}"
 
-    def _save_cases(self, *args: Any, **kwargs: Any) -> list[_Case]:
+    def _save_refusals(self, *args: Any, **kwargs: Any) -> _Refusals:
         """Such a file holds a rank's experts in their present order, and does not record it."""
-        return [
-            (
-                self._balanced and self._experts_have_moved(),
-                "saving the weights after EPLB has moved experts",
-                "Save them from a server without --enable-eplb, or from one that has just started",
-            )
-        ]
+        if self._balanced and self._experts_have_moved():
+            fix = "Save them from a server without --enable-eplb, or from one that has just started"
+            yield "saving the weights after EPLB has moved experts", fix
 
     def _experts_have_moved(self) -> bool:
         state = self._worker.model_runner.eplb.state

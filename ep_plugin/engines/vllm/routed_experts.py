@@ -12,7 +12,7 @@ from ep_plugin.engines.vllm import support
 from ep_plugin.engines.vllm.attachment import Attachment
 from ep_plugin.engines.vllm.compatibility import GGUF_FORMAT
 from ep_plugin.engines.vllm.engine_experts import EngineLayer
-from ep_plugin.engines.vllm.expert_owner import Ours, choose_experts
+from ep_plugin.engines.vllm.formats import choose_experts
 from ep_plugin.engines.vllm.method import PluginMethod
 from ep_plugin.engines.vllm.tensors import TensorMethod
 from ep_plugin.runtime.flag import read_options
@@ -43,11 +43,11 @@ class RoutedExperts(stock.RoutedExperts):
             method = quant_config.experts_method(config, options, moe_config, prefix)
         else:
             choice = choose_experts(config, options, self, prefix, quant_config, moe_config)
-            if not isinstance(choice, Ours):
-                self._engine = EngineLayer(config, options, moe_config, choice.reason, stock_method)
+            if isinstance(choice, str):
+                self._engine = EngineLayer(config, options, moe_config, choice, stock_method)
                 self._attachment = self._engine.attachment
                 return self._engine.method
-            method = TensorMethod(config, options, moe_config, choice.weight_format)
+            method = TensorMethod(config, options, moe_config, choice)
         self._attachment = method.attachment
         return method
 
@@ -80,7 +80,9 @@ class RoutedExperts(stock.RoutedExperts):
             is_stack = loaded_weight.ndim == 3  # all of this rank's experts, as first placed
             self.loads_stacks |= is_stack
             if self._attachment.is_balanced(self):
-                support.refuse_stack(is_stack, weight_name)
+                if is_stack:
+                    what = f"loading {weight_name} for all of a rank's experts at once, while EPLB"
+                    raise support.unsupported(f"{what} moves them,", "Remove --enable-eplb")
                 self.writes += 1
             places = [expert_id] if is_stack else self._attachment.places_of(self, expert_id)
         load = partial(super().weight_loader, param, loaded_weight, weight_name, shard_id)

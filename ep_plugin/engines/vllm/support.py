@@ -19,63 +19,58 @@ from ep_plugin.options import Options
 _DEFAULT_ALL2ALL = ("allgather_reducescatter", "flashinfer_nvlink_one_sided")
 
 
-def refuse_any(*cases: tuple[object, str, str]) -> None:
-    for applies, what, fix in cases:
-        if applies:
-            raise LoadError(f"{what} is not supported. {fix}, or leave the ep_plugin flag out.")
+def unsupported(what: str, fix: str) -> LoadError:
+    return LoadError(f"{what} is not supported. {fix}, or leave the ep_plugin flag out.")
 
 
 def check_engine(config: VllmConfig) -> None:
     parallel, device = config.parallel_config, config.device_config.device_type
     offload, backend = config.offload_config, config.kernel_config.moe_backend
-    refuse_any(
-        (device not in ("cuda", "cpu"), f"device {device}", "Use a CUDA or ROCm GPU"),
-        (
-            parallel.data_parallel_size > 1 and not parallel.enable_expert_parallel,
-            "data parallelism without expert parallelism",
-            "Add --enable-expert-parallel",
-        ),
-        (config.lora_config is not None, "LoRA", "Remove --enable-lora"),
-        (
-            # EPLB would write to a copy of the weights that the next step replaces.
-            parallel.enable_eplb
-            and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size),
+    if device not in ("cuda", "cpu"):
+        raise unsupported(f"device {device}", "Use a CUDA or ROCm GPU")
+    if parallel.data_parallel_size > 1 and not parallel.enable_expert_parallel:
+        raise unsupported(
+            "data parallelism without expert parallelism", "Add --enable-expert-parallel"
+        )
+    if config.lora_config is not None:
+        raise unsupported("LoRA", "Remove --enable-lora")
+    # EPLB would write to a copy of the weights that the next step replaces.
+    if parallel.enable_eplb and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size):
+        raise unsupported(
             "EPLB with offloaded weights",
             "Remove --enable-eplb, or --cpu-offload-gb and --offload-group-size",
-        ),
-        (parallel.use_ubatching, "dual-batch overlap", "Remove --enable-dbo and --ubatch-size"),
-        (parallel.enable_elastic_ep, "elastic EP", "Remove --enable-elastic-ep"),
-        (parallel.enable_fault_tolerance, "fault tolerance", "Remove --enable-fault-tolerance"),
-        (parallel.pipeline_parallel_size > 1, "pipeline parallelism", "Use -tp or -dp instead"),
-        (
-            parallel.prefill_context_parallel_size > 1,
-            "prefill context parallelism",
-            "Remove --prefill-context-parallel-size",
-        ),
-        (
-            # These have a layout or a transport of their own.
-            backend in (*MEGA_MOE_BACKENDS, "aiter_mega_moe") or backend.startswith("batched_"),
-            f"--moe-backend {backend} behind the plugin's transport",
-            "Choose another",
-        ),
-        (
-            parallel.all2all_backend not in _DEFAULT_ALL2ALL,
+        )
+    if parallel.use_ubatching:
+        raise unsupported("dual-batch overlap", "Remove --enable-dbo and --ubatch-size")
+    if parallel.enable_elastic_ep:
+        raise unsupported("elastic EP", "Remove --enable-elastic-ep")
+    if parallel.enable_fault_tolerance:
+        raise unsupported("fault tolerance", "Remove --enable-fault-tolerance")
+    if parallel.pipeline_parallel_size > 1:
+        raise unsupported("pipeline parallelism", "Use -tp or -dp instead")
+    if parallel.prefill_context_parallel_size > 1:
+        raise unsupported("prefill context parallelism", "Remove --prefill-context-parallel-size")
+    # These have a layout or a transport of their own.
+    if backend in (*MEGA_MOE_BACKENDS, "aiter_mega_moe") or backend.startswith("batched_"):
+        raise unsupported(
+            f"--moe-backend {backend} behind the plugin's transport", "Choose another"
+        )
+    if parallel.all2all_backend not in _DEFAULT_ALL2ALL:
+        raise unsupported(
             f"--all2all-backend {parallel.all2all_backend} beside the plugin's own transport",
             "Remove it",
-        ),
-        (config.kernel_config.monokernel, "--monokernel", "Remove it"),
-        (config.model_config.enable_sleep_mode, "sleep mode", "Remove --enable-sleep-mode"),
-        (
-            envs.VLLM_BATCH_INVARIANT and parallel.enable_eplb,
+        )
+    if config.kernel_config.monokernel:
+        raise unsupported("--monokernel", "Remove it")
+    if config.model_config.enable_sleep_mode:
+        raise unsupported("sleep mode", "Remove --enable-sleep-mode")
+    if envs.VLLM_BATCH_INVARIANT and parallel.enable_eplb:
+        raise unsupported(
             "VLLM_BATCH_INVARIANT with EPLB, which changes the rank that sums an expert's result,",
             "Remove --enable-eplb",
-        ),
-        (
-            device == "cpu" and config.compilation_config.mode != CompilationMode.NONE,
-            "torch.compile on the CPU",
-            "Add --enforce-eager",
-        ),
-    )
+        )
+    if device == "cpu" and config.compilation_config.mode != CompilationMode.NONE:
+        raise unsupported("torch.compile on the CPU", "Add --enforce-eager")
     check_sequence_parallelism(config)
     if device == "cuda":
         extension.load()
@@ -85,30 +80,28 @@ def check_sequence_parallelism(config: VllmConfig) -> None:
     """vLLM's DeepSeek tells by the row count whether a batch is split over the TP ranks, and so
     gives wrong tokens for a batch of one. Compiled, it keeps the branch of a larger batch.
     V4 is never compiled on CUDA, and has no such fault."""
-    refuse_any(
-        (
-            config.parallel_config.use_sequence_parallel_moe
-            and config.model_config.hf_text_config.model_type != "deepseek_v4"
-            and config.compilation_config.mode != CompilationMode.VLLM_COMPILE,
+    if (
+        config.parallel_config.use_sequence_parallel_moe
+        and config.model_config.hf_text_config.model_type != "deepseek_v4"
+        and config.compilation_config.mode != CompilationMode.VLLM_COMPILE
+    ):
+        raise unsupported(
             "DP with TP without torch.compile, where vLLM gets a step of one token wrong,",
             "Use only one of -dp and -tp, or on a GPU remove --enforce-eager and -cc.mode",
         )
-    )
 
 
 def check_layer(layer: Any, moe: FusedMoEConfig) -> None:
-    refuse_any(
-        (
-            layer.expert_map_manager.num_fused_shared_experts,
+    if layer.expert_map_manager.num_fused_shared_experts:
+        raise unsupported(
             "fusing the shared experts into the routed ones",
             "Set VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0",
-        ),
-        (
-            not moe.ep_size <= moe.num_experts <= moe.ep_size * MAX_LOCAL_EXPERTS,
+        )
+    if not moe.ep_size <= moe.num_experts <= moe.ep_size * MAX_LOCAL_EXPERTS:
+        raise unsupported(
             f"spreading {moe.num_experts} experts over {moe.ep_size} rank(s)",
             f"Give each rank 1 to {MAX_LOCAL_EXPERTS}",
-        ),
-    )
+        )
 
 
 def what_our_experts_lack(layer: Any, moe: FusedMoEConfig) -> str | None:
@@ -127,20 +120,21 @@ def what_our_experts_lack(layer: Any, moe: FusedMoEConfig) -> str | None:
 def require_our_experts(config: VllmConfig, layer: Any, moe: FusedMoEConfig, fix: str) -> None:
     backend, lacking = config.kernel_config.moe_backend, what_our_experts_lack(layer, moe)
     ours = "with the plugin's experts"
-    refuse_any(
-        (backend != "auto", f"--moe-backend {backend} {ours}", f"{fix}, or remove it"),
-        (
-            envs.VLLM_BATCH_INVARIANT,
+    if backend != "auto":
+        raise unsupported(f"--moe-backend {backend} {ours}", f"{fix}, or remove it")
+    if envs.VLLM_BATCH_INVARIANT:
+        raise unsupported(
             f"VLLM_BATCH_INVARIANT {ours}, which choose kernels by batch size,",
             f"{fix}, or unset it",
-        ),
-        (lacking, f"{lacking} {ours}", fix),
-    )
+        )
+    if lacking:
+        raise unsupported(f"{lacking} {ours}", fix)
 
 
 def check_gguf(config: VllmConfig, options: Options, layer: Any, moe: FusedMoEConfig) -> None:
     """vllm-gguf-plugin's experts know neither an expert map nor masked ids."""
-    refuse_any((options.experts == "engine", '"experts": "engine" with a GGUF', 'Use "auto"'))
+    if options.experts == "engine":
+        raise unsupported('"experts": "engine" with a GGUF', 'Use "auto"')
     require_our_experts(config, layer, moe, "Serve a safetensors checkpoint")
 
 
@@ -149,13 +143,11 @@ def check_quantizing_load(config: VllmConfig) -> None:
     and the rank then waits for the others. They would wait for it in the loader's broadcast."""
     name, extra = config.load_config.load_format, config.load_config.model_loader_extra_config
     streams_together = name == "runai_streamer" and extra.get("distributed")
-    refuse_any(
-        (
-            name in ("fastsafetensors", "instanttensor") or streams_together,
+    if name in ("fastsafetensors", "instanttensor") or streams_together:
+        raise unsupported(
             f"quantizing while --load-format {name} shares the weights out among the ranks",
             "Use --load-format auto or a quantized checkpoint",
         )
-    )
 
 
 def check_placement(config: VllmConfig, layer: Any, moe: FusedMoEConfig) -> None:
@@ -164,23 +156,11 @@ def check_placement(config: VllmConfig, layer: Any, moe: FusedMoEConfig) -> None
     parallel = config.parallel_config
     filters = parallel.enable_ep_weight_filter and moe.ep_size > 1 and not parallel.enable_eplb
     asked, used = parallel.expert_placement_strategy, layer.expert_placement_strategy
-    refuse_any(
-        (
-            filters and asked != used,
+    if filters and asked != used:
+        raise unsupported(
             f"--enable-ep-weight-filter with {asked} placement, where vLLM falls back to {used},",
             "Remove --expert-placement-strategy",
         )
-    )
-
-
-def refuse_stack(is_stack: bool, name: str) -> None:
-    refuse_any(
-        (
-            is_stack,
-            f"loading {name} for all of a rank's experts at once, while EPLB moves them,",
-            "Remove --enable-eplb",
-        )
-    )
 
 
 def resolve_grouped_mmid(options: Options, device: torch.device) -> routes.Setting:

@@ -79,49 +79,39 @@ class Q8(Backend):
         return [1, DECODE_TOKENS, *(limit * num_experts / topk for limit in TO_MMA + TO_TRITON)]
 
     def run(self, experts: SwigluWeights, chunk: Chunk, batch: Batch) -> None:
-        from ep_plugin.ops.q8 import empty_q8, q8_product, q8_swiglu
+        from ep_plugin.ops.q8 import empty_q8, q8_matmul
 
         gate, up, down, x, ids = experts.gate, experts.up, experts.down, chunk.x, chunk.ids
-        inner = empty_q8(ids.numel(), down.cols, x.device)
+        inner = empty_q8(ids.numel(), down.cols, x)
         pair_rows, weights = x.new_empty((ids.numel(), down.rows)), chunk.weights.view(-1)
         inputs, work = self._prepare(x, ids, experts.expert_map, gate.num_experts, chunk.opening)
-        q8_swiglu(
-            inputs, gate.data, gate.format, up.data, up.format, gate.rows, gate.cols,
-            experts.swiglu_limit, self.variant, *work, inner,
-        )  # fmt: skip
-        q8_product(
-            inner, down.data, down.format, down.cols, weights, self.variant, *work, pair_rows
-        )
-        chunk.sum_slots(experts, pair_rows, work[0])
+        both, formats = [gate.data, up.data], f"{gate.format}+{up.format}"
+        q8_matmul(inner, inputs, both, formats, gate.shape, *work, None, experts.swiglu_limit)
+        q8_matmul(pair_rows, inner, [down.data], down.format, down.shape, *work, weights)
+        chunk.sum_slots(experts, pair_rows, work[1])
 
     def mul_mat_id(
         self, matrix: ExpertMatrix, x: Tensor, ids: Tensor, batch: Batch, out: Tensor
     ) -> None:
-        from ep_plugin.ops.q8 import q8_product
+        from ep_plugin.ops.q8 import q8_matmul
         from ep_plugin.ops.timers import UNTIMED
 
         x, out = x.view(-1, matrix.cols), out.view(-1, matrix.rows)
         inputs, work = self._prepare(x, ids, None, matrix.num_experts, UNTIMED)
-        q8_product(inputs, matrix.data, matrix.format, matrix.cols, None, self.variant, *work, out)
+        q8_matmul(out, inputs, [matrix.data], matrix.format, matrix.shape, *work)
 
     def _prepare(
         self, x: Tensor, ids: Tensor, expert_map: Tensor | None, num_local: int, span: Span
-    ) -> tuple[Tensor, tuple[Tensor, Tensor | None, Tensor | None]]:
-        """The quantized x. Then each pair's local expert, and any sorted pairs and their tiles."""
-        from ep_plugin.ops.pairs import Groups
+    ) -> tuple[Tensor, tuple[str, Tensor, list[Tensor]]]:
+        """The quantized x. Then the route, each pair's local expert, and any sorted groups."""
+        from ep_plugin.ops.pairs import empty_groups
         from ep_plugin.ops.q8 import TILE_ROWS, empty_q8, prepare_q8
 
-        inputs = empty_q8(x.shape[0], x.shape[1], x.device)
-        pair_expert, grouped_pairs, num_live, tiles = (
-            (ids.new_empty(ids.shape), None, None, None)
-            if self.variant == "per_pair"
-            else Groups.empty(ids, num_local, TILE_ROWS[self.variant])
-        )
-        prepare_q8(
-            x, ids, expert_map, num_local, self.variant, inputs,
-            pair_expert, grouped_pairs, num_live, tiles, span.counters, span.place,
-        )  # fmt: skip
-        return inputs, (pair_expert, grouped_pairs, tiles)
+        route, inputs = self.variant, empty_q8(x.shape[0], x.shape[1], x)
+        groups = [] if route == "per_pair" else empty_groups(ids, num_local, TILE_ROWS[route])
+        work = (route, ids.new_empty(ids.shape), groups)
+        prepare_q8(x, ids, expert_map, num_local, inputs, *work, span.counters, span.place)
+        return inputs, work
 
 
 BACKENDS = PER_PAIR, GROUPED, MMA = Q8("per_pair"), Q8("grouped"), Q8("tiled")

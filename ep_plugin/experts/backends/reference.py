@@ -23,7 +23,7 @@ class Reference(Backend):
         return None if problem.gpu.arch == "cpu" else "it is only for the CPU"
 
     def run(self, experts: SwigluWeights, chunk: Chunk, batch: Batch) -> None:
-        chunk.out.copy_(experts.in_plain_torch(chunk.x, chunk.weights, chunk.ids))
+        chunk.out.copy_(experts.expected(chunk.x, chunk.weights, chunk.ids))
 
     def mul_mat_id(
         self, matrix: ExpertMatrix, x: Tensor, ids: Tensor, batch: Batch, out: Tensor

@@ -19,7 +19,6 @@ if TYPE_CHECKING:
 
     from ep_plugin.experts.matrix import ExpertMatrix
     from ep_plugin.experts.operands import Chunk, SwigluWeights
-    from ep_plugin.ops.pairs import Groups
     from ep_plugin.ops.timers import Span
 
 # Upper limits on the mean number of pairs for each expert. A table has tiles for each.
@@ -58,32 +57,34 @@ class Tiled(Backend):
 
         gate, up, down, x, ids = experts.gate, experts.up, experts.down, chunk.x, chunk.ids
         tiles = tiles_for(experts, batch, chunk.out.dtype)
-        groups = _group(ids, experts.expert_map, gate.num_experts, tiles.gate_up, chunk.opening)
+        routing = (ids, experts.expert_map, gate.num_experts)
+        pair_expert, groups = _group(*routing, tiles.gate_up, chunk.opening)
 
         inner = chunk.out.new_empty((ids.numel(), gate.rows))
-        inputs = _inputs_for(gate, x) if chunk.scales is None else (x, chunk.scales)
-        same_inputs = (gate.input_encoding is None) == (up.input_encoding is None)
-        up_x, up_x_scales = (None, None) if same_inputs else _inputs_for(up, x)
-        grouped_matmul(
-            *inputs, gate.data, gate.scales, gate.format,
-            up_x, up_x_scales, up.data, up.scales, up.format, experts.swiglu_limit,
-            None, groups.grouped_pairs, groups.tiles, batch.topk, _fields(tiles.gate_up), inner,
-        )  # fmt: skip
+        first, second = [x, chunk.scales, gate.data, gate.scales], [None, None, up.data, up.scales]
+        if chunk.scales is None:
+            first = _factors(gate, x)
+        if (gate.input_encoding is None) != (up.input_encoding is None):
+            second = _factors(up, x)
+        rest = (groups, batch.topk, _fields(tiles.gate_up), None, experts.swiglu_limit)
+        grouped_matmul(inner, first, gate.format, second, up.format, *rest)
 
-        pair_rows = inner.new_empty((ids.numel(), down.rows))
-        inputs = _inputs_for(down, inner, groups.num_live)
-        _project(down, inputs, 0, chunk.weights.view(-1), groups, tiles.down, pair_rows)
-        chunk.sum_slots(experts, pair_rows, groups.pair_expert)
+        pair_rows, weights = inner.new_empty((ids.numel(), down.rows)), chunk.weights.view(-1)
+        last = (groups, 0, _fields(tiles.down), weights, None)
+        grouped_matmul(pair_rows, _factors(down, inner, groups[1]), down.format, [], None, *last)
+        chunk.sum_slots(experts, pair_rows, pair_expert)
 
     def mul_mat_id(
         self, matrix: ExpertMatrix, x: Tensor, ids: Tensor, batch: Batch, out: Tensor
     ) -> None:
+        from ep_plugin.ops.matmul import grouped_matmul
         from ep_plugin.ops.timers import UNTIMED
 
         x, out = x.view(-1, matrix.cols), out.view(-1, matrix.rows)
         tile = default_tiles((matrix,), x.dtype, batch.pairs_per_expert).down
-        groups = _group(ids, None, matrix.num_experts, tile, UNTIMED)
-        _project(matrix, _inputs_for(matrix, x), ids.numel() // len(x), None, groups, tile, out)
+        _, groups = _group(ids, None, matrix.num_experts, tile, UNTIMED)
+        rest = (groups, ids.numel() // len(x), _fields(tile), None, None)
+        grouped_matmul(out, _factors(matrix, x), matrix.format, [], None, *rest)
 
 
 def tiles_for(experts: SwigluWeights, batch: Batch, dtype: torch.dtype) -> Tiles:
@@ -122,41 +123,24 @@ def _fields(tile: Tile) -> list[int]:
 
 def _group(
     ids: Tensor, expert_map: Tensor | None, num_local: int, tile: Tile, span: Span
-) -> Groups:
-    from ep_plugin.ops.pairs import Groups, group_pairs
+) -> tuple[Tensor, list[Tensor]]:
+    """Each pair's local expert, and the sorted groups."""
+    from ep_plugin.ops.pairs import empty_groups, group_pairs
 
-    groups = Groups.empty(ids, num_local, tile.pairs)
-    group_pairs(ids, expert_map, num_local, tile.pairs, *groups, span.counters, span.place)
-    return groups
+    outputs = ids.new_empty(ids.shape), empty_groups(ids, num_local, tile.pairs)
+    group_pairs(ids, expert_map, num_local, tile.pairs, *outputs, span.counters, span.place)
+    return outputs
 
 
-def _inputs_for(
+def _factors(
     matrix: ExpertMatrix, x: Tensor, num_live: Tensor | None = None
-) -> tuple[Tensor, Tensor | None]:
-    """x as `matrix` multiplies it, and its scales."""
-    if (encoding := matrix.input_encoding) is None:
-        return x, None
+) -> list[Tensor | None]:
+    """x as `matrix` multiplies it, the matrix, and the scales of each."""
     from ep_plugin.ops.matmul import to_fp8
 
-    return to_fp8(x, encoding, num_live)
-
-
-def _project(
-    matrix: ExpertMatrix,
-    inputs: tuple[Tensor, Tensor | None],
-    pairs_per_input: int,
-    pair_weights: Tensor | None,
-    groups: Groups,
-    tile: Tile,
-    out: Tensor,
-) -> None:
-    from ep_plugin.ops.matmul import grouped_matmul
-
-    grouped_matmul(
-        *inputs, matrix.data, matrix.scales, matrix.format,
-        None, None, None, None, None, None,
-        pair_weights, groups.grouped_pairs, groups.tiles, pairs_per_input, _fields(tile), out,
-    )  # fmt: skip
+    encoding = matrix.input_encoding
+    inputs = (x, None) if encoding is None else to_fp8(x, encoding, num_live)
+    return [*inputs, matrix.data, matrix.scales]
 
 
 TILED = Tiled()

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ep_plugin.abi import FEW_PAIRS
+from ep_plugin.abi import WGMMA_STEP as STEP
 from ep_plugin.experts.backends.base import Backend, Batch, Problem
 from ep_plugin.metrics.routes import Route
 from ep_plugin.tuning.table import load_table
@@ -11,7 +13,6 @@ from ep_plugin.tuning.table import load_table
 if TYPE_CHECKING:
     from ep_plugin.experts.operands import Chunk, SwigluWeights
 
-STEP = 128  # of the intermediate size; the hidden size is a multiple of two
 TABLE = dict(load_table().wgmma)  # for each format, its launches from the smallest batch up
 
 
@@ -33,8 +34,6 @@ class Wgmma(Backend):
         return None
 
     def token_limits(self, topk: int, num_experts: int) -> list[float]:
-        from ep_plugin.ops.wgmma import FEW_PAIRS
-
         limits = (row.max_pairs_per_expert for rows in TABLE.values() for row in rows)
         return [FEW_PAIRS // topk, *(limit * num_experts / topk for limit in limits if limit)]
 
@@ -50,7 +49,7 @@ class Wgmma(Backend):
         pair_expert = chunk.ids.new_empty(chunk.ids.shape)
         wgmma_pairs(
             chunk.x, chunk.scales, chunk.ids, experts.expert_map,
-            gate.data, gate.scales, up.data, up.scales, down.data, down.scales, gate.format,
+            [gate.data, up.data, down.data], [gate.scales, up.scales, down.scales], gate.format,
             experts.swiglu_limit, [row.pairs, row.stages, blocks, row.burst, int(row.reads_once)],
             pair_rows, pair_expert, chunk.opening.counters, chunk.opening.place,
         )  # fmt: skip

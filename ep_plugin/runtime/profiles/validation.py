@@ -3,16 +3,27 @@
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
+from ep_plugin.formats import FORMATS
 from ep_plugin.options import WIRES, Launch
-from ep_plugin.runtime.profiles.flaws import Flaws, one_of
-from ep_plugin.runtime.profiles.tile_flaws import format_flaws, tile_flaws
 from ep_plugin.transports.registry import TRANSPORTS, only_for
 from ep_plugin.transports.spec import TransportSpec
 from ep_plugin.tuning.matching import canonical
 from ep_plugin.tuning.profile import Entry, ExpertEntry, LaunchRange, Profile, TileRange
 from ep_plugin.tuning.settings import Key
+from ep_plugin.tuning.tiles import Tile
 
 MAX_NAME = 200
+_SIDES = (16, 32, 64, 128, 256, 512)
+_TILE_VALUES = {
+    "pairs": _SIDES,
+    "features": _SIDES,
+    "depth": _SIDES,
+    "warps": (1, 2, 4, 8, 16),
+    "stages": tuple(range(1, 9)),
+    "transposed": (0, 1),
+}
+
+Flaws = Iterator[tuple[str, str]]  # a field, and what is wrong with it
 
 
 def is_name(text: str) -> bool:
@@ -33,7 +44,7 @@ def find_flaws(profile: Profile) -> Flaws:
 def _entry(entry: Entry) -> Flaws:
     key = entry.key
     if (spec := TRANSPORTS.get(key.transport)) is None:
-        yield from one_of("key.transport", key.transport, list(TRANSPORTS))
+        yield from _one_of("key.transport", key.transport, TRANSPORTS)
         return
     yield from _under("key", _key(key, spec))
     yield from _ranges("launches", entry.launches, key.capacity)
@@ -50,7 +61,7 @@ def _entry(entry: Entry) -> Flaws:
 def _key(key: Key, spec: TransportSpec) -> Flaws:
     if not canonical(key).gpu:
         yield "gpu", "names no GPU"
-    yield from one_of("wire", key.wire, list(WIRES))
+    yield from _one_of("wire", key.wire, WIRES)
     if (spec.connect is None) != (key.ranks == 1):
         yield "ranks", f"is {key.ranks}, but local has one rank and other transports have more"
     for name in ("gpus_per_node", "ranks_per_gpu"):
@@ -106,17 +117,31 @@ def _launch(launch: Launch, spec: TransportSpec, max_warps: int) -> Flaws:
 
 def _experts(experts: ExpertEntry, key: Key) -> Flaws:
     formats = experts.format.split("+")
-    yield from format_flaws(formats)
+    for format in formats:
+        yield from _one_of("format", format, FORMATS)
     if not max(key.topk, key.experts_per_rank) <= experts.num_experts:
         yield "num_experts", f"is {experts.num_experts}, under the key's topk or experts_per_rank"
     yield from _ranges("ranges", experts.ranges, key.capacity)
     for index, span in enumerate(experts.ranges):
         if (tiles := span.tiles) is not None:
             field = f"ranges[{index}].tiles"
-            yield from _under(f"{field}.gate_up", tile_flaws(tiles.gate_up, formats))
-            yield from _under(f"{field}.down", tile_flaws(tiles.down, formats))
+            yield from _under(f"{field}.gate_up", _tile(tiles.gate_up, formats))
+            yield from _under(f"{field}.down", _tile(tiles.down, formats))
             if tiles.down.pairs != tiles.gate_up.pairs:
                 yield f"{field}.down.pairs", "must equal gate_up's, as the two share one sort"
+
+
+def _tile(tile: Tile, formats: list[str]) -> Flaws:
+    for name, values in _TILE_VALUES.items():
+        yield from _one_of(name, getattr(tile, name), values)
+    for format in formats:
+        if format in FORMATS:
+            yield from FORMATS[format].tile_flaws(tile)
+
+
+def _one_of(field: str, value: object, values: Iterable[object]) -> Flaws:
+    if value not in values:
+        yield field, f"is {value!r}, and must be one of {', '.join(map(str, values))}"
 
 
 def _under(parent: str, flaws: Flaws) -> Flaws:

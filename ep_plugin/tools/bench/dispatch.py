@@ -4,12 +4,13 @@ from typing import Literal
 
 import msgspec
 
+from ep_plugin.runtime.connect import Connection
 from ep_plugin.tools.bench.rounds import Rounds
-from ep_plugin.tools.bench.setup import BenchSetup
 from ep_plugin.tools.bench.stats import Stats
 from ep_plugin.tools.bench.traffic import BenchTraffic
 from ep_plugin.tools.provenance import provenance_of
-from ep_plugin.tools.ranks.local_ranks import LocalRanks, RankTransports
+from ep_plugin.tools.ranks.local_ranks import LocalRanks
+from ep_plugin.tools.ranks.setup import BenchSetup
 from ep_plugin.tools.ranks.world import CommWorld
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tuning import Bucket, plan_for
@@ -49,36 +50,37 @@ class DispatchReport(msgspec.Struct, frozen=True, kw_only=True):
 
 def time_dispatch(setup: BenchSetup, counts: tuple[int, ...], world: CommWorld) -> DispatchReport:
     world.ranks.agree({"--tokens": counts})
-    local_ranks, rows = LocalRanks(setup, world), []
-    with local_ranks.build() as built:
-        transport = built.connection.transport
-        world.show(str(built.connection))
+    local, rows = LocalRanks(setup, world), []
+    with local.build() as built:
+        transport = built[0].transport
+        world.show(str(built[0]))
         if world.options.profile and not transport.plans:
             world.show(f"note: {transport.name} has no launch settings, so --profile has no effect")
         for done, tokens in enumerate(counts):
             world.show(f"{tokens} tokens", done, len(counts))
-            rows.append(_time_point(BenchTraffic(local_ranks, tokens), built))
+            rows.append(_time_point(BenchTraffic(local, tokens), built))
     return DispatchReport(
         model=setup.workload.model,
         ranks=setup.ranks,
         hosts=world.topology.num_hosts,
-        shared_gpus=local_ranks.shares_gpus,
+        shared_gpus=local.shares_gpus,
         transport=transport.name,
         wire=transport.shape.wire,
-        connection=str(built.connection),
+        connection=str(built[0]),
         capacity=setup.capacity,
         warmup=setup.method.warmup,
         rounds=setup.method.rounds,
-        provenance=provenance_of(local_ranks, transport.name),
+        provenance=provenance_of(local, transport.name),
         rows=rows,
     )
 
 
-def _time_point(traffic: BenchTraffic, built: RankTransports) -> DispatchRow:
-    rounds, transport = Rounds(traffic, built), built.connection.transport
-    shape, back = transport.shape, transport.shape.combined_bytes
-    out = shape.hidden + 4 * shape.num_scales if shape.fp8 else back
-    rows = [count * (transport.name != "local") for count in rounds.received]  # that moved
+def _time_point(traffic: BenchTraffic, built: list[Connection]) -> DispatchRow:
+    rounds, transport = Rounds(traffic, built), built[0].transport
+    out, back = transport.shape.token_bytes, transport.shape.combined_bytes
+    rows = [
+        count * ("dispatch" in transport.timed_phases) for count in rounds.received
+    ]  # that moved
     row_bytes = {"dispatch": out, "convert": out, "combine": back, "pair": out + back}
     stats = {
         phase: Stats.of(samples, [count * row_bytes[phase] for count in rows])

@@ -23,7 +23,6 @@ from ep_plugin.tools.check.report import (
     first_cause,
 )
 from ep_plugin.tools.ranks.launcher import count_gpus, default_ranks, launch
-from ep_plugin.tools.ranks.loading import connect_rank
 from ep_plugin.tools.ranks.supervisor import ShowProgress
 from ep_plugin.tools.ranks.world import CommWorld
 from ep_plugin.tools.workloads.payload import Payload, check_fit
@@ -76,7 +75,7 @@ def check(request: CheckRequest, world: CommWorld) -> CheckReport:
     owners = place_experts(model.num_experts, ranks.size, request.placement)
     timeouts, role = Timeouts.for_command(world.options), Role(may_be_killed=False)
     heartbeat = Heartbeat(ranks, timeouts, lambda: (world.started, None), role)
-    connection = connect_rank(world, world.options, model, request.capacity, owners)
+    connection = world.connect(world.options, model, request.capacity, owners, tuple)
     transport = connection.transport
     heartbeat.watch(transport)
     world.show(str(connection))

@@ -13,7 +13,7 @@ STANDARD_ERRORS = 4  # a smaller change in perplexity may be chance
 
 
 class GapLimits(msgspec.Struct, frozen=True):
-    """docs/compare-servers.md has the right and the wrong servers that these lie between."""
+    """docs/performance.md has the right and the wrong servers that these lie between."""
 
     max_mean_gap: float = 0.2
     max_p99_gap: float = 1.5

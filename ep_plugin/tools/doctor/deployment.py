@@ -2,8 +2,7 @@
 
 from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.options import Options
-from ep_plugin.runtime.planning import LoadPlan, Site
-from ep_plugin.runtime.planning.experts import Kernels
+from ep_plugin.runtime.planning import Kernels, LoadPlan
 from ep_plugin.tools.doctor.findings import (
     Buffers,
     Check,
@@ -11,10 +10,10 @@ from ep_plugin.tools.doctor.findings import (
     Facts,
     Findings,
     PlanSummary,
-    num_ranks,
     size,
 )
 from ep_plugin.tools.preview import preview, topology_of
+from ep_plugin.transports.facts import Site
 from ep_plugin.transports.mori import library
 from ep_plugin.transports.mori.spec import why_no_mori
 from ep_plugin.tuning.environment import mori_version
@@ -49,7 +48,7 @@ def mori(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
 
 
 def model(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
-    layer, ranks = request.model, num_ranks(request, facts)
+    layer, ranks = request.model, request.num_ranks(facts)
     text = f"{layer.name}: hidden {layer.hidden}, top-{layer.topk} of {layer.num_experts} experts"
     problems = (gpu.why_no_fp8() for gpu in _gpus(facts) if layer.fp8_experts)
     if problem := next(filter(None, problems), None):
@@ -77,9 +76,9 @@ def plan(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
 
 def buffers(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     from ep_plugin.experts.swiglu import SCRATCH_BYTES
-    from ep_plugin.ops.peer import arena_layout
+    from ep_plugin.transports.peer.arena import arena_layout
 
-    layer, ranks, capacity = request.model, num_ranks(request, facts), request.capacity
+    layer, ranks, capacity = request.model, request.num_ranks(facts), request.capacity
     _, planned = _preview(request, facts)
     wire, exact = planned.wire, planned.transport == "peer"
     if planned.transport == "local":
@@ -107,7 +106,7 @@ def _gpus(facts: Facts) -> list[Gpu]:
 
 
 def _preview(request: DoctorRequest, facts: Facts) -> tuple[Kernels, LoadPlan]:
-    ranks, gpus = num_ranks(request, facts), _gpus(facts)
+    ranks, gpus = request.num_ranks(facts), _gpus(facts)
     topology = topology_of(gpus[0], ranks, -(-ranks // request.hosts), len(gpus))
     obstacles = {"peer": facts.no_peer, "mori": facts.no_mori}
     site = Site(gpus, topology, obstacles, hip=facts.versions.get("hip"))

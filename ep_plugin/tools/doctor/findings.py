@@ -18,6 +18,10 @@ class DoctorRequest(msgspec.Struct, frozen=True):
     allow_untested: bool
     experts: Literal["auto", "plugin", "engine"] = "auto"
 
+    def num_ranks(self, facts: "Facts") -> int:
+        one_per_gpu = max(2, self.hosts * max(1, len(facts.gpus)))
+        return self.ranks or min(one_per_gpu, self.model.num_experts)
+
 
 class GpuInfo(msgspec.Struct):
     index: int
@@ -30,7 +34,7 @@ class GpuInfo(msgspec.Struct):
 
 class Extension(msgspec.Struct):
     backend: str
-    architectures: list[str] | None  # None in a build that has no record of them
+    architectures: list[str]
 
 
 class PlanSummary(msgspec.Struct):
@@ -90,11 +94,6 @@ class Check:
         """For the message of a LoadError, whose last sentence is the fix."""
         cause, _, fix = message.rpartition(". ")
         return self.failed(cause, fix) if cause else self.failed(message)
-
-
-def num_ranks(request: DoctorRequest, facts: Facts) -> int:
-    one_per_gpu = max(2, request.hosts * max(1, len(facts.gpus)))
-    return request.ranks or min(one_per_gpu, request.model.num_experts)
 
 
 def size(num_bytes: float) -> str:

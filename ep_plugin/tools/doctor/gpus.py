@@ -69,10 +69,9 @@ def extension(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
         refusal = check.refused(error.args[0])
         yield refusal if facts.gpus else check.warning(refusal.text, refusal.fix)
         return
-    record = getattr(module, "ARCHITECTURES", None)
-    built = None if record is None else record.split()
+    built = module.ARCHITECTURES.split()
     facts.extension = Extension(module.BACKEND, built)
-    text = f"built for {module.BACKEND} {module.RUNTIME_MAJOR}: {record or 'no record of the GPUs'}"
+    text = f"built for {module.BACKEND} {module.RUNTIME_MAJOR}: {module.ARCHITECTURES}"
 
     found = {gpu.arch: coverage(gpu.arch, built) for gpu in facts.gpus}
     if lacking := [arch for arch in found if found[arch] == "none"]:
@@ -143,11 +142,9 @@ def peer_access(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
         yield check.ok("not needed with one GPU")
 
 
-def coverage(arch: str, built: Sequence[str] | None) -> Literal["native", "ptx", "none", "unknown"]:
+def coverage(arch: str, built: Sequence[str]) -> Literal["native", "ptx", "none", "unknown"]:
     """Whether a build has code for a GPU. `arch` is as in gfx942 or sm_90, and `built` is CMake's
     list, as in gfx942:xnack-, 90-real or 90-virtual."""
-    if built is None:
-        return "unknown"
     if arch.startswith("gfx"):
         if arch in (target.partition(":")[0] for target in built):
             return "native"

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -10,20 +9,12 @@ import torch
 from ep_plugin.ops.library import synchronize
 from ep_plugin.options import Options
 from ep_plugin.runtime.connect import Connection, Replan
-from ep_plugin.tools.bench.setup import BenchSetup
-from ep_plugin.tools.ranks.loading import connect_rank, kernels_on, shape_of
+from ep_plugin.tools.ranks.setup import BenchSetup
 from ep_plugin.tools.ranks.streams import stream_ranks, streams_for
-from ep_plugin.tools.ranks.world import CommWorld
+from ep_plugin.tools.ranks.world import CommWorld, shape_of
 from ep_plugin.tools.workloads.routings import place_experts
-from ep_plugin.transports.base import Transport
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class RankTransports:
-    connection: Connection  # of this process's first rank
-    transports: list[Transport]
 
 
 def capture(launch: Callable[[], object], pool: Any = None) -> torch.cuda.CUDAGraph:
@@ -54,22 +45,21 @@ class LocalRanks:
     @contextmanager
     def build(
         self, options: Options | None = None, replan: Replan = tuple
-    ) -> Iterator[RankTransports]:
+    ) -> Iterator[list[Connection]]:
         """A transport for each of these ranks, built as a load with those options builds it."""
-        world, model = self.world, self.setup.workload.model
+        world, model, capacity = self.world, self.setup.workload.model, self.setup.capacity
         options = options or world.options
         world.started = False  # MORI compiles now
         world.keep_alive()
         if world.device.type == "cuda":
             torch.cuda.empty_cache()  # of earlier graphs, which a capture or an arena cannot claim
         if self.setup.streams:
-            shape = shape_of(model, self.setup.capacity)
-            takes_fp8 = kernels_on(world, model, options).takes_fp8
-            with stream_ranks(shape, self.setup.ranks, options, replan, takes_fp8) as ranks:
-                yield RankTransports(ranks[0], [connection.transport for connection in ranks])
+            shape, kernels = shape_of(model, capacity), world.kernels(model, options)
+            with stream_ranks(shape, len(self.ranks), options, replan, kernels.takes_fp8) as ranks:
+                yield ranks
             return
-        connection = connect_rank(world, options, model, self.setup.capacity, self.owners, replan)
-        yield RankTransports(connection, [connection.transport])
+        connection = world.connect(options, model, capacity, self.owners, replan)
+        yield [connection]
         self.meet()
         connection.transport.close()
 

@@ -15,11 +15,12 @@ from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.runtime.connect import Connection, Replan, layer_of, on_the_wire
-from ep_plugin.runtime.planning import Layer, Site, Topology, plan
+from ep_plugin.runtime.planning import plan
 from ep_plugin.runtime.profiles.selection import select_profile
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tools.workloads.routings import place_experts
 from ep_plugin.transports.base import Deadline, Shape
+from ep_plugin.transports.facts import Layer, Site, Topology
 from ep_plugin.transports.peer.spec import PEER
 from ep_plugin.transports.peer.transport import PeerTransport
 from ep_plugin.tuning.gpus import Gpu

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import TypeVar, cast
@@ -11,14 +11,20 @@ import torch
 import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
+from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.errors import LoadError, RankLostError
 from ep_plugin.health.timeouts import Timeouts
+from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.ranks import Ranks
+from ep_plugin.runtime.connect import Connection, Replan, connect
+from ep_plugin.runtime.planning import Kernels
 from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.preview import kernels_of
 from ep_plugin.tools.ranks.supervisor import SilenceLimit, StatusUpdate
 from ep_plugin.tools.ranks.torchrun import RankIdentity
-from ep_plugin.transports.base import Deadline
+from ep_plugin.tools.workloads.models import Model
+from ep_plugin.transports.base import Deadline, Shape
 from ep_plugin.transports.facts import Topology
 from ep_plugin.transports.topology import find_topology
 
@@ -38,6 +44,20 @@ class CommWorld:
     @property
     def deadline(self) -> Deadline:
         return Deadline(self.options.timeout_s, self.ranks.startup_timeout_s, lambda: self.started)
+
+    def kernels(self, model: Model, options: Options) -> Kernels:
+        return kernels_of(model, options, describe(self.device))
+
+    def connect(
+        self, options: Options, model: Model, capacity: int, owners: Sequence[int], replan: Replan
+    ) -> Connection:
+        """A transport, set up as a server's load sets it up."""
+        ranks, shape = self.ranks if self.ranks.size > 1 else None, shape_of(model, capacity)
+        held = [expert for expert, owner in enumerate(owners) if owner == self.ranks.rank]
+        fp8 = self.kernels(model, options).takes_fp8
+        return connect(
+            options, shape, self.device, ranks, held, self.deadline, fp8, replan, wording=VLLM
+        )
 
     def show(self, text: str, done: int = 0, total: int | None = None) -> None:
         if self.ranks.rank == 0:
@@ -72,6 +92,10 @@ class CommWorld:
         if isinstance(outcome, InputError):
             raise outcome
         return cast(T, outcome)
+
+
+def shape_of(model: Model, capacity: int) -> Shape:
+    return Shape(model.hidden, model.topk, model.num_experts, capacity, getattr(torch, model.dtype))
 
 
 def join(

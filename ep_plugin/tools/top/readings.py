@@ -7,34 +7,19 @@ from dataclasses import dataclass, field
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 
-from ep_plugin.metrics import catalogue
+from ep_plugin.metrics import catalogue as m
 from ep_plugin.tools.http import GIVE_THE_PORT, RequestError
 
 MOST_RANKS = 2**16
 
-QUANTILES = catalogue.PHASE_LATENCY.name
+QUANTILES = m.PHASE_LATENCY.name
 CALLS, SECONDS = f"{QUANTILES}_count", f"{QUANTILES}_sum"
 
 # The series that are read, with the labels that tell a rank's apart.
-_COUNTERS = {
-    CALLS: catalogue.PHASE_LATENCY.labels,
-    SECONDS: catalogue.PHASE_LATENCY.labels,
-    **{
-        metric.name: metric.labels
-        for metric in (
-            catalogue.PEER_WAIT,
-            catalogue.TOKENS,
-            catalogue.EXPERT_TOKENS,
-            catalogue.INVALID_IDS,
-            catalogue.NONFINITE,
-            catalogue.TIMEOUTS,
-        )
-    },
-}
-_GAUGES = (
-    QUANTILES,
-    *(m.name for m in (catalogue.LAST_EXPORT, catalogue.STALL, catalogue.LATE, catalogue.INFO)),
-)
+_PLAIN = (m.PEER_WAIT, m.TOKENS, m.EXPERT_TOKENS, m.INVALID_IDS, m.NONFINITE, m.TIMEOUTS)
+_COUNTERS = {metric.name: metric.labels for metric in _PLAIN}
+_COUNTERS |= dict.fromkeys((CALLS, SECONDS), m.PHASE_LATENCY.labels)
+_GAUGES = (QUANTILES, m.LAST_EXPORT.name, m.STALL.name, m.LATE.name, m.INFO.name)
 _PREFIXES = tuple(f"{name}{{" for name in (*_COUNTERS, *_GAUGES))
 
 Series = tuple[str, ...]  # a name, and the values of its labels
@@ -57,17 +42,17 @@ class RankReading:
         name, labels, value = sample.name, sample.labels, float(sample.value)
         if not math.isfinite(value):  # a quantile of an empty window
             return
-        if name == catalogue.PEER_WAIT.name:
+        if name == m.PEER_WAIT.name:
             self.counters[name, str(int(labels["peer"]))] = value
         elif name in _COUNTERS:
             self.counters[name, *(labels[label] for label in _COUNTERS[name])] = value
         elif name == QUANTILES:
             self.quantiles[labels["phase"], labels["batch"], float(labels["quantile"])] = value
-        elif name == catalogue.LAST_EXPORT.name:
+        elif name == m.LAST_EXPORT.name:
             self.exported_at = value
-        elif name == catalogue.STALL.name:
+        elif name == m.STALL.name:
             self.stall_s = value
-        elif name == catalogue.LATE.name:
+        elif name == m.LATE.name:
             self.late[int(labels["peer"])] = value, labels["place"]
         else:
             self.info, self.group_size = labels, int(labels["ranks"])
@@ -107,7 +92,7 @@ def by_label(values: dict[Series, float], *prefix: str) -> dict[str, float]:
 
 def _why_no_ranks(lines: list[str]) -> str:
     if any(line.startswith("ep_plugin_") for line in lines):
-        return f"has no {catalogue.LAST_EXPORT.name}. Use the server's version of ep-plugin."
+        return f"has no {m.LAST_EXPORT.name}. Use the server's version of ep-plugin."
     if any(line.startswith(("vllm:", "# HELP vllm:")) for line in lines):
         return (
             "is a vLLM without ep-plugin's metrics. Serve with --additional-config "

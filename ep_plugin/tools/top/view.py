@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 
 from ep_plugin.abi import PHASES
-from ep_plugin.metrics import catalogue
+from ep_plugin.metrics import catalogue as m
 from ep_plugin.tools.top.history import Trend
 from ep_plugin.tools.top.lateness import Basis, judge
 from ep_plugin.tools.top.readings import CALLS, by_label
@@ -69,22 +69,16 @@ def make_view(trends: Sequence[Trend], errors: Sequence[str], batch: str | None)
     lateness = judge(trends)
     readings = [trend.reading for trend in trends]
     loads = {
-        trend.reading.rank: sum(by_label(trend.rates, catalogue.EXPERT_TOKENS.name).values())
+        trend.reading.rank: sum(by_label(trend.rates, m.EXPERT_TOKENS.name).values())
         for trend in trends
         if trend.state == "measured"
     }
     total = sum(loads.values())
     shares = {rank: load / total for rank, load in loads.items()} if total else {}
-    layers = {
-        layer for one in readings for layer in by_label(one.counters, catalogue.EXPERT_TOKENS.name)
-    }
+    layers = {layer for one in readings for layer in by_label(one.counters, m.EXPERT_TOKENS.name)}
     size = max((reading.group_size for reading in readings), default=0)
-    late = {
-        rank: hold
-        for trend in trends
-        if trend.state != "silent"
-        for rank, hold in trend.reading.late.items()
-    }
+    heard = [trend.reading for trend in trends if trend.state != "silent"]
+    late = {rank: hold for reading in heard for rank, hold in reading.late.items()}
     return View(
         ok=not errors,
         error=" ".join(errors) or None,
@@ -113,7 +107,7 @@ def _row(
     reading, measured = trend.reading, trend.state == "measured"
     calls = by_label(trend.rates, CALLS).get("experts", 0.0)
     # A token is counted in each layer that it passes.
-    tokens = trend.rates.get((catalogue.TOKENS.name,), 0.0) / max(1, num_layers)
+    tokens = trend.rates.get((m.TOKENS.name,), 0.0) / max(1, num_layers)
     quantiles = {} if trend.state == "silent" else reading.quantiles
     phases: dict[str, Latency] = {
         phase: Latency(*(quantiles.get((phase, batch or "", q)) for q in (0.5, 0.99)))
@@ -130,9 +124,9 @@ def _row(
         load_share=shares.get(reading.rank),
         wait_share=waiting.get(reading.rank),
         stall_s=reading.stall_s,
-        invalid_ids=int(reading.counters.get((catalogue.INVALID_IDS.name,), 0)),
-        nonfinite_outputs=int(reading.counters.get((catalogue.NONFINITE.name,), 0)),
-        timeouts=int(reading.counters.get((catalogue.TIMEOUTS.name,), 0)),
+        invalid_ids=int(reading.counters.get((m.INVALID_IDS.name,), 0)),
+        nonfinite_outputs=int(reading.counters.get((m.NONFINITE.name,), 0)),
+        timeouts=int(reading.counters.get((m.TIMEOUTS.name,), 0)),
     )
 
 

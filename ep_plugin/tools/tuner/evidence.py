@@ -29,10 +29,7 @@ class KernelConfig(msgspec.Struct, frozen=True, omit_defaults=True):
     tiles: Tiles | None = None
 
     def __str__(self) -> str:
-        if self.tiles:
-            both = (self.tiles.gate_up, self.tiles.down)
-            return "/".join("x".join(map(str, msgspec.structs.astuple(tile))) for tile in both)
-        return show_bucket(self.bucket()) if self.dispatch else "no settings"
+        return str(self.tiles or (show_bucket(self.bucket()) if self.dispatch else "no settings"))
 
     def bucket(self) -> Bucket:
         assert self.dispatch is not None and self.combine is not None

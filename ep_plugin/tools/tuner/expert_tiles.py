@@ -5,10 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TypeVar
 
-from ep_plugin.tools.bench.experts.formats import default_format
 from ep_plugin.tools.bench.stats import Samples
 from ep_plugin.tools.errors import InputError
-from ep_plugin.tools.ranks.loading import kernels_on
 from ep_plugin.tools.ranks.local_ranks import LocalRanks
 from ep_plugin.tools.tuner.evidence import (
     KernelConfig,
@@ -22,6 +20,7 @@ from ep_plugin.tools.tuner.evidence import (
 from ep_plugin.tools.tuner.protocol import run_trial
 from ep_plugin.tools.tuner.request import TuneRequest
 from ep_plugin.tools.tuner.tiles import SEARCH_STEPS, TileBench
+from ep_plugin.tools.workloads.formats import default_format
 from ep_plugin.tools.workloads.workload import digest
 from ep_plugin.tuning import Key
 
@@ -29,8 +28,8 @@ T = TypeVar("T")
 
 
 class ExpertTiles:
-    def __init__(self, request: TuneRequest, local_ranks: LocalRanks, wire: str) -> None:
-        self._request, self._local_ranks, self._wire = request, local_ranks, wire
+    def __init__(self, request: TuneRequest, local: LocalRanks, wire: str) -> None:
+        self._request, self._local, self._wire = request, local, wire
 
     def why_not(self) -> str | None:
         """Such as a format that this GPU lacks. That need not keep the transport from its turn."""
@@ -41,8 +40,8 @@ class ExpertTiles:
             except InputError as error:
                 return f"no tiles are tuned: {error}"
 
-        world, model = self._local_ranks.world, self._local_ranks.setup.workload.model
-        if (kernels := kernels_on(world, model, world.options)).owner == "engine":
+        world, model = self._local.world, self._local.setup.workload.model
+        if (kernels := world.kernels(model, world.options)).owner == "engine":
             return (
                 f"no tiles are tuned, as {kernels.no_tiles}. For a server with "
                 '"experts": "plugin", give --experts plugin'
@@ -81,7 +80,7 @@ class ExpertTiles:
         study.candidate = study.searched[0].choice if found else study.point.reference
 
     def trial(self, study: TuningStudy, tick: Callable[[], None]) -> TrialRuns:
-        tokens, setup = study.point.tokens, self._local_ranks.setup
+        tokens, setup = study.point.tokens, self._local.setup
         study.routing_digest = digest(setup.workload.ids(r, tokens) for r in range(setup.ranks))
 
         def open_side(side: Side) -> AbstractContextManager[Callable[[], Samples]]:
@@ -95,19 +94,10 @@ class ExpertTiles:
 
     @cached_property
     def _bench(self) -> TileBench:
-        setup = self._local_ranks.setup
-        return TileBench(
-            setup.workload,
-            self._request.expert_format or default_format(setup.workload.model),
-            setup.ranks,
-            0,
-            self._local_ranks.world.device,
-            self._wire == "fp8",
-            setup.method.mode == "graph",
-            setup.method.warmup,
-            setup.method.rounds,
-        )
+        setup, device = self._local.setup, self._local.world.device
+        format = self._request.expert_format or default_format(setup.workload.model)
+        return TileBench(setup, format, device, self._wire)
 
     def _on_rank_0(self, action: Callable[[], T]) -> T:
-        self._local_ranks.world.started = False  # Triton compiles
-        return self._local_ranks.world.from_rank_0(action)
+        self._local.world.started = False  # Triton compiles
+        return self._local.world.from_rank_0(action)

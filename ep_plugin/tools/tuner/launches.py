@@ -8,11 +8,12 @@ from functools import cached_property, partial
 from msgspec.structs import replace
 
 from ep_plugin.ops.device import describe
+from ep_plugin.runtime.connect import Connection
 from ep_plugin.tools.bench.rounds import Rounds
 from ep_plugin.tools.bench.stats import Samples, Stats
 from ep_plugin.tools.bench.traffic import BenchTraffic
 from ep_plugin.tools.errors import InputError, RunError
-from ep_plugin.tools.ranks.local_ranks import LocalRanks, RankTransports
+from ep_plugin.tools.ranks.local_ranks import LocalRanks
 from ep_plugin.tools.tuner import search
 from ep_plugin.tools.tuner.evidence import (
     KernelConfig,
@@ -37,12 +38,12 @@ class Launches:
     """`reference` is the transport that a load with the command's options built. Its plans say
     what really runs, also where MORI's table, default or variables chose."""
 
-    def __init__(self, request: TuneRequest, local_ranks: LocalRanks, reference: Transport) -> None:
-        self._request, self._local_ranks = request, local_ranks
+    def __init__(self, request: TuneRequest, local: LocalRanks, reference: Transport) -> None:
+        self._request, self._local = request, local
         self._name, self._shape, self._plans = reference.name, reference.shape, reference.plans
         self._spec = find_transport(reference.name)
         self._variables = self._spec.launches.variables if self._spec.launches else ()
-        options = local_ranks.world.options
+        options = local.world.options
         self._with_profile = replace(options, profile=request.profile, geometry=None)
 
     def why_not(self) -> str | None:
@@ -91,7 +92,7 @@ class Launches:
 
     def search(self, study: TuningStudy, tick: Callable[[str], None]) -> None:
         point = study.point
-        traffic, searched = BenchTraffic(self._local_ranks, point.tokens), []
+        traffic, searched = BenchTraffic(self._local, point.tokens), []
 
         def measure(choice: KernelConfig | None) -> SearchResult:
             with self._open(traffic, point, choice) as run:
@@ -110,7 +111,7 @@ class Launches:
         study.candidate = search.pick(finalists, reference)
 
     def trial(self, study: TuningStudy, tick: Callable[[], None]) -> TrialRuns:
-        traffic = BenchTraffic(self._local_ranks, study.point.tokens)
+        traffic = BenchTraffic(self._local, study.point.tokens)
         study.routing_digest = traffic.digest
         sides: dict[Side, KernelConfig | None] = {"reference": None, "candidate": study.candidate}
         return run_trial(
@@ -137,13 +138,13 @@ class Launches:
         hidden = self._variables if candidate else ()  # they would win over the candidate
         with ExitStack() as stack:
             with _unset(*hidden):
-                built = stack.enter_context(self._local_ranks.build(options, replan))
+                built = stack.enter_context(self._local.build(options, replan))
             self._confirm(built, point, candidate or point.reference)
             rounds = Rounds(traffic, built)
             yield lambda: rounds.run()["pair"]
 
-    def _confirm(self, built: RankTransports, point: TuningPoint, wanted: KernelConfig) -> None:
-        transport = built.connection.transport
+    def _confirm(self, built: list[Connection], point: TuningPoint, wanted: KernelConfig) -> None:
+        transport = built[0].transport
         got = _choice(transport.plans, point.tokens)
         if (transport.name, got) != (self._name, wanted):
             raise RunError(
@@ -154,7 +155,7 @@ class Launches:
 
     def _space(self, point: TuningPoint) -> LaunchSpace:
         assert self._spec.launches is not None
-        units = describe(self._local_ranks.world.device).compute_units
+        units = describe(self._local.world.device).compute_units
         resident = partial(self._spec.launches.resident_blocks, self._shape, point.key, units)
         return LaunchSpace(self._spec.has_rdma, units, resident)
 
@@ -181,8 +182,8 @@ class Launches:
 
     @cached_property
     def _profiles_plans(self) -> tuple[LaunchPlan, ...]:
-        with _unset(*self._variables), self._local_ranks.build(self._with_profile) as built:
-            return built.connection.transport.plans
+        with _unset(*self._variables), self._local.build(self._with_profile) as built:
+            return built[0].transport.plans
 
     def _from_profile(self, point: TuningPoint) -> KernelConfig:
         resolved = plan_for(self._profiles_plans, point.tokens).resolved

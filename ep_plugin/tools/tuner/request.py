@@ -5,7 +5,7 @@ from typing import Literal
 import msgspec
 
 from ep_plugin.runtime.profiles.files import digest, load_profile
-from ep_plugin.tools.bench.setup import BenchSetup
+from ep_plugin.tools.ranks.setup import BenchSetup
 from ep_plugin.tools.tuner.evidence import Part
 from ep_plugin.tools.tuner.grid import Grid
 

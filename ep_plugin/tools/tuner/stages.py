@@ -50,13 +50,13 @@ def advance(
 ) -> Evidence:
     """Takes every study through the earliest stage that one of them lacks."""
     world.ranks.agree(request.facts() | {"--out": folder is not None})
-    local_ranks = LocalRanks(request.setup, world)
-    with local_ranks.build() as built:
-        connection, transport = built.connection, built.connection.transport
-    launches = Launches(request, local_ranks, transport)
-    experts = ExpertTiles(request, local_ranks, transport.shape.wire)
+    local = LocalRanks(request.setup, world)
+    with local.build() as built:
+        connection, transport = built[0], built[0].transport
+    launches = Launches(request, local, transport)
+    experts = ExpertTiles(request, local, transport.shape.wire)
     subjects: Subjects = {"transport": launches, "experts": experts}
-    evidence = so_far or _plan(request, local_ranks, connection, launches, experts)
+    evidence = so_far or _plan(request, local, connection, launches, experts)
     if so_far is None and folder is not None:
         evidence = world.from_rank_0(partial(folder.resume, evidence, world.show))
     if evidence.finished:
@@ -93,13 +93,13 @@ def token_counts(low: int, high: int, limits: set[int]) -> list[int]:
 
 def _plan(
     request: TuneRequest,
-    local_ranks: LocalRanks,
+    local: LocalRanks,
     connection: Connection,
     launches: Launches,
     experts: ExpertTiles,
 ) -> Evidence:
     """Evidence with nothing measured yet, and with each reference read from what a load builds."""
-    world, transport = local_ranks.world, connection.transport
+    world, transport = local.world, connection.transport
     subjects: Subjects = {"transport": launches, "experts": experts}
     problems = {part: subjects[part].why_not() for part in request.parts}
     notes = [problem.rstrip(".") for problem in problems.values() if problem]
@@ -136,7 +136,7 @@ def _plan(
     asked = request.facts() | {f"--{name.replace('_', '-')}": options[name] for name in named}
     return Evidence(
         asked=msgspec.json.decode(msgspec.json.encode(asked)),  # as it will be read back
-        provenance=world.from_rank_0(partial(provenance_of, local_ranks, transport.name)),
+        provenance=world.from_rank_0(partial(provenance_of, local, transport.name)),
         expert_format=experts.format() if "experts" in parts else None,
         overridden=list(launches.overridden()),
         notes=notes,

@@ -7,10 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from math import exp
 from statistics import median
-from typing import NamedTuple
 
 import torch
-from msgspec.structs import astuple
 
 from ep_plugin.experts.backends import Batch
 from ep_plugin.experts.backends.tiled import LIMITS, TILED, default_tiles, tiles_for
@@ -22,8 +20,8 @@ from ep_plugin.tools.bench.experts.descent import MAX_CANDIDATES, descend
 from ep_plugin.tools.bench.experts.exact import Exact
 from ep_plugin.tools.bench.experts.timing import Round, microseconds
 from ep_plugin.tools.bench.experts.weights import Share
-from ep_plugin.tools.errors import InputError, RunError
-from ep_plugin.tools.workloads.workload import Workload
+from ep_plugin.tools.errors import RunError
+from ep_plugin.tools.ranks.setup import BenchSetup
 from ep_plugin.tuning.tiles import Tiles, TileSpan
 
 SEARCH_STEPS = 2 * MAX_CANDIDATES  # at most: a search that stops gaining ends sooner
@@ -35,41 +33,21 @@ _ROUND_BYTES, _FLOPS_PER_BYTE, _MAX_CALLS = 3e9, 150, 32
 logger = logging.getLogger("ep_plugin")
 
 
-class _Point(NamedTuple):
-    batches: list[Inputs]
-    exact: Exact
-
-
 class TileBench:
     """`tokens` is a step's bound, so the experts see that many rows from each rank."""
 
-    def __init__(
-        self,
-        workload: Workload,
-        format: str,
-        num_ranks: int,
-        rank: int,
-        device: torch.device,
-        fp8_wire: bool,
-        graph: bool,
-        warmup: int,
-        rounds: int,
-    ) -> None:
-        self._workload, self._device, self._fp8_wire = workload, device, fp8_wire
-        self._graph, self._warmup, self._rounds = graph and device.type == "cuda", warmup, rounds
-        self._share = Share(workload.model, format, num_ranks, rank)
+    def __init__(self, setup: BenchSetup, format: str, device: torch.device, wire: str) -> None:
+        self._workload = workload = setup.workload
+        self._method, self._device, self._fp8_wire = setup.method, device, wire == "fp8"
+        self._share = Share(workload.model, format, setup.ranks)
         self._copies = [weights.experts for weights in self._share.make(workload.seed, device)]
         self._experts = experts = self._copies[0]
         self._matrices = (experts.gate, experts.up, experts.down)
-        self._points: dict[int, _Point] = {}
+        self._points: dict[int, tuple[list[Inputs], Exact]] = {}
         self.format, self.no_tiles = experts.format, experts.why_no_tiles(DTYPE)
 
     def why_not(self, tokens: int) -> str | None:
         """Why no tile changes what runs at this bound, or None if they do."""
-        if tokens == 0:
-            return "no kernel runs without tokens"
-        if self._device.type == "cpu":
-            return "on a CPU the experts run in plain torch, which has no tiles"
         backend, route = self._experts.choose(self._size(tokens), DTYPE)
         if backend.no_tiles:
             return f"{self.format} takes the {route.name} route in C++, which has no tiles to tune"
@@ -81,13 +59,11 @@ class TileBench:
     def timed_run(self, tokens: int, tiles: Tiles | None) -> Callable[[], list[float]]:
         """A run of those tiles, or of the reference: a call's microseconds in each timed round."""
         kernel = self._checked_round(tokens, tiles)
-        return lambda: microseconds([kernel], self._warmup, self._rounds)[0]
+        return lambda: microseconds([kernel], self._method.warmup, self._method.rounds)[0]
 
     def search(self, tokens: int, tick: Callable[[str], None]) -> list[tuple[Tiles, float]]:
         """The candidates that ran, best first. Each alternates with the reference, and its median
         is corrected for the drift of that one's."""
-        if problem := self.why_not(tokens):
-            raise InputError(f"there are no tiles to search at {tokens} tokens: {problem}.")
         reference = self._checked_round(tokens, None)
         reference_us = median(microseconds([reference], 2, SEARCH_ROUNDS)[0])
 
@@ -99,7 +75,7 @@ class TileBench:
                     base, own = map(median, microseconds([reference, kernel], 1, SEARCH_ROUNDS))
                     times[tiles] = reference_us * own / base
                 del kernel  # frees its graph's memory
-                tick(f"timed {_name(tiles)}")
+                tick(f"timed {tiles}")
             return times
 
         # A step in `pairs` alone seldom pays, so the table's rows for other sizes are tried too.
@@ -117,7 +93,7 @@ class TileBench:
         model = self._workload.model
         return Batch(self._share.num_ranks * tokens, model.topk, model.num_experts)
 
-    def _point(self, tokens: int) -> _Point:
+    def _point(self, tokens: int) -> tuple[list[Inputs], Exact]:
         if tokens not in self._points:
             share, load = self._share, self._size(tokens).pairs_per_expert
             read, multiplied = (1 - exp(-load)) * share.expert_bytes, load * share.pair_flops
@@ -127,7 +103,7 @@ class TileBench:
                 draw(self._workload, share.num_ranks, tokens, index, self._device, self._fp8_wire)
                 for index in range(calls if self._device.type == "cuda" else 1)
             ]
-            self._points[tokens] = _Point(batches, Exact(share, self._experts, batches))
+            self._points[tokens] = batches, Exact(share, self._experts, batches)
         return self._points[tokens]
 
     def _with(self, experts: Experts, tokens: int, tiles: Tiles | None) -> Experts:
@@ -142,9 +118,9 @@ class TileBench:
         if tiles is not None:
             # Scratch memory is reused: right results left in it would hide rows that are skipped.
             as_layer(self._experts)(exact.batch._replace(x=torch.zeros_like(exact.batch.x)))
-        name = "the reference's tiles" if tiles is None else f"the tiles {_name(tiles)}"
+        name = "the reference's tiles" if tiles is None else f"the tiles {tiles}"
         exact.check(f"the result of {name} at {tokens} tokens", layers[0])
-        return Round(layers, batches, self._graph)
+        return Round(layers, batches, self._method.mode == "graph")
 
     def _candidate(self, tokens: int, tiles: Tiles) -> Round | None:
         from triton import OutOfResources, TritonError
@@ -158,7 +134,7 @@ class TileBench:
         except (TritonError, RuntimeError) as error:
             synchronize(self._device)  # raises again if it is the GPU that failed
             cause = str(error).strip().partition("\n")[0]
-            logger.warning("the tiles %s do not run, and are skipped: %s", _name(tiles), cause)
+            logger.warning("the tiles %s do not run, and are skipped: %s", tiles, cause)
         return None
 
     def _compile(
@@ -179,8 +155,4 @@ class TileBench:
         warm(None)  # the kernels that the threads share
         with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
             for tiles, _ in zip(candidates, pool.map(warm, candidates), strict=True):
-                tick(f"compiled {_name(tiles)}")
-
-
-def _name(tiles: Tiles) -> str:
-    return " + ".join("/".join(map(str, astuple(tile))) for tile in (tiles.gate_up, tiles.down))
+                tick(f"compiled {tiles}")

@@ -9,7 +9,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ep_plugin.formats import FORMATS, dense, fp8_block, mxfp4
-from ep_plugin.runtime.planning.experts import ExpertSpec
+from ep_plugin.runtime.planning import ExpertSpec
 from ep_plugin.text import printable
 from ep_plugin.tools.errors import InputError
 

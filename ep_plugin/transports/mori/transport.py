@@ -23,6 +23,7 @@ logger = logging.getLogger(__name__)
 class MoriTransport(Transport):
     name = "mori"
     progress: PhaseTracker
+    device: torch.device
 
     def __init__(
         self, args: ConnectArgs, communicator: Any, ops: dict[int, Any], buffer_bytes: int
@@ -36,16 +37,18 @@ class MoriTransport(Transport):
         self._num_ranks = num_ranks
         self._communicator = communicator
         self._ops = ops
-        self._device = device
-        sizes = (shape.dispatched_bytes, shape.combined_bytes)
+        sizes = (shape.token_bytes + 8 * shape.topk, shape.combined_bytes)
         self._traffic = Traffic(0, 0, *sizes, args.ranks.rank, shape.num_experts // num_ranks)
         rows = num_ranks * shape.capacity
         self._row_numbers = torch.arange(rows, dtype=torch.int32, device=device)[:, None]
+        self.device = self._row_numbers.device
 
     def dispatch(
         self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, step: Step, span: Span = UNTIMED
     ) -> Delivery:
-        self._check_for_mori(x, topk_weights, topk_ids, step)
+        if not self._ops:
+            raise ValueError("ep-plugin: the mori transport is closed")
+        self.check(x, topk_weights, topk_ids, step)
         op = next(op for max_tokens, op in self._ops.items() if step.bound <= max_tokens)
         rows = self._num_ranks * step.bound
         with self.progress.inside("dispatch", step.layer, span):
@@ -94,30 +97,17 @@ class MoriTransport(Transport):
         ops, self._ops = self._ops, {}
 
         def release() -> None:
-            synchronize(self._device)
+            synchronize(self.device)
             self._communicator.barrier()  # until here, others read this rank's results
             for op in reversed(ops.values()):
                 op.close()
             self._communicator.destroy()
 
         if ops:
-            released = guard.start(release, self._device)
+            released = guard.start(release, self.device)
             done = wait([released], CLOSE_S).done
             if problem := released.exception() if done else f"no answer in {CLOSE_S:g} s":
                 logger.warning("ep-plugin: MORI stays open until the process ends (%s).", problem)
-
-    def _check_for_mori(
-        self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, step: Step
-    ) -> None:
-        """MORI takes the addresses on trust."""
-        if not self._ops:
-            raise ValueError("ep-plugin: the mori transport is closed")
-        self.check(x, topk_weights, topk_ids, step)
-        for name, tensor in (("x", x), ("topk_weights", topk_weights), ("topk_ids", topk_ids)):
-            if tensor.device != self._row_numbers.device:
-                raise ValueError(
-                    f"ep-plugin: {name} must be on {self._device}, not {tensor.device}"
-                )
 
 
 def _packed(tensor: Tensor) -> Tensor:

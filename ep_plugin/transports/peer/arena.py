@@ -1,12 +1,35 @@
-"""Device memory that other ranks can map."""
+"""Device memory that other ranks can map, and its layout."""
 
 import ctypes
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from ep_plugin import abi
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import on_device
+from ep_plugin.ops.matmul import num_blocks
+
+
+class ArenaLayout(NamedTuple):
+    """Byte offsets of one rank's buffers, after the flags. Its arena ends where the results start,
+    which are an allocation of their own: an old ROCm cannot map one of 2 GiB."""
+
+    ids: int
+    weights: int
+    scales: int
+    x: int
+    results: int
+    size: int
+
+
+def arena_layout(rows: int, hidden: int, itemsize: int, topk: int, quantized: bool) -> ArenaLayout:
+    scales, x = (4 * num_blocks(hidden), hidden) if quantized else (0, hidden * itemsize)
+    offsets = [abi.FLAG_BYTES]
+    for width in (topk * 4, topk * 4, scales, x, hidden * itemsize):
+        offsets.append(offsets[-1] + -(-rows * width // 256) * 256)
+    return ArenaLayout(*offsets)
 
 
 class Arena:

@@ -2,13 +2,15 @@
 
 from typing import TYPE_CHECKING
 
+from ep_plugin import abi
 from ep_plugin.transports.facts import Layer, Site
 from ep_plugin.transports.spec import LaunchRules, TransportSpec
 from ep_plugin.tuning import Bucket, Key, Launch, Settings
-from ep_plugin.tuning.limits import why_no_peer
 
 if TYPE_CHECKING:
     from ep_plugin.transports.base import Shape
+
+MAX_CAPACITY = 2**20 - 1  # a flag has 20 bits for the bound
 
 # Resident on the smallest share of a GPU, and within 1,024 threads at either wave size.
 DEFAULT = Settings((Bucket(Launch(blocks=4, warps=16), Launch(blocks=4, warps=16)),))
@@ -16,6 +18,21 @@ DEFAULT = Settings((Bucket(Launch(blocks=4, warps=16), Launch(blocks=4, warps=16
 # Before this release of ROCm, mapping 2 GiB between GPUs hangs (ROCm/rocm-systems#1999). The driver
 # rounds sizes up to its pages.
 _FIXED_ROCM, _MOST_BYTES = (7, 2), 2**31 - 2**22
+
+
+def why_no_peer(ranks: int, topk: int, capacity: int, hidden: int, itemsize: int) -> str | None:
+    """Why the peer kernels cannot carry this layer, or None if they can."""
+    for what, value, most in (
+        ("ranks", ranks, abi.MAX_RANKS),
+        ("experts per token", topk, abi.MAX_TOPK),
+        ("tokens per step", capacity, MAX_CAPACITY),
+    ):
+        if value > most:
+            return f"peer takes at most {most} {what}, not {value}"
+    multiple = abi.PACK_BYTES // itemsize
+    if hidden % multiple:
+        return f"peer needs a hidden size that is a multiple of {multiple}, not {hidden}"
+    return None
 
 
 def _why_not(layer: Layer, wire: str, site: Site) -> str | None:
@@ -41,9 +58,18 @@ def _why_not_mappable(layer: Layer, site: Site) -> str | None:
     )
 
 
-def _resident_blocks(shape: "Shape", key: Key, compute_units: int, phase: str, warps: int) -> int:
-    from ep_plugin.transports.peer.transport import most_blocks
+def most_blocks(phase: str, family: abi.Family, shape: "Shape", warps: int, sharing: int) -> int:
+    """Waiting blocks must leave room for those that they wait for, on a GPU that ranks share."""
+    from ep_plugin.ops import extension, library
 
+    if warps > abi.MAX_BLOCK_THREADS // extension.load().wave_size():
+        return 0
+    kernel = (abi.EXCHANGES.index(phase), abi.FAMILIES.index(family))
+    types = (library.FLOAT_TYPES.index(shape.dtype), bool(shape.fp8))
+    return int(extension.load().resident_peer_blocks(*kernel, *types, warps)) // sharing
+
+
+def _resident_blocks(shape: "Shape", key: Key, compute_units: int, phase: str, warps: int) -> int:
     return most_blocks(phase, key.family, shape, warps, key.ranks_per_gpu)
 
 
@@ -52,6 +78,6 @@ PEER = TransportSpec(
     "ep_plugin.transports.peer.mapping:connect_peer",
     _why_not,
     why_first=lambda topology: f"{topology.size} ranks on one GPU host",
-    launches=LaunchRules(DEFAULT, max_warps=32, resident_blocks=_resident_blocks),
+    launches=LaunchRules(DEFAULT, abi.MAX_BLOCK_THREADS // 32, _resident_blocks),
     one_host=True,
 )

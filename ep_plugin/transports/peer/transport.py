@@ -1,23 +1,24 @@
 """Our own dispatch and combine, over peer-mapped memory on one host (csrc/comm)."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ep_plugin import abi
-from ep_plugin.abi import RECEIVE, SEND
+from ep_plugin.abi import FAMILIES, RECEIVE, SEND
 from ep_plugin.errors import LoadError
-from ep_plugin.ops import extension, fp8, peer
-from ep_plugin.ops.library import on_device, synchronize
+from ep_plugin.metrics.on_host import Traffic
+from ep_plugin.ops import extension, fp8
+from ep_plugin.ops.library import FLOAT_TYPES, address, on_device, stream_of, synchronize
+from ep_plugin.ops.stamps import native_span
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.base import Deadline, Delivery, Shape, Step, Transport
-from ep_plugin.transports.peer.arena import Arena
+from ep_plugin.transports.peer.arena import Arena, arena_layout
+from ep_plugin.transports.peer.spec import most_blocks, why_no_peer
 from ep_plugin.transports.peer.watchdog import Watchdog, tag_of
-from ep_plugin.tuning import FAMILIES, Family, Launch, LaunchPlan, plan_for
-from ep_plugin.tuning.limits import why_no_peer
-
-_MAX_THREADS = 1024
+from ep_plugin.tuning import Launch, LaunchPlan, plan_for
 
 
 class PeerTransport(Transport):
@@ -28,6 +29,7 @@ class PeerTransport(Transport):
 
     name = "peer"
     blames_peers = True
+    device: torch.device
 
     def __init__(
         self,
@@ -52,17 +54,17 @@ class PeerTransport(Transport):
                     _check_launch(bucket.dispatch, "dispatch", plan, shape, ranks_per_gpu)
                     _check_launch(bucket.combine, "combine", plan, shape, ranks_per_gpu)
         self.plans = tuple(plans)
-        self._num_ranks = num_ranks
+        self._rank, self._num_ranks = rank, num_ranks
         self._wait_for_all = wait_for_all
         self._all_arenas: list[int] = []
         self._all_results: list[int] = []
 
         rows, hidden = num_ranks * shape.capacity, shape.hidden
-        layout = peer.arena_layout(rows, hidden, shape.dtype.itemsize, shape.topk, bool(shape.fp8))
+        layout = arena_layout(rows, hidden, shape.dtype.itemsize, shape.topk, bool(shape.fp8))
         self.arenas = Arena(layout.results, device), Arena(layout.size - layout.results, device)
         arena, results = self.arenas
         self.addresses = [arena.address, results.address]
-        self._inbox = arena.bytes
+        self._inbox, self._layout, self.device = arena.bytes, layout, arena.bytes.device
         self._x = arena.view(layout.x, shape.fp8 or shape.dtype, rows, hidden)
         self._results = results.view(0, shape.dtype, rows, hidden)
         self._weights = arena.view(layout.weights, torch.float32, rows, shape.topk)
@@ -93,10 +95,23 @@ class PeerTransport(Transport):
         stages: int = SEND | RECEIVE,
     ) -> Delivery:
         self.check(x, topk_weights, topk_ids, step)
-        peer.peer_dispatch(
-            x, topk_weights, topk_ids, self._owners, *self._round(step, "dispatch"),
-            stages, span.counters, span.place,
-        )  # fmt: skip
+        if x.data_ptr() % abi.PACK_BYTES:
+            raise ValueError(f"token rows must start on multiples of {abi.PACK_BYTES} bytes")
+        with on_device(self.device):
+            extension.load().peer_dispatch(
+                x=address("x", x, x.dtype, *x.shape),
+                ids=address("topk_ids", topk_ids, torch.int32, *topk_ids.shape),
+                weights=address("topk_weights", topk_weights, torch.float32, *topk_ids.shape),
+                owners=self._owners.data_ptr(),
+                topk=self.shape.topk,
+                num_experts=len(self._owners),
+                encoding=fp8.ENCODINGS.index(self.shape.fp8),
+                x_offset=self._layout.x,
+                scales_offset=self._layout.scales,
+                ids_offset=self._layout.ids,
+                weights_offset=self._layout.weights,
+                **self._launch("dispatch", x, step, span, stages),
+            )
         rows = slice(self._num_ranks * step.bound)
         return Delivery(
             self._x[rows], self._weights[rows], self._ids[rows], self._results[rows], step, len(x),
@@ -106,11 +121,17 @@ class PeerTransport(Transport):
     def combine(
         self, delivery: Delivery, span: Span = UNTIMED, stages: int = SEND | RECEIVE
     ) -> Tensor:
-        out = self._results.new_empty((delivery.num_tokens, self.shape.hidden))
-        peer.peer_combine(
-            out, self.shape.topk, self._all_results, *self._round(delivery.step, "combine"),
-            stages, span.counters, span.place,
-        )  # fmt: skip
+        shape, step = self.shape, delivery.step
+        out = self._results.new_empty((delivery.num_tokens, shape.hidden))
+        slots = (self._num_ranks - 1) * step.bound * shape.topk * 8  # all get each id and weight
+        traffic = Traffic(slots, 0, shape.token_bytes, shape.combined_bytes)
+        with on_device(self.device):
+            extension.load().peer_combine(
+                out=out.data_ptr(),
+                results=self._all_results,
+                traffic=extension.load().Traffic(*traffic),
+                **self._launch("combine", out, step, span, stages),
+            )
         return out
 
     def buffers(self) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -124,18 +145,18 @@ class PeerTransport(Transport):
         shape, empty = self.shape, self._results.new_empty
         weights, ids = (empty((0, shape.topk), dtype=t) for t in (torch.float32, torch.int32))
         self.dispatch(empty((0, shape.hidden)), weights, ids, Step(0, 0), stages=SEND)
-        synchronize(self._state.device)
+        synchronize(self.device)
 
     def receive_probes(self) -> list[int]:
         """Once all have sent theirs: the ranks whose flag did not arrive."""
         flags = self._inbox[: abi.FLAG_BYTES]
         raised = flags.view(len(abi.EXCHANGES), abi.MAX_RANKS, -1).cpu()[0].any(1)
         flags.zero_()
-        synchronize(self._state.device)
+        synchronize(self.device)
         return [rank for rank in range(self._num_ranks) if not raised[rank]]
 
     def close(self) -> None:
-        synchronize(self._state.device)
+        synchronize(self.device)
         self._watchdog.close()
         for arena in self.arenas:
             arena.unmap_remote()
@@ -143,24 +164,26 @@ class PeerTransport(Transport):
         for arena in self.arenas:
             arena.close()
 
-    def _round(
-        self, step: Step, phase: str
-    ) -> tuple[Tensor, Tensor, Tensor, list[int], int, int, int, int, list[int]]:
-        plan = plan_for(self.plans, step.bound)
+    def _launch(self, phase: str, x: Tensor, step: Step, span: Span, stages: int) -> dict[str, Any]:
+        """The arguments that both kernels take. x has this rank's tokens, or their sums."""
+        native, plan = extension.load(), plan_for(self.plans, step.bound)
         launch = getattr(plan.resolved.settings.bucket(step.bound), phase)
-        return (
-            self._routes, self._inbox, self._state, self._all_arenas, self._watchdog.address,
-            fp8.ENCODINGS.index(self.shape.fp8), tag_of(step, plan.family), step.bound,
-            [FAMILIES.index(plan.family), launch.blocks, launch.warps],
-        )  # fmt: skip
-
-
-def most_blocks(phase: str, family: Family, shape: Shape, warps: int, ranks_per_gpu: int) -> int:
-    """Waiting blocks must leave room for those that they wait for, on a GPU that ranks share."""
-    if warps > _MAX_THREADS // extension.load().wave_size():
-        return 0
-    kernel = (phase, FAMILIES.index(family), shape.dtype, bool(shape.fp8))
-    return peer.resident_blocks(*kernel, warps) // ranks_per_gpu
+        shared = native.Round(
+            arenas=self._all_arenas,
+            state=self._state.data_ptr(),
+            mailbox=self._watchdog.address,
+            routes=self._routes.data_ptr(),  # where each token went, for the combine
+            tag=tag_of(step, plan.family),
+            rank=self._rank,
+            num_tokens=len(x),
+            bound=step.bound,
+            stages=stages,
+            row_bytes=self.shape.combined_bytes,
+            span=native_span(span.counters, span.place),
+        )
+        geometry = native.Geometry(FAMILIES.index(plan.family), launch.blocks, launch.warps)
+        dtype = FLOAT_TYPES.index(x.dtype)
+        return {"round": shared, "dtype": dtype, "geometry": geometry, "stream": stream_of(x)}
 
 
 def _check_launch(
@@ -170,7 +193,7 @@ def _check_launch(
         f"geometry.{phase} has {launch.blocks} blocks of {launch.warps} warps for family "
         f"{plan.family} (source: {plan.resolved.source})."
     )
-    most = _MAX_THREADS // extension.load().wave_size()
+    most = abi.MAX_BLOCK_THREADS // extension.load().wave_size()
     if not launch.warps or not 1 <= launch.warps <= most:
         raise LoadError(f"{given} On this GPU use 1 to {most} warps.")
     most = most_blocks(phase, plan.family, shape, launch.warps, ranks_per_gpu)

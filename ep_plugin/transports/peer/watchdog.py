@@ -5,23 +5,20 @@ import threading
 
 import torch
 
-from ep_plugin.abi import EXCHANGES
+from ep_plugin.abi import EXCHANGES, FAMILIES, FAULT_TIMEOUT, MAILBOX_FIELDS, Family
 from ep_plugin.health.faults import Fault
 from ep_plugin.health.policy import ExitPolicy
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import on_device
 from ep_plugin.ops.stamps import clock_hz
 from ep_plugin.transports.base import Deadline, Step
-from ep_plugin.tuning import FAMILIES, Family
-from ep_plugin.tuning.limits import PEER_MAX_CAPACITY
+from ep_plugin.transports.peer.spec import MAX_CAPACITY
 
 POLL_S = 0.05
 GRACE_S = 30.0  # a faulted kernel waits this long for its report before it traps regardless
 
 # The low half of a flag: 11 bits of layer, one of family (zero for `ll`) and 20 of bound.
 _LAYER_SHIFT, _BOUND_BITS = 21, 20
-
-_TIMEOUT = 1  # ep::Fault
 _MOST_TICKS = 2**63 - 1
 
 
@@ -34,7 +31,7 @@ def _family_of(flag: int) -> Family:
 
 
 def _step_of(flag: int) -> Step:
-    return Step(layer=flag % 2**32 >> _LAYER_SHIFT, bound=flag & PEER_MAX_CAPACITY)
+    return Step(layer=flag % 2**32 >> _LAYER_SHIFT, bound=flag & MAX_CAPACITY)
 
 
 def _place(phase: int, flag: int) -> str:
@@ -44,14 +41,7 @@ def _place(phase: int, flag: int) -> str:
 class _Mailbox(ctypes.Structure):
     """ep::Mailbox."""
 
-    _fields_ = tuple(
-        (name, ctypes.c_uint64)
-        for name in (
-            *("timeout_ticks", "grace_ticks", "reported"),
-            *("fault", "phase", "peer", "own_flag", "peer_flag"),
-            "long_wait",
-        )
-    )
+    _fields_ = tuple((name, ctypes.c_uint64) for name in MAILBOX_FIELDS)
 
 
 class Watchdog:
@@ -92,18 +82,18 @@ class Watchdog:
         self._mailbox.timeout_ticks = int(min(self._deadline.seconds * self._clock_hz, _MOST_TICKS))
 
     def _fault(self) -> Fault:
-        box = self._mailbox
-        own, theirs = _step_of(box.own_flag), _step_of(box.peer_flag)
+        box, other = self._mailbox, self._mailbox.other_rank
+        own, theirs = _step_of(box.own_flag), _step_of(box.other_flag)
         where = f"in {_place(box.phase, box.own_flag)}"
-        if box.fault == _TIMEOUT:
+        if box.fault == FAULT_TIMEOUT:
             cause = (
-                f"rank {self._rank} gave up waiting for rank {box.peer} {where} "
-                f"({self._deadline}). See rank {box.peer}'s log for why it stopped or fell behind."
+                f"rank {self._rank} gave up waiting for rank {other} {where} "
+                f"({self._deadline}). See rank {other}'s log for why it stopped or fell behind."
             )
-            return Fault("silent", (box.peer,), cause, traps=True)
+            return Fault("silent", (other,), cause, traps=True)
         cause = (
-            f"rank {self._rank} and rank {box.peer} disagree {where}: this rank has bound "
+            f"rank {self._rank} and rank {other} disagree {where}: this rank has bound "
             f"{own.bound} ({_family_of(box.own_flag)}), and that one is in layer {theirs.layer} "
-            f"with bound {theirs.bound} ({_family_of(box.peer_flag)})."
+            f"with bound {theirs.bound} ({_family_of(box.other_flag)})."
         )
-        return Fault("out_of_step", (box.peer,), cause, traps=True)
+        return Fault("out_of_step", (other,), cause, traps=True)

@@ -18,7 +18,7 @@ from ep_plugin.checkpoints.gguf.original import original_config, original_genera
 from ep_plugin.checkpoints.gguf.weights import find_weights
 from ep_plugin.engines.vllm.compatibility import GGUF_FORMAT
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
-from ep_plugin.engines.vllm.support import refuse_any
+from ep_plugin.engines.vllm.support import unsupported
 
 _SPECULATION_WITHOUT_WEIGHTS = ("ngram", "ngram_gpu", "suffix")
 
@@ -86,21 +86,12 @@ def _with_float_scale(values: Any) -> Any:
 def _check(args: Any) -> None:
     speculation = args.speculative_config or {}
     method = args.spec_method or speculation.get("method")
-    refuse_any(
-        (
-            (speculation or method or args.spec_model)
-            and method not in _SPECULATION_WITHOUT_WEIGHTS,
+    if (speculation or method or args.spec_model) and method not in _SPECULATION_WITHOUT_WEIGHTS:
+        raise unsupported(
             f"speculative decoding with {method or 'a draft model'} beside a GGUF",
             'Use "method": "ngram" or no speculation',
-        ),
-        (
-            args.quantization not in (None, "gguf"),
-            f"--quantization {args.quantization} for a GGUF",
-            "Remove it",
-        ),
-        (
-            args.load_format not in ("auto", "gguf"),
-            f"--load-format {args.load_format} for a GGUF",
-            "Remove it",
-        ),
-    )
+        )
+    if args.quantization not in (None, "gguf"):
+        raise unsupported(f"--quantization {args.quantization} for a GGUF", "Remove it")
+    if args.load_format not in ("auto", "gguf"):
+        raise unsupported(f"--load-format {args.load_format} for a GGUF", "Remove it")

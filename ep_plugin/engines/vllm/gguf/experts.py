@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ep_plugin.checkpoints.gguf.weights import GgufWeights
 from ep_plugin.engines.vllm.method import PluginMethod
-from ep_plugin.engines.vllm.support import refuse_any, resolve_grouped_mmid
+from ep_plugin.engines.vllm.support import resolve_grouped_mmid, unsupported
 from ep_plugin.experts.matrix import ExpertMatrix
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.formats import find, gguf_formats
@@ -108,10 +108,8 @@ def _check_tp(moe: Any, weights: GgufWeights) -> None:
     """Without EP, each rank holds some columns of every down matrix."""
     down = max((layer["down"].tensor for layer in weights.experts.values()), key=lambda t: t.block)
     sizes = find(down.format).tp_sizes(down.shape[-1])
-    refuse_any(
-        (
-            moe.tp_size not in sizes,
+    if moe.tp_size not in sizes:
+        raise unsupported(
             f"cutting the {down.type.name} blocks of tensor {down.name} with -tp {moe.tp_size}",
             f"Add --enable-expert-parallel, or choose -tp from {sizes}",
         )
-    )

@@ -1,7 +1,6 @@
 """The inputs of a point's calls."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -52,10 +51,9 @@ def draw(
 
 
 def as_layer(experts: Experts) -> Layer:
-    return partial(_run, experts)
+    def run(batch: Inputs) -> Tensor:
+        out = torch.empty_like(batch.x, dtype=DTYPE)
+        experts.run(batch.x, batch.weights, batch.ids, out, UNTIMED, batch.scales)
+        return out
 
-
-def _run(experts: Experts, batch: Inputs) -> Tensor:
-    out = torch.empty_like(batch.x, dtype=DTYPE)
-    experts.run(batch.x, batch.weights, batch.ids, out, UNTIMED, batch.scales)
-    return out
+    return run

@@ -16,10 +16,9 @@ from ep_plugin.ops.device import describe
 from ep_plugin.tools.bench.experts.batches import Inputs, Layer, as_layer, draw
 from ep_plugin.tools.bench.experts.exact import Exact, wrong
 from ep_plugin.tools.bench.experts.floor import Rates
-from ep_plugin.tools.bench.experts.memory import usable_bytes
 from ep_plugin.tools.bench.experts.report import ExpertsReport, ExpertsRequest, ExpertsRow
 from ep_plugin.tools.bench.experts.timing import Round, microseconds
-from ep_plugin.tools.bench.experts.weights import Share
+from ep_plugin.tools.bench.experts.weights import Share, usable_bytes
 from ep_plugin.tools.bench.stats import Stats
 from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.workloads.workload import Workload, digest
@@ -152,10 +151,8 @@ class _Kernels:
 
 def _on_backend(experts: Experts, backend: Backend, batch: Inputs) -> Tensor:
     """What Experts.run does with that one. No setting holds a back end at every size."""
-    out, size = (
-        torch.empty_like(batch.x),
-        Batch(len(batch.x), batch.ids.shape[1], experts.num_global),
-    )
+    out = torch.empty_like(batch.x)
+    size = Batch(len(batch.x), batch.ids.shape[1], experts.num_global)
     backend.run(experts, Chunk(batch.x, None, batch.weights, batch.ids, out), size)
     return out
 

@@ -6,7 +6,7 @@ from itertools import cycle, pairwise
 
 import torch
 
-from ep_plugin.ops.library import on_device
+from ep_plugin.ops.library import capture, on_device
 from ep_plugin.tools.bench.experts.batches import Inputs, Layer
 
 
@@ -16,20 +16,16 @@ class Round:
     def __init__(self, copies: Sequence[Layer], batches: Sequence[Inputs], graph: bool) -> None:
         self.calls = list(zip(cycle(copies), batches))  # a graph does not keep its tensors alive
         self.device = batches[0].x.device
-        self._graph = None
+        self._replay: Callable[[], None] | None = None
         if graph:
             with on_device(self.device):
                 for layer, batch in self.calls[: len(copies)]:
                     layer(batch)
-                captured = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(captured, capture_error_mode="thread_local"):
-                    self.run()
-            self._graph = captured
+                _, self._replay = capture(self.run)
 
     def run(self) -> None:
-        if self._graph is not None:
-            self._graph.replay()
-            return
+        if self._replay is not None:
+            return self._replay()
         for layer, batch in self.calls:
             layer(batch)
 

@@ -4,9 +4,13 @@ Each expert is a window on one pool of random rows, a panel further than the las
 all differ, and making them costs little more than a copy.
 """
 
+import gc
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
+from pathlib import Path
 
+import psutil
 import torch
 from torch import Generator, Tensor
 
@@ -16,11 +20,12 @@ from ep_plugin.experts.swiglu import Experts
 from ep_plugin.formats import GgufFormat, WeightFormat, q8_0
 from ep_plugin.ops.device import describe
 from ep_plugin.ops.packed import PANEL
-from ep_plugin.tools.bench.experts.formats import FORMATS, check_format
-from ep_plugin.tools.bench.experts.memory import usable_bytes
 from ep_plugin.tools.errors import InputError
+from ep_plugin.tools.workloads.formats import FORMATS, check_format
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tools.workloads.routings import place_experts, seed_of
+
+USABLE = 0.8  # of the free memory; the rest is for scratch memory and the check
 
 
 @dataclass(frozen=True)
@@ -117,6 +122,17 @@ class Share:
             gate, up, down, expert_map if self.num_ranks > 1 else None, grouped_mmid=_setting()
         )
         return RandomExperts(experts, stored, scales)
+
+
+def usable_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        gc.collect()
+        torch.cuda.empty_cache()
+        return int(USABLE * torch.cuda.mem_get_info(device)[0])
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # no container, or "max"
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return int(USABLE * free)
 
 
 def _setting() -> routes.Setting:

@@ -13,14 +13,15 @@ from ep_plugin.abi import WHOLE_LAYER
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.metrics import directory
 from ep_plugin.metrics.exporter import Exporter
+from ep_plugin.runtime.connect import Connection
 from ep_plugin.tools.bench.experts.batches import DTYPE
 from ep_plugin.tools.bench.experts.weights import Share
 from ep_plugin.tools.bench.metrics import export
 from ep_plugin.tools.bench.metrics.layers import LAYERS, TimedLayers
-from ep_plugin.tools.bench.setup import BenchSetup
 from ep_plugin.tools.bench.traffic import BenchTraffic
 from ep_plugin.tools.provenance import provenance_of
-from ep_plugin.tools.ranks.local_ranks import LocalRanks, RankTransports
+from ep_plugin.tools.ranks.local_ranks import LocalRanks
+from ep_plugin.tools.ranks.setup import BenchSetup
 from ep_plugin.tools.ranks.world import CommWorld
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tuning.profile import Provenance
@@ -70,65 +71,58 @@ class MetricsReport(msgspec.Struct, frozen=True, kw_only=True):
 
 def time_metrics(setup: BenchSetup, request: MetricsRequest, world: CommWorld) -> MetricsReport:
     world.ranks.agree({f"--{name}": v for name, v in msgspec.structs.asdict(request).items()})
-    local_ranks, rows, soak = LocalRanks(setup, world), [], None
-    with local_ranks.build() as built, TemporaryDirectory() as folder:
+    local, rows, soak = LocalRanks(setup, world), [], None
+    with local.build() as built, TemporaryDirectory() as folder:
         os.environ[directory.VARIABLE] = folder
-        world.show(str(built.connection))
+        world.show(str(built[0]))
         experts = [
-            _experts(local_ranks, built, index, request.format)
-            for index in range(len(local_ranks.ranks))
+            _experts(local, built, index, request.format) for index in range(len(local.ranks))
         ]
         for done, tokens in enumerate(request.counts):
             world.show(f"{tokens} tokens", done, len(request.counts))
-            BenchTraffic(local_ranks, tokens).check(
-                built
-            )  # which also loads the transport's kernels
-            layers = TimedLayers(local_ranks, built, experts, tokens, request.stamped)
-            rows.append(_compare(local_ranks, layers, tokens))
+            BenchTraffic(local, tokens).check(built)  # which also loads the transport's kernels
+            layers = TimedLayers(local, built, experts, tokens, request.stamped)
+            rows.append(_compare(local, layers, tokens))
             if request.soak and done == 0:
-                soak = _soak(local_ranks, layers, request.soak)
+                soak = _soak(local, layers, request.soak)
             del layers  # NCCL cannot close while a graph holds it
         scrape = export.time_scrape()
-    name = built.connection.transport.name
+    name = built[0].transport.name
     return MetricsReport(
         model=setup.workload.model,
         format=request.format,
         ranks=setup.ranks,
-        shared_gpus=local_ranks.shares_gpus,
+        shared_gpus=local.shares_gpus,
         transport=name,
         stamped=request.stamped,
         rounds=setup.method.rounds,
-        provenance=provenance_of(local_ranks, name),
+        provenance=provenance_of(local, name),
         rows=rows,
         scrape=scrape,
         soak=soak,
     )
 
 
-def _experts(
-    local_ranks: LocalRanks, built: RankTransports, index: int, format: str
-) -> list[Experts]:
-    setup, model = local_ranks.setup, local_ranks.setup.workload.model
-    share = Share(model, format, setup.ranks, local_ranks.ranks[index])
-    copies = [
-        weights.experts for weights in share.make(setup.workload.seed, local_ranks.world.device)
-    ]
+def _experts(local: LocalRanks, built: list[Connection], index: int, format: str) -> list[Experts]:
+    setup, model = local.setup, local.setup.workload.model
+    share = Share(model, format, setup.ranks, local.ranks[index])
+    copies = [weights.experts for weights in share.make(setup.workload.seed, local.world.device)]
     rows = setup.ranks * setup.capacity
-    copies[0].compile(DTYPE, model.topk, rows, built.transports[index].buffers())
-    local_ranks.world.keep_alive()
+    copies[0].compile(DTYPE, model.topk, rows, built[index].transport.buffers())
+    local.world.keep_alive()
     return copies
 
 
-def _compare(local_ranks: LocalRanks, layers: TimedLayers, tokens: int) -> MetricsRow:
-    method = local_ranks.setup.method
+def _compare(local: LocalRanks, layers: TimedLayers, tokens: int) -> MetricsRow:
+    method = local.setup.method
     for number in range(method.warmup):
         layers.time_us(number % 2 == 0)
-    local_ranks.meet()
+    local.meet()
     before, pairs = layers.timers[0].read(), []
     for number in range(method.rounds):
         order = (False, True) if number % 2 else (True, False)  # so that a drift cancels
         pairs.append({on: layers.time_us(on) for on in order})
-    local_ranks.meet()
+    local.meet()
     counted = layers.timers[0].read().since(before)
     costs = [pair[True] - pair[False] for pair in pairs]
     low, middle, high = statistics.quantiles(costs * (2 if len(costs) == 1 else 1))
@@ -143,15 +137,15 @@ def _compare(local_ranks: LocalRanks, layers: TimedLayers, tokens: int) -> Metri
     )
 
 
-def _soak(local_ranks: LocalRanks, layers: TimedLayers, steps: int) -> SoakResult:
+def _soak(local: LocalRanks, layers: TimedLayers, steps: int) -> SoakResult:
     """With the exporter's thread running, as it does in a server."""
-    device, timers = local_ranks.world.device, layers.timers[0]
+    device, timers = local.world.device, layers.timers[0]
 
     def memory() -> tuple[int, int]:
         free = torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
         return psutil.Process().memory_info().rss, -free
 
-    local_ranks.world.show(f"{steps} steps, to see whether memory grows")
+    local.world.show(f"{steps} steps, to see whether memory grows")
     before = timers.read()
     exporter = Exporter(export.describe_rank(0), timers.read)
     exporter.start()
@@ -160,7 +154,7 @@ def _soak(local_ranks: LocalRanks, layers: TimedLayers, steps: int) -> SoakResul
         if number == rounds // 10:
             first = memory()
         layers.run(True, RUNS_IN_A_ROW)
-        local_ranks.meet()
+        local.meet()
     last = memory()
     exporter.stop(wait=True)
     counted = int(timers.read().since(before).buckets[WHOLE_LAYER].sum())

@@ -1,18 +1,54 @@
-"""The plan of one load: its wire, its transport and its launch settings, and why."""
+"""What a load gets, and why. The load and the tools decide here, with no torch and no device."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ep_plugin.abi import FP8_UNIT
 from ep_plugin.errors import LoadError
+from ep_plugin.experts.backends import Problem, why_no_tiles
+from ep_plugin.formats import WeightFormat, find
 from ep_plugin.options import Geometry, Options, plain_wire
 from ep_plugin.transports.facts import ALONE, Layer, Site
 from ep_plugin.transports.registry import LOCAL, candidates, find_transport, only_for
 from ep_plugin.transports.spec import TransportSpec
 from ep_plugin.tuning import Key, LaunchPlan, Profile, Tier, make_tiers, resolve_plans
-from ep_plugin.tuning.gpus import canonical_gpu
-from ep_plugin.tuning.limits import FP8_WIRE_UNIT
+from ep_plugin.tuning.gpus import Gpu, canonical_gpu
 from ep_plugin.tuning.matching import match, required
+
+
+class ExpertSpec(NamedTuple):
+    format: str  # as a profile names it
+    hidden: int
+    intermediate: int
+    dtype: str  # of the activations
+    lacking: str | None = None  # what they need, and the plugin's kernels lack
+
+    @property
+    def formats(self) -> list[WeightFormat]:
+        return [find(name) for name in self.format.split("+")]
+
+    @property
+    def multiplies_fp8(self) -> bool:
+        return all(format.activations == "fp8" for format in self.formats)
+
+
+class Kernels(NamedTuple):
+    owner: str  # "plugin" or "engine"
+    reason: str
+    takes_fp8: bool  # the FP8 wire's tokens, as they are
+    no_tiles: str | None  # why a profile's tiles change nothing
+
+
+def plugin_kernels(spec: ExpertSpec, gpu: Gpu, reason: str) -> Kernels:
+    """What the plugin's back ends make of these experts."""
+    formats = tuple(spec.format.split("+"))
+    problem = Problem(gpu, formats, spec.hidden, spec.intermediate, spec.dtype)
+    try:
+        return Kernels("plugin", reason, spec.multiplies_fp8, why_no_tiles(problem))
+    except ValueError as error:
+        raise LoadError(str(error)) from None
 
 
 @dataclass(frozen=True)
@@ -65,12 +101,12 @@ def _choose_wire(wanted: str, layer: Layer, site: Site) -> str:
             f'"wire": "bf16" would round this model\'s {layer.dtype} activations. '
             f'Use "auto", or {site.wording.bfloat16}.'
         )
-    if wanted == "fp8" and layer.hidden % FP8_WIRE_UNIT:
+    if wanted == "fp8" and layer.hidden % FP8_UNIT:
         raise LoadError(
-            f'"wire": "fp8" needs a hidden size that is a multiple of {FP8_WIRE_UNIT}, not '
+            f'"wire": "fp8" needs a hidden size that is a multiple of {FP8_UNIT}, not '
             f'{layer.hidden}. Use "auto".'
         )
-    lossless = wanted == "auto" and layer.takes_fp8 and layer.hidden % FP8_WIRE_UNIT == 0
+    lossless = wanted == "auto" and layer.takes_fp8 and layer.hidden % FP8_UNIT == 0
     return "fp8" if wanted == "fp8" or lossless else plain_wire(layer.dtype)
 
 

@@ -6,7 +6,6 @@ from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.workloads.models import Model
 
 FORMATS = {format.word: format for format in formats.FORMATS.values()}
-IN_PROFILES = {word: format.name for word, format in FORMATS.items()}  # --format takes these too
 
 
 def default_format(model: Model) -> str:
@@ -18,6 +17,16 @@ def read_format(word: str, model: Model) -> str:
     format = formats.FORMATS[word].word if word in formats.FORMATS else word
     check_format(format, model)
     return format
+
+
+def in_format(model: Model, words: str | None) -> Model:
+    """With experts in a format of --format, or in several as a profile names them."""
+    if words is None:
+        return model
+    names = FORMATS[words.lower()].name if words.lower() in FORMATS else words.lower()
+    if not set(names.split("+")) <= set(formats.FORMATS):
+        raise InputError(f"--format {names} is unknown. Use {', '.join(formats.FORMATS)}.")
+    return model.with_format(names)
 
 
 def check_format(format: str, model: Model) -> None:
