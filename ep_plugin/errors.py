@@ -1,15 +1,23 @@
-"""The errors that are the plugin's own. Bad arguments to its functions raise ValueError."""
+"""The plugin's own errors, each of which names the cause and the fix. Bad arguments to its
+functions raise ValueError."""
 
 
-class LoadError(RuntimeError):
-    """The plugin cannot serve this set-up correctly. The message names the cause and the fix."""
-
+class _InAnEngine(RuntimeError):
     def __str__(self) -> str:
         return f"ep-plugin: {super().__str__()}"
 
 
-class RankLostError(RuntimeError):
+class LoadError(_InAnEngine):
+    """The plugin cannot serve this set-up correctly."""
+
+
+class RankLostError(_InAnEngine):
     """Another rank did not answer in time, so the step has no result."""
 
-    def __str__(self) -> str:
-        return f"ep-plugin: {super().__str__()}"
+
+class InputError(Exception):
+    """A command's arguments cannot work."""
+
+
+class RunError(Exception):
+    """A command's rank failed, died or hung."""

@@ -15,8 +15,8 @@ import torch
 import transformers
 from numpy.typing import NDArray
 
+from ep_plugin.errors import InputError
 from ep_plugin.tools.compare_servers.texts import read_texts
-from ep_plugin.tools.errors import InputError
 
 
 def record(source: str, texts: Sequence[str]) -> NDArray[Any]:

@@ -20,8 +20,7 @@ from ep_plugin.cli.profiles_resolve import resolve
 from ep_plugin.cli.profiles_show import list_profiles, show
 from ep_plugin.cli.top import top
 from ep_plugin.cli.tune import compare, tune
-from ep_plugin.errors import LoadError
-from ep_plugin.tools.errors import InputError, RunError
+from ep_plugin.errors import InputError, LoadError, RunError
 from ep_plugin.tools.ranks.torchrun import is_first, under_torchrun
 from ep_plugin.version import installed_version
 

@@ -4,10 +4,9 @@ from importlib.util import find_spec
 
 import msgspec
 
-from ep_plugin.errors import LoadError
+from ep_plugin.errors import InputError, LoadError
 from ep_plugin.options import KEY, Options
 from ep_plugin.runtime.flag import read_options
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.ranks.torchrun import torchrun_rank, under_torchrun
 from ep_plugin.tools.workloads.models import Model
 

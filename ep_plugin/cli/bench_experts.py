@@ -11,10 +11,10 @@ from typer import Option
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import check_timed_counts, need_torch, parse_options, parse_tokens
 from ep_plugin.cli.output import print_report, showing_progress
+from ep_plugin.errors import InputError
 from ep_plugin.formats import is_gguf
 from ep_plugin.tools.bench.experts.report import ExpertsReport, ExpertsRequest, ExpertsRow
 from ep_plugin.tools.bench.stats import NOISY
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.ranks.supervisor import ParentPipe, SilenceLimit, StatusUpdate, supervise
 from ep_plugin.tools.ranks.torchrun import under_torchrun
 from ep_plugin.tools.workloads.formats import FORMATS, default_format, read_format

@@ -10,11 +10,11 @@ from typer import Argument, Option
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import check_seconds
 from ep_plugin.cli.output import print_report, print_table, showing_progress
+from ep_plugin.errors import InputError
 from ep_plugin.tools.compare_servers.client import Client
 from ep_plugin.tools.compare_servers.comparison import ComparisonReport, compare
 from ep_plugin.tools.compare_servers.texts import read_texts
 from ep_plugin.tools.compare_servers.verdict import GapLimits
-from ep_plugin.tools.errors import InputError
 
 DEFAULTS = GapLimits()
 MAX_SECONDS = 86_400

@@ -10,9 +10,9 @@ from typer import Option
 
 from ep_plugin.cli import flags
 from ep_plugin.cli.output import print_report
+from ep_plugin.errors import InputError
 from ep_plugin.text import printable
 from ep_plugin.tools.doctor.findings import DoctorRequest, Finding
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.workloads.models import find_model
 
 MAX_TIMEOUT_S = 3600
@@ -33,9 +33,7 @@ def doctor(
     wire: flags.Wire = "auto",
     experts: flags.Experts = "auto",
     dtype: flags.AnyDtype = "auto",
-    allow_untested: Annotated[
-        bool, Option("--allow-untested", help="As when serving: accept any vLLM or MORI version.")
-    ] = False,
+    allow_untested: flags.AllowUntested = False,
     timeout: Annotated[float, Option(help="Longest wait for one check, in seconds.")] = 120.0,
     as_json: flags.Json = False,
 ) -> None:

@@ -54,9 +54,7 @@ _DTYPE = "Of the activations, as vLLM's --dtype."
 Dtype = Annotated[Literal["auto", "bfloat16", "float16"], Option(help=_DTYPE)]
 AnyDtype = Annotated[Literal["auto", "bfloat16", "float16", "float32"], Option(help=_DTYPE)]
 Geometry = Annotated[str | None, Option(help='As when serving: {"dispatch": {"blocks": 32}}.')]
-ReferenceGeometry = Annotated[
-    str | None, Option(help="The geometry option that you serve with, which is then the reference.")
-]
+ReferenceGeometry = Annotated[str | None, Option(help="What you serve with, as the reference.")]
 Profile = Annotated[str | None, Option(help="The name of a shipped profile, or a path.")]
 ProfileName = Annotated[
     str | None, Argument(metavar="PROFILE", help="The name of a shipped profile, or a path.")
@@ -64,7 +62,5 @@ ProfileName = Annotated[
 RequireProfile = Annotated[bool, Option("--require-profile", help="A miss is an error.")]
 Timeout = Annotated[float, Option(help="Longest wait for a rank, in seconds.")]
 StartupTimeout = Annotated[float, Option(help="The same while the ranks connect.")]
-AllowUntested = Annotated[
-    bool, Option("--allow-untested", help="Run on a MORI version that was not checked.")
-]
+AllowUntested = Annotated[bool, Option("--allow-untested", help="As when serving.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]

@@ -58,7 +58,9 @@ def resolve(
     require_profile: flags.RequireProfile = False,
     as_json: flags.Json = False,
 ) -> None:
-    """Preview the transport, launch settings and tiles that a load would get. It needs no GPU."""
+    """Preview the transport, launch settings and tiles that a load would get. It asks no GPU.
+
+    Where it says `default`, MORI's own table may still apply."""
     shape, tokens = in_format(find_model(model, dtype), weight_format), tokens or capacity
     options = parse_options(
         geometry, transport=transport, wire=wire, family=family, ll_max_tokens=ll_max_tokens,

@@ -10,9 +10,9 @@ from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import parse_tokens
 from ep_plugin.cli.output import print_report, print_table, showing_progress
 from ep_plugin.cli.shared_flags import TimingFlags, with_shared_flags
+from ep_plugin.errors import InputError
 from ep_plugin.runtime.profiles.validation import MAX_NAME, is_name
 from ep_plugin.text import printable
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.tuner.grid import parse_grid
 from ep_plugin.tools.workloads.formats import in_format, read_format
 from ep_plugin.tools.workloads.models import find_model

@@ -93,12 +93,10 @@ class Page:
         self._add(m.PEER_WAIT, _grid(peer=peers), lambda r: r.counters.wait_s[peers])
         if rank.per_layer:
             rows = _grid(layer=layers, phase=rank.phases)
-            self._add(
-                m.PER_LAYER_SECONDS, rows, lambda r: r.counters.layer_ns[layers][:, timed] / 1e9
-            )
-            self._add(
-                m.PER_LAYER_CALLS, _grid(layer=layers), lambda r: r.counters.layer_calls[layers]
-            )
+            cells = np.ix_(layers, timed)
+            self._add(m.PER_LAYER_SECONDS, rows, lambda r: r.counters.layer_ns[cells] / 1e9)
+            rows = _grid(layer=layers)
+            self._add(m.PER_LAYER_CALLS, rows, lambda r: r.counters.layer_calls[layers])
 
     def _add_work(self) -> None:
         rank, routes = self.rank, list(self.routes)

@@ -5,8 +5,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
+from ep_plugin.errors import InputError
 from ep_plugin.text import printable
-from ep_plugin.tools.errors import InputError
 
 _AS_UTF8 = 'Save it as plain text in UTF-8, which a spreadsheet calls "CSV UTF-8".'
 

@@ -10,7 +10,7 @@ from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from threading import Thread, Timer
 from urllib.parse import urlsplit
 
-from ep_plugin.tools.errors import InputError
+from ep_plugin.errors import InputError
 
 MAX_BYTES = 64 << 20
 MAX_LINE = 8192  # of our own series; the parser takes quadratic time in a line's labels

@@ -9,11 +9,11 @@ from msgspec.structs import astuple
 
 from ep_plugin.engines.vllm.prediction import is_batch_invariant, predict_kernels
 from ep_plugin.engines.vllm.wording import VLLM
+from ep_plugin.errors import InputError
 from ep_plugin.options import Options
 from ep_plugin.runtime.planning import Kernels, LoadPlan, plan
 from ep_plugin.runtime.profiles.files import load_profile
 from ep_plugin.text import printable
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.transports.facts import ALONE, Layer, Site, Topology
 from ep_plugin.transports.registry import find_transport

@@ -6,11 +6,11 @@ from typing import NamedTuple, get_args
 from msgspec.structs import replace
 
 from ep_plugin.engines.vllm.prediction import why_engine
+from ep_plugin.errors import InputError
 from ep_plugin.formats import is_gguf
 from ep_plugin.options import KEY, WIRES, Options, WireOption
 from ep_plugin.runtime.profiles.files import profile_path, shipped_profiles
 from ep_plugin.text import printable
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.workloads.models import find_model
 from ep_plugin.transports.registry import find_transport
 from ep_plugin.tuning import Key, Profile, make_tiers

@@ -8,6 +8,7 @@ from support.commands import finish, run, started
 from typer.testing import CliRunner
 
 from ep_plugin.cli.app import app
+from ep_plugin.errors import InputError, RunError
 from ep_plugin.experts.matrix import ExpertMatrix
 from ep_plugin.formats import gguf_formats
 from ep_plugin.ops.device import describe
@@ -17,7 +18,6 @@ from ep_plugin.tools.bench.experts.exact import Exact
 from ep_plugin.tools.bench.experts.floor import Rates
 from ep_plugin.tools.bench.experts.report import ExpertsRequest
 from ep_plugin.tools.bench.experts.weights import Share
-from ep_plugin.tools.errors import InputError, RunError
 from ep_plugin.tools.workloads import formats
 from ep_plugin.tools.workloads.models import PRESETS, Model, find_model
 from ep_plugin.tools.workloads.workload import Workload

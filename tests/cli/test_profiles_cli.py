@@ -13,10 +13,9 @@ from support.toolchains import ROOT, run
 
 from ep_plugin.cli import output
 from ep_plugin.cli.app import profiles
-from ep_plugin.errors import LoadError
+from ep_plugin.errors import InputError, LoadError
 from ep_plugin.runtime.flag import read_options
 from ep_plugin.runtime.profiles.files import encode_profile
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tuning.gpus import Gpu
 
 STUDY = f"--profile {SHIPPED} --gpu MI308X --transport mori --ranks 16 --gpus-per-node 8 --model r1"

@@ -14,9 +14,9 @@ from support.commands import finish, on_hosts, small_model, started
 from support.mori_stand_in import VARIABLE
 from support.profiles import MI308X
 
+from ep_plugin.errors import InputError
 from ep_plugin.options import Options
 from ep_plugin.runtime.profiles.files import load_profile
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.ranks import world as worlds
 from ep_plugin.tools.tuner.evidence import Evidence
 from ep_plugin.tools.tuner.expert_tiles import ExpertTiles

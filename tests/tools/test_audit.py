@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from support.commands import finish, run, started
 
-from ep_plugin.tools.errors import InputError
+from ep_plugin.errors import InputError
 from ep_plugin.tools.tuner.evidence import RunPair, TrialRuns
 from ep_plugin.tools.tuner.gates import TrialTimes, impossible_figure, judge
 from ep_plugin.tools.tuner.trials import MAX_BYTES, PointKey, encode_trials, read_trials

@@ -9,12 +9,12 @@ from support import cluster, commands
 from support.planted import RECEIVER, SOURCE, Careless, Planted
 from support.processes import Processes
 
+from ep_plugin.errors import InputError
 from ep_plugin.options import Options
 from ep_plugin.reference import quantize_fp8
 from ep_plugin.runtime.connect import connect
 from ep_plugin.tools.check.report import Case, CheckRequest
 from ep_plugin.tools.check.strict import Checker, check, token_counts
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.ranks.world import CommWorld
 from ep_plugin.tools.workloads.models import PRESETS, Model, find_model
 from ep_plugin.tools.workloads.payload import MAX_TOKENS, Payload

@@ -12,11 +12,11 @@ import pytest
 from support.commands import finish, run, started
 from support.stand_in_server import BOS, StandIn, logprob, refusal, running
 
+from ep_plugin.errors import InputError, RunError
 from ep_plugin.tools.compare_servers.client import Client
 from ep_plugin.tools.compare_servers.comparison import compare
 from ep_plugin.tools.compare_servers.texts import MAX_BYTES, SAMPLE, read_texts
 from ep_plugin.tools.compare_servers.verdict import GapLimits
-from ep_plugin.tools.errors import InputError, RunError
 
 TEXT = SAMPLE.read_text("utf-8")[:3000]
 COMPLETIONS = "/v1/completions"

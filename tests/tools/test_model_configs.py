@@ -7,7 +7,7 @@ import pytest
 import torch
 from support import commands
 
-from ep_plugin.tools.errors import InputError
+from ep_plugin.errors import InputError
 from ep_plugin.tools.workloads.models import MAX_BYTES, find_model
 
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_experts_per_tok": 2}

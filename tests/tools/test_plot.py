@@ -7,8 +7,8 @@ import pytest
 from msgspec.structs import replace
 from PIL import Image
 
+from ep_plugin.errors import InputError
 from ep_plugin.runtime.profiles.files import load_profile
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.tuner.plot import MAX_PANELS, draw, plot_profile, why_no_plot
 from ep_plugin.tuning.profile import Entry, ExpertEntry, LaunchRange, Profile, Provenance, TileRange
 from ep_plugin.tuning.settings import Key

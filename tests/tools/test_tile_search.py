@@ -7,13 +7,13 @@ import pytest
 import torch
 from msgspec.structs import astuple, replace
 
+from ep_plugin.errors import RunError
 from ep_plugin.experts.backends import Batch, tiled, wgmma
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.formats import dense, find
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.tools.bench.experts import descent
-from ep_plugin.tools.errors import RunError
 from ep_plugin.tools.ranks.setup import BenchSetup, TimingMethod
 from ep_plugin.tools.tuner.tiles import SEARCH_STEPS, TileBench
 from ep_plugin.tools.workloads.formats import default_format

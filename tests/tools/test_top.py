@@ -17,7 +17,7 @@ from rich.console import Console
 from support.commands import COMMAND, TIMEOUT_S, finish, run, started
 
 from ep_plugin.cli.top_screen import draw
-from ep_plugin.tools.errors import InputError, RunError
+from ep_plugin.errors import InputError, RunError
 from ep_plugin.tools.http import metrics_url
 from ep_plugin.tools.top import history
 from ep_plugin.tools.top.history import History

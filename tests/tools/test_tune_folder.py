@@ -17,8 +17,8 @@ from support import simulated
 from support.commands import finish, small_model, started
 from support.mori_stand_in import VARIABLE
 
+from ep_plugin.errors import InputError
 from ep_plugin.runtime.profiles.files import load_profile
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.files import write_atomically
 from ep_plugin.tools.tuner import folder as module
 from ep_plugin.tools.tuner.evidence import Evidence

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from ep_plugin.tools.errors import InputError
+from ep_plugin.errors import InputError
 from ep_plugin.tools.workloads.draws import ROUTINGS, keep_best_groups
 from ep_plugin.tools.workloads.models import PRESETS, Model, find_model
 from ep_plugin.tools.workloads.traces import MAX_BYTES, RECORDINGS

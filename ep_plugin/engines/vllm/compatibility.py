@@ -9,7 +9,7 @@ from importlib.util import find_spec
 from pkgutil import resolve_name
 from typing import Any
 
-from ep_plugin.engines.vllm.patches import every_patch
+from ep_plugin.engines.vllm.patches import CORE, EPLB, MOE, WORKER, every_patch
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
 
@@ -17,14 +17,10 @@ TESTED_SERIES = "0.35"
 GGUF_FORMAT = "ep_plugin_gguf"  # our name among vLLM's quantizations and load formats
 
 _CHANGED = (ImportError, AttributeError, TypeError)
-_MOE = "vllm.model_executor.layers.fused_moe"
-ROUTED_EXPERTS = f"{_MOE}.routed_experts:RoutedExperts"
-_METHOD = f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase"
-_RUNNER = f"{_MOE}.runner.moe_runner:MoERunner"
-_WORKER = "vllm.v1.worker.gpu_worker:Worker"
-_CORE = "vllm.v1.engine.core"
+ROUTED_EXPERTS = f"{MOE}.routed_experts:RoutedExperts"
+_METHOD = f"{MOE}.fused_moe_method_base:FusedMoEMethodBase"
+_RUNNER = f"{MOE}.runner.moe_runner:MoERunner"
 _EPLB_MODULE = "vllm.distributed.eplb.eplb_state"
-_EPLB = f"{_EPLB_MODULE}:EplbState"
 _LOADER = "vllm.model_executor.model_loader"
 
 # A thread that is in one of these modules waits for other ranks.
@@ -51,8 +47,8 @@ _INTERFACE: dict[str, str | None] = {
         "self x topk_weights topk_ids shared_experts shared_experts_input"
     ),
     f"{ROUTED_EXPERTS}._ensure_moe_quant_config_init": "self",
-    f"{_MOE}.config:FusedMoEConfig.require_decomposed_backend": None,
-    f"{_EPLB}.build_initial_global_physical_to_logical_map": (
+    f"{MOE}.config:FusedMoEConfig.require_decomposed_backend": None,
+    f"{EPLB}.build_initial_global_physical_to_logical_map": (
         "num_routed_experts num_redundant_experts"
     ),
     f"{_METHOD}.supports_eplb": None,
@@ -61,7 +57,7 @@ _INTERFACE: dict[str, str | None] = {
     f"{_EPLB_MODULE}:EplbModelState.pending_result": None,
     f"{_EPLB_MODULE}:EplbModelState.rebalanced": None,
     f"{_EPLB_MODULE}:EplbLayerState.logical_to_physical_map": None,
-    f"{_WORKER}.has_incomplete_weight_update": "self",
+    f"{WORKER}.has_incomplete_weight_update": "self",
     f"{_LOADER}.reload:weight_update_active": None,
     f"{_LOADER}.weight_utils:finalize_model_weights": None,
     "vllm.v1.worker.gpu.eplb_utils:EPLBController.prepare_load": None,
@@ -74,15 +70,15 @@ _INTERFACE: dict[str, str | None] = {
     f"{_METHOD}.supports_internal_mk": None,
     f"{_RUNNER}._fused_output_is_reduced": None,
     f"{_RUNNER}.do_naive_dispatch_combine": None,
-    f"{_MOE}.modular_kernel:FusedMoEKernel.__init__": "self prepare_finalize fused_experts",
-    f"{_MOE}.modular_kernel:FusedMoEKernel.output_is_reduced": "self",
-    f"{_MOE}.router.base_router:get_moe_padding_mask": "num_tokens",
-    f"{_MOE}.router.fused_moe_router:FusedMoERouter.masks_padding": None,
+    f"{MOE}.modular_kernel:FusedMoEKernel.__init__": "self prepare_finalize fused_experts",
+    f"{MOE}.modular_kernel:FusedMoEKernel.output_is_reduced": "self",
+    f"{MOE}.router.base_router:get_moe_padding_mask": "num_tokens",
+    f"{MOE}.router.fused_moe_router:FusedMoERouter.masks_padding": None,
     "vllm.forward_context:ForwardContext.is_padding": None,
     "vllm.forward_context:DPMetadata.num_tokens_across_dp_cpu": None,
     "vllm.forward_context:DPMetadata.get_chunk_sizes_across_dp_rank": "self",
     "vllm.model_executor.custom_op:PluggableLayer.register_oot": None,
-    f"{_CORE}:EngineCoreProc._send_engine_dead": "self",
+    f"{CORE}:EngineCoreProc._send_engine_dead": "self",
 }
 
 _GGUF_KERNELS = "vllm_gguf_plugin.quantization"

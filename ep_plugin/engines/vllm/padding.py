@@ -42,11 +42,7 @@ def kernels_may_skip_padding() -> bool:
     return bool(envs.environment_variables[_SKIP_PADDING]())
 
 
-def note_drafts() -> None:
-    patches.LOAD_DRAFT.wrap(_load_draft)
-
-
-def _load_draft(stock: Callable[..., None], *args: object, **kwargs: object) -> None:
+def load_draft(stock: Callable[..., None], *args: object, **kwargs: object) -> None:
     token = building_a_draft.set(True)
     try:
         stock(*args, **kwargs)

@@ -53,10 +53,10 @@ class Patch(NamedTuple):
         return resolve_name(f"{self.module}:{self.target.partition(':')[2].rpartition('.')[0]}")
 
 
-_WORKER = "vllm.v1.worker.gpu_worker:Worker"
-_CORE = "vllm.v1.engine.core"
-_EPLB = "vllm.distributed.eplb.eplb_state:EplbState"
-_MOE = "vllm.model_executor.layers.fused_moe"
+WORKER = "vllm.v1.worker.gpu_worker:Worker"
+CORE = "vllm.v1.engine.core"
+EPLB = "vllm.distributed.eplb.eplb_state:EplbState"
+MOE = "vllm.model_executor.layers.fused_moe"
 _LAUNCHERS = "vllm.entrypoints.launchers"
 
 # The first place that sees both the flag and the model's path. It reads a GGUF's header, and opens
@@ -82,7 +82,7 @@ CLIENT_SHUTDOWN = Patch("vllm.v1.engine.async_llm:AsyncLLM.shutdown")
 
 # The first calls that give us an engine core. A core that waits for the other cores does not see
 # that its workers have died, so a thread of ours watches it from here on.
-CORE_LOOPS = [Patch(f"{_CORE}:{kind}EngineCoreProc.run_busy_loop") for kind in ("", "DP")]
+CORE_LOOPS = [Patch(f"{CORE}:{kind}EngineCoreProc.run_busy_loop") for kind in ("", "DP")]
 # An executor reads its workers' replies up to the first error, so only one of them may refuse.
 WORKER_LOOP = Patch("vllm.v1.executor.multiproc_executor:WorkerProc.worker_busy_loop", "self")
 
@@ -94,41 +94,41 @@ def _calls(owner: str, kind: CallKind, *names: str) -> dict[Patch, CallKind]:
 # vLLM does not say what a worker is doing, and no Python of ours runs in a replayed graph. So these
 # calls report to activity.py. A worker's are wrapped on the object, as subclasses override them.
 WORKER_CALLS = {
-    **_calls(_WORKER, "step", "execute_model", "execute_dummy_batch"),
-    **_calls(_WORKER, "step", "sample_tokens", "take_draft_token_ids"),
-    **_calls(_WORKER, "start-up", "determine_available_memory", "initialize_from_config"),
-    **_calls(_WORKER, "start-up", "compile_or_warm_up_model", "extend_kv_cache"),
-    **_calls(_WORKER, "untimed", "load_model", "profile", "save_sharded_state", "reload_weights"),
-    **_calls(_WORKER, "untimed", "update_weights", "finish_weight_update"),
+    **_calls(WORKER, "step", "execute_model", "execute_dummy_batch"),
+    **_calls(WORKER, "step", "sample_tokens", "take_draft_token_ids"),
+    **_calls(WORKER, "start-up", "determine_available_memory", "initialize_from_config"),
+    **_calls(WORKER, "start-up", "compile_or_warm_up_model", "extend_kv_cache"),
+    **_calls(WORKER, "untimed", "load_model", "profile", "save_sharded_state", "reload_weights"),
+    **_calls(WORKER, "untimed", "update_weights", "finish_weight_update"),
 }
 CALLS_IN_A_WORKER = {
     **_calls("vllm.v1.worker.gpu.async_utils:AsyncOutput", "wait", "get_output"),
     **_calls("vllm.profiler.wrapper:WorkerProfiler", "untimed", "_call_start", "_call_stop"),
-    **_calls(_EPLB, "untimed", "rearrange"),
+    **_calls(EPLB, "untimed", "rearrange"),
 }
 CORE_CALLS = {
-    **_calls(f"{_CORE}:EngineCoreProc", "step", "_process_engine_step"),
-    **_calls(f"{_CORE}:DPEngineCoreProc", "step", "_has_global_unfinished_reqs"),
-    **_calls(f"{_CORE}:EngineCore", "untimed", "shutdown"),
+    **_calls(f"{CORE}:EngineCoreProc", "step", "_process_engine_step"),
+    **_calls(f"{CORE}:DPEngineCoreProc", "step", "_has_global_unfinished_reqs"),
+    **_calls(f"{CORE}:EngineCore", "untimed", "shutdown"),
 }
 # Counting starts when this returns. A thread that polled for that would lose the first steps.
-WARM_UP = Patch(f"{_WORKER}.compile_or_warm_up_model")
+WARM_UP = Patch(f"{WORKER}.compile_or_warm_up_model")
 # A rank says goodbye as this begins, because vLLM may kill its process before it ends.
-WORKER_SHUTDOWN = Patch(f"{_WORKER}.shutdown")
+WORKER_SHUTDOWN = Patch(f"{WORKER}.shutdown")
 
 # These refuse a reload or a save that cannot be right, and count the others for EPLB. vLLM's own
 # hook, WeightReloadValidator, is not asked about updates from a trainer.
 RELOAD = Patch(
-    f"{_WORKER}.reload_weights", "self weights_iterator weights_path is_checkpoint_format"
+    f"{WORKER}.reload_weights", "self weights_iterator weights_path is_checkpoint_format"
 )
-UPDATES = [Patch(f"{_WORKER}.start_{kind}weight_update", "self") for kind in ("", "draft_")]
-SAVES = [Patch(f"{_WORKER}.save_{kind}") for kind in ("sharded_state", "tensorized_model")]
+UPDATES = [Patch(f"{WORKER}.start_{kind}weight_update", "self") for kind in ("", "draft_")]
+SAVES = [Patch(f"{WORKER}.save_{kind}") for kind in ("sharded_state", "tensorized_model")]
 # A worker extension can call a model's load_weights() itself, which is a reload too.
-EPLB_ADD_MODEL = Patch(f"{_EPLB}.add_model", "self model model_config model_name")
+EPLB_ADD_MODEL = Patch(f"{EPLB}.add_model", "self model model_config model_name")
 LOAD_WEIGHTS = Patch(":load_weights")  # of any model, so there is no class to check
 # A move of experts that overlaps a reload would bring the old weights back.
-EPLB_REARRANGE = Patch(f"{_EPLB}.rearrange", "self is_profile rank_mapping use_last_expert_load")
-EPLB_MODEL_STATE = Patch(f"{_EPLB}.model_state_cls")
+EPLB_REARRANGE = Patch(f"{EPLB}.rearrange", "self is_profile rank_mapping use_last_expert_load")
+EPLB_MODEL_STATE = Patch(f"{EPLB}.model_state_cls")
 
 # A draft's layers can have any names, and its padding is not marked, so we note when one is built.
 LOAD_DRAFT = Patch("vllm.v1.worker.gpu.spec_decode.speculator:DraftModelSpeculator.load_model")
@@ -137,12 +137,12 @@ SKIP_PADDING = Patch("vllm.envs:VLLM_MOE_SKIP_PADDING")
 # vLLM runs the shared experts on a second stream only in steps of up to 256 tokens, as in a larger
 # one its experts fill the GPU. A rank that dispatches spends much of such a step on links.
 SHARED_EXPERTS_ORDER = Patch(
-    f"{_MOE}.runner.shared_experts:SharedExperts._determine_shared_experts_order",
+    f"{MOE}.runner.shared_experts:SharedExperts._determine_shared_experts_order",
     "self hidden_states",
 )
 # vLLM's own expert kernel exists only once this has run, and our transport then goes around it.
 PROCESS_WEIGHTS = Patch(
-    f"{_MOE}.fused_moe_method_base:FusedMoEMethodBase.process_weights_after_loading", "self layer"
+    f"{MOE}.fused_moe_method_base:FusedMoEMethodBase.process_weights_after_loading", "self layer"
 )
 # vLLM would warm DeepGEMM up for all ranks' tokens in one call, and keep that workspace: 17 GB
 # for R1 on 16 ranks.

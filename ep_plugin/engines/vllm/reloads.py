@@ -6,7 +6,6 @@ EPLB.
 
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
 from typing import Any
 
 import torch
@@ -36,11 +35,11 @@ class ReloadGuard:
         self._worker, self._config = worker, worker.vllm_config
         self._balanced = self._config.parallel_config.enable_eplb
         self._reloads, self._is_guarding = 0, False
-        patches.RELOAD.wrap(partial(self._guard, self._reload_refusals, True), worker)
+        self._guard(patches.RELOAD, self._reload_refusals, True)
         for patch in patches.UPDATES:
-            patch.wrap(partial(self._guard, self._update_refusals, True), worker)
+            self._guard(patch, self._update_refusals, True)
         for patch in patches.SAVES:
-            patch.wrap(partial(self._guard, self._save_refusals, False), worker)
+            self._guard(patch, self._save_refusals, False)
         if self._balanced:
             state = worker.model_runner.eplb.state
             MoveGuard(state, self._loaded)
@@ -54,23 +53,18 @@ class ReloadGuard:
         self._reloads += not (self._is_guarding or self._loaded().unfinished)
         return stock(*args, **kwargs)
 
-    def _guard(
-        self,
-        refusals: Callable[..., _Refusals],
-        counts: bool,
-        stock: Callable[..., Any],
-        /,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        for what, fix in refusals(*args, **kwargs):
-            return _refuse(f"{what} is not supported, and nothing was changed. {fix}.")
-        self._reloads += counts  # also one that fails here, as it may succeed on other ranks
-        self._is_guarding = True
-        try:
-            return stock(*args, **kwargs)
-        finally:
-            self._is_guarding = False
+    def _guard(self, patch: patches.Patch, check: Callable[..., _Refusals], counts: bool) -> None:
+        def guarded(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            for what, fix in check(*args, **kwargs):
+                return _refuse(f"{what} is not supported, and nothing was changed. {fix}.")
+            self._reloads += counts  # also one that fails here, as it may succeed on other ranks
+            self._is_guarding = True
+            try:
+                return stock(*args, **kwargs)
+            finally:
+                self._is_guarding = False
+
+        patch.wrap(guarded, self._worker)
 
     def _reload_refusals(
         self,

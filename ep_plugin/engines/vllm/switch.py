@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.modules import module as hooks
 from torch.utils.hooks import RemovableHandle
 
-from ep_plugin.engines.vllm import compatibility
+from ep_plugin.engines.vllm import compatibility, patches
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
 from ep_plugin.runtime.flag import read_options
@@ -26,7 +26,7 @@ def register_layer(options: Options) -> type:
     with compatibility.known_vllm(options):
         from vllm.model_executor.custom_op import op_registry_oot
 
-        from ep_plugin.engines.vllm.padding import note_drafts
+        from ep_plugin.engines.vllm.padding import load_draft
         from ep_plugin.engines.vllm.routed_experts import RoutedExperts
 
     holder = op_registry_oot.get("RoutedExperts")
@@ -37,7 +37,7 @@ def register_layer(options: Options) -> type:
             f"{holder.__module__} has replaced vLLM's RoutedExperts already. Use one of the two "
             "plugins: VLLM_PLUGINS chooses which ones load."
         )
-    note_drafts()
+    patches.LOAD_DRAFT.wrap(load_draft)
     return RoutedExperts
 
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from ep_plugin.errors import RunError
 from ep_plugin.runtime.connect import Connection
 from ep_plugin.tools.check.exchange import Exchange
 from ep_plugin.tools.check.report import EXPERTS, Case, first_cause
-from ep_plugin.tools.errors import RunError
 from ep_plugin.tools.ranks.local_ranks import LocalRanks
 from ep_plugin.tools.workloads.payload import Payload
 from ep_plugin.tools.workloads.workload import digest

@@ -9,9 +9,9 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from ep_plugin.errors import InputError, RunError
 from ep_plugin.metrics import catalogue
 from ep_plugin.text import printable
-from ep_plugin.tools.errors import InputError, RunError
 from ep_plugin.tools.http import RequestError, fetch_all, metrics_url, send
 
 T = TypeVar("T")

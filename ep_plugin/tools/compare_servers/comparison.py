@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import msgspec
 
+from ep_plugin.errors import InputError
 from ep_plugin.text import printable
 from ep_plugin.tools.compare_servers.client import Client
 from ep_plugin.tools.compare_servers.scoring import ScorePair, generate, make_batches, rescore
 from ep_plugin.tools.compare_servers.verdict import Agreement, Figures, GapLimits, Perplexity
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.ranks.supervisor import ShowProgress, StatusUpdate
 
 

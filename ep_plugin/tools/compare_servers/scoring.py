@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from itertools import cycle
 from typing import NamedTuple
 
+from ep_plugin.errors import InputError, RunError
 from ep_plugin.tools.compare_servers.client import Client, Score, Scores
-from ep_plugin.tools.errors import InputError, RunError
 
 PASSAGE_TOKENS, ANSWER_TOKENS = 128, 32
 BATCH_SIZES = (1, 4, 16)  # in turn, since the kernels depend on the number of tokens in a step

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ep_plugin.tools.errors import InputError
+from ep_plugin.errors import InputError
 from ep_plugin.tools.files import decode_text, read_text
 
 SAMPLE = Path(__file__).with_name("sample.txt")

@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import torch
 
+from ep_plugin.errors import InputError
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.options import Options
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.ranks.supervisor import ParentPipe, ShowProgress, SilenceLimit, supervise
 from ep_plugin.tools.ranks.torchrun import RankIdentity, torchrun_rank, under_torchrun
 from ep_plugin.tools.ranks.world import CommWorld, join

@@ -6,8 +6,8 @@ from typing import Literal, TypeVar
 
 import msgspec
 
+from ep_plugin.errors import InputError
 from ep_plugin.options import Options
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.ranks import launcher, streams
 from ep_plugin.tools.ranks.supervisor import ShowProgress
 from ep_plugin.tools.ranks.torchrun import under_torchrun

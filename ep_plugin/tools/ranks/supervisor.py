@@ -16,9 +16,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ep_plugin.errors import LoadError, RankLostError
+from ep_plugin.errors import InputError, LoadError, RankLostError, RunError
 from ep_plugin.tools.child import Child
-from ep_plugin.tools.errors import InputError, RunError
 
 T = TypeVar("T")
 

@@ -3,7 +3,7 @@
 import os
 from typing import NamedTuple
 
-from ep_plugin.tools.errors import InputError
+from ep_plugin.errors import InputError
 
 
 class RankIdentity(NamedTuple):

@@ -12,14 +12,13 @@ import torch.distributed as dist
 from torch.distributed.rendezvous import rendezvous
 
 from ep_plugin.engines.vllm.wording import VLLM
-from ep_plugin.errors import LoadError, RankLostError
+from ep_plugin.errors import InputError, LoadError, RankLostError
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.ranks import Ranks
 from ep_plugin.runtime.connect import Connection, Replan, connect
 from ep_plugin.runtime.planning import Kernels
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.preview import kernels_of
 from ep_plugin.tools.ranks.supervisor import SilenceLimit, StatusUpdate
 from ep_plugin.tools.ranks.torchrun import RankIdentity

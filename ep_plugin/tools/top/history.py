@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
 
-from ep_plugin.tools.errors import InputError
+from ep_plugin.errors import InputError
 from ep_plugin.tools.top.readings import RankReading, Series
 
 SILENT_AFTER_S = 4.0  # a healthy rank exports each second

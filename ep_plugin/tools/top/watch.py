@@ -3,8 +3,8 @@
 import time
 from collections.abc import Iterator, Sequence
 
+from ep_plugin.errors import RunError
 from ep_plugin.text import printable
-from ep_plugin.tools.errors import RunError
 from ep_plugin.tools.http import RequestError, fetch_all
 from ep_plugin.tools.top.history import SILENT_AFTER_S, History
 from ep_plugin.tools.top.readings import parse

@@ -5,8 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import TypeVar
 
+from ep_plugin.errors import InputError
 from ep_plugin.tools.bench.stats import Samples
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.ranks.local_ranks import LocalRanks
 from ep_plugin.tools.tuner.evidence import (
     KernelConfig,

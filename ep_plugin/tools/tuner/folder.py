@@ -13,10 +13,9 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from ep_plugin.errors import LoadError
+from ep_plugin.errors import InputError, LoadError
 from ep_plugin.runtime.profiles.files import encode_profile, load_profile
 from ep_plugin.text import printable
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.files import write_atomically
 from ep_plugin.tools.tuner.evidence import FORMAT_VERSION, Evidence, Part, first_flaw
 from ep_plugin.tools.tuner.gates import TrialTimes

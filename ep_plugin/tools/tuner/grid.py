@@ -5,8 +5,8 @@ from typing import Annotated
 
 import msgspec
 
+from ep_plugin.errors import InputError
 from ep_plugin.options import Launch, Positive
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.tuner.evidence import KernelConfig
 
 Values = Positive | Annotated[tuple[Positive, ...], msgspec.Meta(min_length=1)] | None

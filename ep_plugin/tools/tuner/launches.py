@@ -7,12 +7,12 @@ from functools import cached_property, partial
 
 from msgspec.structs import replace
 
+from ep_plugin.errors import InputError, RunError
 from ep_plugin.ops.device import describe
 from ep_plugin.runtime.connect import Connection
 from ep_plugin.tools.bench.rounds import Rounds
 from ep_plugin.tools.bench.stats import Samples, Stats
 from ep_plugin.tools.bench.traffic import BenchTraffic
-from ep_plugin.tools.errors import InputError, RunError
 from ep_plugin.tools.ranks.local_ranks import LocalRanks
 from ep_plugin.tools.tuner import search
 from ep_plugin.tools.tuner.evidence import (

@@ -8,8 +8,8 @@ from itertools import cycle
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from ep_plugin.errors import InputError
 from ep_plugin.text import printable
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.files import write_atomically
 from ep_plugin.tuning.profile import Profile, Range
 from ep_plugin.tuning.settings import Key

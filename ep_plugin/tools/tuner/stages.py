@@ -9,9 +9,9 @@ from pathlib import Path
 
 import msgspec
 
+from ep_plugin.errors import InputError
 from ep_plugin.options import LL_MAX_TOKENS
 from ep_plugin.runtime.connect import Connection
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.provenance import provenance_of
 from ep_plugin.tools.ranks.local_ranks import LocalRanks
 from ep_plugin.tools.ranks.supervisor import ShowProgress, StatusUpdate

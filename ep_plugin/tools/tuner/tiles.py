@@ -10,6 +10,7 @@ from statistics import median
 
 import torch
 
+from ep_plugin.errors import RunError
 from ep_plugin.experts.backends import Batch
 from ep_plugin.experts.backends.tiled import LIMITS, TILED, default_tiles, tiles_for
 from ep_plugin.experts.operands import Chunk
@@ -20,7 +21,6 @@ from ep_plugin.tools.bench.experts.descent import MAX_CANDIDATES, descend
 from ep_plugin.tools.bench.experts.exact import Exact
 from ep_plugin.tools.bench.experts.timing import Round, microseconds
 from ep_plugin.tools.bench.experts.weights import Share
-from ep_plugin.tools.errors import RunError
 from ep_plugin.tools.ranks.setup import BenchSetup
 from ep_plugin.tuning.tiles import Tiles, TileSpan
 

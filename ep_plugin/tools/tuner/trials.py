@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from msgspec.structs import astuple, replace
 
+from ep_plugin.errors import InputError
 from ep_plugin.text import printable
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.files import read_text
 from ep_plugin.tools.tuner.gates import TRIALS, TrialTimes, impossible_figure, judge
 

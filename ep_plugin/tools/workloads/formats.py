@@ -1,8 +1,8 @@
 """The weight formats, as --format names them. This module does not need torch."""
 
 from ep_plugin import formats
+from ep_plugin.errors import InputError
 from ep_plugin.ops.packed import PANEL
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.workloads.models import Model
 
 FORMATS = {format.word: format for format in formats.FORMATS.values()}

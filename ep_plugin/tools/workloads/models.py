@@ -8,10 +8,10 @@ from typing import Annotated, Any, Self
 import msgspec
 from msgspec.structs import replace
 
+from ep_plugin.errors import InputError
 from ep_plugin.formats import FORMATS, dense, fp8_block, mxfp4
 from ep_plugin.runtime.planning import ExpertSpec
 from ep_plugin.text import printable
-from ep_plugin.tools.errors import InputError
 
 MAX_BYTES = 16 << 20
 

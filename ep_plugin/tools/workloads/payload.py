@@ -7,7 +7,7 @@ quantization keeps, spell the source rank and the token's number.
 import torch
 from torch import Tensor
 
-from ep_plugin.tools.errors import InputError
+from ep_plugin.errors import InputError
 from ep_plugin.tools.workloads.routings import generator
 
 STAMP_BITS, _TOKEN_BITS = 32, 20

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ep_plugin.tools.errors import InputError
+from ep_plugin.errors import InputError
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tools.workloads.routings import seed_of
 

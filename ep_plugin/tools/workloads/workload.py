@@ -9,7 +9,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from ep_plugin.tools.errors import InputError
+from ep_plugin.errors import InputError
 from ep_plugin.tools.workloads.draws import ROUTINGS, Bits
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tools.workloads.traces import RECORDINGS, Trace, read_recording, read_trace

@@ -67,11 +67,11 @@ def as_draft(build):
     """Through vLLM's speculator for a draft that is a model of its own, numbered from 0."""
     from vllm.v1.worker.gpu.spec_decode.standalone_ar import speculator
 
-    from ep_plugin.engines.vllm.padding import note_drafts
+    from ep_plugin.engines.vllm import padding, patches
 
     kind, built = speculator.StandaloneARSpeculator, []
     stand_in = mock.Mock(load_draft_model=lambda *_: built.append(build()) or mock.Mock())
-    note_drafts()
+    patches.LOAD_DRAFT.wrap(padding.load_draft)
     stand_in.use_acceptance_estimator = False
     with mock.patch.multiple(
         "vllm.v1.worker.gpu.spec_decode.speculator",

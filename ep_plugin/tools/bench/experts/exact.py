@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 
 from ep_plugin import reference
+from ep_plugin.errors import RunError
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.tools.bench.experts.batches import Inputs, Layer
 from ep_plugin.tools.bench.experts.weights import Share
-from ep_plugin.tools.errors import RunError
 
 MAX_ROWS = 512
 

@@ -7,6 +7,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from ep_plugin.errors import InputError
 from ep_plugin.experts import routes
 from ep_plugin.experts.backends import Backend, Batch, q8
 from ep_plugin.experts.operands import Chunk
@@ -20,7 +21,6 @@ from ep_plugin.tools.bench.experts.report import ExpertsReport, ExpertsRequest, 
 from ep_plugin.tools.bench.experts.timing import Round, microseconds
 from ep_plugin.tools.bench.experts.weights import Share, usable_bytes
 from ep_plugin.tools.bench.stats import Stats
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.workloads.workload import Workload, digest
 
 OURS, ROUTES = "ep-plugin", {"grouped": q8.GROUPED, "per_pair": q8.PER_PAIR}

@@ -14,13 +14,13 @@ import psutil
 import torch
 from torch import Generator, Tensor
 
+from ep_plugin.errors import InputError
 from ep_plugin.experts import routes
 from ep_plugin.experts.matrix import ExpertMatrix
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.formats import GgufFormat, WeightFormat, q8_0
 from ep_plugin.ops.device import describe
 from ep_plugin.ops.packed import PANEL
-from ep_plugin.tools.errors import InputError
 from ep_plugin.tools.workloads.formats import FORMATS, check_format
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tools.workloads.routings import place_experts, seed_of

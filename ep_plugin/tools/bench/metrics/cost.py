@@ -75,9 +75,7 @@ def time_metrics(setup: BenchSetup, request: MetricsRequest, world: CommWorld) -
     with local.build() as built, TemporaryDirectory() as folder:
         os.environ[directory.VARIABLE] = folder
         world.show(str(built[0]))
-        experts = [
-            _experts(local, built, index, request.format) for index in range(len(local.ranks))
-        ]
+        experts = [_experts(local, built, i, request.format) for i in range(len(built))]
         for done, tokens in enumerate(request.counts):
             world.show(f"{tokens} tokens", done, len(request.counts))
             BenchTraffic(local, tokens).check(built)  # which also loads the transport's kernels

@@ -11,11 +11,11 @@ import msgspec
 import numpy as np
 
 from ep_plugin.abi import PHASES
+from ep_plugin.errors import RunError
 from ep_plugin.metrics import endpoints
 from ep_plugin.metrics.counters import WORDS, Counters
 from ep_plugin.metrics.exporter import Exporter
 from ep_plugin.metrics.page import Rank
-from ep_plugin.tools.errors import RunError
 
 RANKS, MOE_LAYERS = 8, range(3, 61)  # R1 on one host
 REPEATS = 25
