@@ -8,7 +8,7 @@ from ep_plugin.abi import Phase
 from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.ops.timers import Span, Timers
 from ep_plugin.transports.base import Step, Transport
-from ep_plugin.tuning.tiles import TileSpan
+from ep_plugin.tuning.settings import TileSpan
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ import transformers
 from numpy.typing import NDArray
 
 from ep_plugin.errors import InputError
-from ep_plugin.tools.compare_servers.texts import read_texts
+from ep_plugin.tools.compare_servers.scoring import read_texts
 
 
 def record(source: str, texts: Sequence[str]) -> NDArray[Any]:

@@ -13,7 +13,7 @@ from ep_plugin.cli.output import print_report, print_table, showing_progress
 from ep_plugin.errors import InputError
 from ep_plugin.tools.compare_servers.client import Client
 from ep_plugin.tools.compare_servers.comparison import ComparisonReport, compare
-from ep_plugin.tools.compare_servers.texts import read_texts
+from ep_plugin.tools.compare_servers.scoring import read_texts
 from ep_plugin.tools.compare_servers.verdict import GapLimits
 
 DEFAULTS = GapLimits()

@@ -16,7 +16,7 @@ from ep_plugin.text import printable
 from ep_plugin.tuning import Bucket, Key, Launch, Profile
 from ep_plugin.tuning.plans import show_bucket
 from ep_plugin.tuning.profile import Entry, LaunchRange, Range, TileRange
-from ep_plugin.tuning.tiles import Tiles
+from ep_plugin.tuning.settings import Tiles
 
 _TITLES = ("wire", "family", "capacity", "tokens", "verdict", "reference us", "candidate us")
 

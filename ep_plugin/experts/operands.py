@@ -11,7 +11,7 @@ from ep_plugin.experts.matrix import ExpertMatrix
 from ep_plugin.experts.routes import Setting
 from ep_plugin.ops.pairs import sum_pairs
 from ep_plugin.ops.timers import UNTIMED, Span
-from ep_plugin.tuning.tiles import TileSpan
+from ep_plugin.tuning.settings import TileSpan
 
 
 @dataclass(frozen=True)

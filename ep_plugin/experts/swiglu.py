@@ -15,7 +15,7 @@ from ep_plugin.experts.traits import AnyExperts, Scales, Traits
 from ep_plugin.metrics.routes import ROUTES, Route
 from ep_plugin.ops.fp8 import dequantize_wire
 from ep_plugin.ops.timers import UNTIMED, Span
-from ep_plugin.tuning.tiles import TileSpan
+from ep_plugin.tuning.settings import TileSpan
 from ep_plugin.wording import NEUTRAL, Wording
 
 SCRATCH_BYTES = 1536 << 20  # a larger call is worked through in chunks

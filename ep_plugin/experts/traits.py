@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.timers import UNTIMED, Span
-from ep_plugin.tuning.tiles import TileSpan
+from ep_plugin.tuning.settings import TileSpan
 from ep_plugin.wording import NEUTRAL, Wording
 
 Scales = Tensor | None

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
 from ep_plugin.tuning.gpus import Gpu
-from ep_plugin.tuning.tiles import Tile
+from ep_plugin.tuning.settings import Tile
 
 if TYPE_CHECKING:
     import torch
@@ -27,6 +27,7 @@ class WeightFormat(ABC):
     unit = (1, 1)  # so many weights of a row take so many items of data, and rows are whole units
     unit_hint = "check the format"
     block = (1, 1)  # the rows and columns that share a scale
+    tile_depth: int | None = None  # if a tile can have only that one
     scales_dtype: str | None = None  # None if no scales are given beside the data
     scales_suffix = "_scale"  # what a checkpoint adds to the name of the weights, for their scales
     # These two choose the tolerance of a check. `activations` is what the kernels round those to.
@@ -61,7 +62,8 @@ class WeightFormat(ABC):
 
     def tile_flaws(self, tile: Tile) -> Iterator[tuple[str, str]]:
         """Each field of a tile that would cut across a block, and what is wrong with it."""
-        return iter(())
+        if self.tile_depth not in (None, tile.depth):
+            yield "depth", f"is {tile.depth}, and quantized weights need {self.tile_depth}"
 
     def tp_sizes(self, inner: int) -> list[int]:
         """The numbers of shards that an intermediate size can be cut into, between blocks."""

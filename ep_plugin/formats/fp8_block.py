@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from ep_plugin.abi import FP8_BLOCK
 from ep_plugin.formats.base import WeightFormat
 from ep_plugin.tuning.gpus import Gpu
-from ep_plugin.tuning.tiles import Tile
+from ep_plugin.tuning.settings import Tile
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -25,7 +25,7 @@ class Fp8Block(WeightFormat):
     dtypes = ("float8_e4m3fn", "float8_e4m3fnuz")
     block = (FP8_BLOCK, FP8_BLOCK)
     scales_dtype, scales_suffix = "float32", "_scale_inv"
-    activations = "fp8"
+    activations, tile_depth = "fp8", FP8_BLOCK
 
     def dequantize(self, data: Tensor, scales: Tensor | None, rows: int, cols: int) -> Tensor:
         assert scales is not None
@@ -68,8 +68,7 @@ class Fp8Block(WeightFormat):
         return gpu.why_no_fp8()
 
     def tile_flaws(self, tile: Tile) -> Iterator[tuple[str, str]]:
-        if tile.depth != FP8_BLOCK:
-            yield "depth", f"is {tile.depth}, and quantized weights need {FP8_BLOCK}"
+        yield from super().tile_flaws(tile)
         if tile.features > FP8_BLOCK:
             yield "features", f"is {tile.features}, and an FP8 scale covers only {FP8_BLOCK}"
 

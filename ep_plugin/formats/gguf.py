@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from ep_plugin.formats.base import WeightFormat
 from ep_plugin.ops.packed import GROUP, LAYOUTS, PANEL, PIECE, STEP, Layout, Scales, num_steps
-from ep_plugin.tuning.tiles import Tile
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -19,7 +18,7 @@ _WEIGHTS_AT_A_TIME = 1 << 24  # bounds the memory that repacking needs beside it
 
 class GgufFormat(WeightFormat):
     unit_hint = "check the format, and pass the rows as the GGUF file has them"
-    activations = "q8_1"
+    activations, tile_depth = "q8_1", STEP
 
     def __init__(
         self,
@@ -86,10 +85,6 @@ class GgufFormat(WeightFormat):
             scale, minimum = _six_bit_scales(headers.view(-1, layout.header_bytes))
             weights = scale * (centred.view(-1, 8, GROUP) + (1 << layout.bits - 1)) - minimum
         return weights.view(-1, num_steps(cols) * STEP)[:rows, :cols]
-
-    def tile_flaws(self, tile: Tile) -> Iterator[tuple[str, str]]:
-        if tile.depth != STEP:
-            yield "depth", f"is {tile.depth}, and quantized weights need {STEP}"
 
     def random_rows(self, rows: int, cols: int, random: Generator) -> Tensor:
         import torch

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from ep_plugin.abi import MXFP4_BLOCK as GROUP
 from ep_plugin.formats.base import WeightFormat
-from ep_plugin.tuning.tiles import Tile
+from ep_plugin.tuning.settings import Tile
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor

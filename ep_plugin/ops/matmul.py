@@ -111,7 +111,7 @@ def grouped_matmul(
     Pair p reads row p // pairs_per_input, or its grouped position if that is zero. Without `up`,
     it writes row p of out [pairs, rows], times its weight if there are `pair_weights`. With `up`,
     whose x is None where it is the same, w is the gate, and SwiGLU of the two goes to the pair's
-    grouped position. `tiling` has the fields of tuning.tiles.Tile.
+    grouped position. `tiling` has the fields of tuning.settings.Tile.
     """
     from ep_plugin.ops.triton_kernels import grouped_matmul_kernel
 

@@ -23,7 +23,7 @@ from ep_plugin.runtime.telemetry import Telemetry
 from ep_plugin.runtime.tuned_tiles import in_rows, prove_tiles
 from ep_plugin.transports.base import NO_DEADLINE
 from ep_plugin.tuning.profile_use import ExpertKey, ProfileUse, choose
-from ep_plugin.tuning.tiles import TileSpan
+from ep_plugin.tuning.settings import TileSpan
 
 _SET_UP = "the plugin's set-up"  # in which a rank compiles, checks itself and meets the others
 

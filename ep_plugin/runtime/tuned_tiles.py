@@ -11,7 +11,7 @@ from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.ranks import Ranks
 from ep_plugin.runtime.self_check import self_check
 from ep_plugin.transports.base import Transport
-from ep_plugin.tuning.tiles import TileSpan
+from ep_plugin.tuning.settings import TileSpan
 from ep_plugin.wording import NEUTRAL, Wording
 
 

@@ -3,7 +3,6 @@
 import os
 import re
 from dataclasses import replace
-from typing import NamedTuple
 
 from msgspec.structs import astuple
 
@@ -27,14 +26,6 @@ ASSUMED_COMPUTE_UNITS = 80
 USUAL_GPUS_PER_NODE = 8
 
 _ARCH = re.compile(r"gfx[0-9a-f]+|sm_\d{2,3}")
-
-
-class ResolvedLoad(NamedTuple):
-    kernels: Kernels
-    planned: LoadPlan
-    uses: tuple[ProfileUse, ...]  # for each tier
-    bucket: Bucket  # of the step that was asked about
-    notes: list[str]
 
 
 def kernels_of(model: Model, options: Options, gpu: Gpu) -> Kernels:
@@ -64,7 +55,8 @@ def topology_of(gpu: Gpu, ranks: int, ranks_per_host: int, gpus_per_host: int) -
 
 def resolve_load(
     model: Model, capacity: int, tokens: int, options: Options, site: Site
-) -> ResolvedLoad:
+) -> tuple[Kernels, LoadPlan, tuple[ProfileUse, ...], Bucket, list[str]]:
+    """With the profile's use in each tier, the settings for a step of `tokens`, and notes."""
     profile = None if options.profile is None else load_profile(options.profile)
     kernels, planned = preview(model, capacity, options, site, profile)
     plans, spec = planned.launches, find_transport(planned.transport)
@@ -79,7 +71,7 @@ def resolve_load(
             notes = [f"what is not set is left to {rules.library}'s own table or default, at load"]
     if spec.needs and options.transport == "auto":
         notes.append(f"auto takes {spec.name} only if each host has {spec.needs}")
-    return ResolvedLoad(kernels, planned, uses, bucket, notes)
+    return kernels, planned, uses, bucket, notes
 
 
 def read_gpu(name: str, arch: str | None, units: int | None) -> tuple[Gpu, list[str]]:

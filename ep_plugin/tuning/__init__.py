@@ -5,10 +5,9 @@ from ep_plugin.tuning.plans import LaunchPlan, plan_for, resolve_plans
 from ep_plugin.tuning.profile import Profile
 from ep_plugin.tuning.resolver import Resolved, resolve
 from ep_plugin.tuning.settings import Bucket, Key, Settings
-from ep_plugin.tuning.table import global_table
 from ep_plugin.tuning.tiers import Tier, make_tiers
 
 __all__ = [
     "Bucket", "Key", "Launch", "LaunchPlan", "Profile", "Resolved",
-    "Settings", "Tier", "global_table", "make_tiers", "plan_for", "resolve", "resolve_plans",
+    "Settings", "Tier", "make_tiers", "plan_for", "resolve", "resolve_plans",
 ]  # fmt: skip

@@ -9,7 +9,7 @@ from ep_plugin.options import Geometry, Launch, Options
 from ep_plugin.tuning.profile import Profile
 from ep_plugin.tuning.resolver import Resolved, resolve
 from ep_plugin.tuning.settings import Settings
-from ep_plugin.tuning.table import global_table
+from ep_plugin.tuning.table import load_table
 from ep_plugin.tuning.tiers import Tier
 
 
@@ -33,7 +33,7 @@ def resolve_plans(
     options: Options, tiers: Sequence[Tier], profile: Profile | None, units: int, default: Settings
 ) -> tuple[LaunchPlan, ...]:
     """For a GPU with that many compute `units`, which its ranks share."""
-    plans, table = [], global_table()
+    plans, table = [], load_table().transports
     for key, first, last in tiers:
         share = units // key.ranks_per_gpu
         resolved = resolve(key, table, profile, options.geometry, share, first, last, default)

@@ -5,8 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 
 from ep_plugin.options import Count, Launch
-from ep_plugin.tuning.settings import Key
-from ep_plugin.tuning.tiles import Tiles
+from ep_plugin.tuning.settings import Key, Tiles
 
 FORMAT_VERSION = 1
 REACH = 4  # a measurement speaks for steps that are up to this many times smaller

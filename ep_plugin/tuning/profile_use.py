@@ -18,9 +18,8 @@ from ep_plugin.tuning.matching import (
 from ep_plugin.tuning.plans import LaunchPlan
 from ep_plugin.tuning.profile import Profile
 from ep_plugin.tuning.resolver import Source
-from ep_plugin.tuning.settings import Key
+from ep_plugin.tuning.settings import Key, TileSpan
 from ep_plugin.tuning.tiers import Tier
-from ep_plugin.tuning.tiles import TileSpan
 
 
 class ExpertKey(NamedTuple):

@@ -9,7 +9,8 @@ from msgspec.structs import asdict, replace
 from ep_plugin.options import Geometry, Launch
 from ep_plugin.tuning.matching import match, reaching, show_ranges
 from ep_plugin.tuning.profile import LaunchRange, Profile
-from ep_plugin.tuning.settings import UNSET, Bucket, Key, Settings, TableEntry
+from ep_plugin.tuning.settings import UNSET, Bucket, Key, Settings
+from ep_plugin.tuning.table import TableEntry
 
 Source = Literal["override", "profile", "table", "default"]
 

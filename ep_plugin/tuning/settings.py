@@ -1,8 +1,9 @@
-"""What is tuned, and what it is tuned for."""
+"""What is tuned, which is launch settings and tiles, and what it is tuned for."""
 
 from collections.abc import Iterator
 
 import msgspec
+from msgspec.structs import astuple
 
 from ep_plugin.abi import Family
 from ep_plugin.options import Count, Geometry
@@ -53,14 +54,31 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 UNSET = Settings((Bucket(),))
 
 
-class TableEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    """Applies to every key that has the values in `match`, where a rank has that many compute
-    units to itself."""
+class Tile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Of one grouped matmul."""
 
-    match: dict[str, str | int]
-    settings: Settings
-    min_compute_units: int = 0
+    pairs: int
+    features: int  # of each matrix, where gate and up run together
+    depth: int
+    warps: int
+    stages: int
+    transposed: int = 0  # 1 puts the weights on the long side of the matrix instruction
 
-    def __post_init__(self) -> None:
-        if unknown := self.match.keys() - set(Key.__struct_fields__):
-            raise ValueError(f"a table entry cannot match on {', '.join(sorted(unknown))}")
+
+class Tiles(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The two share one sort, so their `pairs` are equal."""
+
+    gate_up: Tile
+    down: Tile
+
+    def __str__(self) -> str:
+        return "/".join("x".join(map(str, astuple(tile))) for tile in (self.gate_up, self.down))
+
+
+class TileSpan(msgspec.Struct, frozen=True):
+    """For the steps, or the calls, that have from `min_tokens` to `max_tokens`."""
+
+    min_tokens: int
+    max_tokens: int
+    tiles: Tiles
+    field: str = ""  # of the profile

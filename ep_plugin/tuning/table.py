@@ -6,8 +6,20 @@ from pathlib import Path
 import msgspec
 
 from ep_plugin.options import Count
-from ep_plugin.tuning.settings import TableEntry
-from ep_plugin.tuning.tiles import Tiles
+from ep_plugin.tuning.settings import Key, Settings, Tiles
+
+
+class TableEntry(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Applies to every key that has the values in `match`, where a rank has that many compute
+    units to itself."""
+
+    match: dict[str, str | int]
+    settings: Settings
+    min_compute_units: int = 0
+
+    def __post_init__(self) -> None:
+        if unknown := self.match.keys() - set(Key.__struct_fields__):
+            raise ValueError(f"a table entry cannot match on {', '.join(sorted(unknown))}")
 
 
 class WgmmaRow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -38,8 +50,3 @@ def table_path() -> Path:
 @cache
 def load_table() -> Table:
     return msgspec.json.decode(table_path().read_bytes(), type=Table)
-
-
-def global_table() -> tuple[TableEntry, ...]:
-    """The transports' part."""
-    return load_table().transports

@@ -11,7 +11,7 @@ from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.timers import UNTIMED
-from ep_plugin.tuning.tiles import TileSpan
+from ep_plugin.tuning.settings import TileSpan
 
 BF16 = torch.bfloat16
 KINDS = {"dense": BF16, "fp8_block": "fp8", "mxfp4": "mxfp4"}

@@ -18,13 +18,13 @@ USE = """
 import json, sys
 from importlib import import_module, metadata, util
 import torch, ep_plugin
-from ep_plugin.tuning import global_table
+from ep_plugin.tuning.table import load_table
 
 ones = ep_plugin.ExpertMatrix(torch.ones(2, 4, 4))
 ids, weights = torch.tensor([[1, -1]]), torch.tensor([[0.5, 9.0]])
 out = ep_plugin.fused_moe(torch.full((1, 4), 5.0), ones, ones, ones, weights, ids)
 metadata.entry_points(group="vllm.general_plugins")["ep_plugin"].load()()
-global_table()
+load_table().transports
 built = util.find_spec("ep_plugin._C") and import_module("ep_plugin._C").BACKEND
 print(json.dumps([ep_plugin.__file__, out[0, 0].item(), built]))
 """

@@ -25,7 +25,7 @@ from ep_plugin.tools.workloads import models
 from ep_plugin.transports.base import Shape
 from ep_plugin.transports.local import LocalTransport
 from ep_plugin.tuning import Key
-from ep_plugin.tuning.tiles import Tile, Tiles, TileSpan
+from ep_plugin.tuning.settings import Tile, Tiles, TileSpan
 
 PEER = Key("cpu", "peer", 2, 2, HIDDEN, TOPK, 2, "bf16", "ll", 16)
 COLLECTIVE = structs.replace(PEER, transport="collective")

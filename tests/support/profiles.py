@@ -7,7 +7,7 @@ from ep_plugin.transports.facts import Site
 from ep_plugin.tuning import Key, Launch
 from ep_plugin.tuning.gpus import Gpu
 from ep_plugin.tuning.profile import Entry, ExpertEntry, LaunchRange, Profile, Provenance, TileRange
-from ep_plugin.tuning.tiles import Tile, Tiles
+from ep_plugin.tuning.settings import Tile, Tiles
 
 SHIPPED = "mi308x-thor2-ep16"
 MI308X = Gpu("AMD Instinct MI308X", "gfx942", 80)

@@ -15,7 +15,7 @@ from support.stand_in_server import BOS, StandIn, logprob, refusal, running
 from ep_plugin.errors import InputError, RunError
 from ep_plugin.tools.compare_servers.client import Client
 from ep_plugin.tools.compare_servers.comparison import compare
-from ep_plugin.tools.compare_servers.texts import MAX_BYTES, SAMPLE, read_texts
+from ep_plugin.tools.compare_servers.scoring import MAX_BYTES, SAMPLE, read_texts
 from ep_plugin.tools.compare_servers.verdict import GapLimits
 
 TEXT = SAMPLE.read_text("utf-8")[:3000]

@@ -13,13 +13,13 @@ from ep_plugin.experts.swiglu import Experts
 from ep_plugin.formats import dense, find
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
-from ep_plugin.tools.bench.experts import descent
 from ep_plugin.tools.ranks.setup import BenchSetup, TimingMethod
+from ep_plugin.tools.tuner import descent
 from ep_plugin.tools.tuner.tiles import SEARCH_STEPS, TileBench
 from ep_plugin.tools.workloads.formats import default_format
 from ep_plugin.tools.workloads.models import PRESETS, Model
 from ep_plugin.tools.workloads.workload import Workload
-from ep_plugin.tuning.tiles import Tile, Tiles
+from ep_plugin.tuning.settings import Tile, Tiles
 
 SMALL = Workload(Model("small", 256, 8, 2, 128))
 START = Tiles(Tile(64, 64, 64, 4, 4), Tile(64, 128, 64, 4, 3))

@@ -14,7 +14,6 @@ from ep_plugin.tuning import (
     LaunchPlan,
     Settings,
     Tier,
-    global_table,
     make_tiers,
     plan_for,
     resolve,
@@ -22,7 +21,7 @@ from ep_plugin.tuning import (
 )
 from ep_plugin.tuning.gpus import canonical_gpu
 from ep_plugin.tuning.profile_use import ExpertKey, choose
-from ep_plugin.tuning.settings import TableEntry
+from ep_plugin.tuning.table import TableEntry, load_table
 from ep_plugin.tuning.tiers import family_capacities
 
 R1 = ExpertKey(256, 2048, "dense")
@@ -105,9 +104,11 @@ def test_a_miss_prefers_another_capacity_to_another_family_and_never_interpolate
 
 def test_gaps_and_rejected_ranges_keep_the_lookups_buckets():
     ranges = launches(1, 4, 9), launches(5, 100), launches(200, 300, 9), launches(301, 400, 9)
-    resolved = resolve(KEY, global_table(), profile(entry(KEY, *ranges)), compute_units=304)
+    resolved = resolve(
+        KEY, load_table().transports, profile(entry(KEY, *ranges)), compute_units=304
+    )
     assert limits_and_blocks(resolved) == [(4, 9), (64, 256), (199, 256), (400, 9), (None, 256)]
-    plain = resolve(KEY, global_table(), compute_units=304).settings
+    plain = resolve(KEY, load_table().transports, compute_units=304).settings
     for bound in (5, 64, 65, 199, 401, 512):
         got, wanted = resolved.settings.bucket(bound), plain.bucket(bound)
         assert replace(got, max_tokens=wanted.max_tokens) == wanted
@@ -206,7 +207,7 @@ def test_buckets_must_cover_every_bound_once(limits):
 def test_shipped_settings_are_a_block_for_each_compute_unit_at_most(family, compute_units, blocks):
     """One block of 1,024 threads is always resident, and that is 16 warps at wave 64."""
     key = replace(KEY, family=family)
-    resolved = resolve(key, global_table(), compute_units=compute_units, default=DEFAULT)
+    resolved = resolve(key, load_table().transports, compute_units=compute_units, default=DEFAULT)
     assert resolved.source == ("table" if compute_units >= 16 else "default")
     launches = [launch for b in resolved.settings.buckets for launch in (b.dispatch, b.combine)]
     assert all(launch.blocks == blocks and launch.warps <= 16 for launch in launches)
@@ -214,9 +215,9 @@ def test_shipped_settings_are_a_block_for_each_compute_unit_at_most(family, comp
 
 def test_mori_is_given_only_what_was_asked_for():
     key, overrides = replace(KEY, transport="mori"), Geometry(combine=Launch(warps=2))
-    untouched = resolve(key, global_table(), compute_units=304, default=MORIS_DEFAULT)
+    untouched = resolve(key, load_table().transports, compute_units=304, default=MORIS_DEFAULT)
     assert untouched.settings == Settings((Bucket(Launch(), Launch()),))
-    changed = resolve(key, global_table(), None, overrides, 304, default=MORIS_DEFAULT)
+    changed = resolve(key, load_table().transports, None, overrides, 304, default=MORIS_DEFAULT)
     assert changed.settings == Settings((Bucket(Launch(), Launch(warps=2)),))
 
 

@@ -20,7 +20,7 @@ from ep_plugin.layer import RoutedLayer
 from ep_plugin.options import Options
 from ep_plugin.runtime.description import LayerSpec
 from ep_plugin.transports.base import Shape
-from ep_plugin.tuning.tiles import TileSpan
+from ep_plugin.tuning.settings import TileSpan
 
 logger = logging.getLogger(__name__)
 

@@ -56,7 +56,7 @@ def _baselines(
     config = _config(topk, max_tokens, experts)
     baselines: Baselines = {}
     if experts.gate.weight_format is MXFP4:
-        baselines["MarlinExperts"] = _marlin(config, experts, stored, scales)
+        baselines["MarlinExperts"] = _marlin(config, experts, *stored, *scales)
     else:
         modular = partial(_modular, config, _quant(scales), stored, experts.expert_map)
         baselines["TritonExperts"] = modular(TritonExperts)
@@ -94,30 +94,24 @@ def _modular(
     return lambda x, topk_weights, ids: kernel.apply(x, *weights, topk_weights, ids, *rest)
 
 
-def _marlin(
-    config: Any, experts: Experts, stored: Sequence[Tensor], scales: Sequence[Tensor]
-) -> Kernel | str:
+def _marlin(config: Any, experts: Experts, *weights: Tensor) -> Kernel | str:
     backend = mxfp4.Mxfp4MoeBackend.MARLIN
     (kind,) = mxfp4.backend_to_kernel_cls(backend)
     if not kind._supports_current_device():
         return "it needs an NVIDIA GPU, Turing or later"
-    return _mxfp4(backend, kind, config, stored, scales, experts.expert_map)
+    return _mxfp4(backend, kind, config, experts.expert_map, *weights)
 
 
 def _mxfp4(
-    backend: Any,
-    kind: Any,
-    config: Any,
-    stored: Sequence[Tensor],
-    scales: Sequence[Tensor],
-    expert_map: Tensor | None,
+    backend: Any, kind: Any, config: Any, expert_map: Tensor | None, *weights: Tensor
 ) -> Kernel | str:
+    """`weights` are w13, w2 and the scales of each."""
     sizes = (config.hidden_dim, config.intermediate_size)
     padded = mxfp4.mxfp4_round_up_hidden_size_and_intermediate_size(backend, *sizes, _SILU)
     if padded != sizes:
         return f"vLLM would pad the hidden and intermediate sizes {sizes} to {padded}"
     layer = SimpleNamespace(params_dtype=config.in_dtype)
-    repacked = mxfp4.convert_weight_to_mxfp4_moe_kernel_format(backend, layer, *stored, *scales)
+    repacked = mxfp4.convert_weight_to_mxfp4_moe_kernel_format(backend, layer, *weights)
     quant = mxfp4.make_mxfp4_moe_quant_config(backend, *repacked[2:4])
     return _modular(config, quant, repacked[:2], expert_map, kind)
 
@@ -138,7 +132,7 @@ def _aiter(
         if experts.gate.device_info.arch != "gfx950":
             return "its MXFP4 needs gfx950"
         backend = mxfp4.Mxfp4MoeBackend.AITER_MXFP4_BF16
-        return _mxfp4(backend, kinds.AiterMxfp4Experts, config, stored, scales, mask)
+        return _mxfp4(backend, kinds.AiterMxfp4Experts, config, mask, *stored, *scales)
     shuffled = aiter.rocm_aiter_ops.shuffle_weights(*stored)
     for weights in shuffled:
         weights.is_shuffled = True

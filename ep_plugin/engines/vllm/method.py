@@ -12,7 +12,7 @@ from ep_plugin.engines.vllm.attachment import Attachment
 from ep_plugin.engines.vllm.declaration import declare_kernel
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.options import Options
-from ep_plugin.tuning.tiles import TileSpan
+from ep_plugin.tuning.settings import TileSpan
 
 
 class PluginMethod(FusedMoEMethodBase):

@@ -10,8 +10,8 @@ from ep_plugin.experts.backends.base import Backend, Batch, Problem
 from ep_plugin.experts.backends.q8 import Q8, best_variant
 from ep_plugin.metrics.routes import ROUTES, Route
 from ep_plugin.ops.packed import LAYOUTS
+from ep_plugin.tuning.settings import Tile, Tiles
 from ep_plugin.tuning.table import load_table
-from ep_plugin.tuning.tiles import Tile, Tiles
 
 if TYPE_CHECKING:
     import torch

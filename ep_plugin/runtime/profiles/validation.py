@@ -9,8 +9,7 @@ from ep_plugin.transports.registry import TRANSPORTS, only_for
 from ep_plugin.transports.spec import TransportSpec
 from ep_plugin.tuning.matching import canonical
 from ep_plugin.tuning.profile import Entry, ExpertEntry, LaunchRange, Profile, TileRange
-from ep_plugin.tuning.settings import Key
-from ep_plugin.tuning.tiles import Tile
+from ep_plugin.tuning.settings import Key, Tile
 
 MAX_NAME = 200
 _SIDES = (16, 32, 64, 128, 256, 512)

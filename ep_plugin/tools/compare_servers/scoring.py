@@ -7,11 +7,16 @@ that continuation.
 
 from collections.abc import Iterator, Sequence
 from itertools import cycle
+from pathlib import Path
 from typing import NamedTuple
 
 from ep_plugin.errors import InputError, RunError
 from ep_plugin.tools.compare_servers.client import Client, Score, Scores
+from ep_plugin.tools.files import decode_text, read_text
 
+SAMPLE = Path(__file__).with_name("sample.txt")
+MAX_BYTES = 1 << 20
+_FIX = "Give some tens of kilobytes of plain text, which are enough, or none to use the sample."
 PASSAGE_TOKENS, ANSWER_TOKENS = 128, 32
 BATCH_SIZES = (1, 4, 16)  # in turn, since the kernels depend on the number of tokens in a step
 MIN_TOKENS, MIN_CONTEXT = 500, 32
@@ -26,6 +31,16 @@ class PassageBatch(NamedTuple):
 class ScorePair(NamedTuple):
     baseline: Score
     candidate: Score
+
+
+def read_texts(paths: Sequence[Path], prompts: Sequence[str]) -> list[str]:
+    typed = [prompt.encode(errors="surrogateescape") for prompt in prompts]
+    texts = [decode_text(data, "--prompt", MAX_BYTES, _FIX) for data in typed]
+    texts += [read_text(path, MAX_BYTES, _FIX) for path in (paths if paths or typed else [SAMPLE])]
+    texts = [text.replace("\r\n", "\n") for text in texts]
+    if sum(len(text.encode()) for text in texts) > MAX_BYTES:
+        raise InputError(f"the text as a whole is too large, at over {MAX_BYTES >> 20} MB. {_FIX}")
+    return texts
 
 
 def make_batches(servers: Sequence[Client], texts: Sequence[str]) -> list[PassageBatch]:

@@ -11,8 +11,7 @@ from ep_plugin.tools.bench.stats import Samples, Stats
 from ep_plugin.tools.tuner.gates import LONGEST_US, TRIALS, TrialTimes, impossible_figure
 from ep_plugin.tuning.plans import show_bucket
 from ep_plugin.tuning.profile import Provenance
-from ep_plugin.tuning.settings import Bucket, Key
-from ep_plugin.tuning.tiles import Tiles
+from ep_plugin.tuning.settings import Bucket, Key, Tiles
 
 FORMAT_VERSION = 1
 

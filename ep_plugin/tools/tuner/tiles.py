@@ -17,12 +17,12 @@ from ep_plugin.experts.operands import Chunk
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ops.library import synchronize
 from ep_plugin.tools.bench.experts.batches import DTYPE, Inputs, as_layer, draw
-from ep_plugin.tools.bench.experts.descent import MAX_CANDIDATES, descend
 from ep_plugin.tools.bench.experts.exact import Exact
 from ep_plugin.tools.bench.experts.timing import Round, microseconds
 from ep_plugin.tools.bench.experts.weights import Share
 from ep_plugin.tools.ranks.setup import BenchSetup
-from ep_plugin.tuning.tiles import Tiles, TileSpan
+from ep_plugin.tools.tuner.descent import MAX_CANDIDATES, descend
+from ep_plugin.tuning.settings import Tiles, TileSpan
 
 SEARCH_STEPS = 2 * MAX_CANDIDATES  # at most: a search that stops gaining ends sooner
 SEARCH_ROUNDS = 5

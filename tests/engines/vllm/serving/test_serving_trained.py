@@ -15,8 +15,7 @@ from support import commands, granite, scrapes, serving
 from support.scrapes import totals
 
 from ep_plugin.tools.compare_servers.client import Client
-from ep_plugin.tools.compare_servers.scoring import generate, make_batches, rescore
-from ep_plugin.tools.compare_servers.texts import SAMPLE
+from ep_plugin.tools.compare_servers.scoring import SAMPLE, generate, make_batches, rescore
 from ep_plugin.tools.compare_servers.verdict import Figures, GapLimits
 from integration.demo import latency
 from integration.demo.server import plugin_flag, serve

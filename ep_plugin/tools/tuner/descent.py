@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from msgspec.structs import replace
 
 from ep_plugin.formats import WeightFormat
-from ep_plugin.tuning.tiles import Tile, Tiles
+from ep_plugin.tuning.settings import Tile, Tiles
 
 SWEEPS = 3
 MAX_CANDIDATES = 48  # bounds the compiles of one search
