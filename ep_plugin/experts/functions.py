@@ -25,22 +25,16 @@ def mul_mat_id(matrix: ExpertMatrix, x: Tensor, ids: Tensor) -> Tensor:
     _check("ids", ids, _INDEX_TYPES, device, "T", "k")
     leading = ids.shape if isinstance(x, Tensor) and x.ndim == 3 else ids.shape[:1]
     _check("x", x, FLOAT_TYPES, device, *leading, matrix.cols)
-    out = _mul_mat_id(matrix, x.detach().contiguous(), to_int32(ids))
-    return without_gradient(out, x, *matrix.sources)
-
-
-def _mul_mat_id(matrix: ExpertMatrix, x: Tensor, ids: Tensor) -> Tensor:
     setting = routes.resolve_setting("auto")
     out = x.new_zeros((*ids.shape, matrix.rows), dtype=torch.float32)
-    if ids.numel() == 0:
-        return out
-    batch = Batch(len(ids), ids.shape[1], matrix.num_experts)
-    sizes, dtype = (matrix.cols, matrix.rows), str(x.dtype).removeprefix("torch.")
-    problem = Problem(matrix.device_info, (matrix.format,), *sizes, dtype, setting, one_matrix=True)
-    backend, route = backends.choose(problem, batch)
-    routes.record(route)
-    backend.mul_mat_id(matrix, x, ids, batch, out)
-    return out
+    if ids.numel():
+        batch = Batch(len(ids), ids.shape[1], matrix.num_experts)
+        dtype = str(x.dtype).removeprefix("torch.")
+        weights = (matrix.device_info, (matrix.format,), matrix.cols, matrix.rows)
+        backend, route = backends.choose(Problem(*weights, dtype, setting, one_matrix=True), batch)
+        routes.record(route)
+        backend.mul_mat_id(matrix, x.detach().contiguous(), to_int32(ids), batch, out)
+    return without_gradient(out, x, *matrix.sources)
 
 
 def fused_moe(

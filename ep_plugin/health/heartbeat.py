@@ -9,7 +9,6 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Protocol
 
 import msgspec
 
@@ -23,13 +22,7 @@ from ep_plugin.ranks import Ranks
 
 LONGEST_INTERVAL_S = 0.25
 
-
-class Watched(Protocol):
-    """A transport, as any thread may ask it."""
-
-    def phase_count(self) -> int: ...
-
-    def current_wait(self) -> str | None: ...
+Position = Callable[[], tuple[int, str | None]]  # as Transport.position()
 
 
 class Heartbeat:
@@ -51,7 +44,7 @@ class Heartbeat:
         self._rank, self._timeouts, self._role = ranks.rank, timeouts, role
         self._sample, self._policy = sample, policy or ExitPolicy()
         self._interval_s = min(timeouts.shortest_s / 10, LONGEST_INTERVAL_S)
-        self._transports: tuple[Watched, ...] = ()
+        self._positions: tuple[Position, ...] = ()
         self._closing = self._sampling_failed = False
         # They stay open here too, so that no rank takes a monitor's death for this rank's.
         self._incoming, self._outgoing = connect_ranks(ranks)
@@ -59,9 +52,9 @@ class Heartbeat:
         self._thread = threading.Thread(target=self._run, name="ep-plugin-heartbeat", daemon=False)
         ranks.together(self._start, "See the lines above in that rank's log.")
 
-    def watch(self, transport: Watched) -> None:
-        """Reports its phases too. All ranks watch the same transports."""
-        self._transports += (transport,)
+    def watch(self, position: Position) -> None:
+        """Reports a transport's phases too. All ranks watch the same transports."""
+        self._positions += (position,)
 
     def close(self, wait: bool = True) -> None:
         """Tells the other ranks not to miss this one, as the end of the main thread also does. If
@@ -123,8 +116,9 @@ class Heartbeat:
             if not self._sampling_failed:
                 log_aside(logging.ERROR, f"rank {self._rank} cannot tell where it is: {error!r}.")
             self._sampling_failed, serving, call = True, False, None
-        count = sum(transport.phase_count() for transport in self._transports)
-        phase = next(filter(None, (t.current_wait() for t in self._transports)), None)
+        positions = [position() for position in self._positions]
+        count = sum(count for count, _ in positions)
+        phase = next((phase for _, phase in positions if phase), None)
         goodbye = self._closing or not threading.main_thread().is_alive()
         return Report(serving, call, count, phase, goodbye)
 

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from ep_plugin.abi import PHASES, WHOLE_LAYER
 from ep_plugin.metrics.counters import EDGES_NS, Counters
 
+Ids = NDArray[Any]
+
 
 class Traffic(NamedTuple):
     """ep::Traffic: bytes between this rank and others, out in dispatch and back in combine."""
@@ -38,7 +40,7 @@ def finish_layer(counters: Counters, batch: int, layer: int, alone: bool, now: i
     counters.ended[...] = now
 
 
-def count_input(counters: Counters, ids: NDArray[Any], num_global: int, traffic: Traffic) -> None:
+def count_input(counters: Counters, ids: Ids, num_global: int, traffic: Traffic) -> None:
     valid = (ids >= 0) & (ids < num_global)
     counters.tokens += valid.any(axis=1).sum()
     counters.invalid_ids += (~valid & (ids != -1)).sum()
@@ -53,11 +55,7 @@ def count_input(counters: Counters, ids: NDArray[Any], num_global: int, traffic:
 
 
 def count_load(
-    counters: Counters,
-    layer: int,
-    ids: NDArray[Any],
-    expert_map: NDArray[Any] | None,
-    num_local: int,
+    counters: Counters, layer: int, ids: Ids, expert_map: Ids | None, num_local: int
 ) -> None:
     places = np.arange(num_local) if expert_map is None else expert_map
     local = places[ids[(ids >= 0) & (ids < len(places))]]

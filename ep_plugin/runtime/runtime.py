@@ -1,7 +1,6 @@
 """What the layers of one rank share: transports, launch settings, the heartbeat and the metrics."""
 
 import logging
-from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -21,9 +20,11 @@ from ep_plugin.runtime.profiles.selection import select_profile
 from ep_plugin.runtime.self_check import self_check
 from ep_plugin.runtime.telemetry import Telemetry
 from ep_plugin.runtime.tuned_tiles import in_rows, prove_tiles
-from ep_plugin.transports.base import NO_DEADLINE
+from ep_plugin.transports.base import NO_DEADLINE, Transport
 from ep_plugin.tuning.profile_use import ExpertKey, ProfileUse, choose
 from ep_plugin.tuning.settings import TileSpan
+
+Spans = tuple[TileSpan, ...]
 
 _SET_UP = "the plugin's set-up"  # in which a rank compiles, checks itself and meets the others
 
@@ -38,7 +39,7 @@ class Runtime:
         self.activity = engine.activity
         self._engine, self._options = engine, options
         self._connections: dict[object, Connection] = {}
-        self._checked: dict[object, tuple[TileSpan, ...]] = {}
+        self._checked: dict[object, Spans] = {}
         self._announced: set[object] = set()
         self._profile_checked = self._stopped = False
         with self.activity.during(_SET_UP, "start-up"):
@@ -63,7 +64,8 @@ class Runtime:
             uses: tuple[ProfileUse, ...] = ()
             if variant not in self._checked:
                 uses = self._use_profile(connection, experts)
-                self._checked[variant] = self._prove(layer, experts, connection, uses)
+                spans = tuple(span for use in uses for span in use.tiles)
+                self._checked[variant] = self._prove(layer, experts, connection.transport, spans)
             timers = self._telemetry.add_layer(layer.index, experts, connection, uses)
         return RoutedLayer(layer.index, connection.transport, timers, self._checked[variant])
 
@@ -105,7 +107,7 @@ class Runtime:
                 self._options, layer.shape, experts.traits.device, ranks, held, deadline,
                 fp8_experts, invariant=engine.batch_invariant, wording=engine.wording,
             )  # fmt: skip
-            self._heartbeat.watch(connection.transport)
+            self._heartbeat.watch(connection.transport.position)
         if is_new and engine.ranks.rank == 0:
             self._announce(layer, experts, self._connections[key])
         self._announced.add((key, layer.weights))
@@ -124,19 +126,14 @@ class Runtime:
         return uses
 
     def _prove(
-        self,
-        layer: LayerSpec,
-        experts: AnyExperts,
-        connection: Connection,
-        uses: Sequence[ProfileUse],
-    ) -> tuple[TileSpan, ...]:
+        self, layer: LayerSpec, experts: AnyExperts, transport: Transport, spans: Spans
+    ) -> Spans:
         """Compiles the experts' kernels and checks the layer. Gives the tilings that passed."""
-        engine, transport, ranks = self._engine, connection.transport, self._ranks(layer.dispatches)
+        engine, ranks = self._engine, self._ranks(layer.dispatches)
         shape, buffers, size = transport.shape, transport.buffers(), ranks.size if ranks else 1
         replay, index, wording = engine.replays_graphs, layer.index, engine.wording
         experts.compile(shape.dtype, shape.topk, size * shape.capacity, buffers, size, shape.fp8)
         self_check(index, experts, transport, ranks, replay, engine.batch_invariant, wording)
-        spans = [span for use in uses for span in use.tiles]
         if self._options.profile is not None:
             file = profile_path(self._options.profile)
             prove_tiles(index, experts, spans, transport, ranks, file, wording)

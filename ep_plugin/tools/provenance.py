@@ -4,11 +4,15 @@ import re
 import subprocess
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Any, Self
 
+import msgspec
 import torch
 
 from ep_plugin.ops.device import describe
+from ep_plugin.runtime.connect import Connection
 from ep_plugin.tools.ranks.local_ranks import LocalRanks
+from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tuning import environment
 from ep_plugin.tuning.gpus import is_nameless
 from ep_plugin.tuning.profile import Provenance
@@ -20,6 +24,41 @@ _DRIVERS = (
     "/sys/module/nvidia/version",
     "/proc/driver/nvidia/version",
 )
+
+
+class RunReport(msgspec.Struct, frozen=True, kw_only=True):
+    """What every benchmark that starts ranks says of its run."""
+
+    ok: bool = True
+    model: Model
+    ranks: int
+    hosts: int
+    shared_gpus: bool
+    transport: str
+    wire: str
+    connection: str
+    capacity: int
+    warmup: int
+    rounds: int
+    provenance: Provenance
+
+    @classmethod
+    def of(cls, local: LocalRanks, connection: Connection, **results: Any) -> Self:
+        setup, transport = local.setup, connection.transport
+        return cls(
+            model=setup.workload.model,
+            ranks=setup.ranks,
+            hosts=local.world.topology.num_hosts,
+            shared_gpus=local.shares_gpus,
+            transport=transport.name,
+            wire=transport.shape.wire,
+            connection=str(connection),
+            capacity=setup.capacity,
+            warmup=setup.method.warmup,
+            rounds=setup.method.rounds,
+            provenance=provenance_of(local, transport.name),
+            **results,
+        )
 
 
 def provenance_of(local: LocalRanks, transport: str) -> Provenance:

@@ -138,14 +138,10 @@ class Transport(ABC):
         """What a delivery's x, weights and scales are the first rows of, if they are views."""
         return None
 
-    def phase_count(self) -> int:
-        """The phases that this rank has entered plus those that it has left, if it counts them."""
-        return 0 if self.progress is None else self.progress.count()
-
-    def current_wait(self) -> str | None:
-        """The phase and layer that this rank is in, at least if it has been there for long. For any
-        thread."""
-        return None if self.progress is None else self.progress.current_wait()
+    def position(self) -> tuple[int, str | None]:
+        """For any thread. The phases that this rank has entered plus those that it has left, if it
+        counts them; and the phase and layer that it is in, at least after long in there."""
+        return (0, None) if self.progress is None else self.progress.position()
 
     def close(self) -> None:  # noqa: B027
         """Frees the buffers. All ranks call it, with no step under way."""

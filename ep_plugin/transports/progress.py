@@ -40,13 +40,9 @@ class PhaseTracker:
             yield
             mark(*arguments)
 
-    def count(self) -> int:
-        """Phases entered plus phases left, modulo 2^32."""
-        return self._word.value >> 32
-
-    def current_wait(self) -> str | None:
+    def position(self) -> tuple[int, str | None]:
         count, tag = divmod(self._word.value, 2**32)
-        return f"{EXCHANGES[tag & 1]} of layer {tag >> 1}" if count % 2 else None
+        return count, f"{EXCHANGES[tag & 1]} of layer {tag >> 1}" if count % 2 else None
 
     def _mark_on_host(self, tag: int) -> None:
-        self._word.value = (self.count() + 1) << 32 | tag
+        self._word.value = ((self._word.value >> 32) + 1) << 32 | tag

@@ -279,7 +279,7 @@ def rank_1_misses_a_replay(rank):
         result = run()
     graph.replay()
     assert (result == 2).all()
-    assert transport.phase_count() == 8  # one eager round and one replay
+    assert transport.position()[0] == 8  # one eager round and one replay
     rank.ranks.wait_for_all()
     rank.serving = True
     if rank.index == 0:

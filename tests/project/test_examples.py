@@ -54,6 +54,14 @@ def test_mmid(run):
     assert all((route == "reference") != ON_GPU and 0 < float(error) < 1.2 for route, error in rows)
 
 
+def test_dispatch_combine(run):
+    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
+    output = run(*torchrun, f"--master-port={free_port()}", EXAMPLES / "dispatch_combine.py")
+    rows = sorted(re.findall(r"rank (\d): (\d+) tokens, ([\d.]+)% from", output))
+    assert [row[:2] for row in rows] == [("0", "8"), ("1", "11")]
+    assert all(float(error) < 0.5 for *_, error in rows)
+
+
 @with_vllm
 def test_offline_inference_counts_each_step_once_and_no_warm_up(run, tiny, tmp_path):
     """It generates at once, with no pause for a thread that polls."""

@@ -45,7 +45,7 @@ class Rank:
         timeouts = Timeouts(TIMEOUT_S, stall_s, GIVE_UP_S)
         self.heartbeat = Heartbeat(self.ranks, timeouts, self.sample, Role(**more), policy)
         if transport is not None:
-            self.heartbeat.watch(transport)
+            self.heartbeat.watch(transport.position)
         time.sleep(1)  # until the monitors have heard each other
         self.ranks.wait_for_all()
 

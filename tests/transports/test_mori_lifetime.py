@@ -108,7 +108,9 @@ def test_more_rows_than_the_bound_allows_are_an_error_and_not_a_drop(hosts):
 def stall(rank, phase, folder):
     logging.basicConfig(filename=folder / f"{rank.index}.log")
     layer = Layer(rank)
-    Heartbeat(rank.ranks, Timeouts(30, 2, 600), lambda: (True, None), Role()).watch(layer.transport)
+    Heartbeat(rank.ranks, Timeouts(30, 2, 600), lambda: (True, None), Role()).watch(
+        layer.transport.position
+    )
     inputs = layer.batch(2)
     if rank.index == 0:
         layer(*inputs, 2)

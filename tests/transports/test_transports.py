@@ -233,7 +233,7 @@ def wait_long(rank):
         step = threading.Thread(target=model.check, args=(*model.batch(1), 1))
         step.start()
         while step.is_alive() and len(seen) < 2:
-            seen.add(model.transport.current_wait())
+            seen.add(model.transport.position()[1])
             time.sleep(0.01)
         rank.ranks.wait_for_all()
         step.join()
@@ -242,7 +242,7 @@ def wait_long(rank):
         rank.ranks.wait_for_all()
         model.check(*model.batch(1), 1)
     time.sleep(10 * watchdog.POLL_S)
-    assert model.transport.current_wait() is None
+    assert model.transport.position()[1] is None
 
 
 @pytest.mark.parametrize("kind", PEER)

@@ -1,20 +1,16 @@
 """The benchmark of dispatch and combine, as one process runs it."""
 
-from typing import Literal
-
 import msgspec
 
 from ep_plugin.runtime.connect import Connection
 from ep_plugin.tools.bench.rounds import Rounds
 from ep_plugin.tools.bench.stats import Stats
 from ep_plugin.tools.bench.traffic import BenchTraffic
-from ep_plugin.tools.provenance import provenance_of
+from ep_plugin.tools.provenance import RunReport
 from ep_plugin.tools.ranks.local_ranks import LocalRanks
 from ep_plugin.tools.ranks.setup import BenchSetup
 from ep_plugin.tools.ranks.world import CommWorld
-from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tuning import Bucket, plan_for
-from ep_plugin.tuning.profile import Provenance
 
 
 class DispatchRow(msgspec.Struct, frozen=True, kw_only=True):
@@ -32,19 +28,7 @@ class DispatchRow(msgspec.Struct, frozen=True, kw_only=True):
     convert: Stats | None = None
 
 
-class DispatchReport(msgspec.Struct, frozen=True, kw_only=True):
-    ok: Literal[True] = True
-    model: Model
-    ranks: int
-    hosts: int
-    shared_gpus: bool
-    transport: str
-    wire: str
-    connection: str
-    capacity: int
-    warmup: int
-    rounds: int
-    provenance: Provenance
+class DispatchReport(RunReport, frozen=True, kw_only=True):
     rows: list[DispatchRow]
 
 
@@ -59,20 +43,7 @@ def time_dispatch(setup: BenchSetup, counts: tuple[int, ...], world: CommWorld) 
         for done, tokens in enumerate(counts):
             world.show(f"{tokens} tokens", done, len(counts))
             rows.append(_time_point(BenchTraffic(local, tokens), built))
-    return DispatchReport(
-        model=setup.workload.model,
-        ranks=setup.ranks,
-        hosts=world.topology.num_hosts,
-        shared_gpus=local.shares_gpus,
-        transport=transport.name,
-        wire=transport.shape.wire,
-        connection=str(built[0]),
-        capacity=setup.capacity,
-        warmup=setup.method.warmup,
-        rounds=setup.method.rounds,
-        provenance=provenance_of(local, transport.name),
-        rows=rows,
-    )
+    return DispatchReport.of(local, built[0], rows=rows)
 
 
 def _time_point(traffic: BenchTraffic, built: list[Connection]) -> DispatchRow:

@@ -77,7 +77,7 @@ def check(request: CheckRequest, world: CommWorld) -> CheckReport:
     heartbeat = Heartbeat(ranks, timeouts, lambda: (world.started, None), role)
     connection = world.connect(world.options, model, request.capacity, owners, tuple)
     transport = connection.transport
-    heartbeat.watch(transport)
+    heartbeat.watch(transport.position)
     world.show(str(connection))
     if world.options.family != "auto" and not transport.plans:
         world.show(f"{transport.name} has no families, so --family has no effect")

@@ -137,8 +137,8 @@ class PeerTransport(Transport):
     def buffers(self) -> tuple[Tensor, Tensor, Tensor | None]:
         return self._x, self._weights, self._scales
 
-    def current_wait(self) -> str | None:
-        return self._watchdog.long_wait
+    def position(self) -> tuple[int, str | None]:
+        return 0, self._watchdog.long_wait
 
     def send_probe(self) -> None:
         """Raises this rank's flag in every arena, without ending a round."""

@@ -129,7 +129,7 @@ def layers_that_differ_only_in_layout_are_each_checked(worker):
 
         with (
             mock.patch.object(Method, "create_weights", create_with_scales),
-            mock.patch("ep_plugin.engines.vllm.runtime.self_check") as check,
+            mock.patch("ep_plugin.runtime.runtime.self_check") as check,
             stand_in(worker, "Padded"),
         ):
             return check.call_args.args[1].traits

@@ -3,7 +3,6 @@
 import os
 import statistics
 from tempfile import TemporaryDirectory
-from typing import Literal
 
 import msgspec
 import psutil
@@ -19,12 +18,10 @@ from ep_plugin.tools.bench.experts.weights import Share
 from ep_plugin.tools.bench.metrics import export
 from ep_plugin.tools.bench.metrics.layers import LAYERS, TimedLayers
 from ep_plugin.tools.bench.traffic import BenchTraffic
-from ep_plugin.tools.provenance import provenance_of
+from ep_plugin.tools.provenance import RunReport
 from ep_plugin.tools.ranks.local_ranks import LocalRanks
 from ep_plugin.tools.ranks.setup import BenchSetup
 from ep_plugin.tools.ranks.world import CommWorld
-from ep_plugin.tools.workloads.models import Model
-from ep_plugin.tuning.profile import Provenance
 
 RUNS_IN_A_ROW = 8  # of a soak, between two meetings of the ranks
 
@@ -54,16 +51,9 @@ class SoakResult(msgspec.Struct, frozen=True):
     device_growth_bytes: int
 
 
-class MetricsReport(msgspec.Struct, frozen=True, kw_only=True):
-    ok: Literal[True] = True
-    model: Model
+class MetricsReport(RunReport, frozen=True, kw_only=True):
     format: str
-    ranks: int
-    shared_gpus: bool
-    transport: str
     stamped: bool
-    rounds: int
-    provenance: Provenance
     rows: list[MetricsRow]
     scrape: export.ScrapeCost
     soak: SoakResult | None
@@ -85,20 +75,8 @@ def time_metrics(setup: BenchSetup, request: MetricsRequest, world: CommWorld) -
                 soak = _soak(local, layers, request.soak)
             del layers  # NCCL cannot close while a graph holds it
         scrape = export.time_scrape()
-    name = built[0].transport.name
-    return MetricsReport(
-        model=setup.workload.model,
-        format=request.format,
-        ranks=setup.ranks,
-        shared_gpus=local.shares_gpus,
-        transport=name,
-        stamped=request.stamped,
-        rounds=setup.method.rounds,
-        provenance=provenance_of(local, name),
-        rows=rows,
-        scrape=scrape,
-        soak=soak,
-    )
+    asked = {"format": request.format, "stamped": request.stamped}
+    return MetricsReport.of(local, built[0], **asked, rows=rows, scrape=scrape, soak=soak)
 
 
 def _experts(local: LocalRanks, built: list[Connection], index: int, format: str) -> list[Experts]:
