@@ -1,7 +1,9 @@
 # Both targets set up what they need on first use; docs/development.md says how.
 
 PYTEST_ARGS ?=
+ALL ?=
 RUN = integration/run.sh
+QUICK = -m "not slow and not serve and not build"
 
 .PHONY: demo test checks
 
@@ -17,4 +19,6 @@ checks:
 	ruff format --check .
 	clang-format --dry-run --Werror csrc/*.* csrc/*/* tests/simt/*
 	python -m mypy
-	python -m pytest -q -n 2 --dist worksteal $(PYTEST_ARGS)
+	lint-imports --no-logo
+	python -m pytest -q -n 2 --dist worksteal $(if $(filter 1,$(ALL)),,$(QUICK)) $(PYTEST_ARGS)
+	@$(if $(filter 1,$(ALL)),:,echo 'Those were the quick tests. `make test ALL=1` also runs the slow ones.')

@@ -65,6 +65,7 @@ def changed(small, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["v3", "v2-lite", "old"])
+@pytest.mark.slow
 def test_llama_cpp_finds_the_same_model_in_the_test_files(tiny_gguf, tmp_path, name):
     folder = tiny_gguf(name)
     tokens, logits = llama_cpp.last_logits(folder / "f32.gguf", "Experts, grouped: 0123.", tmp_path)

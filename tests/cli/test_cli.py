@@ -108,6 +108,7 @@ def test_a_wrong_scale_fails_the_command():
         ("hangs", ["--timeout=1", "--ranks=1"], "rank 0 hung (--timeout 1)"),
     ],
 )
+@pytest.mark.slow
 def test_a_lost_rank_ends_the_command(fault, args, text):
     assert text in run(*QUICK, *args, planted=fault).error(status=1)
 

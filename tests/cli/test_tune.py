@@ -25,6 +25,8 @@ from ep_plugin.tools.tuner.outcome import judged
 from ep_plugin.tools.workloads.models import PRESETS
 from ep_plugin.tuning import Launch, resolve
 
+pytestmark = pytest.mark.slow
+
 gpu = pytest.mark.gpu
 QUICK = ("--device=cpu", "--warmup=1", "--rounds=2", "--json")
 MORIS_DEFAULT = {"blocks": 96, "rdma_blocks": 64, "warps": 8}

@@ -12,6 +12,8 @@ from support.toolchains import ROOT, run
 from ep_plugin.experts import routes
 from ep_plugin.ops.device import describe
 
+pytestmark = pytest.mark.slow
+
 NMSE_LIMIT = 5e-4
 
 

@@ -11,6 +11,8 @@ from support import kernels, oracle, trained_layer
 from ep_plugin import fused_moe, last_route
 from ep_plugin.experts.backends import tiled
 
+pytestmark = pytest.mark.slow
+
 KINDS = {"bf16": torch.bfloat16, "fp8": "fp8", "mxfp4": "mxfp4", "q8_0": "q8_0"}
 TOKENS = (1, 16, trained_layer.TOKENS)
 gpu = pytest.mark.gpu

@@ -61,6 +61,7 @@ def test_one_copy_of_the_weights_stays_and_is_no_larger(format):
     ("format", "cols"),
     [(f, n) for f in blocks.NAMES for n in (1408, 2048, 7168) if blocks.fitting(f, n) == f],
 )
+@pytest.mark.slow
 def test_products_at_real_row_lengths(route, device, format, cols):
     matrix = random_matrix(3, 72, cols, format, cols, device)
     x = random_batch(5, cols, 3, 2, torch.float16, device=device)[0]
@@ -76,6 +77,7 @@ def test_products_at_real_row_lengths(route, device, format, cols):
 
 
 @pytest.mark.parametrize("first", range(len(blocks.NAMES)), ids=blocks.NAMES)
+@pytest.mark.slow
 def test_gate_up_and_down_may_differ(device, first):
     formats = [blocks.NAMES[(first + shift) % 6] for shift in (0, 2, 5)]
     matrices = [random_matrix(2, 256, 256, format, i, device) for i, format in enumerate(formats)]

@@ -32,6 +32,8 @@ from ep_plugin.health import sockets
 from ep_plugin.health.messages import Call
 from ep_plugin.ranks import Ranks
 
+pytestmark = pytest.mark.slow
+
 
 def last_rank_gets(rank, number):
     rank.start()

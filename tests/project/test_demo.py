@@ -52,6 +52,7 @@ def test_a_load_that_a_worker_refuses_is_explained_in_the_first_line(tiny, tmp_p
 
 
 @pytest.mark.vllm
+@pytest.mark.slow
 def test_closing_the_terminal_ends_the_server_too(tmp_path):
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     command = [sys.executable, "-m", "integration.demo"]

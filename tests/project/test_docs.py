@@ -11,7 +11,7 @@ import pytest
 from markdown_it import MarkdownIt
 from support.toolchains import ROOT, run
 
-from ep_plugin.options import Geometry, Metrics, Options, PhaseGeometry
+from ep_plugin.options import Geometry, Launch, Metrics, Options
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("examples/*.md")])
 
@@ -88,7 +88,7 @@ def test_the_table_of_options_has_every_option_with_its_default():
 
 @pytest.mark.parametrize(
     ("options", "page"),
-    [(Metrics, "metrics.md"), (Geometry, "mori.md"), (PhaseGeometry, "mori.md")],
+    [(Metrics, "metrics.md"), (Geometry, "mori.md"), (Launch, "mori.md")],
 )
 def test_every_nested_option_is_documented(options, page):
     text = (ROOT / "docs" / page).read_text()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import profiles, serving
+from support import commands, profiles, serving
 from support.scrapes import samples, totals
 
 from ep_plugin.tuning import Key
@@ -54,10 +54,10 @@ def test_mmid(run):
     assert all((route == "reference") != ON_GPU and 0 < float(error) < 1.2 for route, error in rows)
 
 
-def test_dispatch_combine(run):
-    torchrun = ("-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1")
-    output = run(*torchrun, f"--master-port={free_port()}", EXAMPLES / "dispatch_combine.py")
-    rows = sorted(re.findall(r"rank (\d): (\d+) tokens, ([\d.]+)% from", output))
+def test_dispatch_combine():
+    (agent,) = commands.on_hosts(1, 2, planted="none", script=[EXAMPLES / "dispatch_combine.py"])
+    assert agent.status == 0, agent.stderr
+    rows = sorted(re.findall(r"rank (\d): (\d+) tokens, ([\d.]+)% from", agent.stdout))
     assert [row[:2] for row in rows] == [("0", "8"), ("1", "11")]
     assert all(float(error) < 0.5 for *_, error in rows)
 

@@ -246,7 +246,7 @@ def test_no_peer_access_is_slow_but_serves(monkeypatch):
 
 def test_mori_matters_on_several_rocm_hosts(monkeypatch, tmp_path):
     monkeypatch.setattr(spec, "RDMA_DEVICES", tmp_path)
-    monkeypatch.setattr(library, "load", lambda: SimpleNamespace(wave=64))
+    monkeypatch.setattr(library, "MoriApi", lambda: SimpleNamespace(wave=64))
     node = host(*[MI300X] * 8)
     assert finding("MORI", node).status == finding("MORI", host(H200), hosts=2).status == "ok"
     assert "no RDMA device" in finding("MORI", node, hosts=2).fix

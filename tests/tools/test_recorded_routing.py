@@ -10,7 +10,7 @@ from ep_plugin.tools.workloads.traces import RECORDINGS
 transformers = pytest.importorskip("transformers")
 
 TEXTS = ["Each token chooses two of eight experts. " * 4, "So does this one."]
-# The recipe of docs/bench.md, on a small engine and for the prompts alone.
+# The recipe of docs/commands.md, on a small engine and for the prompts alone.
 WITH_VLLM = """
 import sys, numpy, vllm
 
@@ -42,6 +42,7 @@ def share_equal(recorded, wanted):
     return (np.sort(recorded) == np.sort(wanted)).all(-1).mean()
 
 
+@pytest.mark.slow
 def test_the_shipped_trace_is_the_models_routing_of_the_sample():
     """Every layer at the start of the text, and the first two layers over all of it."""
     recording, tokens, model = RECORDINGS["granite"], granite.sample_tokens(), granite.load()

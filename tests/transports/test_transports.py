@@ -113,6 +113,7 @@ def replays_and_eager_rounds(rank, first_round, rounds):
 
 @pytest.mark.parametrize("kind", PEER)
 @pytest.mark.parametrize("first_round", [1, 2**31 - 20, 2**32 - 20])
+@pytest.mark.slow
 def test_a_graph_does_not_freeze_the_round_and_rounds_may_wrap(cluster, kind, first_round):
     cluster(kind).run(replays_and_eager_rounds, first_round, 1000 if first_round == 1 else 40)
 
@@ -246,6 +247,7 @@ def wait_long(rank):
 
 
 @pytest.mark.parametrize("kind", PEER)
+@pytest.mark.slow
 def test_a_long_wait_says_where_it_is_for_as_long_as_it_lasts(cluster, kind):
     cluster(kind).run(wait_long)
 

@@ -26,7 +26,7 @@ from support.vllm_layer import (
 from ep_plugin import ExpertMatrix
 from ep_plugin.errors import LoadError
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 
 def with_stand_ins(test):

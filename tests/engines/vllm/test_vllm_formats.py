@@ -18,7 +18,7 @@ from ep_plugin.ops.device import Device
 from integration.demo.tiny_model import WEIGHTS
 from integration.demo.tiny_v4 import CONFIG, EXPERTS, HIDDEN, INNER, TOPK
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 on_cpu = pytest.mark.skipif(torch.cuda.is_available(), reason="the CPU stands for an AMD GPU")
 BF16, OURS = torch.bfloat16, {"experts": "plugin"}
 KINDS = {"flash": "mxfp4", "base": "fp8"}

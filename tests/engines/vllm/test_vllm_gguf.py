@@ -17,7 +17,7 @@ from support.processes import Processes, shared_process
 from ep_plugin.errors import LoadError
 from integration.demo.tiny_model import WEIGHTS
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 
 def start(size, folder, tmp_path, **parallel):

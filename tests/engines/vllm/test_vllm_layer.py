@@ -24,7 +24,7 @@ from support.vllm_layer import (
 
 from ep_plugin import ExpertMatrix
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
 
 def scaled_once(worker, ep, flag, splits=True):

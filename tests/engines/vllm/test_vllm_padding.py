@@ -9,7 +9,7 @@ from support import oracle
 from support.in_vllm import checkpoint_of
 from support.vllm_layer import BF16, ENGINE, EXPERTS, HIDDEN, INNER, SCALING, TOPK, Layer
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 FLAGS = [pytest.param({"experts": "plugin"}, id="plugin"), pytest.param(ENGINE, id="engine")]
 MATRICES = (EXPERTS, HIDDEN, INNER, BF16)
 

@@ -19,7 +19,7 @@ from ep_plugin.errors import LoadError
 from ep_plugin.formats import mxfp4
 from integration.demo.tiny_model import WEIGHTS
 
-pytestmark = pytest.mark.vllm
+pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 HIDDEN, INNER, TOPK = 256, 512, 2
 BF16 = torch.bfloat16
 ROLES = ("gate", "up", "down")
