@@ -5,7 +5,8 @@ from importlib.util import find_spec
 import pytest
 from support.commands import finish, started
 
-pytestmark = , pytest.mark.slow]
+pytestmark = [
+    pytest.mark.slow,
     pytest.mark.vllm,
     pytest.mark.skipif(not find_spec("slim_cpu"), reason="vLLM is not the slim CPU build"),
 ]
