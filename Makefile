@@ -19,6 +19,8 @@ checks:
 	ruff format --check .
 	clang-format --dry-run --Werror csrc/*.* csrc/*/* tests/simt/*
 	python -m mypy
-	lint-imports --no-logo
+	@# Without site, whose editable install would make the whole checkout part of the package.
+	PYTHONPATH=$$(python -c 'import sys; print(*sys.path, sep=":")') \
+		python -S "$$(command -v lint-imports)" --no-logo
 	python -m pytest -q -n 2 --dist worksteal $(if $(filter 1,$(ALL)),,$(QUICK)) $(PYTEST_ARGS)
 	@$(if $(filter 1,$(ALL)),:,echo 'Those were the quick tests. `make test ALL=1` also runs the slow ones.')
