@@ -104,7 +104,7 @@ def test_the_count_layer_kernel_and_the_host_count_as_python_does(kernel_device,
         timers = Timers(device or CPU, per_expert=each)
         span = timers.span("experts", 1, layer=200, alone=True)
         if device is None:
-            span._count(ids, places, each, True, out, traffic)
+            span._count((ids, places, each), True, out, traffic)
         else:
             ours = [tensor.to(device) for tensor in (ids, places, out)]
             count_layer(span.counters, span.place, *ours[:2], each, True, ours[2], traffic)

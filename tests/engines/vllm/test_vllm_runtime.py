@@ -109,6 +109,7 @@ def profiled(worker, folder):
         assert [tiles == TILES for tiles in used] == [False, True, True, False]
 
 
+@pytest.mark.slow
 def test_layers_share_one_transport_and_a_bad_rank_stops_the_load(tiny, tmp_path):
     with Processes(2, become_worker, tiny("v3"), tmp_path / "store", 2) as workers:
         for case in (one_set_of_buffers, wrong_on_one_rank, other_vllm):
