@@ -8,6 +8,8 @@ tensors are contiguous.
 import torch
 from torch import Tensor
 
+from ep_plugin.ops.library import on_device
+
 _BLOCK = 2048
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}  # not every GPU's Triton knows FP8
 
@@ -47,11 +49,11 @@ def launch(
             f"not {rows.dtype} {list(rows.shape)}"
         )
     topk, cols = ids.shape[1], rows.shape[1]
-    screen_kernel[len(rows), -(-cols // _BLOCK)](
-        ids, names, _bits(rows), _bits(out), *routing,
-        NUM_EXPERTS=len(names), TOPK=topk, SLOTS=max(2, 1 << (topk - 1).bit_length()), COLS=cols,
-        BLOCK=_BLOCK,
-    )  # fmt: skip
+    with on_device(rows.device):
+        screen_kernel[len(rows), -(-cols // _BLOCK)](
+            ids, names, _bits(rows), _bits(out), *routing, NUM_EXPERTS=len(names),
+            TOPK=topk, SLOTS=max(2, 1 << (topk - 1).bit_length()), COLS=cols, BLOCK=_BLOCK,
+        )  # fmt: skip
 
 
 def _named(ids: Tensor, names: Tensor) -> Tensor:

@@ -4,8 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from datetime import timedelta
+from itertools import count
 from math import inf
 from typing import Self
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -27,13 +29,18 @@ from ep_plugin.transports.base import Delivery, Shape, Step
 
 _CHECK_ROWS = 4096  # that the self-check's stand-in for the experts takes at once
 
+_open: set[tuple[str, int]] = set()  # the names of the open Dispatchers, each with its index
+# For each default group, ours by back end. They are kept for the next Dispatcher, as destroying an
+# NCCL group hangs while a graph holds it.
+_groups: WeakKeyDictionary[object, dict[str, dist.ProcessGroup]] = WeakKeyDictionary()
+
 
 class Dispatcher:
     """Sends tokens to the ranks that hold their experts, and sums the results that come back.
 
     All ranks construct it together, after torch.distributed.init_process_group(). It chooses a
     transport, applies the profile and checks itself, as a server's load does. If a rank is lost,
-    the other ranks log the cause and exit with status 1.
+    or holds a step up for `stall_timeout_s`, the ranks log the cause and exit with status 1.
 
     `capacity` is the most tokens that one rank sends in a step. `local_experts` are the ids of this
     rank's experts, by default an equal share in rank order. `options` are those of the ep_plugin
@@ -84,8 +91,12 @@ class Dispatcher:
             if metrics.address is not None:
                 host, port = metrics.address
                 endpoints.listen(host, port + int(os.environ.get("LOCAL_RANK", 0)))
-        facts = {"num_layers": num_layers}
-        engine = EngineSpec(ranks, timeouts, name, role=Role(may_be_killed=not alone), facts=facts)
+        self._labels = next((name, index) for index in count() if (name, index) not in _open)
+        self._serving = False  # the program may load its weights and compile until its first step
+        engine = EngineSpec(
+            ranks, timeouts, *self._labels, is_ready=lambda: self._serving,
+            role=Role(may_be_killed=not alone), facts={"num_layers": num_layers},
+        )  # fmt: skip
         self._runtime = Runtime(engine, settings)
         shape = Shape(hidden, topk, num_experts, capacity, dtype)
         stand_in = EngineExperts(
@@ -98,6 +109,7 @@ class Dispatcher:
         except BaseException:
             self._runtime.stop(wait=False)
             raise
+        _open.add(self._labels)
         self._runtime.start_metrics()
         self._delivery: Delivery | None = None
         self._experts_phase = ExitStack()
@@ -120,12 +132,14 @@ class Dispatcher:
 
         The result has `x`, `topk_weights` and `topk_ids` for up to ranks x bound rows, and is valid
         until combine(). Only the slots whose id is one of `local_experts` are for this rank, and a
-        row that has none may hold anything. On the FP8 wire, `x` is FP8 and `scales` has an FP32
-        factor for each 128 columns.
+        row that has none may hold anything. Do not write to them. If `scales` is not None, `x`
+        came over the FP8 wire, and they are an FP32 factor for each 128 of its columns.
         """
         if not 0 <= layer < len(self._layers):
             raise ValueError(
-                f"there is no layer {layer}; raise num_layers, and call close() only at the end"
+                f"there is no layer {layer}; raise num_layers"
+                if self._layers
+                else "this Dispatcher is closed; make a new one"
             )
         if self._delivery is not None:
             raise ValueError("the last dispatch has not been combined, and its buffers are in use")
@@ -167,7 +181,9 @@ class Dispatcher:
             keep_live_rows(results.detach().contiguous(), delivery.topk_ids, self.expert_map, out)
         self._experts_phase.close()
         self._delivery, routed = None, self._layers[delivery.step.layer]
-        return routed.transport.combine(delivery, routed.span("combine", delivery.step))
+        total = routed.transport.combine(delivery, routed.span("combine", delivery.step))
+        self._serving = True
+        return total
 
     def metrics(self) -> str:
         """This process's metrics in Prometheus's text format. They are renewed once a second."""
@@ -175,8 +191,7 @@ class Dispatcher:
 
     def close(self) -> None:
         """Frees the buffers. All ranks call it, with no step under way."""
-        if self._layers:
-            self._layers = []
+        if self._end():
             self._runtime.close()
 
     def __enter__(self) -> Self:
@@ -185,8 +200,15 @@ class Dispatcher:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if kind is None:
             self.close()
-        else:  # the other ranks may be in a step, and would never come to close with this one
+        elif self._end():  # the others may be in a step, and would never come to close with it
             self._runtime.stop(wait=False)
+
+    def _end(self) -> bool:
+        """Refuses all further steps, and says whether it was still open."""
+        layers, self._layers = self._layers, []
+        if layers:
+            _open.discard(self._labels)
+        return bool(layers)
 
     def _weigh(self, x: Tensor, weights: Tensor, ids: Tensor, scales: Tensor | None) -> Tensor:
         """Experts that return their input, for the self-check."""
@@ -202,13 +224,19 @@ def _ranks(
 ) -> Ranks:
     on_gpu = device.type == "cuda"
     if group is None:
-        timeout = timedelta(seconds=startup_s)
-        group = dist.new_group(backend="gloo", timeout=timeout)
+        group = _group_of_all("gloo", startup_s)
         if on_gpu and device_group is None:  # NCCL sets nothing up before its first collective
-            device_group = dist.new_group(backend="nccl", timeout=timeout)
+            device_group = _group_of_all("nccl", startup_s)
     elif "gloo" not in dist.get_backend_config(group) or (on_gpu and device_group is None):
         raise ValueError("group must use gloo, and on a GPU it needs a device_group too")
     return Ranks(group, device_group or group, startup_s)
+
+
+def _group_of_all(backend: str, timeout_s: float) -> dist.ProcessGroup:
+    made = _groups.setdefault(dist.group.WORLD, {})
+    if backend not in made:
+        made[backend] = dist.new_group(backend=backend, timeout=timedelta(seconds=timeout_s))
+    return made[backend]
 
 
 def _expert_map(placement: list[list[int]], rank: int, num_experts: int) -> Tensor:

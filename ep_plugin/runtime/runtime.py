@@ -81,9 +81,12 @@ class Runtime:
 
     def close(self) -> None:
         """Also frees the buffers. All ranks call it, with no step under way."""
-        for connection in self._connections.values():
-            connection.transport.close()
-        self.stop()
+        try:
+            with self.activity.during("the plugin's shutdown", "wait"):
+                for connection in self._connections.values():
+                    connection.transport.close()
+        finally:
+            self.stop()
 
     def _sample(self) -> tuple[bool, Call | None]:
         if self._stopped:

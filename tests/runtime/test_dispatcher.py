@@ -3,12 +3,15 @@
 import logging
 import os
 import time
+from contextlib import suppress
 
+import msgspec
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
 from support import oracle, profiles
-from support.cluster import HIDDEN, INNER, TOPK, join
+from support.cluster import HIDDEN, INNER, SMALL_GRID, TOPK, join
 from support.processes import Processes, share_the_gpu
 from support.scrapes import samples, totals
 
@@ -192,12 +195,53 @@ def misuse(rank):
         with pytest.raises(ValueError, match="only once"):
             dispatcher.combine(got, got.x)
         program.check(x, weights, ids)  # none of that has put the ranks out of step
-    with pytest.raises(ValueError, match=r"close\(\) only at the end"):
+    with pytest.raises(ValueError, match="is closed"):
         dispatcher.dispatch(x, weights, ids)
 
 
 def test_a_mistake_is_named_and_leaves_it_usable(cluster):
     cluster("collective-cpu").run(misuse)
+
+
+def after_an_error(rank):
+    with pytest.raises(KeyError), make(rank) as dispatcher:
+        raise KeyError
+    with pytest.raises(ValueError, match="is closed"):  # as nothing would watch its steps
+        dispatcher.dispatch(*Program(rank, dispatcher).batch(1))
+
+
+def test_an_error_that_leaves_the_block_closes_it(cluster):
+    cluster("collective-cpu").run(after_an_error)
+
+
+def side_by_side(rank):
+    with make(rank) as first, make(rank) as second:
+        for tokens, dispatcher in ((3, first), (5, second)):
+            program = Program(rank, dispatcher)
+            program.check(*program.batch(tokens))
+        until, wanted = time.monotonic() + 30, {"0": 3, "1": 5}
+        while (found := totals(samples(first.metrics()), "tokens_total", "engine")) != wanted:
+            assert time.monotonic() < until, found
+            time.sleep(0.1)
+    before = psutil.Process().num_fds()
+    for _ in range(3):
+        make(rank).close()
+    assert psutil.Process().num_fds() <= before + 1  # an exporter may be writing its last page
+
+
+def test_several_keep_their_metrics_apart_and_leak_no_group(cluster):
+    cluster("collective-cpu").run(side_by_side)
+
+
+def slow_to_load(rank):
+    with make(rank, {"stall_timeout_s": 1}) as dispatcher:
+        time.sleep(3 * rank.index)
+        program = Program(rank, dispatcher)
+        program.check(*program.batch(2))
+
+
+def test_the_first_step_may_take_as_long_as_a_load(cluster):
+    cluster("collective-cpu").run(slow_to_load)
 
 
 def in_a_subgroup(rank):
@@ -233,3 +277,21 @@ def test_the_others_exit_when_a_rank_is_lost(tmp_path):
     with Processes(2, join, 2, tmp_path / "store", "collective", "cpu", None) as ranks:
         assert ranks.run_to_exit(lose_a_rank, tmp_path / "log", timeout=40) == [1, 9]
     assert "rank 0 lost rank 1: its process died" in (tmp_path / "log").read_text()
+
+
+def close_alone(rank, log):
+    if rank.index == 0:
+        logging.basicConfig(filename=log)
+    options = {"timeout_s": 2, "geometry": msgspec.to_builtins(SMALL_GRID)}
+    with suppress(KeyError), make(rank, options):
+        if rank.index == 1:
+            raise KeyError
+    time.sleep(8)
+    os._exit(7)
+
+
+@pytest.mark.slow
+def test_close_does_not_wait_for_a_rank_that_has_left(tmp_path, simt):
+    with Processes(2, join, 2, tmp_path / "store", "peer", "cpu", simt(32)) as ranks:
+        assert ranks.run_to_exit(close_alone, tmp_path / "log", timeout=120) == [1, 7]
+    assert "gave up waiting for rank 1 in the plugin's shutdown" in (tmp_path / "log").read_text()
