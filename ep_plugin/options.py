@@ -11,7 +11,6 @@ from ep_plugin.errors import LoadError
 KEY = "ep_plugin"
 LL_MAX_TOKENS = 512  # unless the option or a profile says otherwise
 
-
 _ADDRESS = re.compile(
     r"((\[(?P<v6>[\w.%]*:[\w:.%]*)\]|(?P<host>[\w.-]+)):)?(?P<port>\d{1,5})", re.ASCII
 )

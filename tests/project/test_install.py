@@ -33,12 +33,14 @@ FIND_TORCH = "from importlib.util import find_spec; print(find_spec('torch').ori
 
 IMPORT_ALL = """
 import importlib, pkgutil, ep_plugin
+OF_EXTRAS = {"plot": ["matplotlib"], "gguf": ["gguf", "transformers", "tokenizers"]}
 for module in pkgutil.walk_packages(ep_plugin.__path__, "ep_plugin."):
     if not module.name.startswith(("ep_plugin.engines.", "ep_plugin.__main__")):
         try:
             importlib.import_module(module.name)
         except ModuleNotFoundError as error:
-            assert error.name == "matplotlib", error
+            extra = "gguf" if module.name.startswith("ep_plugin.checkpoints.gguf.") else "plot"
+            assert error.name in OF_EXTRAS[extra], error
 """
 
 

@@ -173,6 +173,7 @@ def _check_exists(module: str) -> None:
 def _check(path: str, parameters: str | None) -> None:
     found = resolve_name(path)
     if parameters is not None:
-        actual = list(inspect.signature(found).parameters)
+        # Ray adds a parameter to the signatures of an actor's methods, and of those it inherits.
+        actual = [name for name in inspect.signature(found).parameters if name != "_ray_trace_ctx"]
         if actual != parameters.split():
             raise TypeError(f"{path.partition(':')[2]} now takes ({', '.join(actual)})")

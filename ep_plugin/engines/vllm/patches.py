@@ -7,6 +7,7 @@ With the flag off, the first four only pass their calls on, and the others are n
 import inspect
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from pkgutil import resolve_name
 from typing import Any, NamedTuple
@@ -37,20 +38,26 @@ class Patch(NamedTuple):
         wrapper.wrapped_by_ep_plugin = True
         is_static = isinstance(inspect.getattr_static(owner, self.name, None), staticmethod)
         self.replace(staticmethod(wrapper) if is_static else wrapper, owner)
+        # Ray's class for an actor has its own copy of each method that it inherits.
+        for heir in _heirs(owner) if on is None and isinstance(owner, type) else ():
+            if inspect.unwrap(vars(heir).get(self.name, heir)) is inspect.unwrap(stock):
+                self.wrap(around, heir)
 
     def wrap_if_loaded(self, around: Callable[..., Any]) -> None:
         """For before the flag is known, when nothing may be imported and nothing may fail."""
         if self.module in sys.modules:
-            try:
+            with suppress(AttributeError):  # which the check reports, if the flag is on
                 self.wrap(around)
-            except AttributeError:  # which the check reports, if the flag is on
-                return
 
     def replace(self, value: object, on: object = None) -> None:
         setattr(self._owner() if on is None else on, self.name, value)
 
     def _owner(self) -> object:
         return resolve_name(f"{self.module}:{self.target.partition(':')[2].rpartition('.')[0]}")
+
+
+def _heirs(kind: type) -> list[type]:
+    return [heir for child in kind.__subclasses__() for heir in (child, *_heirs(child))]
 
 
 WORKER = "vllm.v1.worker.gpu_worker:Worker"

@@ -10,9 +10,7 @@ from ep_plugin.engines.vllm.switch import register_layer
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
 
-
-def version() -> str:
-    return str(vllm.__version__)
+VERSION = str(vllm.__version__)
 
 
 def device_type() -> str:

@@ -44,7 +44,9 @@ class Rounds:
         self._num_marks = self._count * len(self._phases) + 1
         self._marks = [Marks(local.world.device, self._num_marks) for _ in local.ranks]
         self._results = self._prepare_results()
-        self._graphs = local.each(self._capture) if method.mode == "graph" else []
+        self._graphs = []
+        if method.mode == "graph":
+            self._graphs = local.each(lambda index: capture(lambda: list(self._launches(index))))
 
     def run(self) -> dict[str, Samples]:
         """The samples of all ranks, by phase. Those of "pair" are dispatch and combine together."""
@@ -87,9 +89,6 @@ class Rounds:
         local.each(fill)
         local.each(lambda i: transports[i].combine(deliveries[i]))
         return [delivery.results for delivery in deliveries]
-
-    def _capture(self, index: int) -> torch.cuda.CUDAGraph:
-        return capture(lambda: list(self._launches(index)))
 
     def _run_eagerly(self) -> None:
         local, heard = self._local, time.monotonic()

@@ -81,7 +81,7 @@ def vllm(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
         return
     from ep_plugin.engines.vllm import trial
 
-    version = facts.versions["vllm"] = trial.version()
+    version = facts.versions["vllm"] = trial.VERSION
     untested = f"{version} is untested with this release, which is for {TESTED_SERIES}"
     if version.startswith(f"{TESTED_SERIES}."):
         yield check.ok(f"{version}, of the tested series")

@@ -85,9 +85,8 @@ class ExpertTiles:
 
         def open_side(side: Side) -> AbstractContextManager[Callable[[], Samples]]:
             assert study.candidate is not None
-            run = self._bench.timed_run(
-                tokens, study.candidate.tiles if side == "candidate" else None
-            )
+            tiles = study.candidate.tiles if side == "candidate" else None
+            run = self._bench.timed_run(tokens, tiles)
             return nullcontext(lambda: [run()])
 
         return self._on_rank_0(lambda: run_trial(open_side, study.stage, tick))

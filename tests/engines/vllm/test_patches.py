@@ -106,3 +106,28 @@ def test_a_workers_calls_are_reported_and_a_dropped_worker_is_freed():
     del worker
     gc.collect()
     assert state.worker() is None
+
+
+def test_a_patch_and_its_check_hold_for_an_actor_of_ray(monkeypatch):
+    ray = pytest.importorskip("ray")
+
+    class Base:
+        def loop(self):
+            return ["stock"]
+
+    class Actor(Base):
+        pass
+
+    class Overriding(Base):
+        def loop(self):
+            return ["own", *super().loop()]
+
+    module = ModuleType("an_engine")
+    module.Base = Base
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    actor = ray.remote(Actor).__ray_metadata__.modified_class  # this starts nothing
+    patch = patches.Patch("an_engine:Base.loop", "self")
+    compatibility._check(*patch)
+    patch.wrap(lambda stock, self: ["ours", *stock(self)])
+    assert Base().loop() == actor().loop() == ["ours", "stock"]
+    assert Overriding().loop() == ["own", "ours", "stock"]
