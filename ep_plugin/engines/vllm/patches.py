@@ -56,7 +56,7 @@ class Patch(NamedTuple):
         return resolve_name(f"{self.module}:{self.target.partition(':')[2].rpartition('.')[0]}")
 
 
-def _heirs(kind: type) -> list[type]:
+def _heirs(kind: type[object]) -> list[type]:
     return [heir for child in kind.__subclasses__() for heir in (child, *_heirs(child))]
 
 
