@@ -1,22 +1,23 @@
 """Checks that vLLM is the one that we know."""
 
-import inspect
-import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
-from pkgutil import resolve_name
 from typing import Any
 
+from ep_plugin.engines.seam import Item, Seam, changes
+from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.patches import CORE, EPLB, MOE, WORKER, every_patch
+from ep_plugin.engines.vllm.versions import SERIES
+from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
 
-TESTED_SERIES = "0.35"
+SEAM = Seam(VLLM, "vllm:__version__", SERIES)
+TESTED_SERIES = SEAM.tested
 GGUF_FORMAT = "ep_plugin_gguf"  # our name among vLLM's quantizations and load formats
 
-_CHANGED = (ImportError, AttributeError, TypeError)
 ROUTED_EXPERTS = f"{MOE}.routed_experts:RoutedExperts"
 _METHOD = f"{MOE}.fused_moe_method_base:FusedMoEMethodBase"
 _RUNNER = f"{MOE}.runner.moe_runner:MoERunner"
@@ -104,28 +105,21 @@ def same_engine(config: Any, other: Any) -> bool:
     return config.device_config is other.device_config
 
 
-@contextmanager
-def known_vllm(options: Options) -> Iterator[None]:
+def known_vllm(options: Options) -> AbstractContextManager[None]:
     """Checks the version and the interface, and blames vLLM for what then fails to import."""
-    _check_version(options)
-    check_front_end(options)
-    with blaming_vllm(options):
-        for path, parameters in [*_INTERFACE.items(), *every_patch()]:
-            if not path.startswith(_FRONT_END):
-                _check(path, parameters)
-        for module in COLLECTIVES:
-            _check_exists(module)
-        yield
+    return SEAM.known(options, _interface())
+
+
+def blaming_vllm(options: Options) -> AbstractContextManager[None]:
+    return SEAM.blaming(options)
 
 
 def check_front_end(options: Options) -> None:
     """Without its patches a server would run, and lack its metrics or its exit status."""
-    with blaming_vllm(options):
-        for patch in every_patch():
-            if patch.module in sys.modules and patch.module.startswith(_FRONT_END):
-                _check(*patch)
-            elif patch.module.startswith(_FRONT_END):
-                _check_exists(patch.module)
+    if changes(_front_end()):
+        SEAM.check(options, _interface())  # which names the workers' changes too
+    log_as_vllm_does()
+    SEAM.warn_if_untested()
 
 
 @contextmanager
@@ -134,46 +128,19 @@ def known_gguf_packages(options: Options) -> Iterator[None]:
         if find_spec(package) is None:
             raise LoadError(f"serving a GGUF needs {package.replace('_', '-')}. {_INSTALL_GGUF}")
     with known_vllm(options):
-        try:
-            for path, parameters in _GGUF_INTERFACE.items():
-                _check(path, parameters)
-        except _CHANGED as error:
+        if changed := changes(_GGUF_INTERFACE.items()):
             raise LoadError(
-                f"gguf or vllm-gguf-plugin has changed its interface: {error}. {_INSTALL_GGUF}"
-            ) from error
+                f"gguf or vllm-gguf-plugin has changed its interface: {'; '.join(changed)}. "
+                f"{_INSTALL_GGUF}"
+            )
         yield
 
 
-def _check_version(options: Options) -> None:
-    version = resolve_name("vllm:__version__")
-    if not options.allow_untested and not re.match(rf"{re.escape(TESTED_SERIES)}\.", version):
-        raise LoadError(
-            f"vLLM {version} is untested with this release, which is for vLLM {TESTED_SERIES}. "
-            'Install that, or set "allow_untested": true.'
-        )
+def _front_end() -> list[Item]:
+    patches = (patch for patch in every_patch() if patch.module.startswith(_FRONT_END))
+    return [patch if patch.module in sys.modules else (patch.module, None) for patch in patches]
 
 
-@contextmanager
-def blaming_vllm(options: Options) -> Iterator[None]:
-    try:
-        yield
-    except _CHANGED as error:
-        _check_version(options)
-        raise LoadError(
-            f"vLLM {resolve_name('vllm:__version__')} has changed the interface that the plugin "
-            f"attaches to: {error}. Install vLLM {TESTED_SERIES}, or leave the ep_plugin flag out."
-        ) from error
-
-
-def _check_exists(module: str) -> None:
-    if find_spec(module) is None:
-        raise ImportError(f"there is no module {module}")
-
-
-def _check(path: str, parameters: str | None) -> None:
-    found = resolve_name(path)
-    if parameters is not None:
-        # Ray adds a parameter to the signatures of an actor's methods, and of those it inherits.
-        actual = [name for name in inspect.signature(found).parameters if name != "_ray_trace_ctx"]
-        if actual != parameters.split():
-            raise TypeError(f"{path.partition(':')[2]} now takes ({', '.join(actual)})")
+def _interface() -> list[Item]:
+    items = (*_INTERFACE.items(), *every_patch(), *dict.fromkeys(COLLECTIVES).items())
+    return [*_front_end(), *(item for item in items if not item[0].startswith(_FRONT_END))]

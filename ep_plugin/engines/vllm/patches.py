@@ -4,61 +4,9 @@ the flag on checks that each target is still there.
 With the flag off, the first four only pass their calls on, and the others are not applied.
 """
 
-import inspect
-import sys
-from collections.abc import Callable
-from contextlib import suppress
-from functools import wraps
-from pkgutil import resolve_name
-from typing import Any, NamedTuple
-
+from ep_plugin.engines.seam import Patch as Patch
+from ep_plugin.engines.seam import patches_among
 from ep_plugin.health.activity import CallKind
-
-
-class Patch(NamedTuple):
-    target: str  # as module:qualified name
-    parameters: str | None = None  # where we depend on them
-
-    @property
-    def module(self) -> str:
-        return self.target.partition(":")[0]
-
-    @property
-    def name(self) -> str:
-        return self.target.replace(":", ".").rpartition(".")[2]
-
-    def wrap(self, around: Callable[..., Any], on: object = None) -> None:
-        """around(stock, *its arguments) runs in its place: on that object, or else in the whole
-        process, where a second call changes nothing."""
-        owner = self._owner() if on is None else on
-        stock = getattr(owner, self.name)
-        if on is None and hasattr(stock, "wrapped_by_ep_plugin"):
-            return
-        wrapper: Any = wraps(stock)(lambda *args, **kwargs: around(stock, *args, **kwargs))
-        wrapper.wrapped_by_ep_plugin = True
-        is_static = isinstance(inspect.getattr_static(owner, self.name, None), staticmethod)
-        self.replace(staticmethod(wrapper) if is_static else wrapper, owner)
-        # Ray's class for an actor has its own copy of each method that it inherits.
-        for heir in _heirs(owner) if on is None and isinstance(owner, type) else ():
-            if inspect.unwrap(vars(heir).get(self.name, heir)) is inspect.unwrap(stock):
-                self.wrap(around, heir)
-
-    def wrap_if_loaded(self, around: Callable[..., Any]) -> None:
-        """For before the flag is known, when nothing may be imported and nothing may fail."""
-        if self.module in sys.modules:
-            with suppress(AttributeError):  # which the check reports, if the flag is on
-                self.wrap(around)
-
-    def replace(self, value: object, on: object = None) -> None:
-        setattr(self._owner() if on is None else on, self.name, value)
-
-    def _owner(self) -> object:
-        return resolve_name(f"{self.module}:{self.target.partition(':')[2].rpartition('.')[0]}")
-
-
-def _heirs(kind: type[object]) -> list[type]:
-    return [heir for child in kind.__subclasses__() for heir in (child, *_heirs(child))]
-
 
 WORKER = "vllm.v1.worker.gpu_worker:Worker"
 CORE = "vllm.v1.engine.core"
@@ -159,7 +107,4 @@ DEEP_GEMM_WARM = Patch(
 
 
 def every_patch() -> list[Patch]:
-    groups = (value if isinstance(value, list | dict) else [value] for value in globals().values())
-    return [
-        patch for group in groups for patch in group if isinstance(patch, Patch) and patch.module
-    ]
+    return patches_among(globals().values())

@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 
+from ep_plugin.engines import seam
 from ep_plugin.engines.vllm import compatibility, patches
 from ep_plugin.engines.vllm.activity import ACTIVITY
 from ep_plugin.errors import LoadError
@@ -44,7 +45,7 @@ def test_a_patch_is_applied_once_and_keeps_the_signature(monkeypatch):
 @pytest.mark.parametrize("patch", EVERY, ids=lambda patch: patch.name)
 def test_a_target_that_has_gone_stops_the_load_by_name(patch):
     resolve_name(patch.target)
-    stock = compatibility.resolve_name
+    stock = seam.resolve_name
 
     def resolve(path):
         if path == patch.target:
@@ -52,7 +53,7 @@ def test_a_target_that_has_gone_stops_the_load_by_name(patch):
         return stock(path)
 
     with (
-        mock.patch.object(compatibility, "resolve_name", resolve),
+        mock.patch.object(seam, "resolve_name", resolve),
         pytest.raises(LoadError, match=f"has changed the interface .*: no {patch.name}"),
         compatibility.known_vllm(Options()),
     ):
@@ -127,7 +128,7 @@ def test_a_patch_and_its_check_hold_for_an_actor_of_ray(monkeypatch):
     monkeypatch.setitem(sys.modules, module.__name__, module)
     actor = ray.remote(Actor).__ray_metadata__.modified_class  # this starts nothing
     patch = patches.Patch("an_engine:Base.loop", "self")
-    compatibility._check(*patch)
+    assert seam.changes([patch]) == []
     patch.wrap(lambda stock, self: ["ours", *stock(self)])
     assert Base().loop() == actor().loop() == ["ours", "stock"]
     assert Overriding().loop() == ["own", "ours", "stock"]
