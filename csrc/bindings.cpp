@@ -71,16 +71,21 @@ void bind_metrics(py::module_& m) {
            "num_local"_a = 0);
   py::class_<Traffic>(m, "Traffic", py::module_local())
       .def(py::init<uint64_t, uint64_t, uint64_t, uint64_t, int, int>());
+  py::class_<IdLayout>(m, "IdLayout", py::module_local())
+      .def(py::init([](int row_words, int slot_words, Address padding) {
+        return IdLayout{row_words, slot_words, at<uint8_t>(padding)};
+      }));
   m.def("preload_metrics_kernels", &preload_metrics_kernels);
   m.def(
       "count_layer",
-      [](Span span, Routing routing, Traffic traffic, Address out, int64_t num_values,
-         bool counts_load, bool ends_layer, int dtype, Address stream) {
-        count_layer({span, routing, traffic, at(out), num_values, counts_load, ends_layer, 0},
+      [](Span span, Routing routing, IdLayout layout, Traffic traffic, Address starts, Address out,
+         int64_t num_values, bool counts_load, bool ends_layer, int dtype, Address stream) {
+        count_layer({span, routing, layout, traffic, at<uint64_t>(starts), at(out), num_values,
+                     counts_load, ends_layer, 0},
                     static_cast<DType>(dtype), stream);
       },
-      "span"_a, "routing"_a, "traffic"_a, "out"_a, "num_values"_a, "counts_load"_a, "ends_layer"_a,
-      "dtype"_a, "stream"_a, WithoutGil());
+      "span"_a, "routing"_a, "layout"_a, "traffic"_a, "starts"_a, "out"_a, "num_values"_a,
+      "counts_load"_a, "ends_layer"_a, "dtype"_a, "stream"_a, WithoutGil());
   m.def("stamp", &stamp, "span"_a, "stream"_a, WithoutGil());
   m.def(
       "mark",

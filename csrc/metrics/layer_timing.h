@@ -39,11 +39,13 @@ struct PhaseStarts {
 };
 
 // The steps of ending a layer are apart, so that a kernel can take each beside other work.
+EP_DEVICE PhaseStarts load_phase_starts(const Counters& counters, const uint64_t* starts) {
+  return {load_relaxed(&starts[kTimedDispatch]), load_relaxed(&starts[kTimedExperts]),
+          load_relaxed(&starts[kTimedCombine]), load_relaxed(&counters.ns_per_tick_q16)};
+}
+
 EP_DEVICE PhaseStarts load_phase_starts(const Counters& counters) {
-  return {load_relaxed(&counters.phase_starts[kTimedDispatch]),
-          load_relaxed(&counters.phase_starts[kTimedExperts]),
-          load_relaxed(&counters.phase_starts[kTimedCombine]),
-          load_relaxed(&counters.ns_per_tick_q16)};
+  return load_phase_starts(counters, counters.phase_starts);
 }
 
 struct Timing {

@@ -36,11 +36,19 @@ struct MarkArgs {
   Span span;
 };
 
+// An engine's ids may be 64 bits wide, have further columns, and name experts for padding too.
+struct IdLayout {
+  int row_words, slot_words;  // strides, in 32 bits
+  const uint8_t* padding;     // [rows] or null; a marked row counts as ids of -1
+};
+
 struct CountLayerArgs {
   Span span;
   Routing routing;
+  IdLayout layout;
   Traffic traffic;
-  const void* out;  // the layer's output
+  const uint64_t* starts;  // of the three phases, or null if they are in the counters
+  const void* out;         // the layer's output, with a row for each row of ids
   int64_t num_values;
   bool counts_load;  // the ids are those that this rank's experts were given
   bool ends_layer;   // the ids are this rank's own

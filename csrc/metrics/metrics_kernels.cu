@@ -15,6 +15,25 @@ EP_KERNEL void mark_kernel(MarkArgs args) {
   count % 2 ? open_span(args.span) : close_span(args.span);
 }
 
+struct StridedIds {
+  const int32_t* words;
+  IdLayout layout;
+  int topk;
+
+  EP_DEVICE bool is_padding(int64_t row) const { return layout.padding && layout.padding[row]; }
+
+  EP_DEVICE int operator[](int pair) const {
+    const int64_t row = pair / topk;
+    return is_padding(row) ? -1 : words[row * layout.row_words + pair % topk * layout.slot_words];
+  }
+};
+
+struct StridedRouting {
+  StridedIds ids;
+  const int32_t* expert_map;
+  int num_pairs, topk, num_global, num_local;
+};
+
 constexpr int kInFlight = 4;  // packs of the output, for each thread
 
 // Each job is a chain of loads, so they have blocks of their own: time, load, input and output.
@@ -22,14 +41,18 @@ template <class Type, int N>
 EP_KERNEL void count_layer_kernel(CountLayerArgs args) {
   Counters& counters = *args.span.counters;
   const int block = blockIdx.x - 1, threads = blockDim.x, me = threadIdx.x;
+  const auto [ids, expert_map, num_pairs, topk, num_global, num_local] = args.routing;
+  const StridedRouting routing{
+      {ids, args.layout, topk}, expert_map, num_pairs, topk, num_global, num_local};
   if (block < 0) {
     if (args.ends_layer && me < kTimed) {
-      record_layer(args.span, time_layer(args.span, load_phase_starts(counters)));
+      const uint64_t* starts = args.starts ? args.starts : counters.phase_starts;
+      record_layer(args.span, time_layer(args.span, load_phase_starts(counters, starts)));
     }
   } else if (block < 2 * args.id_blocks) {
     const GridStride share{block / 2 * threads + me, args.id_blocks * threads};
-    if (block % 2 == 0 && args.counts_load) count_load(args.span, args.routing, share);
-    if (block % 2 == 1 && args.ends_layer) count_input(counters, args.routing, args.traffic, share);
+    if (block % 2 == 0 && args.counts_load) count_load(args.span, routing, share);
+    if (block % 2 == 1 && args.ends_layer) count_input(counters, routing, args.traffic, share);
   } else {
     const int64_t packs = args.num_values / N;
     const int64_t stride = int64_t{threads} * (gridDim.x - 1 - 2 * args.id_blocks);
@@ -43,7 +66,12 @@ EP_KERNEL void count_layer_kernel(CountLayerArgs args) {
         if (index < packs) loaded[i] = static_cast<const Pack<Type, N>*>(args.out)[index];
       }
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) nonfinite += count_nonfinite(loaded[i]);
+      for (int i = 0; i < kInFlight; ++i) {
+        const int found = count_nonfinite(loaded[i]);
+        if (found && !routing.ids.is_padding((first + i * stride) / (packs / (num_pairs / topk)))) {
+          nonfinite += found;
+        }
+      }
     }
     add_if_any(&counters.nonfinite, nonfinite);
   }
@@ -68,7 +96,9 @@ void count_layer(CountLayerArgs args, DType dtype, uintptr_t stream) {
   with_dtype(dtype, [&](auto type) {
     using Type = decltype(type);
     constexpr int kSize = Pack<Type>::kSize;
-    if (args.num_values % kSize == 0 && reinterpret_cast<uintptr_t>(args.out) % kPackBytes == 0) {
+    const int rows = std::max(args.routing.num_pairs / args.routing.topk, 1);
+    if (args.num_values / rows % kSize == 0 &&
+        reinterpret_cast<uintptr_t>(args.out) % kPackBytes == 0) {
       launch_count_layer<Type, kSize>(args, stream);
     } else {
       launch_count_layer<Type, 1>(args, stream);

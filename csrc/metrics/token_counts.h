@@ -34,7 +34,8 @@ EP_DEVICE void add_traffic(Counters& counters, const Traffic& traffic, int rows,
 }
 
 // What this rank brought to the layer. A token with no valid id is padding.
-EP_DEVICE void count_input(Counters& counters, const Routing& routing, const Traffic& traffic,
+template <class Routes>
+EP_DEVICE void count_input(Counters& counters, const Routes& routing, const Traffic& traffic,
                            GridStride share) {
   const auto owner = [&](int id) {
     if (id < 0 || id >= routing.num_global) return -1;
@@ -70,7 +71,8 @@ EP_DEVICE int local_expert(const Args& args, int pair) {
 }
 
 // What this rank's experts were given.
-EP_DEVICE void count_load(const Span& span, const Routing& routing, GridStride share) {
+template <class Routes>
+EP_DEVICE void count_load(const Span& span, const Routes& routing, GridStride share) {
   int pairs = 0;
   for (int pair = share.first; pair < routing.num_pairs; pair += share.stride) {
     const int expert = local_expert(routing, pair);

@@ -39,11 +39,13 @@ class Heartbeat:
         sample: Callable[[], tuple[bool, Call | None]],
         role: Role,
         policy: Policy | None = None,
+        stage: int = 0,
     ) -> None:
         self.late: tuple[LateRank, ...] = ()  # for any thread
         self._rank, self._timeouts, self._role = ranks.rank, timeouts, role
         self._sample, self._policy = sample, policy or ExitPolicy()
         self._interval_s = min(timeouts.shortest_s / 10, LONGEST_INTERVAL_S)
+        self._stage = stage
         self._positions: tuple[Position, ...] = ()
         self._closing = self._sampling_failed = False
         # They stay open here too, so that no rank takes a monitor's death for this rank's.
@@ -120,7 +122,7 @@ class Heartbeat:
         count = sum(count for count, _ in positions)
         phase = next((phase for _, phase in positions if phase), None)
         goodbye = self._closing or not threading.main_thread().is_alive()
-        return Report(serving, call, count, phase, goodbye)
+        return Report(serving, call, count, phase, goodbye, self._stage)
 
     def _exchange(self, report: Report) -> bool:
         """Sends it, and takes notices until the next is due. Returns whether the watch is over."""

@@ -193,10 +193,16 @@ class Liveness:
         beats = self._beats()
         if absent := list(filter(self._is_absent, beats)):
             return absent
-        least = min((beat.report.count for beat in beats.values() if beat.answers), default=0)
+        fresh = [beat.report for beat in beats.values() if beat.answers]
+
+        def is_last(report: Report) -> bool:
+            return all(
+                report.count <= other.count for other in fresh if other.stage == report.stage
+            )
+
         signs: tuple[Callable[[Report], bool], ...] = (
-            lambda report: report.count <= least and report.phase is None,
-            lambda report: report.count <= least,
+            lambda report: is_last(report) and report.phase is None,
+            is_last,
             lambda report: not report.waits,
             lambda report: report.call is not None,
         )

@@ -47,6 +47,7 @@ class Report(msgspec.Struct, frozen=True):
     count: int = 0  # the transports' phases that it has entered, plus those that it has left
     phase: str | None = None  # the one that it is in, with the layer
     goodbye: bool = False
+    stage: int = 0  # counts can be compared only among the ranks that have the same layers
 
     @property
     def busy(self) -> bool:

@@ -32,11 +32,13 @@ class Rank:
     info: Mapping[str, str]
     phases: Sequence[Phase]
     layers: Mapping[int, Mapping[int, int]]  # for each, its local places and their expert ids
-    peers: Sequence[int] = ()  # that a wait can be blamed on
+    # Those that a wait can be blamed on: each one's number in the transport, and its label.
+    peers: Mapping[int, int] = field(default_factory=dict)
     profile_statuses: Sequence[Mapping[str, str]] = field(default_factory=tuple)
     buffer_bytes: int = 0
     per_layer: bool = False
     per_expert: bool = False
+    unseen: Sequence[m.Metric] = ()  # that nothing counts here, and that are left out
 
 
 class Reading(NamedTuple):
@@ -90,7 +92,7 @@ class Page:
             lambda r: r.quantiles[timed],
         )  # fmt: skip
         peers, layers = list(rank.peers), list(rank.layers)
-        self._add(m.PEER_WAIT, _grid(peer=peers), lambda r: r.counters.wait_s[peers])
+        self._add(m.PEER_WAIT, _grid(peer=rank.peers.values()), lambda r: r.counters.wait_s[peers])
         if rank.per_layer:
             rows = _grid(layer=layers, phase=rank.phases)
             cells = np.ix_(layers, timed)
@@ -160,7 +162,8 @@ class Page:
         self._add_rows(metric, [("", labels) for labels in series], values)
 
     def _add_rows(self, metric: m.Metric, rows: Sequence[Row], values: Values) -> None:
-        if starts := [self._start(metric.name + suffix, labels) for suffix, labels in rows]:
+        starts = [self._start(metric.name + suffix, labels) for suffix, labels in rows]
+        if starts and metric not in self.rank.unseen:
             self._parts.append((metric.name, starts, values))
 
     def _start(self, name: str, labels: Mapping[str, object]) -> str:

@@ -19,6 +19,8 @@ from ep_plugin.ops.library import (
     stream_of,
 )
 
+ID_TYPES = (torch.int32, torch.uint32, torch.int64)
+
 
 def native_span(counters: Tensor | None, place: Sequence[int]) -> Any:
     """An ep::Span, which does nothing if `counters` is None. `place` has the phase, the batch
@@ -44,9 +46,14 @@ def native_routing(ids: Tensor | None, expert_map: Tensor | None, num_local: int
     """An ep::Routing, of ids [T, k]."""
     if ids is None:
         return extension.load().Routing()
+    address("ids", ids, torch.int32, len(ids), ids.shape[-1])
+    return _routing(ids, expert_map, num_local)
+
+
+def _routing(ids: Tensor, expert_map: Tensor | None, num_local: int) -> Any:
     num_global = num_local if expert_map is None else len(expert_map)
     return extension.load().Routing(
-        ids=address("ids", ids, torch.int32, len(ids), ids.shape[-1]),
+        ids=ids.data_ptr(),
         expert_map=optional_address("expert_map", expert_map, torch.int32, num_global),
         num_pairs=ids.numel(),
         topk=ids.shape[-1],
@@ -86,16 +93,25 @@ def count_layer(
     counts_load: bool,
     out: Tensor | None,
     traffic: Sequence[int],
+    padding: Tensor | None = None,
+    starts: Tensor | None = None,
 ) -> None:
     """With `counts_load`, counts ids [T, k] as given to this rank's experts. With the layer's
-    output, counts them as this rank's own, and ends the layer."""
+    output, counts them as this rank's own, and ends the layer. Rows that `padding` marks are left
+    out. `starts` has the clock at each phase's start, where the counters do not."""
     if not place:
         raise ValueError("counting a layer needs a place in the counters")
+    if ids.dtype not in ID_TYPES or ids.ndim != 2 or not ids.shape[1]:
+        raise ValueError(f"ids must be integers [T, k], not {ids.dtype} {list(ids.shape)}")
+    words = [stride * ids.itemsize // 4 for stride in ids.stride()]
+    marks = optional_address("padding", padding, torch.bool, len(ids))
     extension.load().count_layer(
         span=native_span(counters, place),
-        routing=native_routing(ids, expert_map, num_local),
+        routing=_routing(ids, expert_map, num_local),
+        layout=extension.load().IdLayout(*words, marks),
         traffic=extension.load().Traffic(*traffic),
-        out=0 if out is None else address("out", out, out.dtype, *out.shape),
+        starts=optional_address("starts", starts, torch.int64, len(PHASES)),
+        out=0 if out is None else address("out", out, out.dtype, len(ids), *out.shape[1:]),
         num_values=0 if out is None else out.numel(),
         counts_load=counts_load,
         ends_layer=out is not None,

@@ -3,6 +3,7 @@ replayed graph keeps counting, and on the CPU by the host."""
 
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -42,7 +43,7 @@ class Span:
         elif alone and self.counters is not None:
             stamp(self.counters, self.place)
         yield
-        self._count((ids, expert_map, num_local), True, out if alone else None, Traffic())
+        self.count((ids, expert_map, num_local), True, out if alone else None, Traffic())
 
     @contextmanager
     def around_exchange_on_host(self) -> Iterator[None]:
@@ -54,7 +55,7 @@ class Span:
 
     def end_layer(self, ids: Tensor, num_experts: int, out: Tensor, traffic: Traffic) -> None:
         """After a combine that is not our kernel, with the ids that this rank dispatched."""
-        self._count((ids, None, num_experts), False, out, traffic)
+        self.count((ids, None, num_experts), False, out, traffic)
 
     def count_route(self, route: Route) -> None:
         word = OFFSETS["routes"] + ROUTES.index(route)
@@ -67,7 +68,7 @@ class Span:
         if self.host is not None:
             self.host.wait_ticks[last_rank] += ns
 
-    def _count(self, routing: Routing, is_load: bool, out: Tensor | None, sent: Traffic) -> None:
+    def count(self, routing: Routing, is_load: bool, out: Tensor | None, sent: Traffic) -> None:
         if self.counters is None or not self.place:
             return
         if self.host is None:
@@ -88,13 +89,22 @@ class Span:
 UNTIMED = Span()
 
 
+def _zeros_that_stay_mapped(words: int, device: torch.device) -> Tensor:
+    """An engine that sleeps unmaps the memory pool that it loads its model into, while our thread
+    goes on reading. Such a pool takes the allocations of one thread only."""
+    with ThreadPoolExecutor(1) as other_thread:
+        made = other_thread.submit(lambda: torch.empty(words, dtype=torch.int64, device=device))
+    return made.result().zero_()
+
+
 class Timers:
     """The counters of one rank, shared by its layers. It counts each of up to `per_expert` local
     experts of a layer apart."""
 
     def __init__(self, device: torch.device, enabled: bool = True, per_expert: int = 0) -> None:
         words = WORDS + MAX_LAYERS * per_expert
-        self._counters = self._copy = torch.zeros(words, dtype=torch.int64, device=device)
+        device = torch.empty(0, device=device).device  # with its index
+        self._counters = self._copy = _zeros_that_stay_mapped(words, device)
         self._enabled = enabled
         self._host: Counters | None = None
         if device.type == "cuda":

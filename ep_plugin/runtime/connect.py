@@ -38,6 +38,10 @@ class Connection:
     tiers: tuple[Tier, ...]
     profile: Profile | None = None  # the selected one, matched or not
 
+    @property
+    def profile_name(self) -> str:
+        return self.profile.name if self.profile else ""
+
     def __str__(self) -> str:
         transport = self.transport
         words = [f"transport={transport.name} ({self.reason})"]

@@ -16,6 +16,7 @@ from ep_plugin.transports.spec import TransportSpec
 from ep_plugin.tuning import Key, LaunchPlan, Profile, Tier, make_tiers, resolve_plans
 from ep_plugin.tuning.gpus import Gpu, canonical_gpu
 from ep_plugin.tuning.matching import match, required
+from ep_plugin.wording import Wording
 
 
 class ExpertSpec(NamedTuple):
@@ -90,6 +91,22 @@ def plan(layer: Layer, options: Options, site: Site, profile: Profile | None = N
     units = min(gpu.compute_units for gpu in site.gpus)
     launches = resolve_plans(options, tiers, profile, units, rules.default) if rules else ()
     return LoadPlan(spec.name, reason, wire, tiers, launches)
+
+
+def check_kept(options: Options, reason: str, dispatches: bool, wording: Wording) -> None:
+    """For a layer that stays on the engine's path. What an option insists on is never dropped."""
+    insisted = {
+        '"experts": "plugin"': options.experts == "plugin",
+        f'"transport": "{options.transport}"': dispatches and options.transport != "auto",
+        f'"wire": "{options.wire}"': dispatches and options.wire != "auto",
+        '"geometry"': dispatches and options.geometry not in (None, Geometry()),
+        '"require_profile"': dispatches and options.require_profile,
+    }
+    if names := [name for name, is_set in insisted.items() if is_set]:
+        raise LoadError(
+            f"{' and '.join(names)} cannot take effect, as the MoE layers stay on "
+            f"{wording.engine}'s own path ({reason}). Leave that out of the plugin's options."
+        )
 
 
 def _choose_wire(wanted: str, layer: Layer, site: Site) -> str:

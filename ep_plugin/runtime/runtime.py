@@ -11,16 +11,19 @@ from ep_plugin.health.messages import Call
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops import extension, wgmma
 from ep_plugin.ops.device import describe
+from ep_plugin.ops.meter import Meter
 from ep_plugin.options import Options
 from ep_plugin.ranks import Ranks
 from ep_plugin.runtime.connect import Connection, connect
-from ep_plugin.runtime.description import EngineSpec, LayerSpec
+from ep_plugin.runtime.description import EngineSpec, KeptLayer, LayerSpec
+from ep_plugin.runtime.planning import check_kept
 from ep_plugin.runtime.profiles.files import profile_path
 from ep_plugin.runtime.profiles.selection import select_profile
 from ep_plugin.runtime.self_check import self_check
 from ep_plugin.runtime.telemetry import Telemetry
 from ep_plugin.runtime.tuned_tiles import in_rows, prove_tiles
-from ep_plugin.transports.base import NO_DEADLINE, Transport
+from ep_plugin.transports.base import NO_DEADLINE, Shape, Transport
+from ep_plugin.transports.borrowed import BorrowedTransport
 from ep_plugin.tuning.profile_use import ExpertKey, ProfileUse, choose
 from ep_plugin.tuning.settings import TileSpan
 
@@ -39,14 +42,23 @@ class Runtime:
         self.activity = engine.activity
         self._engine, self._options = engine, options
         self._connections: dict[object, Connection] = {}
+        self._borrowed: dict[Shape, Connection] = {}
         self._checked: dict[object, Spans] = {}
         self._announced: set[object] = set()
         self._profile_checked = self._stopped = False
-        with self.activity.during(_SET_UP, "start-up"):
-            self._heartbeat = Heartbeat(
-                engine.ranks, engine.timeouts, self._sample, engine.role, engine.policy
-            )
-        self._telemetry = Telemetry(engine, options.metrics_settings, lambda: self._heartbeat.late)
+        self._stage = engine.own_stage.ranks
+        self._heartbeat: Heartbeat | None = None
+        if not engine.outlives_ranks:
+            with self.activity.during(_SET_UP, "start-up"):
+                self._heartbeat = Heartbeat(
+                    engine.ranks, engine.timeouts, self._sample, engine.role, engine.policy,
+                    stage=engine.own_stage.members[0],
+                )  # fmt: skip
+        self._telemetry = Telemetry(
+            engine,
+            options.metrics_settings,
+            lambda: self._heartbeat.late if self._heartbeat else (),
+        )
 
     def check_profile(self, dispatches: bool) -> None:
         """An engine calls this as it builds a layer, so that a bad file costs no weight loading."""
@@ -59,15 +71,45 @@ class Runtime:
         """Connects the layer, compiles its kernels and checks it, unless a like one came before.
         An engine calls this before it sizes its KV cache, since the buffers are made here."""
         with self.activity.during(_SET_UP, "start-up"):
-            connection = self._connect(layer, experts)
+            connection, carrier = self._connect(layer, experts)
             variant = (connection.transport, experts.traits)
             uses: tuple[ProfileUse, ...] = ()
             if variant not in self._checked:
-                uses = self._use_profile(connection, experts)
+                known, wording = experts.traits, self._engine.wording
+                key = ExpertKey(known.num_global, known.inner, known.format)
+                no_tiles = experts.why_no_tiles(layer.shape.dtype, wording)
+                uses = self._use_profile(connection, key, no_tiles)
                 spans = tuple(span for use in uses for span in use.tiles)
                 self._checked[variant] = self._prove(layer, experts, connection.transport, spans)
-            timers = self._telemetry.add_layer(layer.index, experts, connection, uses)
-        return RoutedLayer(layer.index, connection.transport, timers, self._checked[variant])
+            timers = self._telemetry.add_layer(layer.index, experts, carrier, uses)
+        return RoutedLayer(layer.index, carrier.transport, timers, self._checked[variant])
+
+    def keep_layer(self, layer: KeptLayer) -> Meter | None:
+        """Announces a layer that stays on the engine's path, and gives its meter unless the metrics
+        are off. It waits for no other rank."""
+        options, wording, shape = self._options, self._engine.wording, layer.shape
+        check_kept(options, layer.reason, layer.transport is not None, wording)
+        held = [expert for expert, place in enumerate(layer.places) if place >= 0]
+        transport = f"transport={layer.transport} ({wording.engine}'s)"
+        uses: tuple[ProfileUse, ...] = ()
+        profile = ""
+        if layer.transport is None:
+            connection = self._connection(shape, layer.device, None, held, False)
+            transport, profile = str(connection), connection.profile_name
+        if (variant := (transport, layer.kernels, layer.reason)) not in self._announced:
+            self._announced.add(variant)
+            experts = f"engine ({layer.kernels}, {_share(len(held), shape)}; {layer.reason})"
+            self._announce(f"{transport} experts={experts} path={wording.engine}")
+            if layer.transport is None:
+                key = ExpertKey(shape.num_experts, layer.inner, "engine")
+                uses = self._use_profile(connection, key, f"{wording.engine}'s experts run")
+            elif select_profile(options, None) and self._stage.rank == 0:
+                logger.warning("ep-plugin: the profile is not used on %s's path.", wording.engine)
+        if not options.metrics_settings.enabled:
+            return None
+        timers = self._telemetry.keep_layer(layer, profile, uses)
+        places = layer.places if layer.shows_load else None
+        return Meter(timers, layer.index, layer.device, places, layer.lanes)
 
     def start_metrics(self) -> None:
         """Counting starts here, so an engine calls it when its warm-up has ended."""
@@ -76,7 +118,8 @@ class Runtime:
     def stop(self, wait: bool = True) -> None:
         """Tells the other ranks not to miss this one, and ends the metrics."""
         self._stopped = True
-        self._heartbeat.close(wait)
+        if self._heartbeat is not None:
+            self._heartbeat.close(wait)
         self._telemetry.stop()
 
     def close(self) -> None:
@@ -95,35 +138,57 @@ class Runtime:
         return serving, self.activity.current_call() or self._engine.feeder_call()
 
     def _ranks(self, dispatches: bool) -> Ranks | None:
-        return self._engine.ranks if dispatches else None
+        return self._stage if dispatches else None
 
-    def _connect(self, layer: LayerSpec, experts: AnyExperts) -> Connection:
+    def _connect(self, layer: LayerSpec, experts: AnyExperts) -> tuple[Connection, Connection]:
+        """The one that the self-check runs over, and the one that carries a step's tokens."""
         engine, ranks, held = self._engine, self._ranks(layer.dispatches), experts.held()
         fp8_experts = self._options.wire == "auto" and experts.traits.input_encoding is not None
-        key = (layer.shape, tuple(held), fp8_experts)
-        is_new = (key, layer.weights) not in self._announced
-        if is_new and ranks is not None:
+        shape, device = layer.shape, experts.traits.device
+        variant = (shape, tuple(held), fp8_experts, layer.weights)
+        if variant not in self._announced and ranks is not None:
             ranks.agree({**engine.facts, "weights": layer.weights})
+        carrier = connection = self._connection(shape, device, ranks, held, fp8_experts)
+        if layer.borrowed is not None:
+            if shape not in self._borrowed:
+                gather, scatter, reason = layer.borrowed
+                transport = BorrowedTransport(shape, device, gather, scatter)
+                reason = f"{engine.wording.engine}'s; {reason}"
+                self._borrowed[shape] = self._watch(
+                    replace(connection, transport=transport, reason=reason)
+                )
+            carrier = self._borrowed[shape]
+        if variant not in self._announced:
+            self._announced.add(variant)
+            self._announce_layer(layer, experts, carrier)
+        return connection, carrier
+
+    def _connection(
+        self, shape: Shape, device: torch.device, ranks: Ranks | None, held: list[int], fp8: bool
+    ) -> Connection:
+        engine, key = self._engine, (shape, ranks is None, tuple(held), fp8)
         if key not in self._connections:
             deadline = replace(NO_DEADLINE, policy=engine.policy)
-            self._connections[key] = connection = connect(
-                self._options, layer.shape, experts.traits.device, ranks, held, deadline,
-                fp8_experts, invariant=engine.batch_invariant, wording=engine.wording,
+            connection = connect(
+                self._options, shape, device, ranks, held, deadline, fp8,
+                invariant=engine.batch_invariant, wording=engine.wording,
             )  # fmt: skip
-            self._heartbeat.watch(connection.transport.position)
-        if is_new and engine.ranks.rank == 0:
-            self._announce(layer, experts, self._connections[key])
-        self._announced.add((key, layer.weights))
+            self._connections[key] = self._watch(connection)
         return self._connections[key]
 
-    def _use_profile(self, connection: Connection, experts: AnyExperts) -> tuple[ProfileUse, ...]:
+    def _watch(self, connection: Connection) -> Connection:
+        if self._heartbeat is not None:
+            self._heartbeat.watch(connection.transport.position)
+        return connection
+
+    def _use_profile(
+        self, connection: Connection, key: ExpertKey, no_tiles: str | None
+    ) -> tuple[ProfileUse, ...]:
         """Also says in the log what became of the profile."""
-        profile, transport, wording = connection.profile, connection.transport, self._engine.wording
-        known, no_tiles = experts.traits, experts.why_no_tiles(transport.shape.dtype, wording)
-        key = ExpertKey(known.num_global, known.inner, known.format)
+        profile, transport = connection.profile, connection.transport
         uses = choose(self._options, connection.tiers, transport.plans, profile, key, no_tiles)
         for use in uses:
-            if use not in self._announced and profile is not None and self._engine.ranks.rank == 0:
+            if use not in self._announced and profile is not None and self._stage.rank == 0:
                 logger.log(logging.WARNING if use.differing else logging.INFO, "ep-plugin: %s", use)
             self._announced.add(use)
         return uses
@@ -142,17 +207,27 @@ class Runtime:
             prove_tiles(index, experts, spans, transport, ranks, file, wording)
         return tuple(in_rows(span, size) for span in spans)
 
-    def _announce(self, layer: LayerSpec, experts: AnyExperts, connection: Connection) -> None:
-        known = experts.traits
+    def _announce_layer(self, layer: LayerSpec, experts: AnyExperts, carrier: Connection) -> None:
+        known, reason = experts.traits, layer.reason and f"; {layer.reason}"
         kernels = extension.load().BACKEND if known.device.type == "cuda" else "reference"
-        gpu, metrics = describe(known.device), self._options.metrics_settings.enabled
-        share = f"{known.num_local} of {layer.shape.num_experts} on each rank"
-        logger.info(
-            f"ep-plugin: {connection} experts={known.owner} ({layer.weights}, {share}"
-            f"{layer.reason and f'; {layer.reason}'}) kernels={kernels} ({gpu.arch}) "
-            f"capacity={layer.shape.capacity} metrics={'on' if metrics else 'off'}"
+        gpu, share = describe(known.device), _share(known.num_local, layer.shape)
+        self._announce(
+            f"{carrier} experts={known.owner} ({layer.weights}, {share}{reason}) "
+            f"kernels={kernels} ({gpu.arch}) capacity={layer.shape.capacity}"
         )
-        if gpu.sm == 90 and known.format in wgmma.FORMATS and not wgmma.is_built():
+        lacks_hopper = gpu.sm == 90 and known.format in wgmma.FORMATS and not wgmma.is_built()
+        if lacks_hopper and self._stage.rank == 0:
             logger.warning("ep-plugin: %s. %s", wgmma.NOT_BUILT, wgmma.TO_BUILD)
+
+    def _announce(self, parts: str) -> None:
+        """The start-up line, from the first rank of each stage."""
+        if self._stage.rank != 0:
+            return
+        metrics = "on" if self._options.metrics_settings.enabled else "off"
+        logger.info("ep-plugin: %s metrics=%s", parts, metrics)
         if torch.version.hip:
             logger.warning("ep-plugin: this release has never run on an AMD GPU; check its output.")
+
+
+def _share(num_local: int, shape: Shape) -> str:
+    return f"{num_local} of {shape.num_experts} on each rank"

@@ -2,8 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
+import torch
+
+from ep_plugin.abi import PHASES
 from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.health.messages import LateRank
+from ep_plugin.metrics.catalogue import EXPERT_TOKENS, PER_EXPERT_TOKENS, SENT_BYTES
 from ep_plugin.metrics.counters import Counters, layer_row
 from ep_plugin.metrics.exporter import Exporter
 from ep_plugin.metrics.page import Rank
@@ -11,7 +15,7 @@ from ep_plugin.ops.library import synchronize
 from ep_plugin.ops.timers import Timers
 from ep_plugin.options import Metrics
 from ep_plugin.runtime.connect import Connection
-from ep_plugin.runtime.description import EngineSpec
+from ep_plugin.runtime.description import EngineSpec, KeptLayer
 from ep_plugin.transports.base import Transport
 from ep_plugin.tuning.profile_use import ProfileUse
 from ep_plugin.version import installed_version
@@ -26,6 +30,7 @@ class Telemetry:
         self._engine, self._metrics, self._late_ranks = engine, metrics, late_ranks
         self._layers: dict[int, dict[int, int]] = {}
         self._transports: list[Transport] = []
+        self._kept: list[KeptLayer] = []
         self._uses: list[ProfileUse] = []
         self._profile = ""
         self._device_work = 0
@@ -34,17 +39,31 @@ class Telemetry:
     def add_layer(
         self, index: int, experts: AnyExperts, connection: Connection, uses: Sequence[ProfileUse]
     ) -> Timers:
-        if not self._layers:
-            # No layer has more local experts than the whole model has. A draft model might.
-            self._per_expert = experts.traits.num_global * self._metrics.per_expert
-            self._device = experts.traits.device
-            self._timers = Timers(self._device, self._metrics.enabled, self._per_expert)
-        held = enumerate(experts.places())
-        self._layers[layer_row(index)] = {at: e for e, at in held if 0 <= at < self._per_expert}
         if connection.transport not in self._transports:
             self._transports.append(connection.transport)
+        device, profile = experts.traits.device, connection.profile_name
+        return self._add(index, device, experts.places(), profile, uses)
+
+    def keep_layer(self, layer: KeptLayer, profile: str, uses: Sequence[ProfileUse]) -> Timers:
+        self._kept.append(layer)
+        return self._add(layer.index, layer.device, layer.places, profile, uses)
+
+    def _add(
+        self,
+        index: int,
+        device: torch.device,
+        places: list[int],
+        profile: str,
+        uses: Sequence[ProfileUse],
+    ) -> Timers:
+        if not self._layers:
+            # No layer has more local experts than the whole model has. A draft model might.
+            self._per_expert, self._device = len(places) * self._metrics.per_expert, device
+            self._timers = Timers(device, self._metrics.enabled, self._per_expert)
+        held = enumerate(places)
+        self._layers[layer_row(index)] = {at: e for e, at in held if 0 <= at < self._per_expert}
         self._uses += uses
-        self._profile = connection.profile.name if connection.profile else ""
+        self._profile = profile or self._profile
         if self._exporter is not None:
             self._exporter.rank = self._describe()
         return self._timers
@@ -71,17 +90,23 @@ class Telemetry:
         return counters
 
     def _describe(self) -> Rank:
-        engine, transports = self._engine, self._transports
+        engine, transports, kept = self._engine, self._transports, self._kept
         rank, size = engine.ranks.rank, engine.ranks.size
+        carriers = [t for t in transports if "dispatch" in t.timed_phases]
+        names = [t.name for t in transports] + [layer.transport or "local" for layer in kept]
+        unseen = [] if carriers else [SENT_BYTES]
+        if not transports and not any(layer.shows_load for layer in kept):
+            unseen += [EXPERT_TOKENS, PER_EXPERT_TOKENS]
         info = {
             "version": installed_version(),
             "ranks": str(size),
-            "transport": _each_once(transport.name for transport in transports),
-            "wire": _each_once(t.shape.wire for t in transports if "dispatch" in t.timed_phases),
+            "transport": _each_once(names),
+            "wire": _each_once(t.shape.wire for t in carriers),
             "profile": self._profile,
             "source": _each_once(use.source for use in self._uses),
         }
         statuses = {tuple(_status(self._profile, use).items()): None for use in self._uses}
+        members = engine.own_stage.members
         blames = any(transport.blames_peers for transport in transports)
         return Rank(
             labels={
@@ -90,13 +115,14 @@ class Telemetry:
                 "ep_rank": str(rank),
             },
             info=info,
-            phases=transports[0].timed_phases,
+            phases=PHASES if carriers or any(k.phases_apart for k in kept) else ("experts",),
             layers=dict(sorted(self._layers.items())),
-            peers=[other for other in range(size) if blames and other != rank],
+            peers={at: other for at, other in enumerate(members) if blames and other != rank},
             profile_statuses=[dict(status) for status in statuses],
             buffer_bytes=sum(transport.buffer_bytes for transport in transports),
             per_layer=self._metrics.per_layer,
             per_expert=self._metrics.per_expert,
+            unseen=unseen,
         )
 
 

@@ -58,7 +58,7 @@ def test_kernels_and_the_host_put_a_time_in_the_bucket_that_holds_it(simulated):
         simulated.freeze_clock(2**60)
         stamp(span.counters, span.place)
         simulated.freeze_clock(2**60 + ns)
-        count_layer(span.counters, span.place, NO_IDS, None, 1, True, torch.zeros(0), Traffic())
+        count_layer(span.counters, span.place, NO_IDS, None, 1, True, torch.zeros(0, 1), Traffic())
         by_host.phase_starts[0] = 2**60
         on_host.finish_layer(by_host, 3, 5, True, 2**60 + ns)
         assert np.array_equal(timers.read().words, by_host.words), ns
@@ -104,7 +104,7 @@ def test_the_count_layer_kernel_and_the_host_count_as_python_does(kernel_device,
         timers = Timers(device or CPU, per_expert=each)
         span = timers.span("experts", 1, layer=200, alone=True)
         if device is None:
-            span._count((ids, places, each), True, out, traffic)
+            span.count((ids, places, each), True, out, traffic)
         else:
             ours = [tensor.to(device) for tensor in (ids, places, out)]
             count_layer(span.counters, span.place, *ours[:2], each, True, ours[2], traffic)

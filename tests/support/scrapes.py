@@ -37,7 +37,7 @@ def describe(rank=0, size=2, layers=(1, 2), model="tiny", **more):
         ),
         phases=PHASES,
         layers={layer: {0: 2 * rank, 1: 2 * rank + 1} for layer in layers},
-        peers=[peer for peer in range(size) if peer != rank],
+        peers={peer: peer for peer in range(size) if peer != rank},
         **more,
     )
 

@@ -34,7 +34,7 @@ def describe_rank(rank: int) -> Rank:
         info={"ranks": str(RANKS)},
         phases=PHASES,
         layers={layer: {} for layer in MOE_LAYERS},
-        peers=[peer for peer in range(RANKS) if peer != rank],
+        peers={peer: peer for peer in range(RANKS) if peer != rank},
     )
 
 
