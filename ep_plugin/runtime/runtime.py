@@ -46,7 +46,7 @@ class Runtime:
         self._checked: dict[object, Spans] = {}
         self._announced: set[object] = set()
         self._profile_checked = self._stopped = False
-        self._stage = engine.own_stage.ranks
+        self.stage = engine.own_stage.ranks
         self._heartbeat: Heartbeat | None = None
         if not engine.outlives_ranks:
             with self.activity.during(_SET_UP, "start-up"):
@@ -103,7 +103,7 @@ class Runtime:
             if layer.transport is None:
                 key = ExpertKey(shape.num_experts, layer.inner, "engine")
                 uses = self._use_profile(connection, key, f"{wording.engine}'s experts run")
-            elif select_profile(options, None) and self._stage.rank == 0:
+            elif select_profile(options, None) and self.stage.rank == 0:
                 logger.warning("ep-plugin: the profile is not used on %s's path.", wording.engine)
         if not options.metrics_settings.enabled:
             return None
@@ -138,7 +138,7 @@ class Runtime:
         return serving, self.activity.current_call() or self._engine.feeder_call()
 
     def _ranks(self, dispatches: bool) -> Ranks | None:
-        return self._stage if dispatches else None
+        return self.stage if dispatches else None
 
     def _connect(self, layer: LayerSpec, experts: AnyExperts) -> tuple[Connection, Connection]:
         """The one that the self-check runs over, and the one that carries a step's tokens."""
@@ -188,7 +188,7 @@ class Runtime:
         profile, transport = connection.profile, connection.transport
         uses = choose(self._options, connection.tiers, transport.plans, profile, key, no_tiles)
         for use in uses:
-            if use not in self._announced and profile is not None and self._stage.rank == 0:
+            if use not in self._announced and profile is not None and self.stage.rank == 0:
                 logger.log(logging.WARNING if use.differing else logging.INFO, "ep-plugin: %s", use)
             self._announced.add(use)
         return uses
@@ -216,12 +216,12 @@ class Runtime:
             f"kernels={kernels} ({gpu.arch}) capacity={layer.shape.capacity}"
         )
         lacks_hopper = gpu.sm == 90 and known.format in wgmma.FORMATS and not wgmma.is_built()
-        if lacks_hopper and self._stage.rank == 0:
+        if lacks_hopper and self.stage.rank == 0:
             logger.warning("ep-plugin: %s. %s", wgmma.NOT_BUILT, wgmma.TO_BUILD)
 
     def _announce(self, parts: str) -> None:
         """The start-up line, from the first rank of each stage."""
-        if self._stage.rank != 0:
+        if self.stage.rank != 0:
             return
         metrics = "on" if self._options.metrics_settings.enabled else "off"
         logger.info("ep-plugin: %s metrics=%s", parts, metrics)

@@ -1,25 +1,26 @@
 """Joins one of vLLM's layers to the worker's transport, whoever's experts it has."""
 
 import logging
-import re
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
 from vllm import envs
 from vllm.config import VllmConfig
+from vllm.distributed import get_ep_group
 from vllm.distributed.eplb.eplb_state import EplbState
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
 from ep_plugin.engines.vllm import patches
+from ep_plugin.engines.vllm.layers import layer_index, shape_of
 from ep_plugin.engines.vllm.padding import Padding, building_a_draft, have_padding_marked
 from ep_plugin.engines.vllm.worker import state_of
 from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.options import Options
-from ep_plugin.runtime.description import LayerSpec
-from ep_plugin.transports.base import Shape
+from ep_plugin.runtime.description import Borrowed, LayerSpec
 from ep_plugin.tuning.settings import TileSpan
 
 logger = logging.getLogger(__name__)
@@ -33,14 +34,16 @@ class Attachment:
         self._runtime = self._state.runtime(options)
         self._runners = config.compilation_config.static_forward_context
         self._config, self._moe = config, moe
-        self.dispatches: bool = moe.moe_parallel_config.use_all2all_kernels
+        self._why_gathered = self._state.why_vllm_gathers(options)
+        self.dispatches = moe.moe_parallel_config.use_all2all_kernels and not self._why_gathered
         self._runtime.check_profile(self.dispatches)
         # How many TP ranks bring the same tokens: all of an engine's, unless the model asks for
         # sequence parallelism. Each then dispatches a share, and vLLM's all-reduce joins them.
         self._twins: int = moe.ep_size // (moe.dp_size * moe.sp_size) if self.dispatches else 1
         self.output_is_reduced = self.dispatches and self._twins == 1
         self._in_draft = building_a_draft.get()
-        have_padding_marked()
+        if not self._state.keeps_layers:
+            have_padding_marked()
         # The logical expert that each physical one is loaded with.
         self.initial_experts: list[int] = EplbState.build_initial_global_physical_to_logical_map(
             moe.num_logical_experts, moe.num_experts - moe.num_logical_experts
@@ -85,16 +88,20 @@ class Attachment:
         self, layer: Any, experts: AnyExperts, weights: str, reason: str = ""
     ) -> tuple[TileSpan, ...]:
         """Once the weights are loaded. Gives the profile's tilings for these experts."""
-        moe, number = self._moe, re.search(r"\d+", layer.layer_name)
-        shares = moe.ep_size // moe.dp_size if self.dispatches else 1  # of an engine's batch
+        moe, borrowed = self._moe, None
+        shares = (
+            moe.ep_size // moe.dp_size if self.dispatches else moe.sp_size
+        )  # of an engine's batch
         capacity = -(-moe.max_num_tokens // shares)
-        shape = Shape(
-            moe.hidden_dim, moe.experts_per_token, moe.num_experts, capacity, moe.in_dtype
-        )
-        spec = LayerSpec(int(number[0]) if number else 0, shape, self.dispatches, weights, reason)
+        if self._why_gathered:
+            capacity *= shares * moe.dp_size
+            group, split = get_ep_group(), {"is_sequence_parallel": moe.is_sequence_parallel}
+            collectives = (partial(group.dispatch, **split), partial(group.combine, **split))
+            borrowed = Borrowed(*collectives, self._why_gathered)
+        shape = shape_of(moe, capacity)
+        spec = LayerSpec(layer_index(layer), shape, self.dispatches, weights, reason, borrowed)
         self._routed = self._runtime.add_layer(spec, experts)
-        if self._state.worker() is None:  # so no warm-up follows
-            self._runtime.start_metrics()
+        self._state.note_open_layer()
         self._padding = Padding(
             router_masks=self.router_masks_padding(layer),
             in_draft=self._in_draft,
@@ -112,7 +119,7 @@ class Attachment:
         """The runner applies the shared experts and the routed scaling factor."""
         self._runtime.activity.note_work()
         bound = len(x)
-        if self.dispatches:
+        if self.dispatches or self._why_gathered:
             # These sizes are the same on all ranks, and already divided under sequence parallelism.
             bound = max(get_forward_context().dp_metadata.get_chunk_sizes_across_dp_rank())
         ids = self._padding.mask(x, topk_ids.int())

@@ -27,16 +27,16 @@ from ep_plugin.abi import FP8_BLOCK
 from ep_plugin.engines.vllm import patches
 from ep_plugin.engines.vllm.attachment import Attachment
 from ep_plugin.engines.vllm.declaration import Declaring, declare_kernel
+from ep_plugin.engines.vllm.layers import ignores_expert_map, kernels_of
 from ep_plugin.engines.vllm.padding import kernels_may_skip_padding
-from ep_plugin.engines.vllm.support import check_quantizing_load, unsupported
+from ep_plugin.engines.vllm.parts import GATHER
+from ep_plugin.engines.vllm.support import unsupported
 from ep_plugin.errors import LoadError
 from ep_plugin.experts.engine import EngineExperts, Needs, rows_within_scratch
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 
-_CPU_EXPERTS = "vllm.model_executor.layers.fused_moe.experts.cpu_"  # which ignore the expert map
 _DEEP_GEMM = ("DeepGemmExperts", "TritonOrDeepGemmExperts")
-_OTHER_BACKEND = "Choose another --moe-backend"
 
 
 class _InPlace(Declaring, MoEPrepareAndFinalizeNoDPEPModular):
@@ -62,29 +62,54 @@ class EngineLayer:
         self, config: Any, options: Options, moe: Any, reason: str, make_method: Callable[[], Any]
     ) -> None:
         self.attachment = Attachment(config, options, moe)
-        self._config, self._moe, self._reason = config, moe, reason
+        self._config, self._options, self._moe, self._reason = config, options, moe, reason
         self._in_place = _InPlace(self.attachment.output_is_reduced)
         self._prepared: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
 
-        # vLLM then passes over kernels that route for themselves, and those of one all-to-all.
-        moe.require_decomposed_backend = True
-        moe.moe_parallel_config.all2all_backend = "allgather_reducescatter"
+        if options.transport != "auto":  # vLLM then passes over kernels that could not follow it
+            moe.require_decomposed_backend = True
+            moe.moe_parallel_config.all2all_backend = GATHER
         try:
-            self.method = method = make_method()
+            self.method = make_method()
         except (NotImplementedError, ValueError) as error:
+            if options.transport == "auto":
+                raise  # as it would without the plugin
             raise LoadError(
                 f"vLLM has no experts for this layer that can run behind the plugin's transport "
-                f"({error}). {_OTHER_BACKEND} or checkpoint, or leave the ep_plugin flag out."
+                f'({error}). Choose another --moe-backend, or leave "transport" out.'
             ) from error
-        _refuse_monolithic(method, getattr(method, "experts_cls", None))
-        if self.attachment.dispatches and method.uses_meta_device:
-            check_quantizing_load(config)
-        patches.PROCESS_WEIGHTS.wrap(self._prepare_weights, method)
+        patches.PROCESS_WEIGHTS.wrap(self._prepare_weights, self.method)
 
     def _prepare_weights(self, stock: Callable[[Any], None], layer: Any) -> None:
         stock(layer)  # which may build a new kernel, also when weights are reloaded
-        self._adopt(layer)
-        self._prepared.update(layer.named_parameters())
+        if layer._engine is not self:
+            return
+        if self._experts is None and (misfit := self._misfit()):
+            layer.give_back(self._config, self._options, f"{self._reason}, and {misfit}")
+        else:
+            self._adopt(layer)
+            self._prepared.update(layer.named_parameters())
+
+    def _misfit(self) -> str | None:
+        """Why the kernels that vLLM has chosen cannot run behind our transport."""
+        method, moe, kernels = self.method, self._moe, kernels_of(self.method)
+        pads = method.skip_forward_padding or method.has_unpadded_output
+        if method.is_monolithic:
+            return "these route for themselves"
+        if kernels is not None and kernels.activation_format().is_batched:
+            return "these are batched"
+        if pads and moe.hidden_dim != moe.hidden_dim_unpadded:
+            return f"these pad a hidden size of {moe.hidden_dim_unpadded} themselves"
+        # Such a method finishes a layer when this rank's last weight arrives, and the rank would
+        # then wait for the others, which would wait for it in the loader's broadcast.
+        load = self._config.load_config
+        streams = load.load_format == "runai_streamer" and load.model_loader_extra_config.get(
+            "distributed"
+        )
+        broadcasts = load.load_format in ("fastsafetensors", "instanttensor") or streams
+        if self.attachment.dispatches and method.uses_meta_device and broadcasts:
+            return f"these are quantized while --load-format {load.load_format} shares them out"
+        return None
 
     def __call__(self, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
         assert self._experts is not None
@@ -104,9 +129,8 @@ class EngineLayer:
             method.moe_kernel = declare_kernel(self._moe, self.attachment.output_is_reduced)
         elif method.moe_kernel is not self._kernel:
             kernels = method.moe_kernel.fused_experts
-            _refuse_monolithic(method, type(kernels))
             method.moe_kernel = mk.FusedMoEKernel(self._in_place, kernels)
-        elif type(kept := self._kernel.fused_experts).__module__.startswith(_CPU_EXPERTS):
+        elif ignores_expert_map(kept := self._kernel.fused_experts):
             kept.process_weights_after_loading(layer)  # vLLM packs their weights only at first
         self._kernel = method.moe_kernel
         if self._experts is not None:
@@ -161,7 +185,7 @@ class EngineLayer:
         if kernels is None:
             return Needs(mixes_rows=True)
         quant = kernels.quant_config
-        if type(kernels).__module__.startswith(_CPU_EXPERTS):
+        if ignores_expert_map(kernels):
             return Needs(local_ids=True)
         as_in_stock = not self.attachment.dispatches and self.attachment.router_masks_padding(layer)
         padded = kernels.activation_format() == mk.FusedMoEActivationFormat.PaddedStandard
@@ -184,27 +208,9 @@ class EngineLayer:
         )
 
     def _check(self, experts: EngineExperts, kernels: Any) -> None:
-        moe, method = self._moe, self.method
         invariant = kernels is not None and kernels._supports_batch_invariance()
-        if moe.hidden_dim != moe.hidden_dim_unpadded and (
-            method.skip_forward_padding or method.has_unpadded_output
-        ):
-            raise unsupported(
-                f"{experts.name}, which pads a hidden size of {moe.hidden_dim_unpadded} itself,",
-                _OTHER_BACKEND,
-            )
         if envs.VLLM_BATCH_INVARIANT and (experts.needs.mixes_rows or not invariant):
             raise unsupported(
                 f"VLLM_BATCH_INVARIANT with {experts.name}, whose results depend on the batch,",
                 "Unset it",
             )
-
-
-def _refuse_monolithic(method: Any, kernels: Any) -> None:
-    if kernels is None:
-        return
-    name = f"{kernels.__name__} of {type(method).__name__}"
-    if kernels.is_monolithic():
-        raise unsupported(f"{name}, which routes for itself,", _OTHER_BACKEND)
-    if kernels.activation_format().is_batched:
-        raise unsupported(f"{name}, which is batched,", _OTHER_BACKEND)

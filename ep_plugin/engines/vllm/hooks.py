@@ -51,7 +51,8 @@ def _init_executor(
     if options is not None:
         if executor.uses_ray and options.metrics_settings.enabled:
             export.relay_for_executor(vllm_config.parallel_config)
-        if os.getpid() != _front_end_pid:
+        parallel = vllm_config.parallel_config
+        if os.getpid() != _front_end_pid and not server_exit.outlives_ranks(parallel):
             with compatibility.blaming_vllm(options):
                 core_watch.watch_this_core()
     stock(executor, vllm_config, *rest, **more)
@@ -64,4 +65,4 @@ def _init_worker(stock: Callable[[Any], None], wrapper: Any) -> None:
         with compatibility.known_vllm(options):
             from ep_plugin.engines.vllm.worker import state_of
 
-            state_of(wrapper.vllm_config).hook(wrapper.worker)
+            state_of(wrapper.vllm_config).hook(wrapper.worker, options)

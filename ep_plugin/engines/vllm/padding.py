@@ -38,6 +38,12 @@ def have_padding_marked() -> None:
         )
 
 
+def leave_padding_to_vllm() -> None:
+    """On its own path nothing stands between the router and those kernels."""
+    if getattr(envs, _SKIP_PADDING) != kernels_may_skip_padding():
+        patches.SKIP_PADDING.replace(kernels_may_skip_padding())
+
+
 def kernels_may_skip_padding() -> bool:
     return bool(envs.environment_variables[_SKIP_PADDING]())
 
@@ -59,7 +65,7 @@ class Padding:
 
     def mask(self, x: Tensor, topk_ids: Tensor) -> Tensor:
         """The ids, with -1 in those rows."""
-        if (marked := self._marked(len(x))) is not None:
+        if (marked := self.marked(len(x))) is not None:
             topk_ids = torch.where(marked[:, None], -1, topk_ids)
         if self.in_draft:
             # vLLM does not mark a draft's padding. A token that is not finite when it arrives is a
@@ -68,7 +74,7 @@ class Padding:
             topk_ids = torch.where(size < torch.inf, topk_ids, -1)
         return topk_ids
 
-    def _marked(self, rows: int) -> Tensor | None:
+    def marked(self, rows: int) -> Tensor | None:
         """Routers read the first rows of the batch's marks, also on a rank that has later ones.
         Some models cut the marks to the rank's share beforehand, and those are left as they are."""
         first_rows: Tensor | None = get_moe_padding_mask(rows)

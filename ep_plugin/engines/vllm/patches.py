@@ -54,7 +54,7 @@ WORKER_CALLS = {
     **_calls(WORKER, "start-up", "determine_available_memory", "initialize_from_config"),
     **_calls(WORKER, "start-up", "compile_or_warm_up_model", "extend_kv_cache"),
     **_calls(WORKER, "untimed", "load_model", "profile", "save_sharded_state", "reload_weights"),
-    **_calls(WORKER, "untimed", "update_weights", "finish_weight_update"),
+    **_calls(WORKER, "untimed", "update_weights", "finish_weight_update", "sleep", "wake_up"),
 }
 CALLS_IN_A_WORKER = {
     **_calls("vllm.v1.worker.gpu.async_utils:AsyncOutput", "wait", "get_output"),
@@ -77,6 +77,7 @@ RELOAD = Patch(
     f"{WORKER}.reload_weights", "self weights_iterator weights_path is_checkpoint_format"
 )
 UPDATES = [Patch(f"{WORKER}.start_{kind}weight_update", "self") for kind in ("", "draft_")]
+SLEEP = Patch(f"{WORKER}.sleep", "self level")
 SAVES = [Patch(f"{WORKER}.save_{kind}") for kind in ("sharded_state", "tensorized_model")]
 # A worker extension can call a model's load_weights() itself, which is a reload too.
 EPLB_ADD_MODEL = Patch(f"{EPLB}.add_model", "self model model_config model_name")
@@ -95,10 +96,23 @@ SHARED_EXPERTS_ORDER = Patch(
     f"{MOE}.runner.shared_experts:SharedExperts._determine_shared_experts_order",
     "self hidden_states",
 )
-# vLLM's own expert kernel exists only once this has run, and our transport then goes around it.
+# vLLM's own expert kernel exists only once this has run. Our transport then goes around it, or
+# our metrics do.
 PROCESS_WEIGHTS = Patch(
     f"{MOE}.fused_moe_method_base:FusedMoEMethodBase.process_weights_after_loading", "self layer"
 )
+# A layer that stays on vLLM's path is timed around these: on the object, for subclasses' sake.
+_ROUTED = f"{MOE}.routed_experts:RoutedExperts"
+ROUTED_CALLS = [
+    Patch(
+        f"{_ROUTED}.forward_modular",
+        "self x topk_weights topk_ids shared_experts shared_experts_input",
+    ),
+    Patch(f"{_ROUTED}.forward_monolithic_routed", "self x topk_weights topk_ids"),
+]
+MONOLITHIC_CALL = Patch(f"{_ROUTED}.forward_monolithic", "self x router_logits input_ids x_scale")
+# Between vLLM's dispatch and its combine. Reloads, LoRA and elastic EP all make new kernels.
+KERNEL_EXPERTS = Patch(f"{MOE}.modular_kernel:FusedMoEKernelModularImpl._fused_experts")
 # vLLM would warm DeepGEMM up for all ranks' tokens in one call, and keep that workspace: 17 GB
 # for R1 on 16 ranks.
 DEEP_GEMM_WARM = Patch(

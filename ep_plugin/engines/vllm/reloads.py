@@ -1,4 +1,4 @@
-"""Stands before a worker's calls that replace or save its weights.
+"""Stands before a worker's calls that replace, discard or save its weights.
 
 It refuses those that cannot be done right, before they change anything, and counts the others for
 EPLB.
@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.model_executor.model_loader.reload import weight_update_active
 
 from ep_plugin.engines.vllm import compatibility, patches
@@ -40,6 +40,7 @@ class ReloadGuard:
             self._guard(patch, self._update_refusals, True)
         for patch in patches.SAVES:
             self._guard(patch, self._save_refusals, False)
+        self._guard(patches.SLEEP, self._sleep_refusals, False)
         if self._balanced:
             state = worker.model_runner.eplb.state
             MoveGuard(state, self._loaded)
@@ -96,6 +97,11 @@ class ReloadGuard:
             what = "reloading a model that loads each rank's experts as one tensor, under EPLB,"
             yield what, f"Restart the server with the new weights, {_WITHOUT_EPLB}"
 
+    def _sleep_refusals(self, level: int = 1) -> _Refusals:
+        if level == 2:  # which discards the weights, so that only a reload can follow
+            for what, _ in self._model_refusals():
+                yield f"sleep at level 2, which needs {what.rstrip(',')},", "Use level 1"
+
     def _save_refusals(self, *args: Any, **kwargs: Any) -> _Refusals:
         """Such a file holds a rank's experts in their present order, and does not record it."""
         if self._balanced and self._experts_have_moved():
@@ -126,5 +132,6 @@ class ReloadGuard:
 def _refuse(message: str) -> None:
     """vLLM's executor stops reading its workers' replies at the first error, and would take the
     unread ones for the replies to its next call. So only the worker that it reads last raises."""
-    if not hasattr(_executor, "is_calling") or get_tp_group().is_last_rank:
+    is_last = get_tp_group().is_last_rank and get_pp_group().is_last_rank
+    if not hasattr(_executor, "is_calling") or is_last:
         raise LoadError(message)

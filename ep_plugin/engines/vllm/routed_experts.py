@@ -8,13 +8,16 @@ from torch import Tensor
 from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.fused_moe import routed_experts as stock
 
-from ep_plugin.engines.vllm import support
+from ep_plugin.engines.vllm import parts, support
 from ep_plugin.engines.vllm.attachment import Attachment
 from ep_plugin.engines.vllm.compatibility import GGUF_FORMAT
 from ep_plugin.engines.vllm.engine_experts import EngineLayer
 from ep_plugin.engines.vllm.formats import choose_experts
+from ep_plugin.engines.vllm.kept import Kept
 from ep_plugin.engines.vllm.method import PluginMethod
 from ep_plugin.engines.vllm.tensors import TensorMethod
+from ep_plugin.engines.vllm.worker import state_of
+from ep_plugin.options import Options
 from ep_plugin.runtime.flag import read_options
 
 
@@ -25,7 +28,8 @@ class _Place(int):
 class RoutedExperts(stock.RoutedExperts):
     """It keeps the name of vLLM's class, because some quantization configurations match on it."""
 
-    _attachment: Attachment | None = None  # while the flag is on
+    _attachment: Attachment | None = None  # unless the flag is off, or the layer is kept
+    why_kept: str | None = None
     _engine: EngineLayer | None = None  # if the kernels are vLLM's
     writes = 0  # of weights, since EPLB took the layer over
     loads_stacks = False  # whether the model's loader picks this rank's experts by itself
@@ -36,20 +40,32 @@ class RoutedExperts(stock.RoutedExperts):
         stock_method = partial(super()._get_quant_method, prefix, quant_config, moe_config)
         if options is None:  # a later engine in the same process
             return stock_method()
-        support.check_layer(self, moe_config)
         support.check_placement(config, self, moe_config)
+        fused = self.expert_map_manager.num_fused_shared_experts
+        kept = parts.why_model_is_kept(config, options) or parts.why_layer_is_kept(
+            moe_config, fused
+        )
         if quant_config is not None and quant_config.get_name() == GGUF_FORMAT:
-            support.check_gguf(config, options, self, moe_config)
+            support.check_gguf(config, options, self, moe_config, kept)
             method = quant_config.experts_method(config, options, moe_config, prefix)
         else:
-            choice = choose_experts(config, options, self, prefix, quant_config, moe_config)
+            choice = kept or choose_experts(config, options, self, prefix, quant_config, moe_config)
             if isinstance(choice, str):
+                gathers = not kept and state_of(config).why_vllm_gathers(options) is not None
+                if kept or not parts.wraps_vllms_experts(config, gathers):
+                    self.why_kept = choice
+                    return stock_method()
                 self._engine = EngineLayer(config, options, moe_config, choice, stock_method)
                 self._attachment = self._engine.attachment
                 return self._engine.method
             method = TensorMethod(config, options, moe_config, choice)
         self._attachment = method.attachment
         return method
+
+    def give_back(self, config: Any, options: Options, reason: str) -> None:
+        """For kernels that turn out, once they are built, not to fit behind our transport."""
+        self._engine = self._attachment = None
+        Kept(config, options, self, reason).open(self)
 
     def forward_modular(
         self,

@@ -41,10 +41,16 @@ def is_supervised() -> bool:
     return os.environ.get(_VARIABLE) == "supervised"
 
 
+def outlives_ranks(settings: Any) -> bool:
+    """Of vLLM's arguments or its parallel configuration: whether it goes on when engines end. The
+    plugin then neither watches nor ends any process."""
+    return bool(settings.enable_elastic_ep or settings.enable_fault_tolerance)
+
+
 def serve(stock: Callable[[Any], None], args: Any) -> None:
     """Plugins load while vLLM builds its parser, which is before it looks the command up."""
     options = read_options(getattr(args, "additional_config", None))
-    if options is None:
+    if options is None or outlives_ranks(args):
         return stock(args)
     os.environ[_VARIABLE] = "1"
     with compatibility.blaming_vllm(options):

@@ -1,22 +1,18 @@
-"""What the plugin cannot serve correctly, each refused by name before any weight is loaded."""
+"""What would give wrong results, or leaves the plugin nothing to do. Each is refused by name."""
 
 from typing import Any
 
 import torch
 from vllm import envs
 from vllm.config import CompilationMode, VllmConfig
-from vllm.config.kernel import MEGA_MOE_BACKENDS
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
-from ep_plugin.abi import MAX_LOCAL_EXPERTS
+from ep_plugin.engines.vllm.layers import ignores_expert_map, kernels_of
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import routes
 from ep_plugin.ops import extension
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
-
-# What vLLM picks by itself. Its buffers go unused, and it changes nothing about the layer.
-_DEFAULT_ALL2ALL = ("allgather_reducescatter", "flashinfer_nvlink_one_sided")
 
 
 def unsupported(what: str, fix: str) -> LoadError:
@@ -24,56 +20,36 @@ def unsupported(what: str, fix: str) -> LoadError:
 
 
 def check_engine(config: VllmConfig) -> None:
-    parallel, device = config.parallel_config, config.device_config.device_type
-    offload, backend = config.offload_config, config.kernel_config.moe_backend
+    """What needs no layer to be built."""
+    for check in ENGINE_CHECKS:
+        check(config)
+
+
+def check_device(config: VllmConfig) -> None:
+    device = config.device_config.device_type
     if device not in ("cuda", "cpu"):
         raise unsupported(f"device {device}", "Use a CUDA or ROCm GPU")
-    if parallel.data_parallel_size > 1 and not parallel.enable_expert_parallel:
-        raise unsupported(
-            "data parallelism without expert parallelism", "Add --enable-expert-parallel"
+    if device == "cuda":
+        extension.load()
+
+
+def check_model(config: VllmConfig) -> None:
+    if not config.model_config.is_moe:
+        raise LoadError(
+            "the flag is on, but this model has no MoE layer. Serve an MoE model, or leave the "
+            "ep_plugin flag out."
         )
-    if config.lora_config is not None:
-        raise unsupported("LoRA", "Remove --enable-lora")
-    # EPLB would write to a copy of the weights that the next step replaces.
-    if parallel.enable_eplb and (offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size):
+
+
+def check_offloading(config: VllmConfig) -> None:
+    """EPLB would write to a copy of the weights that the next step replaces."""
+    offload = config.offload_config
+    offloads = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
+    if config.parallel_config.enable_eplb and offloads:
         raise unsupported(
             "EPLB with offloaded weights",
             "Remove --enable-eplb, or --cpu-offload-gb and --offload-group-size",
         )
-    if parallel.use_ubatching:
-        raise unsupported("dual-batch overlap", "Remove --enable-dbo and --ubatch-size")
-    if parallel.enable_elastic_ep:
-        raise unsupported("elastic EP", "Remove --enable-elastic-ep")
-    if parallel.enable_fault_tolerance:
-        raise unsupported("fault tolerance", "Remove --enable-fault-tolerance")
-    if parallel.pipeline_parallel_size > 1:
-        raise unsupported("pipeline parallelism", "Use -tp or -dp instead")
-    if parallel.prefill_context_parallel_size > 1:
-        raise unsupported("prefill context parallelism", "Remove --prefill-context-parallel-size")
-    # These have a layout or a transport of their own.
-    if backend in (*MEGA_MOE_BACKENDS, "aiter_mega_moe") or backend.startswith("batched_"):
-        raise unsupported(
-            f"--moe-backend {backend} behind the plugin's transport", "Choose another"
-        )
-    if parallel.all2all_backend not in _DEFAULT_ALL2ALL:
-        raise unsupported(
-            f"--all2all-backend {parallel.all2all_backend} beside the plugin's own transport",
-            "Remove it",
-        )
-    if config.kernel_config.monokernel:
-        raise unsupported("--monokernel", "Remove it")
-    if config.model_config.enable_sleep_mode:
-        raise unsupported("sleep mode", "Remove --enable-sleep-mode")
-    if envs.VLLM_BATCH_INVARIANT and parallel.enable_eplb:
-        raise unsupported(
-            "VLLM_BATCH_INVARIANT with EPLB, which changes the rank that sums an expert's result,",
-            "Remove --enable-eplb",
-        )
-    if device == "cpu" and config.compilation_config.mode != CompilationMode.NONE:
-        raise unsupported("torch.compile on the CPU", "Add --enforce-eager")
-    check_sequence_parallelism(config)
-    if device == "cuda":
-        extension.load()
 
 
 def check_sequence_parallelism(config: VllmConfig) -> None:
@@ -91,16 +67,14 @@ def check_sequence_parallelism(config: VllmConfig) -> None:
         )
 
 
-def check_layer(layer: Any, moe: FusedMoEConfig) -> None:
-    if layer.expert_map_manager.num_fused_shared_experts:
-        raise unsupported(
-            "fusing the shared experts into the routed ones",
-            "Set VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0",
-        )
-    if not moe.ep_size <= moe.num_experts <= moe.ep_size * MAX_LOCAL_EXPERTS:
-        raise unsupported(
-            f"spreading {moe.num_experts} experts over {moe.ep_size} rank(s)",
-            f"Give each rank 1 to {MAX_LOCAL_EXPERTS}",
+ENGINE_CHECKS = (check_device, check_model, check_offloading, check_sequence_parallelism)
+
+
+def check_kept_kernels(layer: Any) -> None:
+    if layer._expert_map is not None and ignores_expert_map(kernels_of(layer.quant_method)):
+        raise LoadError(
+            "this layer stays on vLLM's own path, where the CPU's experts give wrong results with "
+            "expert parallelism. Remove --enable-expert-parallel."
         )
 
 
@@ -131,23 +105,18 @@ def require_our_experts(config: VllmConfig, layer: Any, moe: FusedMoEConfig, fix
         raise unsupported(f"{lacking} {ours}", fix)
 
 
-def check_gguf(config: VllmConfig, options: Options, layer: Any, moe: FusedMoEConfig) -> None:
+def check_gguf(
+    config: VllmConfig, options: Options, layer: Any, moe: FusedMoEConfig, kept: str | None
+) -> None:
     """vllm-gguf-plugin's experts know neither an expert map nor masked ids."""
+    if kept:
+        raise LoadError(
+            f"only the plugin's experts can run a GGUF, and they do not work with {kept}. Leave "
+            "that out, or serve a safetensors checkpoint."
+        )
     if options.experts == "engine":
         raise unsupported('"experts": "engine" with a GGUF', 'Use "auto"')
     require_our_experts(config, layer, moe, "Serve a safetensors checkpoint")
-
-
-def check_quantizing_load(config: VllmConfig) -> None:
-    """A method that quantizes as it loads finishes a layer when this rank's last weight arrives,
-    and the rank then waits for the others. They would wait for it in the loader's broadcast."""
-    name, extra = config.load_config.load_format, config.load_config.model_loader_extra_config
-    streams_together = name == "runai_streamer" and extra.get("distributed")
-    if name in ("fastsafetensors", "instanttensor") or streams_together:
-        raise unsupported(
-            f"quantizing while --load-format {name} shares the weights out among the ranks",
-            "Use --load-format auto or a quantized checkpoint",
-        )
 
 
 def check_placement(config: VllmConfig, layer: Any, moe: FusedMoEConfig) -> None:

@@ -1,27 +1,25 @@
-"""Reads the flag when vLLM starts to build a model, and sees that it takes effect.
+"""Reads the flag when vLLM starts to build a model, and finds the layers that stay vLLM's.
 
-The flag cannot be read when plugins register, and a changed vLLM might never construct our layer.
-So this listens on torch's own hooks, which do not depend on vLLM. With the flag off it registers
-nothing with vLLM, and imports none of its MoE code.
+The flag cannot be read when plugins register, and a model with its own class of experts never
+constructs ours. So this listens on torch's own hooks, which do not depend on vLLM. With the flag
+off it registers nothing with vLLM, and imports none of its MoE code.
 """
 
 import sys
 from pkgutil import resolve_name
 from typing import Any
+from weakref import WeakSet
 
 from torch import nn
 from torch.nn.modules import module as hooks
-from torch.utils.hooks import RemovableHandle
 
 from ep_plugin.engines.vllm import compatibility, patches
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
 from ep_plugin.runtime.flag import read_options
 
-_FIX = "Serve a DeepSeek V2, V3, R1 or V4 model, or leave the ep_plugin flag out."
 
-
-def register_layer(options: Options) -> type:
+def register_layer(options: Options) -> None:
     """From here on vLLM builds our RoutedExperts, which defers to its own where the flag is off."""
     with compatibility.known_vllm(options):
         from vllm.model_executor.custom_op import op_registry_oot
@@ -38,68 +36,46 @@ def register_layer(options: Options) -> type:
             "plugins: VLLM_PLUGINS chooses which ones load."
         )
     patches.LOAD_DRAFT.wrap(load_draft)
-    return RoutedExperts
 
 
 class Switch:
-    _ours: type  # our layer, once the flag has been on
-
     def __init__(self) -> None:
         self._config: Any = None  # the last one seen
-        self._on = False
-        self._took_over = False
-        self._backstop: RemovableHandle | None = None
+        self._options: Options | None = None
+        self._seen: WeakSet[nn.Module] = WeakSet()
 
     def install(self) -> None:
         hooks.register_module_module_registration_hook(self._on_submodule)
 
-    def _on_submodule(self, parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    def _on_submodule(self, parent: nn.Module, name: str, child: Any) -> None:
         config = _current_config()
         if config is None:
             return
         if config is not self._config:
             self._start(config)
-        if not self._on:
+        if self._options is None or not isinstance(
+            child, resolve_name(compatibility.ROUTED_EXPERTS)
+        ):
             return
-        if isinstance(child, self._ours):
-            self._took_over = True
-            self._remove_backstop()
-        elif isinstance(child, resolve_name(compatibility.ROUTED_EXPERTS)):
-            raise LoadError(
-                f"this model builds its experts with {type(child).__module__}."
-                f"{type(child).__name__}, which the plugin cannot take over. {_FIX}"
-            )
-        elif name == "logits_processor":  # models add it after their layers
-            self._require_takeover()
+        own_class = f"the model has its own {type(child).__name__}"
+        reason = getattr(child, "why_kept", own_class)
+        if reason is not None and child not in self._seen:
+            from ep_plugin.engines.vllm.kept import Kept
+
+            self._seen.add(child)
+            Kept(config, self._options, child, reason)
 
     def _start(self, config: Any) -> None:
         options = read_options(getattr(config, "additional_config", None))
-        self._remove_backstop()
         # A draft model follows its target with a copy of the configuration, and may be dense.
-        self._took_over = self._took_over and compatibility.same_engine(config, self._config)
-        if options is not None and not self._took_over:
+        is_draft = self._options is not None and compatibility.same_engine(config, self._config)
+        if options is not None and not is_draft:
             with compatibility.known_vllm(options):
                 from ep_plugin.engines.vllm import support
 
                 support.check_engine(config)
-            self._ours = register_layer(options)
-            self._backstop = hooks.register_module_forward_pre_hook(self._on_forward)
-        self._config, self._on = config, options is not None
-
-    def _on_forward(self, module: nn.Module, args: object) -> None:
-        """For models with no logits processor: they are stopped in vLLM's first, profiling run."""
-        if resolve_name("vllm.forward_context:is_forward_context_available")():
-            self._require_takeover()
-
-    def _require_takeover(self) -> None:
-        self._remove_backstop()
-        if not self._took_over:
-            raise LoadError(f"the flag is on, but it took over no MoE layer. {_FIX}")
-
-    def _remove_backstop(self) -> None:
-        if self._backstop is not None:
-            self._backstop.remove()
-            self._backstop = None
+            register_layer(options)
+        self._config, self._options = config, options
 
 
 def _current_config() -> Any:

@@ -1,0 +1,30 @@
+"""Reads what the runtime needs to know off one of vLLM's layers."""
+
+import re
+from typing import Any
+
+from ep_plugin.transports.base import Shape
+
+_CPU_EXPERTS = "vllm.model_executor.layers.fused_moe.experts.cpu_"
+
+
+def layer_index(layer: Any) -> int:
+    number = re.search(r"\d+", layer.layer_name)
+    return int(number[0]) if number else 0
+
+
+def shape_of(moe: Any, capacity: int) -> Shape:
+    return Shape(moe.hidden_dim, moe.experts_per_token, moe.num_experts, capacity, moe.in_dtype)
+
+
+def kernels_of(method: Any) -> Any:
+    """None for a method that calls its kernels by itself."""
+    return method.moe_kernel and method.moe_kernel.fused_experts
+
+
+def kernel_names(method: Any) -> str:
+    return " of ".join(type(part).__name__ for part in (kernels_of(method), method) if part)
+
+
+def ignores_expert_map(kernels: Any) -> bool:
+    return type(kernels).__module__.startswith(_CPU_EXPERTS)
