@@ -1,0 +1,114 @@
+"""The plugin's weights as one of SGLang's MoE methods, and which formats they can have."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
+from sglang.srt.layers.quantization.fp8 import Fp8Config
+from sglang.srt.layers.quantization.utils import is_layer_skipped
+from sglang.srt.runtime_context import get_parallel
+from sglang.srt.layers.utils.common import set_weight_attrs
+from torch import Tensor
+
+from ep_plugin.abi import MAX_LOCAL_EXPERTS
+from ep_plugin.engines.stacked import Stacked
+from ep_plugin.errors import LoadError
+from ep_plugin.experts.swiglu import Experts
+from ep_plugin.formats import WeightFormat, dense, fp8_block, mxfp4
+from ep_plugin.ops.device import describe
+from ep_plugin.tuning.settings import TileSpan
+
+# SGLang's loader converts values as it copies, so MXFP4 needs the types of V4's checkpoint.
+_MXFP4_TYPES = {False: torch.int8, True: torch.float8_e8m0fnu}
+
+
+def choose_format(layer: Mapping[str, Any]) -> WeightFormat | str:
+    """Of FusedMoE's arguments: the format in which the plugin's kernels run, or why they do not."""
+    config, parallel = layer["quant_config"], get_parallel()
+    if layer["num_experts"] > MAX_LOCAL_EXPERTS * parallel.moe_ep_size:
+        return f"a rank has over {MAX_LOCAL_EXPERTS} experts"
+    if config is None:
+        return dense.FORMAT
+    if type(config) is not Fp8Config or config.use_mxfp8:
+        return f"quantization {config.get_name()}"
+    if is_layer_skipped(
+        layer["prefix"], config.ignored_layers, fused_mapping=config.packed_modules_mapping
+    ):
+        return dense.FORMAT
+    if not config.is_checkpoint_fp8_serialized:
+        return "online quantization"
+    if tuple(config.weight_block_size or ()) != fp8_block.FORMAT.block:
+        return f"FP8 with weight_block_size {config.weight_block_size}"
+    if config.is_fp4_experts and config.dequant_fp4_to_fp8:
+        return "SGLANG_DSV4_FP4_DEQUANT"
+    if config.is_fp4_experts and layer["num_fused_shared_experts"]:
+        return "an FP8 shared expert fused into MXFP4 ones"
+
+    format = mxfp4.FORMAT if config.is_fp4_experts else fp8_block.FORMAT
+    shard, block = layer["intermediate_size"] // parallel.moe_tp_size, max(format.block)
+    if shard % block or layer["hidden_size"] % block:
+        return f"a rank's share of {shard} cuts {format.word.upper()} blocks of {block}"
+    return format.why_not(describe(torch.empty(0).device)) or format
+
+
+class PluginMethod(FusedMoEMethodBase):
+    experts: Experts  # once they have been placed
+
+    def __init__(self, format: WeightFormat) -> None:
+        self.format, self._stacked = format, Stacked(format, "_scale_inv")
+        self._view: Callable[[tuple[TileSpan, ...]], Experts] | None = None
+
+    def create_weights(
+        self,
+        layer: Any,
+        num_experts: int,
+        hidden_size: int,
+        intermediate_size_per_partition: int,
+        params_dtype: torch.dtype,
+        **extra_weight_attrs: Any,
+    ) -> None:
+        sizes = (num_experts, hidden_size, intermediate_size_per_partition)
+        load = partial(_load_unless_converted, layer, extra_weight_attrs["weight_loader"])
+        for name, data, is_scales in self._stacked.allocate(*sizes, params_dtype):
+            if self.format is mxfp4.FORMAT:
+                data = data.view(_MXFP4_TYPES[is_scales])
+            parameter = torch.nn.Parameter(data, requires_grad=False)
+            layer.register_parameter(name, parameter)
+            set_weight_attrs(parameter, extra_weight_attrs | {"weight_loader": load})
+            if is_scales:
+                set_weight_attrs(parameter, {"quant_method": "block"})
+
+    def create_moe_runner(self, layer: Any, moe_runner_config: Any) -> None:
+        """None of SGLang's runs."""
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        """SGLang calls this after an update of the weights too."""
+        self._stacked.adapt_in_place(layer)
+        if self._view is not None:
+            self.tune(self.experts.tuned)
+
+    def place(self, layer: Any, expert_map: Tensor | None) -> None:
+        limit = layer.moe_runner_config.swiglu_limit or None
+        self._view = partial(self._stacked.experts, layer, expert_map, limit)
+        self.tune(())
+
+    def tune(self, tiles: tuple[TileSpan, ...]) -> None:
+        assert self._view is not None
+        self.experts = self._view(tiles)
+
+    def apply(self, layer: Any, dispatch_output: Any) -> NoReturn:
+        raise LoadError(
+            "SGLang has called the experts past their layer, which the plugin cannot serve. Set "
+            '"experts": "engine", and please report this.'
+        )
+
+
+def _load_unless_converted(layer: Any, load: Callable[..., None], *args: Any, **more: Any) -> None:
+    if layer.w13_weight.dtype == torch.float8_e4m3fnuz:
+        raise LoadError(
+            "FP8 experts cannot be updated once they have been converted for gfx942. Restart the "
+            "server with the new weights."
+        )
+    load(*args, **more)

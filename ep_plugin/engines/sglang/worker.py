@@ -1,0 +1,126 @@
+"""One rank's process: the hooks on its scheduler, and the runtime that they feed."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import Any
+
+import sglang
+import torch.distributed as dist
+from sglang.srt.arg_groups.model_override_base import resolved_view
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.model_executor.cuda_graph_config import cuda_graph_fully_disabled
+from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+from sglang.srt.runtime_context import get_parallel, get_server_args
+
+from ep_plugin.engines.sglang import patches
+from ep_plugin.engines.sglang.division import OUR_BACKEND, Division
+from ep_plugin.engines.sglang.layers import Layers
+from ep_plugin.engines.sglang.patches import SEAM
+from ep_plugin.engines.sglang.wording import SGLANG
+from ep_plugin.errors import LoadError
+from ep_plugin.health.activity import Activity, CallKind
+from ep_plugin.health.timeouts import Timeouts
+from ep_plugin.options import Options
+from ep_plugin.ranks import Ranks
+from ep_plugin.runtime.description import EngineSpec, Stage
+from ep_plugin.runtime.runtime import Runtime
+
+BARRIER_MARGIN_S = 10.0  # lets the heartbeat report first: gloo cannot say which rank is missing
+
+
+class Worker:
+    def __init__(self, options: Options, division: Division) -> None:
+        self._args = resolved_view(get_server_args())
+        if division.dispatches and self._args.moe_a2a_backend != OUR_BACKEND:
+            late = "the arguments were resolved before the plugin loaded"
+            division = division._replace(why_gathered=late, dispatches=False)
+        elif self._args.moe_a2a_backend == OUR_BACKEND and not division.dispatches:
+            raise LoadError(
+                f"SGLang was set up for the plugin's transport, and has then chosen what that "
+                f"cannot serve ({division.why_gathered}). Give that flag yourself."
+            )
+        self._options, self._division = options, division
+        self._layers = Layers(options, division)
+        self._activity = Activity(patches.COLLECTIVES)
+        self._serving = False
+
+    def install(self) -> None:
+        self._layers.install()
+        patches.LOAD_MODEL.wrap(self._load_model)
+        patches.EVENT_LOOP.wrap(self._serve)
+        patches.RUN_BATCH.wrap(partial(self._report, "SGLang's run_batch", "step"))
+        patches.AWAIT_BATCH.wrap(partial(self._report, "SGLang's process_batch_result", "wait"))
+        if self._division.dispatches:
+            # SGLang's own hooks also reach the modules that have imported a function by name.
+            target = patches.SHARES_COUNTS.target.replace(":", ".")
+            HookRegistry.register(target, lambda **_: True, HookType.REPLACE)
+            HookRegistry.apply_hooks()
+
+    @cached_property
+    def runtime(self) -> Runtime:
+        """All ranks make theirs together, as they begin to load."""
+        with SEAM.blaming(self._options):
+            return Runtime(self._describe(), self._options)
+
+    def _load_model(self, stock: Callable[[Any], None], runner: Any) -> None:
+        self.runtime.check_profile(self._division.dispatches)
+        with self._activity.during("SGLang's load_model", "untimed"):
+            stock(runner)
+        found = [module for module in runner.model.modules() if isinstance(module, FusedMoE)]
+        if not runner.is_draft_worker and not self._any_stage_has(bool(found)):
+            raise LoadError(
+                "EP_PLUGIN is set, but this model has no MoE layer. Serve a DeepSeek V2, V3, R1 or "
+                "V4 model, or unset EP_PLUGIN."
+            )
+        with runner.model_context():
+            for layer in found:
+                self._layers.open(layer, self.runtime)
+
+    def _any_stage_has(self, layers: bool) -> bool:
+        """A pipeline's first stage may have only the dense layers."""
+        if self._args.pp_size == 1:
+            return layers
+        return any(self._ranks(get_parallel().world_group).share(layers))
+
+    def _serve(self, stock: Callable[[Any], None], scheduler: Any) -> None:
+        """After an exception there is no goodbye, so that the other nodes miss this rank."""
+        self.runtime.start_metrics()
+        self._serving = True
+        stock(scheduler)
+        self.runtime.stop(wait=False)
+
+    def _report(
+        self, place: str, kind: CallKind, stock: Callable[..., Any], /, *args: Any, **more: Any
+    ) -> Any:
+        with self._activity.during(place, kind):
+            return stock(*args, **more)
+
+    @cached_property
+    def _timeouts(self) -> Timeouts:
+        collectives_s = self._args.dist_timeout or 0
+        step_limit_s = max(self._args.watchdog_timeout, collectives_s)
+        return Timeouts.for_engine(self._options, step_limit_s, collectives_s)
+
+    def _ranks(self, group: Any) -> Ranks:
+        wait_s = self._timeouts.startup_s + BARRIER_MARGIN_S
+        return Ranks(group.cpu_group, group.device_group, wait_s)
+
+    def _describe(self) -> EngineSpec:
+        args, parallel = self._args, get_parallel()
+        ranks, stage = self._ranks(parallel.tp_group), None
+        if args.pp_size > 1:
+            stage = Stage(ranks, dist.get_process_group_ranks(ranks.host_group))
+            ranks = self._ranks(parallel.world_group)
+        return EngineSpec(
+            ranks,
+            self._timeouts,
+            model_name=str(args.served_model_name),
+            index=(parallel.dp_rank or 0) // args.attn_dp_size,  # among the replicas of --dp-size
+            wording=SGLANG,
+            activity=self._activity,
+            is_ready=lambda: self._serving,
+            facts={"SGLang's version": sglang.__version__},
+            replays_graphs=args.device == "cuda" and not cuda_graph_fully_disabled(),
+            stage=stage,
+            outlives_ranks=args.elastic_ep_backend is not None,
+        )

@@ -1,0 +1,302 @@
+"""Runs SGLang's own MoE block and weight loader, on ranks that have no scheduler and no attention.
+
+    python -m support.in_sglang CASES.json RESULTS.json
+
+It needs SGLang's Python; support.sglang_runs starts it and describes a case.
+"""
+
+import faulthandler
+import json
+import logging
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+import traceback
+from contextlib import nullcontext
+from multiprocessing.connection import wait
+from pathlib import Path
+from types import SimpleNamespace
+
+import sglang
+import torch
+from sglang.srt import runtime_context as context
+from sglang.srt.batch_overlap.two_batch_overlap import MaybeTboDeepEPDispatcher
+from sglang.srt.configs import model_execution
+from sglang.srt.configs.load_config import LoadConfig
+from sglang.srt.configs.model_config import ModelConfig
+from sglang.srt.distributed import bootstrap
+from sglang.srt.entrypoints import engine
+from sglang.srt.layers import dp_attention
+from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
+from sglang.srt.layers.moe.utils import initialize_moe_config
+from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components import dp_attn
+from sglang.srt.model_executor.model_runner import ModelRunner
+from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mode
+from sglang.srt.model_loader import loader
+from sglang.srt.model_loader.utils import set_default_torch_dtype
+from sglang.srt.models.deepseek_v2 import DeepseekV2MoE
+from sglang.srt.plugins import load_plugins
+from sglang.srt.server_args import prepare_server_args
+
+from support.sglang_weights import Checkpoint
+
+LAYER = 1
+LIMIT_S = 300
+GRAPH_ROWS = 8
+DISPATCH_S = 0.05
+
+
+class Rank:
+    """What run_scheduler_process() does, with one MoE block for a model."""
+
+    def __init__(self, case, rank, folder):
+        self.case, self.rank, self.device = case, rank, torch.device(case["device"])
+        self.is_draft_worker, self.model_context = False, nullcontext
+        Scheduler.__init__ = lambda scheduler: self._start()
+        Scheduler.run_event_loop = lambda self: self.work()
+        ModelRunner.load_model = lambda self: self._build()
+        CHANGES[case["change"]]()
+        load_plugins()
+        self.args = prepare_server_args(["--model-path", folder, *case["arguments"]])
+        self.args.resolve_once()
+        self.args.check_server_args()
+        ranks = context.SpawnRanks(world_rank=rank, gpu_id=rank * (self.device.type == "cpu"))
+        context.publish(self.args, role="scheduler", ranks=ranks)
+        self.scheduler = Scheduler()
+
+    def _start(self):
+        self.config = ModelConfig.from_server_args(self.args)
+        port, target = self.case["port"], model_execution.ModelRole.TARGET
+        bootstrap.init_parallel_runtime(server_args=self.args, device=self.device.type, dist_port=port)
+        bootstrap.init_layer_runtime(model_config=self.config)
+        initialize_moe_config()
+        configs = model_execution.resolve_model_execution_configs({target: self.config})
+        context.install_model_execution_configs(configs)
+        self._scope = model_execution.model_role_scope(target)
+        self._scope.__enter__()
+        ModelRunner.load_model(self)
+
+    def _build(self):
+        if self.case["change"] == "dense model":
+            self.model = torch.nn.Linear(1, 1)
+            return
+        config = self.config.hf_config
+        quantization = loader._get_quantization_config(self.config, LoadConfig())
+        stream = torch.cuda.Stream() if self.device.type == "cuda" else None
+        with set_default_torch_dtype(torch.bfloat16), self.device:
+            self.model = DeepseekV2MoE(
+                config, LAYER, quantization, f"model.layers.{LAYER}.mlp", stream,
+                is_deepseek_v4=config.model_type == "deepseek_v4",
+            )  # fmt: skip
+        self.model.topk.register_forward_hook(lambda *call: setattr(self, "routing", call[-1]))
+        if self.case["change"] == "two batches":
+            self.model.experts.dispatcher = in_two_batches(self.model.experts.dispatcher)
+        self.load(seed=0)
+
+    def load(self, seed):
+        """By the names and calls of DeepSeek's load_weights()."""
+        block, config = self.model, self.config.hf_config
+        self.checkpoint = Checkpoint(config, self.case["format"], seed)
+        parameters, tensors = dict(block.named_parameters()), self.checkpoint.tensors
+        fused = block.num_fused_shared_experts
+        if fused:
+            last = f"experts.{config.n_routed_experts}"
+            tensors = {name.replace("shared_experts", last): t for name, t in tensors.items()}
+        mapping = FusedMoE.make_expert_params_mapping(
+            "gate_proj", "down_proj", "up_proj", config.n_routed_experts + fused
+        )
+        for name, tensor in tensors.items():
+            if name.startswith("experts."):
+                ((ours, theirs, expert, shard),) = (row for row in mapping if row[1] in name)
+                name = name.replace(theirs, ours)
+                parameter = parameters[name]
+                parameter.weight_loader(parameter, tensor, name, shard_id=shard, expert_id=expert)
+            elif name.startswith("gate."):
+                parameters[name].data.copy_(tensor)
+            elif "down_proj" in name:
+                parameters[name].weight_loader(parameters[name], tensor)
+            else:
+                parameter = parameters["shared_experts.gate_up_proj.weight"]
+                parameter.weight_loader(parameter, tensor, int("up_proj" in name))
+        loader.DefaultModelLoader.postprocess_weights(block, self.device)
+
+    def work(self):
+        errors = [self._step(counts) for counts in self.case["steps"]]
+        replay = self._capture() if self.device.type == "cuda" else None
+        replays = [replay(), replay()] if replay else []
+        self.load(seed=1)
+        updated = [self._step(self.case["steps"][0]), *([replay()] if replay else [])]
+        return dict(
+            errors=errors, replays=replays, updated=updated, scrape=scrape(len(errors) + 1),
+            method=type(self.model.experts.quant_method).__name__,
+            fused_shared=self.model.num_fused_shared_experts,
+            shares_counts=dp_attn.require_mlp_tp_gather(),
+        )  # fmt: skip
+
+    def _tokens(self, counts):
+        """`counts` are those of the DP ranks. Without an all-to-all, SGLang gathers them first."""
+        parallel = context.get_parallel()
+        own = counts[parallel.attn_dp_rank]
+        dp_attention.set_dp_buffer_len(sum(counts), own, False, counts)
+        self._draws = getattr(self, "_draws", 0) + 1
+        dispatched = self.model._enable_a2a_moe
+        random = torch.Generator().manual_seed(self._draws + 1000 * self.rank * dispatched)
+        rows = own // parallel.attn_tp_size if dispatched else sum(counts)
+        x = torch.randn((rows, self.config.hidden_size), generator=random)
+        return x.to(self.device, torch.bfloat16)
+
+    def _step(self, counts):
+        x = self._tokens(counts)
+        if self.case["change"] != "two batches":
+            return self._error(x, self.model(x.clone()))
+        block, dispatcher, results = self.model, self.model.experts.dispatcher, []
+        routing = block.topk(x, block.gate(x))
+        lanes = [{"tbo_subbatch_index": lane} for lane in range(2)]
+        for lane in lanes:
+            dispatcher.dispatch_a(hidden_states=x.clone(), topk_output=routing, **lane)
+        for lane in lanes:
+            done = block.experts.run_moe_core(dispatcher.dispatch_b(**lane))
+            dispatcher.combine_a(combine_input=done, **lane)
+        for lane in lanes:
+            routed = dispatcher.combine_b(**lane) * block.routed_scaling_factor
+            results.append(self._error(x, routed + block.shared_experts(x)))
+        return max(results)
+
+    def _capture(self):
+        """Gives a function that replays the graph on new tokens, and returns the error."""
+        counts = [GRAPH_ROWS] * context.get_parallel().attn_dp_size
+        x, graph = self._tokens(counts), torch.cuda.CUDAGraph()
+        with model_capture_mode():
+            self.model(x.clone())
+            with torch.cuda.graph(graph):
+                out = self.model(x.clone())
+        routing = self.routing
+
+        def replay():
+            x.copy_(self._tokens(counts))
+            graph.replay()
+            self.routing = routing
+            return self._error(x, out)
+
+        return replay
+
+    def _error(self, x, out):
+        """The largest of any row, relative to its size."""
+        assert out.shape == x.shape
+        if len(x) == 0:
+            return 0.0
+        topk = self.config.hf_config.num_experts_per_tok
+        ids, weights = self.routing.topk_ids[:, :topk], self.routing.topk_weights[:, :topk]
+        wanted = self.checkpoint.block(x.cpu(), ids.cpu(), weights.cpu())
+        error = (out.cpu().double() - wanted).norm(dim=1) / wanted.norm(dim=1)
+        return float(error.nan_to_num(torch.inf).max())
+
+
+def in_two_batches(standard):
+    """SGLang's dispatcher for two batches, around stand-ins for DeepEP that are slow to dispatch."""
+
+    def half():
+        sent, done = {}, {}
+        return SimpleNamespace(
+            dispatch_a=sent.update,
+            dispatch_b=lambda: time.sleep(DISPATCH_S) or standard.dispatch(**sent),
+            combine_a=done.update,
+            combine_b=lambda: standard.combine(**done),
+        )
+
+    both = MaybeTboDeepEPDispatcher.__new__(MaybeTboDeepEPDispatcher)
+    both._inners = [half(), half()]
+    return both
+
+
+def scrape(calls):
+    """This rank's page, once it has counted that many calls. None if the plugin is off."""
+    if (directory := sys.modules.get("ep_plugin.metrics.directory")) is None:
+        return None
+    give_up = time.monotonic() + 30
+    while time.monotonic() < give_up:
+        lines = directory.scrape().decode().splitlines()
+        counts = [line for line in lines if line.startswith("ep_plugin_phase_duration_seconds_count")]
+        if sum(float(line.split()[-1]) for line in counts if '"experts"' in line) >= calls:
+            break
+        time.sleep(0.1)
+    return directory.scrape().decode()
+
+
+def _new_layer_argument():
+    stock = DeepseekV2MoE.__init__.__globals__["get_moe_impl_class"]
+
+    def with_bias(config):
+        return lambda **given: stock(config)(with_bias=True, **given)
+
+    DeepseekV2MoE.__init__.__globals__["get_moe_impl_class"] = with_bias
+
+
+CHANGES = {
+    **dict.fromkeys([None, "dense model", "two batches"], lambda: None),
+    "newer release": lambda: setattr(sglang, "__version__", "1.1.0"),
+    "older release": lambda: setattr(sglang, "__version__", "0.5.9"),
+    "new parameter": lambda: setattr(FusedMoE, "forward_impl", lambda self, x, routing: None),
+    "function gone": lambda: delattr(engine, "_block_until_follower_schedulers_exit"),
+    "new layer argument": _new_layer_argument,
+}
+
+
+def run_rank(case, rank, folder, pipe):
+    faulthandler.dump_traceback_later(LIMIT_S - 5)
+    os.environ.update(case["variables"], NCCL_HOSTID=f"rank-{rank}")  # so that they may share a GPU
+    lines, handler, logger = [], logging.Handler(), logging.getLogger("ep_plugin")
+    handler.emit = lambda record: lines.append(record.getMessage())
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    try:
+        with torch.no_grad():
+            running, result = Rank(case, rank, folder), {}
+
+            def work():
+                result.update(running.work())
+                torch.distributed.barrier(context.get_parallel().world_group.cpu_group)
+
+            running.scheduler.work = work
+            running.scheduler.run_event_loop()
+    except BaseException as error:
+        result = dict(failure=f"{type(error).__name__}: {error}", trace=traceback.format_exc())
+    modules = sorted(name for name in sys.modules if name.startswith("ep_plugin"))
+    pipe.send(dict(result, log=lines, modules=modules))
+    time.sleep(LIMIT_S)
+
+
+def run_case(case):
+    """Each rank's results. A fork spares the imports, where no GPU has been touched."""
+    starter = multiprocessing.get_context("fork" if case["device"] == "cpu" else "spawn")
+    pipes, processes, results, began = [], [], {}, time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(case["config"]))
+        case["variables"]["TMPDIR"] = tempfile.tempdir = folder
+        for rank in range(case["ranks"]):
+            ours, theirs = starter.Pipe(duplex=False)
+            processes.append(starter.Process(target=run_rank, args=(case, rank, folder, theirs)))
+            processes[-1].start()
+            theirs.close()
+            pipes.append(ours)
+        try:
+            while len(results) < len(pipes) and not any("failure" in r for r in results.values()):
+                pipe = wait([pipe for pipe in pipes if pipe not in results], LIMIT_S)[0]
+                results[pipe] = pipe.recv()
+        except (EOFError, IndexError):
+            return [dict(failure="a rank has died or hung", trace="")]
+        finally:
+            tempfile.tempdir = None
+            for process in processes:
+                process.kill()
+                process.join()
+            print(f"{case['arguments']} took {time.monotonic() - began:.1f} s", flush=True)
+    return [results[pipe] for pipe in pipes if pipe in results]
+
+
+if __name__ == "__main__":
+    cases = json.loads(Path(sys.argv[1]).read_text())
+    Path(sys.argv[2]).write_text(json.dumps({name: run_case(case) for name, case in cases.items()}))
