@@ -15,6 +15,7 @@ import tempfile
 import time
 import traceback
 from contextlib import nullcontext
+from functools import partial
 from multiprocessing.connection import wait
 from pathlib import Path
 from types import SimpleNamespace
@@ -37,6 +38,7 @@ from sglang.srt.model_executor.model_runner import ModelRunner
 from sglang.srt.model_executor.runner_utils.capture_mode import model_capture_mode
 from sglang.srt.model_loader import loader
 from sglang.srt.model_loader.utils import set_default_torch_dtype
+from sglang.srt.models import deepseek_v2, registry  # noqa: F401  (once, and not in each fork)
 from sglang.srt.models.deepseek_v2 import DeepseekV2MoE
 from sglang.srt.plugins import load_plugins
 from sglang.srt.server_args import prepare_server_args
@@ -58,6 +60,7 @@ class Rank:
         Scheduler.__init__ = lambda scheduler: self._start()
         Scheduler.run_event_loop = lambda self: self.work()
         ModelRunner.load_model = lambda self: self._build()
+        deepseek_v2.silu_and_mul_clamp = clamped_swiglu
         CHANGES[case["change"]]()
         load_plugins()
         self.args = prepare_server_args(["--model-path", folder, *case["arguments"]])
@@ -70,7 +73,9 @@ class Rank:
     def _start(self):
         self.config = ModelConfig.from_server_args(self.args)
         port, target = self.case["port"], model_execution.ModelRole.TARGET
-        bootstrap.init_parallel_runtime(server_args=self.args, device=self.device.type, dist_port=port)
+        bootstrap.init_parallel_runtime(
+            server_args=self.args, device=self.device.type, dist_port=port
+        )
         bootstrap.init_layer_runtime(model_config=self.config)
         initialize_moe_config()
         configs = model_execution.resolve_model_execution_configs({target: self.config})
@@ -219,20 +224,23 @@ def scrape(calls):
     give_up = time.monotonic() + 30
     while time.monotonic() < give_up:
         lines = directory.scrape().decode().splitlines()
-        counts = [line for line in lines if line.startswith("ep_plugin_phase_duration_seconds_count")]
+        counts = [
+            line for line in lines if line.startswith("ep_plugin_phase_duration_seconds_count")
+        ]
         if sum(float(line.split()[-1]) for line in counts if '"experts"' in line) >= calls:
             break
         time.sleep(0.1)
     return directory.scrape().decode()
 
 
+def clamped_swiglu(gate_up, out, limit):
+    """For V4's shared expert, as SGLang has only a GPU kernel."""
+    gate, up = gate_up.float().chunk(2, dim=1)
+    out.copy_(torch.nn.functional.silu(gate.clamp(max=limit)) * up.clamp(-limit, limit))
+
+
 def _new_layer_argument():
-    stock = DeepseekV2MoE.__init__.__globals__["get_moe_impl_class"]
-
-    def with_bias(config):
-        return lambda **given: stock(config)(with_bias=True, **given)
-
-    DeepseekV2MoE.__init__.__globals__["get_moe_impl_class"] = with_bias
+    deepseek_v2.get_moe_impl_class = lambda config: partial(FusedMoE, with_bias=True)
 
 
 CHANGES = {

@@ -32,7 +32,10 @@ _FP8 = dict(
     ignored_layers=["model.layers.1.mlp.shared_experts"],
 )  # fmt: skip
 # With a limit that many activations reach.
-_V4 = tiny_v4.CONFIG | dict(hidden_size=512, n_routed_experts=16, swiglu_limit=1.0)
+_V4 = tiny_v4.CONFIG | dict(
+    hidden_size=512, n_routed_experts=16, swiglu_limit=1.0, hidden_act="silu", n_group=1,
+    topk_group=1, index_head_dim=128, index_n_heads=64, index_topk=512,
+)  # fmt: skip
 _CONFIGS = {
     "bf16": _V3,
     "fp8": _V3 | {"quantization_config": _FP8},
@@ -64,9 +67,10 @@ def case(flags="", format="bf16", setting="1", steps=None, change=None, device="
     """`steps` has the DP ranks' token counts for each, and `change` is one of in_sglang.CHANGES."""
     sizes = dict(flag.split("=") for flag in flags.split() if "-size=" in flag)
     ranks, dp = int(sizes.get("--tp-size", 1)), int(sizes.get("--attn-dp-size", 1))
-    arguments = [*_ON_DEVICE[device], *_SMALL, "--chunked-prefill-size=64", "--enable-metrics"]
+    chunk = 512 if format == "mxfp4" else 64  # V4 needs whole pages of 256 on each DP rank
+    arguments = [*_ON_DEVICE[device], *_SMALL, f"--chunked-prefill-size={chunk}"]
     return dict(
-        arguments=arguments + flags.split(), format=format, config=_CONFIGS[format] | config,
+        arguments=[*arguments, "--enable-metrics", *flags.split()], format=format, config=_CONFIGS[format] | config,
         variables={} if setting is None else {"EP_PLUGIN": setting}, change=change, device=device,
         ranks=ranks, steps=steps or [[rows] * dp for rows in (4, 1, 30)],
     )  # fmt: skip
@@ -92,7 +96,9 @@ class SglangServer(Server):
         """With the answer in vLLM's form, which integration.demo.agreement reads."""
         sampling = dict(max_new_tokens=max_tokens, temperature=temperature, ignore_eos=True)
         body = dict(input_ids=prompt, sampling_params=sampling, routed_dp_rank=dp_rank)
-        with self._post("/generate", body | dict(return_logprob=True, logprob_start_len=0), {}) as reply:
+        with self._post(
+            "/generate", body | dict(return_logprob=True, logprob_start_len=0), {}
+        ) as reply:
             found = json.load(reply)["meta_info"]
         scored, made = found["input_token_logprobs"], found["output_token_logprobs"]
         return dict(

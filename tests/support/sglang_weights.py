@@ -12,7 +12,11 @@ class Checkpoint:
     def __init__(self, config, format, seed):
         self._config, self._random = config, torch.Generator().manual_seed(seed)
         self.tensors, self._exact = {}, {}
-        hidden, inner, count = config.hidden_size, config.moe_intermediate_size, config.n_routed_experts
+        hidden, inner, count = (
+            config.hidden_size,
+            config.moe_intermediate_size,
+            config.n_routed_experts,
+        )
         self._bf16("gate", count, hidden)
         self.tensors["gate.e_score_correction_bias"] = torch.zeros(count)
         for expert in ["shared_experts", *(f"experts.{index}" for index in range(count))]:

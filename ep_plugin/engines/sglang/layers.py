@@ -76,7 +76,9 @@ class Layers:
 
         patches.LAYER_FORWARD.wrap(forward, layer)
 
-    def _build_layer(self, stock: Callable[..., None], layer: Any, *args: Any, **given: Any) -> None:
+    def _build_layer(
+        self, stock: Callable[..., None], layer: Any, *args: Any, **given: Any
+    ) -> None:
         division = self._division
         if is_draft_moe_model() or (division.why_experts and not division.dispatches):
             return stock(layer, *args, **given)

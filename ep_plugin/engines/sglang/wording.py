@@ -10,6 +10,6 @@ SGLANG = Wording(
     bfloat16="--dtype bfloat16",
     linear_placement="--init-expert-location trivial",
     dispatching="--attn-dp-size, and an --ep-size equal to --tp-size",
-    no_graphs="--disable-cuda-graph",
+    no_graphs="--disable-decode-cuda-graph and --disable-prefill-cuda-graph",
     turn_off="unset EP_PLUGIN",
 )

@@ -125,7 +125,11 @@ def test_a_load_stops_with_the_cause(results, name):
 
 def test_without_the_setting_the_layer_is_sglangs(results):
     for (rank,) in (results["unset"], results["off"]):
-        assert (rank["method"], rank["log"], rank["scrape"]) == ("UnquantizedFusedMoEMethod", [], None)
+        assert (rank["method"], rank["log"], rank["scrape"]) == (
+            "UnquantizedFusedMoEMethod",
+            [],
+            None,
+        )
         assert max(rank["errors"]) < TOLERANCES["bf16"]
         assert not [name for name in rank["modules"] if "seam" in name or "experts" in name]
     assert results["unset"][0]["modules"] == [
