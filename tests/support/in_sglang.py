@@ -1,23 +1,9 @@
-"""Runs SGLang's own MoE block and weight loader, on ranks that have no scheduler and no attention.
+"""SGLang's own MoE block and weight loader, on a rank that has no scheduler and no attention."""
 
-    python -m support.in_sglang CASES.json RESULTS.json
-
-It needs SGLang's Python; support.sglang_runs starts it and describes a case.
-"""
-
-import faulthandler
-import json
-import logging
-import multiprocessing
-import os
 import sys
-import tempfile
 import time
-import traceback
 from contextlib import nullcontext
 from functools import partial
-from multiprocessing.connection import wait
-from pathlib import Path
 from types import SimpleNamespace
 
 import sglang
@@ -46,7 +32,6 @@ from sglang.srt.server_args import prepare_server_args
 from support.sglang_weights import Checkpoint
 
 LAYER = 1
-LIMIT_S = 300
 GRAPH_ROWS = 8
 DISPATCH_S = 0.05
 
@@ -253,58 +238,14 @@ CHANGES = {
 }
 
 
-def run_rank(case, rank, folder, pipe):
-    faulthandler.dump_traceback_later(LIMIT_S - 5)
-    os.environ.update(case["variables"], NCCL_HOSTID=f"rank-{rank}")  # so that they may share a GPU
-    lines, handler, logger = [], logging.Handler(), logging.getLogger("ep_plugin")
-    handler.emit = lambda record: lines.append(record.getMessage())
-    logger.addHandler(handler)
-    logger.setLevel(logging.INFO)
-    try:
-        with torch.no_grad():
-            running, result = Rank(case, rank, folder), {}
+@torch.no_grad()
+def run(case, rank, folder):
+    running, result = Rank(case, rank, folder), {}
 
-            def work():
-                result.update(running.work())
-                torch.distributed.barrier(context.get_parallel().world_group.cpu_group)
+    def work():
+        result.update(running.work())
+        torch.distributed.barrier(context.get_parallel().world_group.cpu_group)
 
-            running.scheduler.work = work
-            running.scheduler.run_event_loop()
-    except BaseException as error:
-        result = dict(failure=f"{type(error).__name__}: {error}", trace=traceback.format_exc())
-    modules = sorted(name for name in sys.modules if name.startswith("ep_plugin"))
-    pipe.send(dict(result, log=lines, modules=modules))
-    time.sleep(LIMIT_S)
-
-
-def run_case(case):
-    """Each rank's results. A fork spares the imports, where no GPU has been touched."""
-    starter = multiprocessing.get_context("fork" if case["device"] == "cpu" else "spawn")
-    pipes, processes, results, began = [], [], {}, time.monotonic()
-    with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(case["config"]))
-        case["variables"]["TMPDIR"] = tempfile.tempdir = folder
-        for rank in range(case["ranks"]):
-            ours, theirs = starter.Pipe(duplex=False)
-            processes.append(starter.Process(target=run_rank, args=(case, rank, folder, theirs)))
-            processes[-1].start()
-            theirs.close()
-            pipes.append(ours)
-        try:
-            while len(results) < len(pipes) and not any("failure" in r for r in results.values()):
-                pipe = wait([pipe for pipe in pipes if pipe not in results], LIMIT_S)[0]
-                results[pipe] = pipe.recv()
-        except (EOFError, IndexError):
-            return [dict(failure="a rank has died or hung", trace="")]
-        finally:
-            tempfile.tempdir = None
-            for process in processes:
-                process.kill()
-                process.join()
-            print(f"{case['arguments']} took {time.monotonic() - began:.1f} s", flush=True)
-    return [results[pipe] for pipe in pipes if pipe in results]
-
-
-if __name__ == "__main__":
-    cases = json.loads(Path(sys.argv[1]).read_text())
-    Path(sys.argv[2]).write_text(json.dumps({name: run_case(case) for name, case in cases.items()}))
+    running.scheduler.work = work
+    running.scheduler.run_event_loop()
+    return result

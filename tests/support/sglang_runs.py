@@ -81,7 +81,7 @@ def run_cases(cases, folder):
     (device,) = {each["device"] for each in cases.values()}
     given = {name: each | {"port": free_port()} for name, each in cases.items()}
     (folder / "cases.json").write_text(json.dumps(given))
-    command = [need_sglang(), "-m", "support.in_sglang", "cases.json", "results.json"]
+    command = [need_sglang(), "-m", "support.sglang_ranks", "cases.json", "results.json"]
     with (folder / "log").open("w") as log:
         done = subprocess.run(command, cwd=folder, env=environment(device), stdout=log, stderr=log)
     assert done.returncode == 0, (folder / "log").read_text()[-4000:]

@@ -8,8 +8,8 @@ import torch
 from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.utils import is_layer_skipped
-from sglang.srt.runtime_context import get_parallel
 from sglang.srt.layers.utils.common import set_weight_attrs
+from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from ep_plugin.abi import MAX_LOCAL_EXPERTS
