@@ -5,7 +5,8 @@ import pytest
 import torch
 from filelock import FileLock
 from hypothesis import settings
-from support import harness
+from support import harness, processes
+from support.processes import Processes
 
 from ep_plugin.ops import extension
 from ep_plugin.ops.device import describe
@@ -41,6 +42,7 @@ def pytest_runtest_setup(item):
         pytest.skip(NO_GPU)
     if item.get_closest_marker("vllm") and not find_spec("vllm"):
         pytest.skip("vLLM is not installed; `make test` installs it")
+    processes.needs_vllm = bool(item.get_closest_marker("vllm"))
 
 
 def pytest_terminal_summary(terminalreporter):
@@ -116,7 +118,6 @@ def hopper():
 def cluster(request, tmp_path_factory):
     """cluster(kind, size) gives running ranks, which tests share while they stay in step."""
     from support.cluster import join
-    from support.processes import Processes
 
     running = {}
 
@@ -130,15 +131,14 @@ def cluster(request, tmp_path_factory):
         return running[kind, size]
 
     yield get
-    for processes in running.values():
-        processes.close()
+    for ranks in running.values():
+        ranks.close()
 
 
 @pytest.fixture(scope="module")
 def vllm_ranks(tiny, tmp_path_factory):
     """vllm_ranks(tp, dp) gives running workers. Tests share them; one set runs at a time."""
     from support.in_vllm import become_worker
-    from support.processes import Processes
 
     running = {}
 
@@ -151,8 +151,8 @@ def vllm_ranks(tiny, tmp_path_factory):
         return running[tp, dp]
 
     yield get
-    for processes in running.values():
-        processes.close()
+    for ranks in running.values():
+        ranks.close()
 
 
 @pytest.fixture(scope="session")

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPException, HTTPResponse
@@ -107,7 +107,7 @@ class Server:
             with suppress(OSError):
                 self.get("/health")
                 return
-            time.sleep(0.5)
+            time.sleep(0.2)
         raise self.error("vLLM did not start")
 
     def error(self, what: str) -> ServerError:
@@ -145,6 +145,7 @@ def serve(
     log: Path,
     environment: Mapping[str, str] | None = None,
     wait: bool = True,
+    popen: Callable[..., subprocess.Popen[bytes]] = subprocess.Popen,
 ) -> Iterator[Server]:
     """A headless node has no /health to `wait` for."""
     port = free_port()
@@ -152,7 +153,7 @@ def serve(
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
     command += ["--host=127.0.0.1", f"--port={port}", *small_engine(), *arguments]
     with log.open("w") as output:
-        process = subprocess.Popen(
+        process = popen(
             command,
             env={**os.environ, **ENVIRONMENT, **(environment or {})},
             stdout=output,

@@ -8,9 +8,11 @@ import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from integration.demo.server import ENVIRONMENT
+from support import warm
 
 COMMAND, PLANTED = ("-m", "ep_plugin"), (str(Path(__file__).with_name("planted.py")),)
 TIMEOUT_S = 300
@@ -52,7 +54,8 @@ def started(*args, pass_fds=(), **variables):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
-    with subprocess.Popen(
+    popen = partial(warm.popen, "torch") if variables.keys() <= {"PLANTED"} else subprocess.Popen
+    with popen(
         [sys.executable, *map(str, args)],
         env=environment | ENVIRONMENT | variables,
         stdout=subprocess.PIPE,

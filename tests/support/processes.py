@@ -5,7 +5,10 @@ import multiprocessing
 import os
 import traceback
 from contextlib import contextmanager
+from multiprocessing import forkserver
 from multiprocessing.connection import wait
+from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -13,6 +16,20 @@ from integration.demo.server import ENVIRONMENT
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["torch", "ep_plugin.layer"])
+_with_vllm = forkserver.ForkServer()
+_with_vllm.set_forkserver_preload(["support.before_building"])
+needs_vllm = False  # whether the running test is marked so
+
+
+def _start(process):
+    """For a test of vLLM, from a second fork server that has imported it. That may open a GPU."""
+    if not needs_vllm or torch.cuda.is_available():
+        return process.start()
+    paths = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.getenv("PYTHONPATH")]))
+    with mock.patch.dict(os.environ, ENVIRONMENT, PYTHONPATH=paths, TRITON_INTERPRET="0"):
+        _with_vllm.ensure_running()
+    with mock.patch.object(forkserver, "connect_to_new_process", _with_vllm.connect_to_new_process):
+        process.start()
 
 
 def share_the_gpu():
@@ -47,7 +64,7 @@ class Processes:
         for rank in range(size):
             ours, theirs = _context.Pipe()
             process = _context.Process(target=_serve, args=(theirs, rank, set_up, arguments))
-            process.start()
+            _start(process)
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)

@@ -4,7 +4,10 @@ import os
 import re
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -13,6 +16,7 @@ import ep_plugin
 from integration.demo import latency
 from integration.demo.agreement import MEDIAN_LIMIT, measure_agreement
 from integration.demo.server import serve
+from support import warm
 
 
 def parallel(dp=1, tp=1, ep=True):
@@ -25,6 +29,14 @@ def parallel(dp=1, tp=1, ep=True):
 
 
 def environment(folder):
+    """Each server compiles into a cache of its own. They share what vLLM knows of a model's class,
+    which it keeps by the hash of the source, and starts another interpreter to find out."""
+    shared = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"))
+    shared /= f"ep-plugin/modelinfos-{metadata.version('vllm')}"
+    for path in (shared, folder / "cache"):
+        path.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        (folder / "cache/modelinfos").symlink_to(shared)
     paths = [Path(__file__).parents[1], Path(__file__).parents[2], os.environ.get("PYTHONPATH", "")]
     return {
         "PYTHONPATH": os.pathsep.join(filter(None, map(str, paths))),
@@ -35,9 +47,12 @@ def environment(folder):
     }
 
 
+popen = partial(warm.popen, "support.before_serving")
+
+
 def start(model, arguments, folder, wait=True):
     arguments = ["--served-model-name=tiny", *arguments]
-    return serve(model, arguments, folder / "log", environment(folder), wait)
+    return serve(model, arguments, folder / "log", environment(folder), wait, popen)
 
 
 def directories_of(process):

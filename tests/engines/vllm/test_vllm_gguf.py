@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import gguf_files
+from support import gguf_files, serving
 from support.in_vllm import balance, become_worker
 from support.processes import Processes, shared_process
 
@@ -25,7 +25,7 @@ def start(size, folder, tmp_path, **parallel):
 
 
 def set_up(rank, model, folder, parallel):
-    os.environ["VLLM_CACHE_ROOT"] = str(folder / "cache")
+    os.environ["VLLM_CACHE_ROOT"] = serving.environment(folder)["VLLM_CACHE_ROOT"]
     return become_worker(rank, model, folder / "store", **parallel)
 
 

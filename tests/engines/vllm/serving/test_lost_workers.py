@@ -258,7 +258,7 @@ def test_offline_ranks_may_call_generate_far_apart(tiny, tmp_path):
     variables |= {"VLLM_DP_MASTER_IP": "127.0.0.1", "VLLM_DP_MASTER_PORT": str(free_port())}
     with (tmp_path / "log").open("w") as log:
         ranks = [
-            subprocess.Popen(
+            serving.popen(
                 [sys.executable, "-m", "support.offline_dp", str(rank * HOLD_S), out, *flags],
                 env=variables | {"VLLM_DP_RANK": str(rank), "VLLM_DP_RANK_LOCAL": str(rank)},
                 stdout=log,

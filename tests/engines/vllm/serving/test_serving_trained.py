@@ -44,7 +44,7 @@ class Runs:
 def start(name, arguments, folder):
     environment = serving.environment(folder) | {"VLLM_SERVER_DEV_MODE": "1"}
     arguments = [*ENGINE, f"--served-model-name={name}", *arguments]
-    return serve(granite.NAME, arguments, folder / f"{name}.log", environment)
+    return serve(granite.NAME, arguments, folder / f"{name}.log", environment, popen=serving.popen)
 
 
 def client_of(server):
