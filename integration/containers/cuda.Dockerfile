@@ -2,8 +2,8 @@
 #
 #   docker build -f integration/containers/cuda.Dockerfile -t ep-plugin:cuda .
 
-# Any image with vLLM 0.35, pip, g++, Python's headers and nvcc.
-ARG BASE_IMAGE=vllm/vllm-openai:v0.35.0
+# Any image with vLLM 0.35 or 0.36, pip, g++, Python's headers and nvcc.
+ARG BASE_IMAGE=vllm/vllm-openai:v0.36.0
 FROM ${BASE_IMAGE}
 
 # Not named TORCH_CUDA_ARCH_LIST: an ENV of that name in the base image would win over it.

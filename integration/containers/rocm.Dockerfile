@@ -2,8 +2,8 @@
 #
 #   docker build -f integration/containers/rocm.Dockerfile -t ep-plugin:rocm .
 
-# Any image with vLLM 0.35, pip, g++, Python's headers and ROCm's compiler.
-ARG BASE_IMAGE=vllm/vllm-openai-rocm:v0.35.0
+# Any image with vLLM 0.35 or 0.36, pip, g++, Python's headers and ROCm's compiler.
+ARG BASE_IMAGE=vllm/vllm-openai-rocm:v0.36.0
 FROM ${BASE_IMAGE}
 
 # Not named PYTORCH_ROCM_ARCH: an ENV of that name in the base image would win over it.

@@ -1,11 +1,11 @@
 #!/usr/bin/env bash
 # usage: eval "$(rocm_image.sh PREFIX)"
-# Makes a Python with the versions of vLLM 0.35's ROCm image, for the tests (1 minute, 5 GB). They
+# Makes a Python with the versions of vLLM 0.36's ROCm image, for the tests (1 minute, 5 GB). They
 # are from its docker/Dockerfile.rocm_base. torch and Triton are PyPI's builds, and not AMD's.
 # Needs micromamba.
 set -euo pipefail
 
-python=3.14 torch=2.13.0 triton=3.8.0
+python=3.14 torch=2.14.0 triton=3.8.0
 prefix=$(realpath -m "$1")/$(cksum <"$0" | cut -d' ' -f1)
 
 if [ ! -e "$prefix/ready" ]; then
@@ -15,7 +15,7 @@ if [ ! -e "$prefix/ready" ]; then
   micromamba create -q -y -p "$prefix" -c conda-forge "python=$python" pip >&2
   install=("$prefix/bin/python" -m pip install -qq --no-compile --no-warn-conflicts)
   "${install[@]}" "torch==$torch" numpy msgspec prometheus-client >&2
-  "${install[@]}" "triton==$triton" >&2 # torch asks for an older one
+  "${install[@]}" "triton==$triton" >&2 # whichever torch asks for
   touch "$prefix/ready"
 fi
 printf 'export EP_PLUGIN_TEST_IMAGE_PYTHON=%q\n' "$prefix/bin/python"

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from importlib.util import find_spec
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -24,6 +23,7 @@ from vllm.utils.deep_gemm import is_deep_gemm_supported
 from vllm.v1.worker.workspace import init_workspace_manager
 
 from ep_plugin.abi import FP8_BLOCK
+from ep_plugin.engines.vllm.versions import repack_mxfp4
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.formats import GgufFormat
 from ep_plugin.formats.mxfp4 import FORMAT as MXFP4
@@ -110,8 +110,7 @@ def _mxfp4(
     padded = mxfp4.mxfp4_round_up_hidden_size_and_intermediate_size(backend, *sizes, _SILU)
     if padded != sizes:
         return f"vLLM would pad the hidden and intermediate sizes {sizes} to {padded}"
-    layer = SimpleNamespace(params_dtype=config.in_dtype)
-    repacked = mxfp4.convert_weight_to_mxfp4_moe_kernel_format(backend, layer, *weights)
+    repacked = repack_mxfp4(backend, kind, config, *weights)
     quant = mxfp4.make_mxfp4_moe_quant_config(backend, *repacked[2:4])
     return _modular(config, quant, repacked[:2], expert_map, kind)
 

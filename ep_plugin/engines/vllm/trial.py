@@ -3,14 +3,10 @@
 Other plugins run, and change the process, so this is for one that serves nothing.
 """
 
-import vllm
-
 from ep_plugin.engines.vllm import register
 from ep_plugin.engines.vllm.switch import register_layer
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
-
-VERSION = str(vllm.__version__)
 
 
 def device_type() -> str:

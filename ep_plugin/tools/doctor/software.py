@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import ep_plugin
-from ep_plugin.engines.vllm.compatibility import TESTED_SERIES
+from ep_plugin.engines.vllm.compatibility import SEAM
 from ep_plugin.options import KEY
 from ep_plugin.tools.doctor.findings import Check, DoctorRequest, Facts, Findings
 from ep_plugin.tuning.environment import rocm_version
@@ -79,17 +79,17 @@ def vllm(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     if find_spec("vllm") is None:
         yield check.failed("not installed")
         return
-    from ep_plugin.engines.vllm import trial
-
-    version = facts.versions["vllm"] = trial.VERSION
-    untested = f"{version} is untested with this release, which is for {TESTED_SERIES}"
-    if version.startswith(f"{TESTED_SERIES}."):
-        yield check.ok(f"{version}, of the tested series")
+    version = facts.versions["vllm"] = SEAM.version
+    if SEAM.standing == "tested":
+        yield check.ok(f"{version}, of a tested series")
+    elif SEAM.standing == "untested":
+        rule = "It loads if its interface is unchanged and the self-check passes"
+        yield check.warning(f"{SEAM.untested}. {rule}")
     elif request.allow_untested:
-        yield check.warning(untested)
+        yield check.warning(SEAM.untested)
     else:
         flag = 'Or serve with "allow_untested": true, if this passes with --allow-untested.'
-        yield check.failed(untested, f"{check.fix} {flag}")
+        yield check.failed(SEAM.untested, f"{check.fix} {flag}")
 
 
 def vllm_device(check: Check, request: DoctorRequest, facts: Facts) -> Findings:

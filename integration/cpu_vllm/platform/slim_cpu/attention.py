@@ -1,4 +1,4 @@
-"""Paged attention in plain torch, for models without MLA. install.sh leaves vLLM's kernel out.
+"""Paged attention in plain torch, for models without MLA. compile.sh leaves vLLM's kernel out.
 
 The cache is [blocks, KV heads, block size, 2 x head size], with each key before its value.
 """

@@ -1,4 +1,4 @@
-"""vLLM's own CPU platform, on the ops that install.sh compiles and with no Triton."""
+"""vLLM's own CPU platform, on the ops that compile.sh builds and with no Triton."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,9 @@ class SlimCpu(CpuPlatform):
 
     @classmethod
     def import_kernels(cls) -> None:
-        torch.ops.load_library(str(Path(vllm.__file__).with_name("_C_AVX2.abi3.so")))
+        library = Path(vllm.__file__).with_name("_C_AVX2.abi3.so")
+        if library.exists():  # `make check-vllm-interface` does without it
+            torch.ops.load_library(str(library))
         # Where the processor has AMX, vLLM gives small BF16 layers to ops that this build lacks.
         torch.cpu._is_amx_tile_supported = lambda: False
 
