@@ -1,4 +1,4 @@
-"""The rule for an engine's versions, and the check of its interface, on an engine that is made up."""
+"""The rule for an engine's versions, and the check of its interface, on a made-up engine."""
 
 import logging
 import sys
@@ -56,7 +56,7 @@ def test_a_newer_or_unnumbered_build_loads_with_one_warning(engine, caplog, monk
 @pytest.mark.parametrize("version", ["0.34.2", "0.4.0", "0.1.7", "0.34.1rc1.dev400+g1a2b3c4"])
 def test_an_older_release_needs_the_option(engine, caplog, monkeypatch, version):
     engine.version = version
-    with pytest.raises(LoadError, match='is untested .* set "allow_untested": true'):
+    with pytest.raises(LoadError, match=r'is untested .* set "allow_untested": true'):
         warnings_of_a_load(caplog, monkeypatch)
     assert warnings_of_a_load(caplog, monkeypatch, allow_untested=True) == []
 

@@ -35,10 +35,10 @@ def test_a_patch_is_applied_once_and_keeps_the_signature(monkeypatch):
     monkeypatch.setitem(sys.modules, "engine", module := ModuleType("engine"))
     module.Command = Command
     for _ in range(2):
-        patches.Patch("engine:Command.run").wrap(lambda stock, count: stock(count) + 1)
+        seam.Patch("engine:Command.run").wrap(lambda stock, count: stock(count) + 1)
     assert Command().run(1) == 2 and list(inspect.signature(Command.run).parameters) == ["count"]
     for absent in ("engine:Command.gone", "engine:Gone.run", "not_imported:run"):
-        patches.Patch(absent).wrap_if_loaded(print)  # the flag may be off
+        seam.Patch(absent).wrap_if_loaded(print)  # the flag may be off
 
 
 @pytest.mark.vllm
@@ -61,8 +61,16 @@ def test_a_target_that_has_gone_stops_the_load_by_name(patch):
 
 
 @pytest.mark.vllm
+def test_changes_in_the_front_end_and_in_the_workers_are_named_together(monkeypatch):
+    monkeypatch.setattr(patches, "MIDDLEWARE", seam.Patch("vllm.entrypoints.moved:init"))
+    monkeypatch.setattr(patches, "WARM_UP", seam.Patch(f"{patches.WORKER}.gone"))
+    with pytest.raises(LoadError, match=r"vllm.entrypoints.moved; .* no attribute 'gone'"):
+        compatibility.check_front_end(Options())
+
+
+@pytest.mark.vllm
 def test_a_front_end_module_that_has_moved_is_missed_without_an_import(monkeypatch):
-    moved = patches.Patch("vllm.entrypoints.launchers.moved:init_entrypoints_middleware")
+    moved = seam.Patch("vllm.entrypoints.launchers.moved:init_entrypoints_middleware")
     monkeypatch.setattr(patches, "MIDDLEWARE", moved)
     with pytest.raises(LoadError, match=r"there is no module vllm.entrypoints.launchers.moved"):
         compatibility.check_front_end(Options())
@@ -127,7 +135,7 @@ def test_a_patch_and_its_check_hold_for_an_actor_of_ray(monkeypatch):
     module.Base = Base
     monkeypatch.setitem(sys.modules, module.__name__, module)
     actor = ray.remote(Actor).__ray_metadata__.modified_class  # this starts nothing
-    patch = patches.Patch("an_engine:Base.loop", "self")
+    patch = seam.Patch("an_engine:Base.loop", "self")
     assert seam.changes([patch]) == []
     patch.wrap(lambda stock, self: ["ours", *stock(self)])
     assert Base().loop() == actor().loop() == ["ours", "stock"]

@@ -1,4 +1,4 @@
-"""The installed vLLM has what the plugin attaches to. `make check-vllm` runs this on any release."""
+"""The installed vLLM has what the plugin attaches to. `make check-vllm` runs this."""
 
 import pkgutil
 from importlib import import_module
