@@ -72,8 +72,8 @@ class Server:
         with _opener.open(f"http://127.0.0.1:{self.port}{path}", timeout=120) as reply:
             return str(reply.read().decode())
 
-    def post(self, path: str) -> None:
-        with self._post(path, None, {}):
+    def post(self, path: str, body: object = None) -> None:
+        with self._post(path, body, {}):
             pass
 
     def complete(

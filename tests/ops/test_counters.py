@@ -1,6 +1,7 @@
 """What the kernels and the host count in one rank's counters, against plain Python."""
 
 from collections import Counter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.metrics.routes import ROUTES
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import FLOAT_TYPES, synchronize
+from ep_plugin.ops.meter import Meter, Seen
 from ep_plugin.ops.stamps import clock_hz, count_layer, stamp
 from ep_plugin.ops.timers import Timers
 from ep_plugin.transports.base import Shape
@@ -116,6 +118,59 @@ def test_the_count_layer_kernel_and_the_host_count_as_python_does(kernel_device,
         assert counted.sent_bytes.tolist() == [5 + 1000 * rows, 6 + 2**33 * rows]
         assert counted.per_expert[-1].tolist() == [load[place] for place in range(each)]
         assert counted.expert_tokens[-1] == counted.per_expert.sum() == load.total() - load[-1]
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("width", [7, 64])
+def test_an_engines_ids_are_counted_where_they_lie_and_without_padding(kernel_device, dtype, width):
+    """The last column is a fused shared expert's."""
+    ids = torch.tensor([[0, 2, 9], [1, 1, 9], [2, -1, 9], [7, 3, 9]] * 9, dtype=dtype)
+    padding, out = torch.tensor([False, True, False, False] * 9), torch.zeros(36, width)
+    out[padding], out[2, -1], out[35, 0] = torch.nan, torch.inf, torch.nan
+    places = torch.tensor([-1, 0, 1, 2], dtype=torch.int32)
+    on_kernels, on_cpu = Timers(kernel_device, per_expert=3), Timers(CPU, per_expert=3)
+    span = on_kernels.span("experts", 36, layer=1, alone=True)
+    there = [tensor.to(kernel_device) for tensor in (ids, places, out, padding)]
+    count_layer(
+        span.counters, span.place, there[0][:, :2], there[1], 3, True, there[2], Traffic(), there[3]
+    )
+    synchronize(kernel_device)
+    meter = Meter(on_cpu, 1, CPU, places.tolist(), lanes=1)
+    meter.begin("dispatch")
+    meter.end(Seen(36, 36, 4, ids[:, :2], padding, out))
+    for counted in (on_kernels.read(), on_cpu.read()):
+        assert (counted.tokens, counted.invalid_ids, counted.nonfinite) == (27, 9, 2)
+        assert counted.per_expert[1].tolist() == [0, 18, 9]
+
+
+def test_calls_that_overlap_are_timed_apart(simulated):
+    timers = Timers(CPU)
+    meter, clock = Meter(timers, 1, CPU, None, lanes=2), iter([0, 10, 30, 70, 150, 310, 630, 1270])
+    with mock.patch("time.perf_counter_ns", lambda: next(clock)):
+        for phase in abi.PHASES:
+            meter.begin(phase, 0)
+            meter.begin(phase, 1)
+        meter.end(Seen(3, 3, 4), 0)
+        meter.end(Seen(9, 9, 4), 1)
+    wanted = [[30, 60], [120, 240], [480, 960], [630, 1260]]
+    assert timers.read().total_ns[:, :2].tolist() == wanted and timers.read().tokens == 12
+
+    by_kernel, span = (other := Timers(CPU)).read(), other.span("experts", 3, layer=1)
+    simulated.freeze_clock(630)
+    starts = torch.tensor([0, 30, 150])
+    count_layer(
+        span.counters,
+        span.place,
+        NO_IDS,
+        None,
+        1,
+        False,
+        torch.zeros(0, 1),
+        Traffic(),
+        None,
+        starts,
+    )
+    assert other.read().since(by_kernel).total_ns[:, 0].tolist() == [times[0] for times in wanted]
 
 
 class Foreign:

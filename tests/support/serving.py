@@ -15,12 +15,12 @@ from integration.demo.agreement import MEDIAN_LIMIT, measure_agreement
 from integration.demo.server import serve
 
 
-def parallel(dp=1, tp=1, ep=True):
+def parallel(dp=1, tp=1, ep=True, pp=1):
     arguments = [f"--data-parallel-size={dp}", f"--tensor-parallel-size={tp}"]
-    arguments += ["--enable-expert-parallel"] * ep
-    if 0 < torch.cuda.device_count() < dp * tp:
+    arguments += ["--enable-expert-parallel"] * ep + [f"--pipeline-parallel-size={pp}"] * (pp > 1)
+    if 0 < torch.cuda.device_count() < dp * tp * pp:
         arguments += ["--worker-cls=support.gpu_worker.Worker", "--disable-custom-all-reduce"]
-        arguments += ["--distributed-executor-backend=mp"] * (tp > 1)
+        arguments += ["--distributed-executor-backend=mp"] * (tp * pp > 1)
     return arguments
 
 

@@ -58,7 +58,7 @@ class Layer:
 
     def __init__(
         self, worker, ep, checkpoint, flag, quant_config=None, shared=0.0, backend="auto", index=2,
-        splits=True,
+        splits=True, **parts,
     ):  # fmt: skip
         from vllm.model_executor.layers.fused_moe import layer as factory
 
@@ -66,6 +66,8 @@ class Layer:
         self.config.parallel_config.enable_expert_parallel = ep
         self.config.kernel_config.moe_backend = backend
         self.config.kernel_config.enable_jit_warmup = True
+        for name, part in parts.items():
+            setattr(self.config, name, part or getattr(self.config, name))
         self.split = splits and self.config.parallel_config.use_sequence_parallel_moe
         self.shared = SharedExpert(shared if self.split else shared / worker.tp)
         # That refusal is for a fault in vLLM's decoder layer, and there is none here.

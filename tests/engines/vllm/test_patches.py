@@ -105,8 +105,11 @@ def test_a_workers_calls_are_reported_and_a_dropped_worker_is_freed():
 
         compile_or_warm_up_model = shutdown = execute_model
 
-    state, worker = WorkerState(None), Overriding()
-    state.hook(worker)
+    state, worker = (
+        WorkerState(mock.Mock(**{"parallel_config.pipeline_parallel_size": 1})),
+        Overriding(),
+    )
+    state.hook(worker, Options())
     state._runtime = runtime = mock.Mock()
     assert worker.execute_model() == (True, False) and not runtime.mock_calls
     assert worker.compile_or_warm_up_model() == (False, True)

@@ -36,7 +36,7 @@ def with_stand_ins(test):
 
 
 @contextmanager
-def stand_in(worker, *names, invariant=False, **options):
+def stand_in(worker, *names, invariant=False, load=None, **options):
     """Gives a layer that runs on the first class that vLLM accepts, its weights and its calls."""
     from support import stand_in_experts
 
@@ -45,7 +45,7 @@ def stand_in(worker, *names, invariant=False, **options):
         stand_in_experts.offered(*names) as calls,
         mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT=str(int(invariant))),
     ):
-        layer = Layer(worker, True, checkpoint_of(matrices), ENGINE | options)
+        layer = Layer(worker, True, checkpoint_of(matrices), ENGINE | options, load_config=load)
         calls.clear()
         yield layer, matrices, calls
 
@@ -137,25 +137,26 @@ def layers_that_differ_only_in_layout_are_each_checked(worker):
     assert traits_with(2) == traits_with(2) != traits_with(4)
 
 
-def quantizing_behind_a_loader_that_broadcasts_is_refused(worker):
+def quantizing_behind_a_loader_that_broadcasts_stays_vllms(worker):
+    from vllm.config import LoadConfig
     from vllm.model_executor.layers.fused_moe import UnquantizedFusedMoEMethod as Method
-    from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 
-    def build(quantizes, name, **extra):
-        config = worker.config(ENGINE, load_format=name, model_loader_extra_config=extra)
-        config.parallel_config.enable_expert_parallel = True
-        with mock.patch.object(Method, "uses_meta_device", quantizes), worker.building(config):
-            FusedMoEFactory(EXPERTS, TOPK, HIDDEN, INNER, prefix="layers.1.experts")
+    def is_ours(quantizes, name, **extra):
+        with (
+            mock.patch.object(Method, "uses_meta_device", quantizes),
+            stand_in(
+                worker, "Padded", load=LoadConfig(load_format=name, model_loader_extra_config=extra)
+            ) as (layer, _, _),
+        ):
+            return layer.runner.routed_experts._engine is not None
 
-    build(False, "fastsafetensors")
-    build(True, "runai_streamer")
-    for name, extra in (("fastsafetensors", {}), ("runai_streamer", {"distributed": True})):
-        with pytest.raises(LoadError, match=f"while --load-format {name} .*--load-format auto"):
-            build(True, name, **extra)
+    assert is_ours(False, "fastsafetensors") and is_ours(True, "runai_streamer")
+    assert not is_ours(True, "fastsafetensors")
+    assert not is_ours(True, "runai_streamer", distributed=True)
 
 
-def monolithic_experts_are_passed_over(worker):
-    with stand_in(worker, "Monolithic", "Padded") as (layer, _, _):
+def monolithic_experts_are_passed_over_for_a_named_transport(worker):
+    with stand_in(worker, "Monolithic", "Padded", transport="collective") as (layer, _, _):
         assert layer.kernels == "Padded"
 
 
@@ -187,8 +188,8 @@ def assert_batch_invariant(layer):
         a_reload_keeps_the_transport,
         a_method_without_a_modular_kernel_runs,
         layers_that_differ_only_in_layout_are_each_checked,
-        quantizing_behind_a_loader_that_broadcasts_is_refused,
-        monolithic_experts_are_passed_over,
+        quantizing_behind_a_loader_that_broadcasts_stays_vllms,
+        monolithic_experts_are_passed_over_for_a_named_transport,
         a_token_has_the_same_bits_in_any_batch,
     ],
 )
@@ -197,7 +198,10 @@ def test_vllms_experts_behind_the_transport(vllm_ranks, case):
 
 
 def refused(worker, name, invariant, message):
-    with pytest.raises(LoadError, match=message), stand_in(worker, name, invariant=invariant):
+    with (
+        pytest.raises(LoadError, match=message),
+        stand_in(worker, name, invariant=invariant, transport="collective"),
+    ):
         pass
 
 

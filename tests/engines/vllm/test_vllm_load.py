@@ -55,29 +55,83 @@ def test_only_the_flag_makes_the_plugin_touch_vllm(tiny, tmp_path):
         worker.run(off_on_off)
 
 
-def with_setting(worker, path, value):
-    config = worker.config({})
-    *parents, name = path.split(".")
-    setattr(reduce(getattr, parents, config), name, value)
-    return refusal(worker, config)
+def started_with(worker, flag, settings):
+    """The start-up line of a model whose weights are left as they were allocated."""
+    from vllm.model_executor.model_loader.utils import process_weights_after_loading
+
+    config = worker.config(flag)
+    for path, value in settings.items():
+        *parents, name = path.split(".")
+        setattr(reduce(getattr, parents, config), name, value)
+    with mock.patch("ep_plugin.runtime.runtime.logger") as logger:
+        try:
+            model = worker.build_model(config)
+        except LoadError as error:
+            return str(error)
+        assert methods(model) == ["vllm"] * 2
+        with worker.building(config):
+            process_weights_after_loading(model, config.model_config, worker.device)
+    ((_, line, _),) = (call.args for call in logger.info.call_args_list)
+    return line
 
 
 @pytest.mark.parametrize(
-    ("path", "value", "message"),
+    ("path", "reason"),
     [
-        ("parallel_config.data_parallel_size", 2, "Add --enable-expert-parallel"),
-        ("lora_config", True, "LoRA is not supported"),
-        ("parallel_config.enable_dbo", True, "dual-batch overlap is not supported"),
-        ("parallel_config.pipeline_parallel_size", 2, "pipeline parallelism is not supported"),
-        ("parallel_config.all2all_backend", "deepep_low_latency", "--all2all-backend deepep_low"),
-        ("kernel_config.moe_backend", "batched_triton", "--moe-backend batched_triton behind"),
-        ("kernel_config.moe_backend", "deep_gemm_mega_moe", "--moe-backend deep_gemm_mega_moe"),
-        ("model_config.enable_sleep_mode", True, "sleep mode is not supported"),
+        ("parallel_config.enable_dbo", "dual-batch overlap"),
+        ("parallel_config.enable_elastic_ep", "elastic EP"),
+        ("parallel_config.enable_fault_tolerance", "fault tolerance"),
+        ("kernel_config.monokernel", "--monokernel"),
     ],
-    ids=lambda value: value if "config" in str(value) else "",
 )
-def test_unsupported_engine_settings_are_refused_by_name(in_worker, path, value, message):
-    assert message in in_worker(with_setting, path, value)
+def test_a_setting_keeps_the_layers_on_vllms_path_unless_an_option_insists(in_worker, path, reason):
+    line = in_worker(started_with, {}, {path: True})
+    assert line.startswith("transport=local (nothing is dispatched) experts=engine (")
+    assert line.endswith(f"16 of 16 on each rank; {reason}) path=vLLM")
+    assert in_worker(started_with, {"experts": "plugin"}, {path: True}) == (
+        'ep-plugin: "experts": "plugin" cannot take effect, as the MoE layers stay on vLLM\'s own '
+        f"path ({reason}). Leave that out of the plugin's options."
+    )
+
+
+def decided(worker, flag, nvidia_hosts, backend, parallel):
+    from ep_plugin.engines.vllm import parts
+    from ep_plugin.runtime.flag import read_options
+
+    config = worker.config(flag)
+    config.kernel_config.moe_backend = backend
+    for name, value in parallel.items():
+        setattr(config.parallel_config, name, value)
+    options = read_options(config.additional_config)
+    return parts.why_model_is_kept(config, options) or parts.why_vllm_gathers(
+        config, options, nvidia_hosts
+    )
+
+
+WIDE = {"data_parallel_size": 16, "enable_expert_parallel": True}
+DEEPEP, ONE_SIDED = (
+    {"all2all_backend": name} for name in ("deepep_low_latency", "flashinfer_nvlink_one_sided")
+)
+
+
+@pytest.mark.parametrize(
+    ("flag", "nvidia_hosts", "backend", "parallel", "reason"),
+    [
+        ({}, 1, "auto", WIDE, None),
+        ({}, 2, "auto", WIDE, "the plugin has no faster transport between NVIDIA hosts"),
+        ({"transport": "collective"}, 2, "auto", WIDE, None),
+        ({}, 1, "auto", {"data_parallel_size": 8}, "without EP every rank needs every token"),
+        ({}, 2, "auto", WIDE | DEEPEP, "--all2all-backend deepep_low_latency"),
+        ({}, 1, "auto", DEEPEP, None),  # which vLLM does not use without DP
+        ({}, 1, "auto", WIDE | ONE_SIDED, "--all2all-backend flashinfer_nvlink_one_sided"),
+        ({"transport": "peer"}, 1, "auto", WIDE | ONE_SIDED, None),
+        ({}, 1, "batched_triton", {}, "--moe-backend batched_triton"),
+        ({}, 1, "deep_gemm_mega_moe", {}, "--moe-backend deep_gemm_mega_moe"),
+        ({}, 1, "auto", {"prefill_context_parallel_size": 2}, "prefill context parallelism"),
+    ],
+)
+def test_when_the_transport_stays_vllms(in_worker, flag, nvidia_hosts, backend, parallel, reason):
+    assert in_worker(decided, flag, nvidia_hosts, backend, parallel) == reason
 
 
 def with_layer(worker, arguments, quantization, arch):
@@ -141,9 +195,9 @@ def chosen(worker, experts, circumstance):
         mock.patch("torch.version.hip", "7.1" if circumstance == "rocm" else None),
         mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT=str(int("invariant" in circumstance))),
         mock.patch(f"{moe}.expert_map_manager.init_aiter_topK_meta_data"),  # which needs a GPU
-        mock.patch("ep_plugin.engines.vllm.routed_experts.EngineLayer") as theirs,
+        mock.patch(f"{ROUTED}._get_quant_method", autospec=True) as theirs,
     ):
-        theirs.side_effect = lambda config, options, moe, reason, method: _raise(LoadError(reason))
+        theirs.side_effect = lambda layer, *_: _raise(LoadError(layer.why_kept))
         try:
             with worker.building(config):
                 FusedMoEFactory(4, 2, 128, 128, prefix="layers.1.experts", **arguments)
@@ -169,9 +223,9 @@ def _raise(error):
         ("plugin", "backend", "--moe-backend triton with the plugin's experts is not supported.*"),
         ("auto", "invariant", "VLLM_BATCH_INVARIANT"),
         ("plugin", "invariant", "VLLM_BATCH_INVARIANT with the plugin's experts, which choose.*"),
-        ("auto", "invariant-eplb", "VLLM_BATCH_INVARIANT with EPLB.*Remove --enable-eplb.*"),
+        ("auto", "invariant-eplb", "VLLM_BATCH_INVARIANT with EPLB"),
         ("engine", "gguf", '"experts": "engine" with a GGUF is not supported.*'),
-        ("engine", "fused", "fusing the shared experts .*AITER_FUSION_SHARED_EXPERTS=0.*"),
+        ("engine", "fused", "shared experts fused into the routed ones"),
     ],
 )
 def test_whose_experts_run_and_why(in_worker, experts, circumstance, outcome):
@@ -256,29 +310,9 @@ def changed_interface(worker):
 
 
 def no_moe_layer(worker):
-    config = worker.config({}, hf_overrides={"first_k_dense_replace": 3})
-    assert "took over no MoE layer" in refusal(worker, config)
-
-
-def no_moe_layer_and_no_logits(worker):
-    from vllm.forward_context import set_forward_context
-
     config = worker.config({})
-    with worker.building(config):
-        model = torch.nn.Identity()
-    with (
-        set_forward_context(None, config),
-        pytest.raises(LoadError, match="took over no MoE layer"),
-    ):
-        model(torch.zeros(1))
-
-
-def subclass_escapes(worker):
-    from pkgutil import resolve_name
-
-    special = type("SpecialExperts", (resolve_name(ROUTED),), {})
-    with mock.patch("vllm.model_executor.layers.fused_moe.layer.RoutedExperts", special):
-        assert "SpecialExperts, which the plugin cannot" in refusal(worker, worker.config({}))
+    with mock.patch.object(type(config.model_config), "get_num_experts", return_value=0):
+        assert "this model has no MoE layer" in refusal(worker, config)
 
 
 def eager_sequence_parallelism(worker):
@@ -315,8 +349,6 @@ def gpu_without_the_extension(worker):
         untested_version,
         changed_interface,
         no_moe_layer,
-        no_moe_layer_and_no_logits,
-        subclass_escapes,
         eager_sequence_parallelism,
         another_plugin,
         gpu_without_the_extension,

@@ -1,6 +1,5 @@
 """Real `vllm serve` against transformers: on the GPU with graphs, or else on vLLM's CPU build."""
 
-import pickle
 from unittest import mock
 
 import pytest
@@ -22,29 +21,6 @@ DISPATCHING = "peer" if ON_GPU else "collective"
 CAPACITY = 512 if ON_GPU else 2048  # vLLM's CPU build sets its own
 ONE_API_SERVER = ["--api-server-count=1"]
 MTP = ["--speculative-config", '{"method": "mtp", "num_speculative_tokens": 2}']
-REFERENCE = {"fp8": "fp8-dequantized", "mtp": "v3"}
-
-
-@pytest.fixture
-def served(tiny, tmp_path):
-    def serve(model, arguments, folder=tmp_path, many_lengths=False):
-        reference = tiny(REFERENCE.get(model, model))
-        return serving.run(tiny(model), reference, arguments, folder, many_lengths)
-
-    return serve
-
-
-@pytest.fixture
-def stock(served, made_once):
-    """stock(model) is the run with the plugin installed and no flag."""
-
-    def get(model):
-        def make(folder):
-            (folder / "run").write_bytes(pickle.dumps(served(model, [], folder)))
-
-        return pickle.loads((made_once(f"stock-{model}", make) / "run").read_bytes())
-
-    return get
 
 
 @pytest.mark.parametrize(
