@@ -9,8 +9,11 @@ PYTEST = python -m pytest -q
 # What `make check-vllm` runs after the interface: stock vLLM, and the plugin on two ranks.
 SERVING = tests/engines/vllm/serving/test_serving.py::test_serving_agrees_with_transformers[dp2-ep]
 # What `make check-python` runs: the parts that start processes, parse by annotations or use torch.
-PORTABLE = tests/runtime/test_options.py
-ENGINE_FREE = --ignore tests/engines --ignore tests/project -m "not vllm and not slow and not serve and not build"
+PORTABLE = tests/engines/test_seam.py tests/tuning tests/metrics/test_exporter.py \
+	tests/runtime/test_options.py tests/runtime/test_planning.py tests/runtime/test_profile_files.py \
+	tests/cli/test_profiles_cli.py tests/cli/test_cli.py::test_the_installed_script_with_no_option \
+	tests/health/test_policy.py tests/experts/test_experts.py::test_expert_map
+ENGINE_FREE = --ignore-glob "tests/engines/*/*" --ignore tests/project -m "not vllm and not slow"
 
 .PHONY: demo test checks lint check-vllm check-vllm-interface check-python
 
@@ -49,5 +52,5 @@ ifeq ($(ALL),1)
 	@$(RUN) bare python -m pip install -qq gguf matplotlib pyyaml transformers
 	@$(RUN) bare $(PYTEST) $(ENGINE_FREE) $(PYTEST_ARGS)
 else
-	@$(RUN) bare $(PYTEST) -m "not vllm and not slow" $(PORTABLE) $(PYTEST_ARGS)
+	@$(RUN) bare $(PYTEST) -m "not vllm and not gpu" -k "not wave" $(PORTABLE) $(PYTEST_ARGS)
 endif
