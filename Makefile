@@ -49,7 +49,7 @@ check-vllm: check-vllm-interface
 # make check-python PYTHON=python3.13
 check-python:
 ifeq ($(ALL),1)
-	@$(RUN) bare python -m pip install -qq gguf matplotlib pyyaml transformers
+	@$(RUN) bare python -m pip install -qq matplotlib pyyaml transformers
 	@$(RUN) bare $(PYTEST) $(ENGINE_FREE) $(PYTEST_ARGS)
 else
 	@$(RUN) bare $(PYTEST) -m "not vllm and not gpu" -k "not wave" $(PORTABLE) $(PYTEST_ARGS)

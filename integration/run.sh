@@ -58,7 +58,7 @@ make_environment() {
     borrow_packages "$python"
     need_pip
     has torch || install 'torch>=2.11'
-    install filelock hypothesis pytest triton
+    install filelock gguf hypothesis pytest triton
   elif has vllm; then
     echo "Using the vLLM of $python."
     borrow_packages "$python"

@@ -28,12 +28,11 @@ if [ ! -e "$objects/torch.h.gch" ]; then
   mv "$objects/torch.$$" "$objects/torch.h.gch"
 fi
 
-# An object is named after the contents of its source, and of vLLM's headers that it includes.
+# An object is named after its preprocessed source, in which no comment or code for Arm is left.
 compile() {
-  local name=$1 objects=$2 work=$3 inputs object
+  local name=$1 objects=$2 work=$3 object
   shift 3
-  inputs=$(g++ "$@" -MM -MT '' "csrc/cpu/$name.cpp" | tr -d ':\\')
-  object=$objects/$name-$(cat $inputs | sha256sum | cut -c-16).o
+  object=$objects/$name-$(g++ "$@" -E -P "csrc/cpu/$name.cpp" | sha256sum | cut -c-16).o
   if [ ! -e "$object" ]; then
     g++ "$@" -include "$objects/torch.h" -c "csrc/cpu/$name.cpp" -o "$object.$$"
     mv "$object.$$" "$object"
