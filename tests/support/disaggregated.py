@@ -1,11 +1,13 @@
 """A prefill server and a decode server that NIXL joins, and the proxy's part between them."""
 
 import json
+import os
 import socket
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
-from integration.demo.server import LIMIT_S, Server, free_port, serve
+from integration.demo.server import LIMIT_S, Server, free_port
 from support import serving
 from support.replies import post_json
 
@@ -64,12 +66,11 @@ def start(model, prefill_arguments, decode_arguments, folder, most_engines=2):
     port, servers = free_ports(len(sides) * most_engines), []
     with ExitStack() as stack:
         for index, (role, own) in enumerate(sides.items()):
-            environment = serving.environment(folder / role) | LOOPBACK
-            environment["VLLM_NIXL_SIDE_CHANNEL_PORT"] = str(port + index * most_engines)
-            arguments = ["--served-model-name=tiny", *connector(role), *own]
             (folder / role).mkdir()
-            server = serve(model, arguments, folder / role / "log", environment, wait=False)
-            servers.append(stack.enter_context(server))
+            channel = {"VLLM_NIXL_SIDE_CHANNEL_PORT": str(port + index * most_engines)}
+            with mock.patch.dict(os.environ, LOOPBACK | channel):
+                server = serving.start(model, [*connector(role), *own], folder / role, wait=False)
+                servers.append(stack.enter_context(server))
         for server in servers:
             server.wait_until_ready()
         yield Pair(*servers)
