@@ -4,61 +4,9 @@ the flag on checks that each target is still there.
 With the flag off, the first four only pass their calls on, and the others are not applied.
 """
 
-import inspect
-import sys
-from collections.abc import Callable
-from contextlib import suppress
-from functools import wraps
-from pkgutil import resolve_name
-from typing import Any, NamedTuple
-
+from ep_plugin.engines.seam import Patch as Patch
+from ep_plugin.engines.seam import patches_among
 from ep_plugin.health.activity import CallKind
-
-
-class Patch(NamedTuple):
-    target: str  # as module:qualified name
-    parameters: str | None = None  # where we depend on them
-
-    @property
-    def module(self) -> str:
-        return self.target.partition(":")[0]
-
-    @property
-    def name(self) -> str:
-        return self.target.replace(":", ".").rpartition(".")[2]
-
-    def wrap(self, around: Callable[..., Any], on: object = None) -> None:
-        """around(stock, *its arguments) runs in its place: on that object, or else in the whole
-        process, where a second call changes nothing."""
-        owner = self._owner() if on is None else on
-        stock = getattr(owner, self.name)
-        if on is None and hasattr(stock, "wrapped_by_ep_plugin"):
-            return
-        wrapper: Any = wraps(stock)(lambda *args, **kwargs: around(stock, *args, **kwargs))
-        wrapper.wrapped_by_ep_plugin = True
-        is_static = isinstance(inspect.getattr_static(owner, self.name, None), staticmethod)
-        self.replace(staticmethod(wrapper) if is_static else wrapper, owner)
-        # Ray's class for an actor has its own copy of each method that it inherits.
-        for heir in _heirs(owner) if on is None and isinstance(owner, type) else ():
-            if inspect.unwrap(vars(heir).get(self.name, heir)) is inspect.unwrap(stock):
-                self.wrap(around, heir)
-
-    def wrap_if_loaded(self, around: Callable[..., Any]) -> None:
-        """For before the flag is known, when nothing may be imported and nothing may fail."""
-        if self.module in sys.modules:
-            with suppress(AttributeError):  # which the check reports, if the flag is on
-                self.wrap(around)
-
-    def replace(self, value: object, on: object = None) -> None:
-        setattr(self._owner() if on is None else on, self.name, value)
-
-    def _owner(self) -> object:
-        return resolve_name(f"{self.module}:{self.target.partition(':')[2].rpartition('.')[0]}")
-
-
-def _heirs(kind: type[object]) -> list[type]:
-    return [heir for child in kind.__subclasses__() for heir in (child, *_heirs(child))]
-
 
 WORKER = "vllm.v1.worker.gpu_worker:Worker"
 CORE = "vllm.v1.engine.core"
@@ -106,7 +54,7 @@ WORKER_CALLS = {
     **_calls(WORKER, "start-up", "determine_available_memory", "initialize_from_config"),
     **_calls(WORKER, "start-up", "compile_or_warm_up_model", "extend_kv_cache"),
     **_calls(WORKER, "untimed", "load_model", "profile", "save_sharded_state", "reload_weights"),
-    **_calls(WORKER, "untimed", "update_weights", "finish_weight_update"),
+    **_calls(WORKER, "untimed", "update_weights", "finish_weight_update", "sleep", "wake_up"),
 }
 CALLS_IN_A_WORKER = {
     **_calls("vllm.v1.worker.gpu.async_utils:AsyncOutput", "wait", "get_output"),
@@ -129,6 +77,7 @@ RELOAD = Patch(
     f"{WORKER}.reload_weights", "self weights_iterator weights_path is_checkpoint_format"
 )
 UPDATES = [Patch(f"{WORKER}.start_{kind}weight_update", "self") for kind in ("", "draft_")]
+SLEEP = Patch(f"{WORKER}.sleep", "self level")
 SAVES = [Patch(f"{WORKER}.save_{kind}") for kind in ("sharded_state", "tensorized_model")]
 # A worker extension can call a model's load_weights() itself, which is a reload too.
 EPLB_ADD_MODEL = Patch(f"{EPLB}.add_model", "self model model_config model_name")
@@ -147,10 +96,23 @@ SHARED_EXPERTS_ORDER = Patch(
     f"{MOE}.runner.shared_experts:SharedExperts._determine_shared_experts_order",
     "self hidden_states",
 )
-# vLLM's own expert kernel exists only once this has run, and our transport then goes around it.
+# vLLM's own expert kernel exists only once this has run. Our transport then goes around it, or
+# our metrics do.
 PROCESS_WEIGHTS = Patch(
     f"{MOE}.fused_moe_method_base:FusedMoEMethodBase.process_weights_after_loading", "self layer"
 )
+# A layer that stays on vLLM's path is timed around these: on the object, for subclasses' sake.
+_ROUTED = f"{MOE}.routed_experts:RoutedExperts"
+ROUTED_CALLS = [
+    Patch(
+        f"{_ROUTED}.forward_modular",
+        "self x topk_weights topk_ids shared_experts shared_experts_input",
+    ),
+    Patch(f"{_ROUTED}.forward_monolithic_routed", "self x topk_weights topk_ids"),
+]
+MONOLITHIC_CALL = Patch(f"{_ROUTED}.forward_monolithic", "self x router_logits input_ids x_scale")
+# Between vLLM's dispatch and its combine. Reloads, LoRA and elastic EP all make new kernels.
+KERNEL_EXPERTS = Patch(f"{MOE}.modular_kernel:FusedMoEKernelModularImpl._fused_experts")
 # vLLM would warm DeepGEMM up for all ranks' tokens in one call, and keep that workspace: 17 GB
 # for R1 on 16 ranks.
 DEEP_GEMM_WARM = Patch(
@@ -159,7 +121,4 @@ DEEP_GEMM_WARM = Patch(
 
 
 def every_patch() -> list[Patch]:
-    groups = (value if isinstance(value, list | dict) else [value] for value in globals().values())
-    return [
-        patch for group in groups for patch in group if isinstance(patch, Patch) and patch.module
-    ]
+    return patches_among(globals().values())

@@ -11,6 +11,7 @@ from unittest import mock
 
 import pytest
 
+from ep_plugin.engines import seam
 from ep_plugin.engines.vllm import compatibility, patches
 from ep_plugin.engines.vllm.activity import ACTIVITY
 from ep_plugin.errors import LoadError
@@ -34,17 +35,17 @@ def test_a_patch_is_applied_once_and_keeps_the_signature(monkeypatch):
     monkeypatch.setitem(sys.modules, "engine", module := ModuleType("engine"))
     module.Command = Command
     for _ in range(2):
-        patches.Patch("engine:Command.run").wrap(lambda stock, count: stock(count) + 1)
+        seam.Patch("engine:Command.run").wrap(lambda stock, count: stock(count) + 1)
     assert Command().run(1) == 2 and list(inspect.signature(Command.run).parameters) == ["count"]
     for absent in ("engine:Command.gone", "engine:Gone.run", "not_imported:run"):
-        patches.Patch(absent).wrap_if_loaded(print)  # the flag may be off
+        seam.Patch(absent).wrap_if_loaded(print)  # the flag may be off
 
 
 @pytest.mark.vllm
 @pytest.mark.parametrize("patch", EVERY, ids=lambda patch: patch.name)
 def test_a_target_that_has_gone_stops_the_load_by_name(patch):
     resolve_name(patch.target)
-    stock = compatibility.resolve_name
+    stock = seam.resolve_name
 
     def resolve(path):
         if path == patch.target:
@@ -52,7 +53,7 @@ def test_a_target_that_has_gone_stops_the_load_by_name(patch):
         return stock(path)
 
     with (
-        mock.patch.object(compatibility, "resolve_name", resolve),
+        mock.patch.object(seam, "resolve_name", resolve),
         pytest.raises(LoadError, match=f"has changed the interface .*: no {patch.name}"),
         compatibility.known_vllm(Options()),
     ):
@@ -60,8 +61,16 @@ def test_a_target_that_has_gone_stops_the_load_by_name(patch):
 
 
 @pytest.mark.vllm
+def test_changes_in_the_front_end_and_in_the_workers_are_named_together(monkeypatch):
+    monkeypatch.setattr(patches, "MIDDLEWARE", seam.Patch("vllm.entrypoints.moved:init"))
+    monkeypatch.setattr(patches, "WARM_UP", seam.Patch(f"{patches.WORKER}.gone"))
+    with pytest.raises(LoadError, match=r"vllm.entrypoints.moved; .* no attribute 'gone'"):
+        compatibility.check_front_end(Options())
+
+
+@pytest.mark.vllm
 def test_a_front_end_module_that_has_moved_is_missed_without_an_import(monkeypatch):
-    moved = patches.Patch("vllm.entrypoints.launchers.moved:init_entrypoints_middleware")
+    moved = seam.Patch("vllm.entrypoints.launchers.moved:init_entrypoints_middleware")
     monkeypatch.setattr(patches, "MIDDLEWARE", moved)
     with pytest.raises(LoadError, match=r"there is no module vllm.entrypoints.launchers.moved"):
         compatibility.check_front_end(Options())
@@ -96,8 +105,11 @@ def test_a_workers_calls_are_reported_and_a_dropped_worker_is_freed():
 
         compile_or_warm_up_model = shutdown = execute_model
 
-    state, worker = WorkerState(None), Overriding()
-    state.hook(worker)
+    state, worker = (
+        WorkerState(mock.Mock(**{"parallel_config.pipeline_parallel_size": 1})),
+        Overriding(),
+    )
+    state.hook(worker, Options())
     state._runtime = runtime = mock.Mock()
     assert worker.execute_model() == (True, False) and not runtime.mock_calls
     assert worker.compile_or_warm_up_model() == (False, True)
@@ -126,8 +138,8 @@ def test_a_patch_and_its_check_hold_for_an_actor_of_ray(monkeypatch):
     module.Base = Base
     monkeypatch.setitem(sys.modules, module.__name__, module)
     actor = ray.remote(Actor).__ray_metadata__.modified_class  # this starts nothing
-    patch = patches.Patch("an_engine:Base.loop", "self")
-    compatibility._check(*patch)
+    patch = seam.Patch("an_engine:Base.loop", "self")
+    assert seam.changes([patch]) == []
     patch.wrap(lambda stock, self: ["ours", *stock(self)])
     assert Base().loop() == actor().loop() == ["ours", "stock"]
     assert Overriding().loop() == ["own", "ours", "stock"]
