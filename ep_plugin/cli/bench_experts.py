@@ -79,7 +79,7 @@ def experts(
         if given and not on_gpu:
             raise InputError(f"{option} needs a GPU. On the CPU, leave it out.")
     if baselines and find_spec("vllm") is None:
-        raise InputError("--peers times vLLM's kernels. Install vLLM 0.35, or leave it out.")
+        raise InputError("--peers times vLLM's kernels. Install vLLM, or leave it out.")
     request = ExpertsRequest(
         formats=formats,
         tokens=counts or ((4, 64, 512) if on_gpu else (4,)),

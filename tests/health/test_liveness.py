@@ -66,9 +66,26 @@ class Group:
             [(2, "vLLM's sample_tokens")],
         ),
         ([changed(IN_DISPATCH, count=0), IN_ALL_REDUCE], [(1, "vLLM's execute_model")]),
+        (  # the second stage has fewer layers
+            [
+                changed(IN_DISPATCH, count=9),
+                changed(COMPILING, count=8),
+                *[changed(IDLE, count=4, stage=2)] * 2,
+            ],
+            [(1, "vLLM's sample_tokens")],
+        ),
         ([COMPILING] * 2, [(0, "vLLM's sample_tokens"), (1, "vLLM's sample_tokens")]),
     ],
-    ids=["compiling", "tp", "offline", "behind", "peer-and-tp", "peer-and-a-slow-gpu", "all"],
+    ids=[
+        "compiling",
+        "tp",
+        "offline",
+        "behind",
+        "peer-and-tp",
+        "peer-and-a-slow-gpu",
+        "stages",
+        "all",
+    ],
 )
 def test_a_late_rank_is_named_at_once_and_waited_for_as_long_as_gloo_would(reports, late):
     group = Group(*reports)

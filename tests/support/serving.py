@@ -50,9 +50,9 @@ def environment(folder):
 popen = partial(warm.popen, "support.before_serving")
 
 
-def start(model, arguments, folder, wait=True):
+def start(model, arguments, folder, wait=True, **variables):
     arguments = ["--served-model-name=tiny", *arguments]
-    return serve(model, arguments, folder / "log", environment(folder), wait, popen)
+    return serve(model, arguments, folder / "log", environment(folder) | variables, wait, popen)
 
 
 def directories_of(process):

@@ -5,6 +5,7 @@ import select
 import signal
 import subprocess
 import sys
+from importlib import metadata
 from types import SimpleNamespace
 
 import pytest
@@ -67,7 +68,7 @@ def test_this_environment_can_serve():
     report = outcome.document
     assert report["ok"] is True and by_check(outcome)["vLLM seam"]["status"] == "ok"
     assert report["versions"]["torch"] == torch.__version__
-    assert report["versions"]["vllm"].startswith("0.35.")
+    assert metadata.version("vllm").startswith(report["versions"]["vllm"])
     # A row has its ids and weights, 56 scales, FP8 codes and a BF16 result.
     assert report["buffers"]["bytes"] == 4096 + 8 * 8192 * (2 * 8 * 4 + 56 * 4 + 3 * 7168)
 
@@ -321,7 +322,7 @@ def test_a_missing_vllm(monkeypatch):
 def test_another_vllm_with_no_device(tmp_path):
     (tmp_path / "vllm").mkdir()
     for name, text in {
-        "__init__": "__version__ = '0.350.0'",
+        "__init__": "__version__ = '0.4.0'",
         "platforms": "class current_platform: device_type = ''",
         "plugins": "from ep_plugin.engines.vllm import register\nDEFAULT_PLUGINS_GROUP = ''\n"
         "load_plugins_by_group = lambda _: {'ep_plugin': register}",

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from ep_plugin.engines.seam import Patch
 from ep_plugin.engines.vllm.compatibility import COLLECTIVES
-from ep_plugin.engines.vllm.patches import Patch
 from ep_plugin.health.activity import Activity, CallKind
 
 ACTIVITY = Activity(COLLECTIVES)

@@ -9,7 +9,7 @@ from vllm import envs
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 
-from ep_plugin.engines.vllm import support
+from ep_plugin.engines.vllm import support, versions
 from ep_plugin.engines.vllm.prediction import why_engine
 from ep_plugin.errors import LoadError
 from ep_plugin.formats import WeightFormat, dense, fp8_block, mxfp4
@@ -105,6 +105,8 @@ def check_one_format(config: Any, prefix: str, quant_config: Any, moe: Any) -> N
     are a model of their own."""
     number = re.search(r"\d+", prefix)
     if number is None or not moe.moe_parallel_config.enable_eplb:
+        return
+    if not versions.eplb_moves_experts(config.parallel_config):
         return
     model = config.model_config.hf_text_config
     in_draft = int(number[0]) >= model.num_hidden_layers  # as DeepSeek numbers them

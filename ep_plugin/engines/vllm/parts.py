@@ -11,6 +11,7 @@ from vllm.config import CompilationMode, VllmConfig
 from vllm.config.kernel import MEGA_MOE_BACKENDS
 
 from ep_plugin.abi import MAX_LOCAL_EXPERTS
+from ep_plugin.engines.vllm import versions
 from ep_plugin.options import Options
 
 GATHER = "allgather_reducescatter"
@@ -37,6 +38,7 @@ def why_model_is_kept(config: VllmConfig, options: Options) -> str | None:
         "elastic EP": parallel.enable_elastic_ep,
         "fault tolerance": parallel.enable_fault_tolerance,
         "prefill context parallelism": parallel.prefill_context_parallel_size > 1,
+        "EPLB's initial_placement": versions.eplb_has_a_plan(parallel),
         "--monokernel": kernels.monokernel or specialized,
         # A move changes the rank that sums an expert's result, and so the bits of our combine.
         "VLLM_BATCH_INVARIANT with EPLB": envs.VLLM_BATCH_INVARIANT and parallel.enable_eplb,

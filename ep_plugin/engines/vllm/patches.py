@@ -4,8 +4,7 @@ the flag on checks that each target is still there.
 With the flag off, the first four only pass their calls on, and the others are not applied.
 """
 
-from ep_plugin.engines.seam import Patch as Patch
-from ep_plugin.engines.seam import patches_among
+from ep_plugin.engines.seam import Patch, patches_among
 from ep_plugin.health.activity import CallKind
 
 WORKER = "vllm.v1.worker.gpu_worker:Worker"

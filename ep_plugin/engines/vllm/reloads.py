@@ -12,12 +12,13 @@ import torch
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.model_executor.model_loader.reload import weight_update_active
 
+from ep_plugin.engines.seam import Patch
 from ep_plugin.engines.vllm import compatibility, patches
 from ep_plugin.engines.vllm.moves import Loaded, MoveGuard
 from ep_plugin.errors import LoadError
 
-# They write through the model's loaders. vLLM itself refuses EPLB with its other two.
-_TRANSFERS_BY_EXPERT = ("nccl", "ipc", "sparse_nccl", "nccl_m2n")
+# They write through the model's loaders. vLLM itself refuses EPLB with some of the others.
+_TRANSFERS_BY_EXPERT = ("nccl", "ipc", "sparse_nccl", "nccl_m2n", "inproc")
 _WITHOUT_EPLB = "or serve without --enable-eplb"
 
 _Refusals = Iterator[tuple[str, str]]  # what is refused, and the fix
@@ -54,7 +55,7 @@ class ReloadGuard:
         self._reloads += not (self._is_guarding or self._loaded().unfinished)
         return stock(*args, **kwargs)
 
-    def _guard(self, patch: patches.Patch, check: Callable[..., _Refusals], counts: bool) -> None:
+    def _guard(self, patch: Patch, check: Callable[..., _Refusals], counts: bool) -> None:
         def guarded(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             for what, fix in check(*args, **kwargs):
                 return _refuse(f"{what} is not supported, and nothing was changed. {fix}.")

@@ -7,6 +7,7 @@ from vllm import envs
 from vllm.config import CompilationMode, VllmConfig
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
+from ep_plugin.engines.vllm import versions
 from ep_plugin.engines.vllm.layers import ignores_expert_map, kernels_of
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import routes
@@ -45,7 +46,7 @@ def check_offloading(config: VllmConfig) -> None:
     """EPLB would write to a copy of the weights that the next step replaces."""
     offload = config.offload_config
     offloads = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
-    if config.parallel_config.enable_eplb and offloads:
+    if offloads and versions.eplb_moves_experts(config.parallel_config):
         raise unsupported(
             "EPLB with offloaded weights",
             "Remove --enable-eplb, or --cpu-offload-gb and --offload-group-size",
@@ -53,17 +54,18 @@ def check_offloading(config: VllmConfig) -> None:
 
 
 def check_sequence_parallelism(config: VllmConfig) -> None:
-    """vLLM's DeepSeek tells by the row count whether a batch is split over the TP ranks, and so
-    gives wrong tokens for a batch of one. Compiled, it keeps the branch of a larger batch.
-    V4 is never compiled on CUDA, and has no such fault."""
+    """Where vLLM guesses, a batch of one gets wrong tokens. Compiled, it keeps the branch of a
+    larger batch. V4 is never compiled on CUDA, and has no such fault."""
     if (
         config.parallel_config.use_sequence_parallel_moe
         and config.model_config.hf_text_config.model_type != "deepseek_v4"
         and config.compilation_config.mode != CompilationMode.VLLM_COMPILE
+        and versions.guesses_sequence_parallelism()
     ):
         raise unsupported(
             "DP with TP without torch.compile, where vLLM gets a step of one token wrong,",
-            "Use only one of -dp and -tp, or on a GPU remove --enforce-eager and -cc.mode",
+            "Use vLLM 0.36, use only one of -dp and -tp, or on a GPU remove --enforce-eager and "
+            "-cc.mode",
         )
 
 

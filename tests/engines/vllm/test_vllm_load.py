@@ -11,6 +11,7 @@ import torch
 from support.in_vllm import balance, become_worker
 from support.processes import Processes, shared_process
 
+from ep_plugin.engines.vllm import versions
 from ep_plugin.errors import LoadError
 
 pytestmark = pytest.mark.vllm
@@ -125,6 +126,13 @@ DEEPEP, ONE_SIDED = (
         ({}, 1, "auto", DEEPEP, None),  # which vLLM does not use without DP
         ({}, 1, "auto", WIDE | ONE_SIDED, "--all2all-backend flashinfer_nvlink_one_sided"),
         ({"transport": "peer"}, 1, "auto", WIDE | ONE_SIDED, None),
+        (
+            {},
+            1,
+            "auto",
+            {"eplb_config": SimpleNamespace(initial_placement="a.json")},
+            "EPLB's initial_placement",
+        ),
         ({}, 1, "batched_triton", {}, "--moe-backend batched_triton"),
         ({}, 1, "deep_gemm_mega_moe", {}, "--moe-backend deep_gemm_mega_moe"),
         ({}, 1, "auto", {"prefill_context_parallel_size": 2}, "prefill context parallelism"),
@@ -287,8 +295,10 @@ def test_weights_that_eplb_would_damage_are_refused(in_worker, case):
 
 
 def untested_version(worker):
-    with mock.patch("vllm.__version__", "0.36.0"):
-        assert "vLLM 0.36.0 is untested" in refusal(worker, worker.config({}))
+    with mock.patch("vllm.__version__", "0.99.0"):
+        assert methods(worker.build_model(worker.config({}))) == ["ep_plugin"] * 2
+    with mock.patch("vllm.__version__", "0.34.0"):
+        assert "vLLM 0.34.0 is untested" in refusal(worker, worker.config({}))
         allowed = worker.config({"allow_untested": True})
         assert methods(worker.build_model(allowed)) == ["ep_plugin"] * 2
         assert methods(worker.build_model(worker.config(None))) == ["vllm"] * 2
@@ -316,11 +326,16 @@ def no_moe_layer(worker):
 
 
 def eager_sequence_parallelism(worker):
+    from ep_plugin.engines.vllm import support
+
     config = worker.config({})
     parallel = config.parallel_config
     parallel.data_parallel_size = parallel.tensor_parallel_size = 2
     parallel.enable_expert_parallel = True
-    assert "gets a step of one token wrong" in refusal(worker, config)
+    with mock.patch.object(versions, "guesses_sequence_parallelism", return_value=True):
+        assert "gets a step of one token wrong" in refusal(worker, config)
+    with mock.patch.object(versions, "guesses_sequence_parallelism", return_value=False):
+        support.check_engine(config)
 
 
 def another_plugin(worker):

@@ -107,7 +107,7 @@ def mode(name, model, ranks, transport, arguments, /, *marks, **options):
         mode("fp8-dp2-ep", "fp8", 2, "peer", parallel(dp=2) + ONE_API_SERVER, gpu, ll_max_tokens=4),
         mode("fp8-tp2", "fp8", 2, "local", parallel(tp=2, ep=False), gpu),
         mode(
-            "dp2-tp2-ep", "v3", 4, "peer", parallel(dp=2, tp=2) + ONE_API_SERVER, gpu,
+            "dp2-tp2-ep", "v3", 4, DISPATCHING, parallel(dp=2, tp=2) + ONE_API_SERVER,
             ll_max_tokens=16,
         ),
         mode("mtp-one-rank", "mtp", 1, "local", MTP, gpu),

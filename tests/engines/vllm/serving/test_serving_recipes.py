@@ -5,7 +5,6 @@ import os
 import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,23 +19,13 @@ from support.serving import disagreements, parallel
 from ep_plugin.metrics.exporter import INTERVAL_S
 from integration.demo import latency
 from integration.demo.agreement import measure_agreement
-from integration.demo.server import plugin_flag, serve
+from integration.demo.server import plugin_flag
 
 pytestmark = [pytest.mark.vllm, pytest.mark.serve]
 gpu = pytest.mark.gpu
 ON_GPU = torch.cuda.is_available()
 ONE_API_SERVER = ["--api-server-count=1"]
 ALL_PHASES = {"dispatch", "experts", "combine"}
-
-
-@contextmanager
-def started(model, arguments, folder, **variables):
-    folder.mkdir()
-    environment = serving.environment(folder)
-    environment["PYTHONPATH"] += os.pathsep + variables.pop("path", "")
-    arguments = ["--served-model-name=tiny", *arguments]
-    with serve(model, arguments, folder / "log", environment | variables) as server:
-        yield server
 
 
 def observe(server, reference, **request):
@@ -53,7 +42,7 @@ def beside_stock(model, reference, arguments, folder, request=None, **variables)
     """The run with the flag, once it is found as close to transformers as the one without."""
 
     def run(name, flag):
-        with started(model, arguments + flag, folder / name, **variables) as server:
+        with serving.start(model, arguments + flag, folder / name, **variables) as server:
             seen = observe(server, reference, **request or {})
             serving.stop_and_see_no_directory_left(server)
         return seen
@@ -124,8 +113,9 @@ def test_deepep_with_dual_batch_overlap_stays_vllms(tiny, tmp_path):
     arguments = [*parallel(dp=2), *ONE_API_SERVER, "--max-num-batched-tokens=64"]
     arguments += ["--all2all-backend=deepep_low_latency", "--enable-dbo"]
     arguments += ["--dbo-decode-token-threshold=2", "--dbo-prefill-token-threshold=8"]
-    stand_in = str(Path(support.__file__).with_name("deep_ep_stand_in"))
-    run = beside_stock(tiny("v3"), tiny("v3"), arguments, tmp_path, path=stand_in)
+    stand_in = Path(support.__file__).with_name("deep_ep_stand_in")
+    path = f"{serving.environment(tmp_path)['PYTHONPATH']}{os.pathsep}{stand_in}"
+    run = beside_stock(tiny("v3"), tiny("v3"), arguments, tmp_path, PYTHONPATH=path)
     (line,) = run.lines
     assert re.match(r"transport=deepep_low_latency \(vLLM's\) experts=engine \(Batched", line)
     assert "and dual-batch overlap) path=vLLM" in line
@@ -163,7 +153,9 @@ def test_sleep_at_both_levels_and_a_reload(tiny, tmp_path, stock, dp):
     """The exporter goes on reading its counters while vLLM's memory is unmapped."""
     arguments = [*parallel(dp=dp, ep=dp > 1), *ONE_API_SERVER, *plugin_flag()]
     arguments += ["--enable-sleep-mode", "--kv-cache-memory-bytes=3G"]
-    with started(tiny("v3"), arguments, tmp_path / "ours", VLLM_SERVER_DEV_MODE="1") as server:
+    with serving.start(
+        tiny("v3"), arguments, tmp_path / "ours", VLLM_SERVER_DEV_MODE="1"
+    ) as server:
         for level in (1, 2):
             server.post(f"/sleep?level={level}")
             assert json.loads(server.get("/is_sleeping"))["is_sleeping"]
@@ -188,7 +180,9 @@ def test_sleep_at_both_levels_and_a_reload(tiny, tmp_path, stock, dp):
 
 def on_stand_ins(tiny, stock, folder, extension, arguments):
     extension = f"--worker-extension-cls=support.rocm_recipes.{extension}"
-    with started(tiny("v3"), [*arguments, extension, *plugin_flag()], folder / "ours") as server:
+    with serving.start(
+        tiny("v3"), [*arguments, extension, *plugin_flag()], folder / "ours"
+    ) as server:
         run = observe(server, tiny("v3"))
     assert not disagreements(run.gaps, stock("v3").gaps)
     return run
