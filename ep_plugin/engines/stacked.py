@@ -40,7 +40,7 @@ class Stacked(NamedTuple):
         layer: Any,
         expert_map: Tensor | None,
         swiglu_limit: float | None,
-        tuned: tuple[TileSpan, ...],
+        tuned: tuple[TileSpan, ...] = (),
     ) -> Experts:
         """Views of the parameters as they are now."""
         (both, scales), (down, down_scales) = self._parameters(layer)

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import sglang
 import torch
+from msgspec.structs import replace
 from sglang.srt import runtime_context as context
 from sglang.srt.batch_overlap.two_batch_overlap import MaybeTboDeepEPDispatcher
 from sglang.srt.configs import model_execution
@@ -17,7 +18,7 @@ from sglang.srt.distributed import bootstrap
 from sglang.srt.entrypoints import engine
 from sglang.srt.layers import dp_attention
 from sglang.srt.layers.moe.fused_moe_triton.layer import FusedMoE
-from sglang.srt.layers.moe.utils import initialize_moe_config
+from sglang.srt.layers.moe.utils import current_moe_backends, initialize_moe_config
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components import dp_attn
 from sglang.srt.model_executor.model_runner import ModelRunner
@@ -41,7 +42,7 @@ class Rank:
 
     def __init__(self, case, rank, folder):
         self.case, self.rank, self.device = case, rank, torch.device(case["device"])
-        self.is_draft_worker, self.model_context = False, nullcontext
+        self.is_draft_worker, self.model_context = case["change"] == "draft", nullcontext
         Scheduler.__init__ = lambda scheduler: self._start()
         Scheduler.run_event_loop = lambda self: self.work()
         ModelRunner.load_model = lambda self: self._build()
@@ -70,13 +71,16 @@ class Rank:
         ModelRunner.load_model(self)
 
     def _build(self):
-        if self.case["change"] == "dense model":
+        parallel = context.get_parallel()
+        if self.case["change"] == "dense model" or parallel.pp_rank < parallel.pp_size - 1:
             self.model = torch.nn.Linear(1, 1)
             return
         config = self.config.hf_config
         quantization = loader._get_quantization_config(self.config, LoadConfig())
         stream = torch.cuda.Stream() if self.device.type == "cuda" else None
-        with set_default_torch_dtype(torch.bfloat16), self.device:
+        backends = replace(current_moe_backends(), is_draft=self.is_draft_worker)
+        scope = context.get_model().override(moe_backends=backends)
+        with set_default_torch_dtype(torch.bfloat16), self.device, scope:
             self.model = DeepseekV2MoE(
                 config, LAYER, quantization, f"model.layers.{LAYER}.mlp", stream,
                 is_deepseek_v4=config.model_type == "deepseek_v4",
@@ -114,6 +118,8 @@ class Rank:
         loader.DefaultModelLoader.postprocess_weights(block, self.device)
 
     def work(self):
+        if not isinstance(self.model, DeepseekV2MoE):
+            return {}
         errors = [self._step(counts) for counts in self.case["steps"]]
         replay = self._capture() if self.device.type == "cuda" else None
         replays = [replay(), replay()] if replay else []
@@ -122,7 +128,6 @@ class Rank:
         return dict(
             errors=errors, replays=replays, updated=updated, scrape=scrape(len(errors) + 1),
             method=type(self.model.experts.quant_method).__name__,
-            fused_shared=self.model.num_fused_shared_experts,
             shares_counts=dp_attn.require_mlp_tp_gather(),
         )  # fmt: skip
 
@@ -186,7 +191,7 @@ class Rank:
 
 
 def in_two_batches(standard):
-    """SGLang's dispatcher for two batches, around stand-ins for DeepEP that are slow to dispatch."""
+    """SGLang's dispatcher for two batches, around stand-ins for DeepEP that dispatch slowly."""
 
     def half():
         sent, done = {}, {}
@@ -229,7 +234,7 @@ def _new_layer_argument():
 
 
 CHANGES = {
-    **dict.fromkeys([None, "dense model", "two batches"], lambda: None),
+    **dict.fromkeys([None, "dense model", "draft", "two batches"], lambda: None),
     "newer release": lambda: setattr(sglang, "__version__", "1.1.0"),
     "older release": lambda: setattr(sglang, "__version__", "0.5.9"),
     "new parameter": lambda: setattr(FusedMoE, "forward_impl", lambda self, x, routing: None),

@@ -1,4 +1,4 @@
-"""Starts SGLang, which has a Python of its own: as a server, or as the ranks of support.in_sglang."""
+"""Starts SGLang, which has a Python of its own: as a server, or as bare ranks."""
 
 import json
 import os
@@ -64,15 +64,16 @@ def environment(device, setting=None):
 
 
 def case(flags="", format="bf16", setting="1", steps=None, change=None, device="cpu", **config):
-    """`steps` has the DP ranks' token counts for each, and `change` is one of in_sglang.CHANGES."""
+    """Each step is the DP ranks' token counts. `change` is one of in_sglang.CHANGES."""
     sizes = dict(flag.split("=") for flag in flags.split() if "-size=" in flag)
-    ranks, dp = int(sizes.get("--tp-size", 1)), int(sizes.get("--attn-dp-size", 1))
+    tp, pp, dp = (int(sizes.get(f"--{name}-size", 1)) for name in ("tp", "pp", "attn-dp"))
     chunk = 512 if format == "mxfp4" else 64  # V4 needs whole pages of 256 on each DP rank
     arguments = [*_ON_DEVICE[device], *_SMALL, f"--chunked-prefill-size={chunk}"]
+    arguments += ["--enable-metrics", *flags.split()]
     return dict(
-        arguments=[*arguments, "--enable-metrics", *flags.split()], format=format, config=_CONFIGS[format] | config,
+        arguments=arguments, format=format, config=_CONFIGS[format] | config,
         variables={} if setting is None else {"EP_PLUGIN": setting}, change=change, device=device,
-        ranks=ranks, steps=steps or [[rows] * dp for rows in (4, 1, 30)],
+        ranks=tp * pp, steps=steps or [[rows] * dp for rows in (4, 1, 30)],
     )  # fmt: skip
 
 

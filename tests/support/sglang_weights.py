@@ -7,7 +7,7 @@ _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, 
 
 
 class Checkpoint:
-    """Only the routed experts are quantized, as SGLang's quantized linear layers need its kernels."""
+    """Only the routed experts are quantized, as SGLang's FP8 linear layers need its kernels."""
 
     def __init__(self, config, format, seed):
         self._config, self._random = config, torch.Generator().manual_seed(seed)

@@ -13,9 +13,12 @@ def register() -> None:
         from ep_plugin.engines.sglang.setting import read_setting
 
         if (options := read_setting(VARIABLE, os.environ[VARIABLE])) is not None:
-            from ep_plugin.engines.sglang.hooks import install
+            from ep_plugin.engines.sglang.patches import SEAM
 
-            install(options)
+            with SEAM.blaming(options):
+                from ep_plugin.engines.sglang.hooks import install
+
+                install(options)
     except Exception as error:
         # SGLang would log an Exception, and serve without the plugin.
         cause = str(error).removeprefix("ep-plugin: ")

@@ -15,7 +15,7 @@ _PLAIN_LOADS = (
 )
 _PLAIN_RUNNERS = ("auto", "triton", "aiter")  # which take any rows, with ids and weights
 
-# SGLang's own path has each of these built into the layer. By argument, with its flag's spelling.
+# SGLang's own path has each of these built into the layer.
 _BUILT_IN = (
     *("enable_two_batch_overlap", "enable_single_batch_overlap"),
     *("enable_lora", "lora_paths", "enable_deterministic_inference", "enable_torch_compile"),
@@ -32,8 +32,8 @@ _NEED_GATHERING = (
 
 
 class Division(NamedTuple):
-    why_experts: str  # are SGLang's. If it is empty, ours run wherever they know the format
-    why_gathered: str  # the tokens of DP attention are, by SGLang; or else it is empty
+    why_experts: str  # why SGLang's run. If it is empty, ours run wherever they know the format
+    why_gathered: str  # why SGLang gathers the tokens of DP attention, if it does
     dispatches: bool  # over the plugin's transport
 
 
@@ -51,8 +51,6 @@ def _why_whole_layer(args: Any, model: Any) -> Iterator[str]:
     config = model.hf_config
     if config.architectures[0] not in _MODELS or config.model_type == "deepseek_v41":
         yield f"the plugin's layer is not for {config.model_type}"
-    if args.device not in ("cuda", "cpu"):
-        yield f"--device {args.device}"
     if args.moe_a2a_backend not in ("none", OUR_BACKEND):
         yield f"--moe-a2a-backend {args.moe_a2a_backend}"
     yield from _flags(args, _BUILT_IN)

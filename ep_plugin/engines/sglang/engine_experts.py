@@ -39,14 +39,13 @@ def prepare(layer: Any) -> None:
     patches.PROCESS_WEIGHTS.wrap(process_weights, layer.quant_method)
 
 
-def kernel_name(layer: Any) -> str:
+def kernel_name(layer: Any, device: torch.device) -> str:
+    """On the CPU a method has a runner, and does not use it."""
     runner, method = layer.runner_backend, type(layer.quant_method).__name__
-    on_cpu = next(layer.parameters()).is_cpu
-    return method if runner is None or on_cpu else f"{runner.value} of {method}"
+    return method if runner is None or device.type == "cpu" else f"{runner.value} of {method}"
 
 
-def describe(layer: Any, expert_map: Tensor | None) -> EngineExperts:
-    assert expert_map is not None  # as several ranks share the experts
+def describe(layer: Any, expert_map: Tensor) -> EngineExperts:
     method, dispatcher, device = layer.quant_method, layer.dispatcher, expert_map.device
     hidden, inner, topk = layer.hidden_size, layer.intermediate_size_per_partition, layer.top_k
 
@@ -73,7 +72,7 @@ def describe(layer: Any, expert_map: Tensor | None) -> EngineExperts:
         mixes_rows=quantized and not getattr(method, "block_quant", False), local_ids=is_cpu
     )
     return EngineExperts(
-        on_cpu if is_cpu else on_gpu, needs, kernel_name(layer), quantized, device,
+        on_cpu if is_cpu else on_gpu, needs, kernel_name(layer, device), quantized, device,
         layer.num_experts, expert_map, hidden, inner, topk,
         rows_within_scratch(hidden, inner, topk, layer.params_dtype.itemsize),
         layout=tuple((name, tuple(p.shape), p.dtype) for name, p in layer.named_parameters()),

@@ -8,8 +8,7 @@ from typing import Any
 
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
 from sglang.srt.arg_groups.overrides import declare_resolution
-from sglang.srt.arg_groups.resolution_hooks import register_resolution_hook
-from sglang.srt.runtime_context import get_platform
+from sglang.srt.runtime_context import get_platform, get_server_args
 
 from ep_plugin.engines.sglang import patches
 from ep_plugin.engines.sglang.division import OUR_BACKEND, Division, divide
@@ -22,42 +21,34 @@ logger = getLogger(__name__)
 
 
 def install(options: Options) -> None:
-    register_resolution_hook("handle_a2a_moe")(partial(_resolve, options))
     patches.CHECK_ARGUMENTS.wrap(partial(_launch, options))
     patches.SCHEDULER_INIT.wrap_if_loaded(partial(_start_rank, options))
     if options.metrics_settings.enabled:
         patches.METRICS_APP.wrap(_append_metrics)
 
 
-def division_of(server_args: Any, options: Options) -> Division:
+def _divide(server_args: Any, options: Options) -> Division:
     args, platform = resolved_view(server_args), get_platform()
-    with SEAM.blaming(options):
-        on_hopper = args.device == "cuda" and not platform.is_hip and platform.is_sm90
-        return divide(args, model_config_of(server_args), options, platform.is_hip, on_hopper)
-
-
-def _resolve(options: Options, server_args: Any, stock: Callable[[Any], None]) -> None:
-    """Under an all-to-all, each rank brings only its own tokens to the layer. A fused shared expert
-    would be on every rank, and a transport sends a token to one."""
-    stock(server_args)
-    if division_of(server_args, options).dispatches:
-        declare_resolution(
-            server_args,
-            "ep_plugin",
-            moe_a2a_backend=OUR_BACKEND,
-            disable_shared_experts_fusion=True,
-        )
+    on_hopper = args.device == "cuda" and not platform.is_hip and platform.is_sm90
+    return divide(args, model_config_of(server_args), options, platform.is_hip, on_hopper)
 
 
 def _launch(options: Options, stock: Callable[[Any], None], server_args: Any) -> None:
     stock(server_args)
     with SEAM.known(options, INTERFACE):
         args = resolved_view(server_args)
+        if args.device not in ("cuda", "cpu"):
+            raise LoadError(f"--device {args.device} is not supported. Unset EP_PLUGIN.")
         if args.use_ray:
             raise LoadError(
                 "SGLang loads no plugin in the ranks that --use-ray starts. Remove that flag, or "
                 "unset EP_PLUGIN."
             )
+        if _divide(server_args, options).dispatches:
+            # Under an all-to-all, a rank brings only its own tokens to the layer. A fused shared
+            # expert would be on every rank, and a transport sends a token to one.
+            changes = {"moe_a2a_backend": OUR_BACKEND, "disable_shared_experts_fusion": True}
+            declare_resolution(server_args, "ep_plugin", **changes)
         patches.CHILD_FAILED.wrap(_exit_with_failure)
         patches.FOLLOW.wrap(_follow)
         _export_metrics(options.metrics_settings, args.enable_metrics)
@@ -66,11 +57,9 @@ def _launch(options: Options, stock: Callable[[Any], None], server_args: Any) ->
 
 def _start_rank(options: Options, stock: Callable[..., None], *args: Any, **more: Any) -> None:
     with SEAM.known(options, INTERFACE):
-        from sglang.srt.runtime_context import get_server_args
-
         from ep_plugin.engines.sglang.worker import Worker
 
-        Worker(options, division_of(get_server_args(), options)).install()
+        Worker(options, _divide(get_server_args(), options)).install()
     stock(*args, **more)
 
 

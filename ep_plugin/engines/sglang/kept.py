@@ -22,14 +22,20 @@ LANES = 2  # the batches that SGLang can overlap
 
 
 def keep(
-    layer: Any, runtime: Runtime, index: int, shape: Shape, places: list[int], reason: str
+    layer: Any,
+    runtime: Runtime,
+    index: int,
+    shape: Shape,
+    device: torch.device,
+    places: list[int],
+    reason: str,
 ) -> None:
     dispatcher, backend = layer.dispatcher, get_moe_a2a_backend()
     apart = not isinstance(dispatcher, StandardDispatcher)
-    device = torch.empty(0, device=get_parallel().tp_group.device).device
     kept = KeptLayer(
-        index, shape, device, layer.intermediate_size_per_partition, places, kernel_name(layer),
-        reason, None if backend.is_none() else backend.value, apart, backend.is_none(), LANES,
+        index, shape, device, layer.intermediate_size_per_partition, places,
+        kernel_name(layer, device), reason, None if backend.is_none() else backend.value,
+        apart, backend.is_none(), LANES,
     )  # fmt: skip
     if (meter := runtime.keep_layer(kept)) is None:
         return

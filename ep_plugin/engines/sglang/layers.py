@@ -51,28 +51,30 @@ class Layers:
         index, reason = layer.layer_id, division.why_experts or self._reasons.get(layer.layer_name)
         if layer.is_draft:  # SGLang numbers its layers from 0 again
             index, reason = index + process_model_config().num_hidden_layers, "a speculative draft"
-        notes = [reason, division.why_gathered and f"SGLang gathers: {division.why_gathered}"]
-        note, shape, places = "; ".join(filter(None, notes)), self._shape(layer), _places(layer)
-        device = next(layer.parameters()).device
-        experts: Callable[[], AnyExperts]
-        if isinstance(method, PluginMethod):
-            method.place(layer, _expert_map(places, device))
-            spec = LayerSpec(index, shape, division.dispatches, method.format.name, note)
-            routed = runtime.add_layer(spec, method.experts)
-            method.tune(routed.tuned)
-            experts = lambda: method.experts  # noqa: E731
-        elif division.dispatches:
-            theirs = engine_experts.describe(layer, _expert_map(places, device))
-            routed = runtime.add_layer(LayerSpec(index, shape, True, theirs.name, note), theirs)
-            experts = lambda: theirs  # noqa: E731
+        gathers = division.why_gathered and f"SGLang gathers the tokens: {division.why_gathered}"
+        note = "; ".join(filter(None, [reason != division.why_gathered and reason, gathers]))
+        shape, places, device = self._shape(layer), _places(layer), get_parallel().tp_group.device
+        is_ours = isinstance(method, PluginMethod)
+        if not is_ours and not division.dispatches:
+            return kept.keep(layer, runtime, index, shape, device, places, note)
+
+        expert_map = torch.tensor(places, dtype=torch.int32, device=device)
+        experts: AnyExperts
+        if is_ours:
+            experts = method.experts(layer, expert_map if -1 in places else None)
+            weights = method.format.name
         else:
-            return kept.keep(layer, runtime, index, shape, places, note)
+            experts = engine_experts.describe(layer, expert_map)
+            weights = experts.name
+        spec = LayerSpec(index, shape, division.dispatches, weights, note)
+        routed = runtime.add_layer(spec, experts)
+        experts = experts.with_tiles(routed.tuned)
         run = _dispatch if division.dispatches else partial(_run_in_place, _our_factor(layer))
 
         def forward(_: object, x: Tensor, routing: Any, pre_quant_input: object = None) -> Tensor:
             runtime.activity.note_work()
             weights, ids = routing.topk_weights.float(), routing.topk_ids.int()
-            return run(routed, experts(), x.contiguous(), weights.contiguous(), ids.contiguous())
+            return run(routed, experts, x.contiguous(), weights.contiguous(), ids.contiguous())
 
         patches.LAYER_FORWARD.wrap(forward, layer)
 
@@ -125,10 +127,6 @@ def _places(layer: Any) -> list[int]:
     places = [expert - own.start if expert in own else -1 for expert in range(routed)]
     places += range(count, count + shared)
     return places + [-1] * (layer.num_experts - len(places))
-
-
-def _expert_map(places: list[int], device: torch.device) -> Tensor | None:
-    return torch.tensor(places, dtype=torch.int32, device=device) if -1 in places else None
 
 
 def _our_factor(layer: Any) -> float:

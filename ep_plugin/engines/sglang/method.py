@@ -18,7 +18,6 @@ from ep_plugin.errors import LoadError
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.formats import WeightFormat, dense, fp8_block, mxfp4
 from ep_plugin.ops.device import describe
-from ep_plugin.tuning.settings import TileSpan
 
 # SGLang's loader converts values as it copies, so MXFP4 needs the types of V4's checkpoint.
 _MXFP4_TYPES = {False: torch.int8, True: torch.float8_e8m0fnu}
@@ -54,11 +53,8 @@ def choose_format(layer: Mapping[str, Any]) -> WeightFormat | str:
 
 
 class PluginMethod(FusedMoEMethodBase):
-    experts: Experts  # once they have been placed
-
     def __init__(self, format: WeightFormat) -> None:
         self.format, self._stacked = format, Stacked(format, "_scale_inv")
-        self._view: Callable[[tuple[TileSpan, ...]], Experts] | None = None
 
     def create_weights(
         self,
@@ -84,19 +80,13 @@ class PluginMethod(FusedMoEMethodBase):
         """None of SGLang's runs."""
 
     def process_weights_after_loading(self, layer: Any) -> None:
-        """SGLang calls this after an update of the weights too."""
         self._stacked.adapt_in_place(layer)
-        if self._view is not None:
-            self.tune(self.experts.tuned)
 
-    def place(self, layer: Any, expert_map: Tensor | None) -> None:
-        limit = layer.moe_runner_config.swiglu_limit or None
-        self._view = partial(self._stacked.experts, layer, expert_map, limit)
-        self.tune(())
-
-    def tune(self, tiles: tuple[TileSpan, ...]) -> None:
-        assert self._view is not None
-        self.experts = self._view(tiles)
+    def experts(self, layer: Any, expert_map: Tensor | None) -> Experts:
+        """They stay true: updates, EPLB and the memory saver all keep a weight's address."""
+        return self._stacked.experts(
+            layer, expert_map, layer.moe_runner_config.swiglu_limit or None
+        )
 
     def apply(self, layer: Any, dispatch_output: Any) -> NoReturn:
         raise LoadError(

@@ -15,7 +15,7 @@ _DISPATCHER = f"{_MOE}.token_dispatcher.base:BaseDispatcher"
 _TWO_BATCHES = f"{_SRT}.batch_overlap.two_batch_overlap:MaybeTboDeepEPDispatcher"
 _METHOD = f"{_SRT}.layers.quantization.base_config:FusedMoEMethodBase"
 
-# The launcher calls this once, when the arguments are final and before it starts other processes.
+# The launcher calls this once, with the arguments resolved and before it publishes them.
 CHECK_ARGUMENTS = Patch(f"{_SRT}.server_args:ServerArgs.check_server_args", "self")
 # Another process renders SGLang's own metrics, from files that cannot hold ours.
 METRICS_APP = Patch(f"{_SRT}.observability.prometheus_exposition:make_offloaded_metrics_app")
@@ -63,7 +63,6 @@ COLLECTIVES = tuple(
 )
 
 _RELIED_ON: dict[str, str | None] = {
-    f"{_SRT}.arg_groups.resolution_hooks:register_resolution_hook": "name",
     f"{_SRT}.arg_groups.overrides:declare_resolution": "server_args source fields",
     f"{_SRT}.arg_groups.model_override_base:resolved_view": "server_args",
     f"{_SRT}.arg_groups.model_override_base:model_config_of": "server_args",

@@ -31,13 +31,10 @@ BARRIER_MARGIN_S = 10.0  # lets the heartbeat report first: gloo cannot say whic
 class Worker:
     def __init__(self, options: Options, division: Division) -> None:
         self._args = resolved_view(get_server_args())
-        if division.dispatches and self._args.moe_a2a_backend != OUR_BACKEND:
-            late = "the arguments were resolved before the plugin loaded"
-            division = division._replace(why_gathered=late, dispatches=False)
-        elif self._args.moe_a2a_backend == OUR_BACKEND and not division.dispatches:
+        if division.dispatches != (self._args.moe_a2a_backend == OUR_BACKEND):
             raise LoadError(
-                f"SGLang was set up for the plugin's transport, and has then chosen what that "
-                f"cannot serve ({division.why_gathered}). Give that flag yourself."
+                "this rank and its launcher disagree on whether the plugin dispatches. Give both "
+                "the same EP_PLUGIN, and start the server with `sglang serve` or sglang.Engine."
             )
         self._options, self._division = options, division
         self._layers = Layers(options, division)
@@ -69,7 +66,7 @@ class Worker:
         found = [module for module in runner.model.modules() if isinstance(module, FusedMoE)]
         if not runner.is_draft_worker and not self._any_stage_has(bool(found)):
             raise LoadError(
-                "EP_PLUGIN is set, but this model has no MoE layer. Serve a DeepSeek V2, V3, R1 or "
+                "EP_PLUGIN is set, but it has reached no MoE layer. Serve a DeepSeek V2, V3, R1 or "
                 "V4 model, or unset EP_PLUGIN."
             )
         with runner.model_context():

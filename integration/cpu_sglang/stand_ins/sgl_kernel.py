@@ -1,4 +1,4 @@
-"""Stands in for SGLang's compiled kernels. Any name of any submodule imports, and raises if called."""
+"""Stands in for SGLang's compiled kernels. Any name imports, and raises when it is called."""
 
 import sys
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""An SGLang plugin that lets its attention in plain torch serve DeepSeek, on one rank or several."""
+"""An SGLang plugin that lets its attention in plain torch serve DeepSeek."""
 
 
 def register() -> None:

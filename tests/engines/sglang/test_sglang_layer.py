@@ -43,18 +43,23 @@ ON_CPU = served("cpu") | {
         "collective",
         "plugin (dense, 4 of 16",
     ),
-    "dp-without-ep": (case(f"{TP} --attn-dp-size=2"), "local", "SGLang gathers: --ep-size"),
+    "dp-without-ep": (
+        case(f"{TP} --attn-dp-size=2"),
+        "local",
+        "SGLang gathers the tokens: --ep-size",
+    ),
     "dp-lm-head": (
         case(f"{DP_EP} --moe-dense-tp-size=1 --enable-dp-lm-head"),
         "collective",
         "plugin (dense,",
     ),
     "runner": (case("--moe-runner-backend=triton"), "local", "; --moe-runner-backend triton)"),
+    "draft": (case(change="draft"), "local", "; a speculative draft) path=SGLang"),
     "newer": (case(change="newer release"), "local", "plugin (dense,"),
 }
 REFUSED = {
     "bad JSON": (case(setting="{timeout_s: 60}"), "SystemExit: ep-plugin: EP_PLUGIN={timeout_s"),
-    "dense model": (case(change="dense model"), "this model has no MoE layer"),
+    "dense model": (case(change="dense model"), "it has reached no MoE layer"),
     "older release": (case(change="older release"), "SGLang 0.5.9 is untested"),
     "new parameter": (case(change="new parameter"), "FusedMoE.forward_impl now takes (self, x,"),
     "function gone": (case(change="function gone"), "_block_until_follower_schedulers_exit"),
@@ -66,6 +71,7 @@ REFUSED = {
 }
 OTHERS = {
     "unset": case(setting=None),
+    "pipeline": case("--pp-size=2"),
     "off": case(setting="0"),
     "two batches": case(setting=ENGINE, change="two batches"),
 }
@@ -110,6 +116,13 @@ def test_a_block_is_right_on_the_gpu_and_from_a_graph(tmp_path, name, record_pro
 
 def test_ranks_share_their_counts_where_sglang_alone_would_not(results):
     assert all(rank["shares_counts"] for rank in results["dp-lm-head"])
+
+
+def test_a_pipelines_first_stage_needs_no_moe_layer(results):
+    first, last = results["pipeline"]
+    assert "failure" not in first, first
+    judge([last], OTHERS["pipeline"], "local", "plugin (dense,")
+    assert totals(samples(last["scrape"]), "info", ranks="2") == {"1": 1}
 
 
 def test_a_newer_release_loads_with_a_warning(results):

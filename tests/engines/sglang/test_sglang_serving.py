@@ -39,7 +39,8 @@ def test_two_ranks_serve_wait_for_a_late_rank_and_end_with_a_lost_one(
     with serve(tiny("v3"), "", tmp_path / "stock.log") as stock:
         stock.wait_until_ready()
         yardstick = measure_agreement(stock, tiny("v3"), LENGTHS)
-        assert "ep_plugin" not in stock.get("/metrics")
+        stocks = samples(stock.get("/metrics"))
+    assert not [sample for sample in stocks if "ep_plugin" in sample.name]
     assert "ep-plugin:" not in stock.log.read_text()
 
     port = free_port()
@@ -60,7 +61,10 @@ def test_two_ranks_serve_wait_for_a_late_rank_and_end_with_a_lost_one(
             return all(min(c.get("0", 0), c.get("1", 0)) > 24 for c in counts)
 
         found = scrape_when(server, has_all_phases)
-        assert any(sample.name.startswith("sglang:") for sample in found)
+        of_the_launcher = (
+            "sglang:generation_tokens_total"  # lost if we import its library too early
+        )
+        assert of_the_launcher in {s.name for s in stocks} & {s.name for s in found}
         assert totals(found, "info", by="model_name", engine="0") == {"tiny": 2}
         own_port = type(server)(port, server.process, server.log)
         assert has_all_phases(samples(own_port.get("/metrics")))
