@@ -54,6 +54,12 @@ class Rank:
         self.args.check_server_args()
         ranks = context.SpawnRanks(world_rank=rank, gpu_id=rank * (self.device.type == "cpu"))
         context.publish(self.args, role="scheduler", ranks=ranks)
+        if case["change"] == "killed on a later node":
+            ended = SimpleNamespace(
+                rust_listener_procs=[], block_until_scheduler_exits=lambda: None
+            )
+            processes = [SimpleNamespace(exitcode=code) for code in (0, -9)]
+            engine._block_until_follower_schedulers_exit(ended, processes, "", False)
         self.scheduler = Scheduler()
 
     def _start(self):
@@ -235,6 +241,7 @@ def _new_layer_argument():
 
 CHANGES = {
     **dict.fromkeys([None, "dense model", "draft", "two batches"], lambda: None),
+    "killed on a later node": lambda: None,
     "newer release": lambda: setattr(sglang, "__version__", "1.1.0"),
     "older release": lambda: setattr(sglang, "__version__", "0.5.9"),
     "new parameter": lambda: setattr(FusedMoE, "forward_impl", lambda self, x, routing: None),

@@ -64,6 +64,8 @@ REFUSED = {
     "new parameter": (case(change="new parameter"), "FusedMoE.forward_impl now takes (self, x,"),
     "function gone": (case(change="function gone"), "_block_until_follower_schedulers_exit"),
     "new layer argument": (case(change="new layer argument"), "FusedMoE is now given with_bias"),
+    "Ray": (case("--use-ray"), "SGLang loads no plugin in the ranks that --use-ray starts"),
+    "later node": (case(change="killed on a later node"), "this node has lost a rank"),
     "insisting": (
         case("--moe-runner-backend=triton", setting='{"experts": "plugin"}'),
         '"experts": "plugin" cannot take effect',
