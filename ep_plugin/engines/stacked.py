@@ -60,5 +60,5 @@ class Stacked(NamedTuple):
     def _parameters(self, layer: Any) -> Iterator[tuple[Tensor, Tensor | None]]:
         dtype = self.format.torch_scales_dtype
         for name in _NAMES:
-            scales = dtype and getattr(layer, name + self.scales_suffix).data.view(dtype)
+            scales = getattr(layer, name + self.scales_suffix).data.view(dtype) if dtype else None
             yield getattr(layer, name), scales

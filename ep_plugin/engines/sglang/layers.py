@@ -52,7 +52,7 @@ class Layers:
         if layer.is_draft:  # SGLang numbers its layers from 0 again
             index, reason = index + process_model_config().num_hidden_layers, "a speculative draft"
         gathers = division.why_gathered and f"SGLang gathers the tokens: {division.why_gathered}"
-        note = "; ".join(filter(None, [reason != division.why_gathered and reason, gathers]))
+        note = "; ".join(filter(None, ["" if reason == division.why_gathered else reason, gathers]))
         shape, places, device = self._shape(layer), _places(layer), get_parallel().tp_group.device
         is_ours = isinstance(method, PluginMethod)
         if not is_ours and not division.dispatches:
@@ -157,6 +157,6 @@ def _dispatch(
         return routed(experts, x, weights, ids, bound)
     pieces = []
     for start in range(0, bound, capacity):
-        piece = (tensor[start : start + capacity] for tensor in (x, weights, ids))
-        pieces.append(routed(experts, *piece, min(bound - start, capacity)))
+        rows, most = slice(start, start + capacity), min(bound - start, capacity)
+        pieces.append(routed(experts, x[rows], weights[rows], ids[rows], most))
     return torch.cat(pieces)
