@@ -30,10 +30,11 @@ jobs:
     env:
       EP_PLUGIN_DEVICE: ${{ matrix.device }}
       PYTORCH_ROCM_ARCH: gfx1151
-      # What needs Prometheus needs no GPU, and is left to .ci/run.
+      # What needs Prometheus, or SGLang for the CPU, is left to .ci/run.
       PYTEST_ADDOPTS: >-
         --require-gpu=${{ matrix.arch }} --strict-skips -k "${{ matrix.select }}"
         --deselect tests/engines/vllm/serving/test_serving_monitored.py::test_prometheus_
+        --ignore tests/engines/sglang
     defaults:
       run:
         shell: bash

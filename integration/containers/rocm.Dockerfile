@@ -14,8 +14,5 @@ RUN --mount=type=bind,target=/tmp/ep-plugin,rw \
     EP_PLUGIN_BACKEND=hip PYTORCH_ROCM_ARCH="${ARCHITECTURES}" \
     python3 -m pip install -v --no-cache-dir "/tmp/ep-plugin${EXTRAS}"
 
-# The plugin refuses shared experts that are fused into the routed ones.
-ENV VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=0
-
 COPY integration/configs /etc/ep-plugin
 ENTRYPOINT ["vllm", "serve"]
