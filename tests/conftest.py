@@ -12,6 +12,9 @@ from ep_plugin.ops import extension
 from ep_plugin.ops.device import describe
 
 NO_GPU, NO_HOPPER = "no GPU", "no sm_90 GPU"
+# These have tests of minutes, beside which the other worker would idle at the end of a run.
+FIRST = ["test_serving_trained", "test_serving_monitored", "test_serving_ray", "test_lost_workers"]
+FIRST += ["test_install", "test_build"]
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported
@@ -19,6 +22,7 @@ if not torch.cuda.is_available():
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 pytest.register_assert_rewrite("support.cluster", "support.oracle", "support.transport_cases")
+pytest.register_assert_rewrite("support.placed_layers")
 
 
 def pytest_addoption(parser):
@@ -35,6 +39,11 @@ def pytest_sessionstart(session):
         arch = describe(torch.device("cuda" if torch.cuda.is_available() else "cpu")).arch
         if not arch.startswith(wanted):
             raise pytest.UsageError(f"--require-gpu={wanted}, but the device is {arch}")
+
+
+def pytest_collection_modifyitems(items):
+    places = {name: place for place, name in enumerate(FIRST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(FIRST)))
 
 
 def pytest_runtest_setup(item):
