@@ -21,7 +21,12 @@ class Buffer:
         return 0
 
     def low_latency_dispatch(self, x, ids, capacity, num_experts, use_fp8, **settings):
+        from vllm.logger import init_logger
+        from vllm.v1.worker.ubatching import dbo_current_ubatch_id
+
         assert not use_fp8 and ids.dtype == torch.int64
+        if dbo_current_ubatch_id():
+            init_logger("vllm.deep_ep").info_once("a second micro-batch is dispatched")
         group, held = self._group, num_experts // self._group.world_size
         rows, all_ids = self._gather(x, capacity, 0), self._gather(ids, capacity, -1)
         own = group.rank_in_group * held + torch.arange(held, device=x.device)

@@ -18,8 +18,9 @@ from support.serving import disagreements, parallel
 
 from ep_plugin.metrics.exporter import INTERVAL_S
 from integration.demo import latency
-from integration.demo.agreement import measure_agreement
+from integration.demo.agreement import MEDIAN_LIMIT, measure_agreement
 from integration.demo.server import plugin_flag
+from integration.demo.tiny_model import write_v3
 
 pytestmark = [pytest.mark.vllm, pytest.mark.serve]
 gpu = pytest.mark.gpu
@@ -34,16 +35,17 @@ def observe(server, reference, **request):
     if "ep_plugin_info" in server.get("/metrics"):
         latency.settled(server)
     samples = scrapes.samples(server.get("/metrics"))
-    lines = re.findall("ep-plugin: (transport=.*)", server.log.read_text())
-    return SimpleNamespace(gaps=gaps, samples=samples, lines=lines)
+    log = server.log.read_text()
+    lines = re.findall("ep-plugin: (transport=.*)", log)
+    return SimpleNamespace(gaps=gaps, samples=samples, log=log, lines=lines)
 
 
-def beside_stock(model, reference, arguments, folder, request=None, **variables):
+def beside_stock(model, reference, arguments, folder, look=observe, **variables):
     """The run with the flag, once it is found as close to transformers as the one without."""
 
     def run(name, flag):
         with serving.start(model, arguments + flag, folder / name, **variables) as server:
-            seen = observe(server, reference, **request or {})
+            seen = look(server, reference)
             serving.stop_and_see_no_directory_left(server)
         return seen
 
@@ -109,16 +111,18 @@ def test_dp_without_ep_has_our_experts_between_vllms_collectives(tiny, tmp_path)
 
 
 @gpu
-def test_deepep_with_dual_batch_overlap_stays_vllms(tiny, tmp_path):
+def test_deepep_with_dual_batch_overlap_stays_vllms(tmp_path):
+    write_v3(model := tmp_path / "model", hidden_size=2048)  # the least that DeepEP takes
     arguments = [*parallel(dp=2), *ONE_API_SERVER, "--max-num-batched-tokens=64"]
     arguments += ["--all2all-backend=deepep_low_latency", "--enable-dbo"]
     arguments += ["--dbo-decode-token-threshold=2", "--dbo-prefill-token-threshold=8"]
     stand_in = Path(support.__file__).with_name("deep_ep_stand_in")
     path = f"{serving.environment(tmp_path)['PYTHONPATH']}{os.pathsep}{stand_in}"
-    run = beside_stock(tiny("v3"), tiny("v3"), arguments, tmp_path, PYTHONPATH=path)
+    run = beside_stock(model, model, arguments, tmp_path, PYTHONPATH=path)
     (line,) = run.lines
     assert re.match(r"transport=deepep_low_latency \(vLLM's\) experts=engine \(Batched", line)
     assert "and dual-batch overlap) path=vLLM" in line
+    assert "a second micro-batch is dispatched" in run.log
     assert_measured(run, 2, ALL_PHASES, "deepep_low_latency")
     assert_tokens_are_counted(run)
 
@@ -127,7 +131,8 @@ def test_deepep_with_dual_batch_overlap_stays_vllms(tiny, tmp_path):
 def test_lora_on_the_experts_stays_vllms(tiny, tmp_path):
     recipe_models.write_lora(tiny("v3"), tmp_path)
     arguments = ["--enable-lora", f"--lora-modules=adapted={tmp_path / 'adapter'}"]
-    run = beside_stock(tiny("v3"), tmp_path / "merged", arguments, tmp_path, {"model": "adapted"})
+    look = partial(observe, model="adapted")
+    run = beside_stock(tiny("v3"), tmp_path / "merged", arguments, tmp_path, look)
     (line,) = run.lines
     assert "; LoRA) path=vLLM" in line
     assert_measured(run, 1, {"experts"}, "local")
@@ -147,33 +152,33 @@ def test_gpt_oss_stays_vllms(tmp_path):
     assert load == dict.fromkeys("01", 4 * tokens_through_a_layer(run))
 
 
+def after_sleeping(server, reference):
+    """The exporter goes on reading its counters while vLLM's memory is unmapped."""
+    for level in (1, 2):
+        server.post(f"/sleep?level={level}")
+        assert json.loads(server.get("/is_sleeping"))["is_sleeping"]
+        asleep_at = time.time()
+        time.sleep(4 * INTERVAL_S)
+        exported = totals(scrapes.samples(server.get("/metrics")), "last_export_timestamp_seconds")
+        assert all(at > asleep_at for at in exported.values())
+        server.post("/wake_up?tags=weights")
+        if level == 2:
+            server.post("/collective_rpc", {"method": "reload_weights"})
+        server.post("/wake_up?tags=kv_cache")
+        run = observe(server, reference)
+        assert all(gaps.median <= MEDIAN_LIMIT for gaps in run.gaps.values())
+    return run
+
+
 @gpu
 @pytest.mark.parametrize("dp", [1, 2])
-def test_sleep_at_both_levels_and_a_reload(tiny, tmp_path, stock, dp):
-    """The exporter goes on reading its counters while vLLM's memory is unmapped."""
-    arguments = [*parallel(dp=dp, ep=dp > 1), *ONE_API_SERVER, *plugin_flag()]
-    arguments += ["--enable-sleep-mode", "--kv-cache-memory-bytes=3G"]
-    with serving.start(
-        tiny("v3"), arguments, tmp_path / "ours", VLLM_SERVER_DEV_MODE="1"
-    ) as server:
-        for level in (1, 2):
-            server.post(f"/sleep?level={level}")
-            assert json.loads(server.get("/is_sleeping"))["is_sleeping"]
-            asleep_at = time.time()
-            time.sleep(4 * INTERVAL_S)
-            exported = totals(
-                scrapes.samples(server.get("/metrics")), "last_export_timestamp_seconds"
-            )
-            assert len(exported) == dp and min(exported.values()) > asleep_at
-            server.post("/wake_up?tags=weights")
-            if level == 2:
-                server.post("/collective_rpc", {"method": "reload_weights"})
-            server.post("/wake_up?tags=kv_cache")
-            run = observe(server, tiny("v3"))
-            assert not disagreements(run.gaps, stock("v3").gaps)
-        log = server.log.read_text()
-    assert "experts=plugin" in run.lines[0] and "cannot export" not in log
-    assert min(map(float, re.findall(r"sleep freed ([\d.]+) GiB", log))) > 0
+def test_sleep_at_both_levels_and_a_reload(tiny, tmp_path, dp):
+    arguments = [*parallel(dp=dp, ep=dp > 1), *ONE_API_SERVER, "--enable-sleep-mode"]
+    arguments += ["--kv-cache-memory-bytes=4G"]  # vLLM asserts that the whole GPU has more free
+    model = tiny("v3")
+    run = beside_stock(model, model, arguments, tmp_path, after_sleeping, VLLM_SERVER_DEV_MODE="1")
+    assert "experts=plugin" in run.lines[0] and "cannot export" not in run.log
+    assert min(map(float, re.findall(r"sleep freed ([\d.]+) GiB", run.log))) > 0
     assert_measured(run, dp, *(({"experts"}, "local") if dp == 1 else (ALL_PHASES, "peer")))
     assert_tokens_are_counted(run)
 
