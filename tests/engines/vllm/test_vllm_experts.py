@@ -287,7 +287,8 @@ def on_real_kernels(worker, kind, flag, backend, kernels):
     assert kernels in layer.kernels
     # For the worst of a thousand rows. FP8 activations cost about 5% in the mean.
     tolerance = oracle.VLLM_FP8 if "fp8" in kind or flag.get("wire") else 0.03
-    with as_a_ready_server(), mock.patch.dict(oracle.TOLERANCE, {kind: tolerance}):
+    ready = as_a_ready_server() if worker.dp > 1 else nullcontext()  # or vLLM warms up by itself
+    with ready, mock.patch.dict(oracle.TOLERANCE, {kind: tolerance}):
         layer.check(matrices, kind, steps=[[7, 2], [1, 9], [64, 33], [157, 256], [256, 1]])
         if backend == "deep_gemm":
             from vllm.model_executor.warmup import deep_gemm_warmup as warm_up

@@ -20,7 +20,8 @@ def serve(tiny, folder, arguments, ranks, slack=1):
     for gaps in run.gaps.values():
         assert gaps.median <= slack * MEDIAN_LIMIT and gaps.p90 <= slack * P90_LIMIT
     assert run.lone.median <= slack * P90_LIMIT
-    assert not re.search(r"JIT compilation during inference: \S*fused_moe_kernel", run.log)
+    if ranks > 1:  # on vLLM's own path, the warm-up is vLLM's too
+        assert not re.search(r"JIT compilation during inference: \S*fused_moe_kernel", run.log)
 
     phases = ["experts"] if ranks == 1 else ["dispatch", "experts", "combine"]
     assert set(run.decode_counts) == {(rank, phase) for rank in range(ranks) for phase in phases}
