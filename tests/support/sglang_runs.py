@@ -69,7 +69,7 @@ def case(flags="", format="bf16", setting="1", steps=None, change=None, device="
     tp, pp, dp = (int(sizes.get(f"--{name}-size", 1)) for name in ("tp", "pp", "attn-dp"))
     chunk = 512 if format == "mxfp4" else 64  # V4 needs whole pages of 256 on each DP rank
     arguments = [*_ON_DEVICE[device], *_SMALL, f"--chunked-prefill-size={chunk}"]
-    arguments += ["--enable-metrics", *flags.split()]
+    arguments += flags.split()
     return dict(
         arguments=arguments, format=format, config=_CONFIGS[format] | config,
         variables={} if setting is None else {"EP_PLUGIN": setting}, change=change, device=device,

@@ -127,6 +127,10 @@ def test_a_pipelines_first_stage_needs_no_moe_layer(results):
     assert totals(samples(last["scrape"]), "info", ranks="2") == {"1": 1}
 
 
+def test_it_warns_where_nothing_serves_the_metrics(results):
+    assert any("no /metrics without --enable-metrics" in line for line in results["ep"][0]["log"])
+
+
 def test_a_newer_release_loads_with_a_warning(results):
     assert any("SGLang 1.1.0 is untested" in line for line in results["newer"][0]["log"])
 
