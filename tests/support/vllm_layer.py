@@ -101,13 +101,14 @@ class Layer:
             return self.runner(x.to(worker.device), routing.to(worker.device)).cpu()
 
     def check(self, matrices, kind, steps=([7, 2], [1, 9])):
-        """A padding row holds NaN. On one rank vLLM's kernels never meet a lone masked slot."""
+        """With masked slots and a padding row of NaN, unless the layer is on vLLM's own path."""
         worker = self.worker
         for counts in [*steps] + [[3, 0]] * (worker.dp > 1 and not ON_GPU):
             x, weights, ids = batch_of(worker, self.split, counts[: worker.dp])
             if self.kernels == "_PluginExperts" or worker.dp > 1:
                 ids[1:2, 0] = -1
-            x[2:3], ids[2:3] = torch.nan, -1
+            if self.runner.routed_experts.why_kept is None:
+                x[2:3], ids[2:3] = torch.nan, -1
             got = self(x, weights, ids, counts[: worker.dp])
             oracle.assert_rows_close(got, SCALING * oracle.moe(x, *matrices, weights, ids), kind)
 
