@@ -52,6 +52,13 @@ def create() -> None:
             page.unlink()
 
 
+def remove() -> None:
+    """For a process that may not have the time for all its exit handlers, of which ours is last."""
+    for path, keeper in _keepers.items():
+        if path.name.startswith(_prefix()):
+            keeper.end()
+
+
 def write_page(name: str, page: dict[str, str]) -> None:
     """For a worker. A reader finds the last page or this one, whole."""
     send = ray_relay.send if ray_relay.VARIABLE in os.environ else store_page

@@ -21,6 +21,7 @@ import psutil
 from ep_plugin.engines.vllm import compatibility, patches
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.health.exits import exit_with
+from ep_plugin.metrics import directory
 from ep_plugin.runtime.flag import read_options
 
 GRACE_S = 1.5  # for the ranks to log the cause, and for open requests to get their error
@@ -148,4 +149,4 @@ def _fail() -> None:
         if not _signals:
             log_as_vllm_does()
             message = "the server has lost an engine, and exits with status 1."
-            exit_with(message, atexit._run_exitfuncs)
+            exit_with(message, directory.remove, atexit._run_exitfuncs)
