@@ -114,7 +114,7 @@ def serve(model, flags, log, setting=None, device="cpu"):
     port = free_port()
     command = [need_sglang(), "-m", "sglang.launch_server", f"--model-path={model}"]
     command += [f"--port={port}", *_ON_DEVICE[device], *_SMALL, "--skip-server-warmup"]
-    command += ["--served-model-name=tiny", "--enable-metrics", *flags.split()]
+    command += ["--served-model-name=tiny", "--random-seed=0", "--enable-metrics", *flags.split()]
     variables = environment(device, setting) | {"TMPDIR": str(log.parent)}
     with log.open("w") as output:
         process = subprocess.Popen(
