@@ -319,6 +319,21 @@ def test_a_missing_vllm(monkeypatch):
     assert (found.status, found.text) == ("failed", "not installed")
 
 
+@pytest.mark.vllm
+@pytest.mark.parametrize(
+    ("version", "status"),
+    [
+        ("0.35.1+rocm710", "ok"),
+        ("0.99.0", "warning"),
+        ("0.1.dev1", "warning"),
+        ("0.34.0", "failed"),
+    ],
+)
+def test_vllms_version_is_judged_as_a_load_judges_it(monkeypatch, version, status):
+    monkeypatch.setattr("vllm.__version__", version)
+    assert finding("vLLM", Facts()).status == status
+
+
 def test_another_vllm_with_no_device(tmp_path):
     (tmp_path / "vllm").mkdir()
     for name, text in {

@@ -14,6 +14,7 @@ from torch import nn
 from torch.nn.modules import module as hooks
 
 from ep_plugin.engines.vllm import compatibility, patches
+from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
 from ep_plugin.runtime.flag import read_options
@@ -71,9 +72,12 @@ class Switch:
         is_draft = self._options is not None and compatibility.same_engine(config, self._config)
         if options is not None and not is_draft:
             with compatibility.known_vllm(options):
-                from ep_plugin.engines.vllm import support
+                from ep_plugin.engines.vllm import parts, support
+                from ep_plugin.runtime.planning import check_kept
 
                 support.check_engine(config)
+                if reason := parts.why_model_is_kept(config, options):  # which may build no layer
+                    check_kept(options, reason, config.parallel_config.data_parallel_size > 1, VLLM)
             register_layer(options)
         self._config, self._options = config, options
 

@@ -3,22 +3,20 @@
 from typing import Any
 
 import torch
-from torch import Tensor
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.utils import set_weight_attrs
 
+from ep_plugin.engines.stacked import Stacked
 from ep_plugin.engines.vllm.method import PluginMethod
-from ep_plugin.experts.matrix import ExpertMatrix
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.formats import WeightFormat, mxfp4
-from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 
 
 class TensorMethod(PluginMethod):
     def __init__(self, config: Any, options: Options, moe: Any, format: WeightFormat) -> None:
         super().__init__(config, options, moe, format.name)
-        self._weight_format = format
+        self._stacked = Stacked(format, format.scales_suffix)
 
     def create_weights(
         self,
@@ -30,48 +28,21 @@ class TensorMethod(PluginMethod):
         **extra_weight_attrs: Any,
     ) -> None:
         """In the checkpoint's own layout, under the names that vLLM's loader fills."""
-
-        def add(name: str, data: Tensor, **attributes: object) -> None:
+        scales = {"quant_method": "block", "weight_loader": extra_weight_attrs["weight_loader"]}
+        if self._stacked.format is mxfp4.FORMAT:
+            scales["weight_loader"] = Mxfp4MoEMethod.get_scale_weight_loader(
+                scales["weight_loader"]
+            )
+        sizes = (num_experts, hidden_size, intermediate_size_per_partition)
+        for name, data, is_scales in self._stacked.allocate(*sizes, params_dtype):
             parameter = torch.nn.Parameter(data, requires_grad=False)
             layer.register_parameter(name, parameter)
-            set_weight_attrs(parameter, extra_weight_attrs | attributes)
-
-        format, inner = self._weight_format, intermediate_size_per_partition
-        loader = extra_weight_attrs["weight_loader"]
-        if format is mxfp4.FORMAT:
-            loader = Mxfp4MoEMethod.get_scale_weight_loader(loader)
-        for name, rows, cols in (("w13", 2 * inner, hidden_size), ("w2", hidden_size, inner)):
-            data, scales = format.allocate(num_experts, rows, cols, params_dtype)
-            add(f"{name}_weight", data)
-            if scales is not None:
-                name += f"_weight{format.scales_suffix}"
-                add(name, scales, quant_method="block", weight_loader=loader)
+            set_weight_attrs(parameter, extra_weight_attrs | (scales if is_scales else {}))
 
     def process_weights_after_loading(self, layer: Any) -> None:
         """A reload gives the parameters their checkpoint's type back, and then calls this."""
-        for data, scales in self._parameters(layer):
-            if scales is not None:
-                gpu = describe(data.device)
-                data.data = self._weight_format.adapt_in_place(data.data, scales.data, gpu)
+        self._stacked.adapt_in_place(layer)
         super().process_weights_after_loading(layer)
 
-    def _parameters(self, layer: Any) -> list[tuple[Tensor, Tensor | None]]:
-        """w13 and w2, each with its scales."""
-        suffix = self._weight_format.scales_dtype and self._weight_format.scales_suffix
-        return [
-            (getattr(layer, name), getattr(layer, name + suffix) if suffix else None)
-            for name in ("w13_weight", "w2_weight")
-        ]
-
     def _experts(self, layer: Any) -> Experts:
-        (both, scales), (down, down_scales) = self._parameters(layer)
-        gate, up = both.chunk(2, dim=1)
-        gate_scales, up_scales = (None, None) if scales is None else scales.chunk(2, dim=1)
-        return Experts(
-            ExpertMatrix(gate, self._weight_format.name, gate_scales),
-            ExpertMatrix(up, self._weight_format.name, up_scales),
-            ExpertMatrix(down, self._weight_format.name, down_scales),
-            layer.expert_map,
-            self.moe.swiglu_limit,
-            tuned=self._tuned,
-        )
+        return self._stacked.experts(layer, layer.expert_map, self.moe.swiglu_limit, self._tuned)

@@ -228,14 +228,20 @@ def test_v4_that_our_kernels_cannot_run(in_worker, name, quantization, tp_size, 
 
 
 def with_mega_moe(worker, backend):
-    config = worker.config({})
-    config.kernel_config.moe_backend = backend
-    with pytest.raises(LoadError, match=f"--moe-backend {backend} "), worker.building(config):
+    from ep_plugin.engines.vllm.worker import state_of
+
+    config, insisting = worker.config({}), worker.config(OURS)
+    config.kernel_config.moe_backend = insisting.kernel_config.moe_backend = backend
+    refused = pytest.raises(LoadError, match=f"cannot take effect.*--moe-backend {backend}")
+    with refused, worker.building(insisting):
         pass
+    with worker.building(config), mock.patch("ep_plugin.engines.vllm.worker.logger") as logger:
+        assert state_of(config)._warm_up(lambda: "served") == "served"
+    assert "serves as without the flag" in logger.warning.call_args.args[0]
 
 
 @pytest.mark.parametrize("backend", ["deep_gemm_mega_moe", "aiter_mega_moe"])
-def test_the_layers_that_v4_builds_past_the_plugin_are_refused(in_worker, backend):
+def test_the_layers_that_v4_builds_past_the_plugin_serve_with_a_warning(in_worker, backend):
     in_worker(with_mega_moe, backend)
 
 
