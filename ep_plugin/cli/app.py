@@ -4,6 +4,7 @@ import signal
 import sys
 import time
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Annotated, NoReturn
 
 import typer
@@ -105,7 +106,7 @@ def _on_signals(handler: Callable[[int, object], None] | signal.Handlers) -> Non
 
 
 def _fail(message: str, status: int, on_every_rank: bool = False) -> int:
-    if "--json" in sys.argv:
+    if "--json" in takewhile("--".__ne__, sys.argv):  # what follows is another program's
         print_document({"ok": False, "error": message})
     if on_every_rank or is_first("LOCAL_RANK"):
         print_error(message)

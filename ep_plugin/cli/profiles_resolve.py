@@ -10,7 +10,8 @@ from ep_plugin.cli.arguments import check_counts, check_ranks, parse_options
 from ep_plugin.cli.output import print_document
 from ep_plugin.cli.profiles_show import show_tiles
 from ep_plugin.runtime.planning import LoadPlan
-from ep_plugin.tools.preview import read_gpu, read_topology, resolve_load
+from ep_plugin.runtime.profiles.files import load_profile
+from ep_plugin.tools.preview import preview, read_gpu, read_topology, resolve_step
 from ep_plugin.tools.workloads.formats import in_format
 from ep_plugin.tools.workloads.models import find_model
 from ep_plugin.transports.facts import Site
@@ -70,15 +71,15 @@ def resolve(
     check_ranks(ranks, shape, transport)
     device, assumed = read_gpu(gpu, arch, compute_units)
     site = Site([device], read_topology(device, ranks, gpus_per_node, ranks_per_gpu, transport))
-    kernels, planned, uses, bucket, notes = resolve_load(shape, capacity, tokens, options, site)
+    selected = None if profile is None else load_profile(profile)
+    found = preview(shape, capacity, options, site, selected)
+    kernels, planned, uses = found.parts.kernels, found.plan, found.uses
+    bucket, notes = resolve_step(found, tokens, options, device)
 
     index = next(i for i, tier in enumerate(planned.tiers) if tokens <= tier.last)
     plans, choice, notes = planned.launches, uses[index], assumed + notes
     if not as_json:
-        print(
-            f"transport={planned.transport} ({planned.reason}) wire={planned.wire} "
-            f"experts={kernels.owner} ({kernels.reason})"
-        )
+        print(found)
         _print_tiers(planned, uses, notes)
         return
     print_document(
@@ -88,6 +89,7 @@ def resolve(
             "wire": planned.wire,
             "experts": kernels.owner,
             "experts_reason": kernels.reason,
+            "path": found.path,
             "source": plans[index].resolved.source_for(tokens) if plans else choice.source,
             "reason": "; ".join([choice.reason, *notes]),
             "num_qp": bucket.num_qp,
@@ -112,7 +114,8 @@ def resolve(
 
 
 def _print_tiers(planned: LoadPlan, choices: tuple[ProfileUse, ...], notes: list[str]) -> None:
-    plans, rules = planned.launches, find_transport(planned.transport).launches
+    plans = planned.launches
+    rules = find_transport(planned.transport).launches if plans else None
     for index, (choice, tier) in enumerate(zip(choices, planned.tiers, strict=True)):
         print(choice)
         spans = plans[index].resolved.settings.spans(tier.first, tier.last) if plans else ()

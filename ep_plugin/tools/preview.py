@@ -3,15 +3,20 @@
 import os
 import re
 from dataclasses import replace
+from typing import NamedTuple
 
 from msgspec.structs import astuple
 
-from ep_plugin.engines.vllm.prediction import is_batch_invariant, predict_kernels
+from ep_plugin.engines.vllm.prediction import (
+    LayerParts,
+    is_batch_invariant,
+    predict_kernels,
+    predict_parts,
+)
 from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.errors import InputError
 from ep_plugin.options import Options
-from ep_plugin.runtime.planning import Kernels, LoadPlan, plan
-from ep_plugin.runtime.profiles.files import load_profile
+from ep_plugin.runtime.planning import Kernels, LoadPlan, check_kept, plan
 from ep_plugin.text import printable
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.transports.facts import ALONE, Layer, Site, Topology
@@ -28,6 +33,23 @@ USUAL_GPUS_PER_NODE = 8
 _ARCH = re.compile(r"gfx[0-9a-f]+|sm_\d{2,3}")
 
 
+class Preview(NamedTuple):
+    parts: LayerParts
+    plan: LoadPlan  # which names the engine's transport, if that carries the tokens
+    uses: tuple[ProfileUse, ...]  # of the profile, in each tier
+
+    @property
+    def path(self) -> str:
+        return "engine" if self.parts.is_kept else "plugin"
+
+    def __str__(self) -> str:
+        planned, kernels = self.plan, self.parts.kernels
+        return (
+            f"transport={planned.transport} ({planned.reason}) wire={planned.wire} "
+            f"experts={kernels.owner} ({kernels.reason}){' path=vLLM' * self.parts.is_kept}"
+        )
+
+
 def kernels_of(model: Model, options: Options, gpu: Gpu) -> Kernels:
     """For a server with this process's environment."""
     return predict_kernels(model.weights, options, gpu, os.environ)
@@ -35,13 +57,28 @@ def kernels_of(model: Model, options: Options, gpu: Gpu) -> Kernels:
 
 def preview(
     model: Model, capacity: int, options: Options, site: Site, profile: Profile | None = None
-) -> tuple[Kernels, LoadPlan]:
-    gpu = site.gpus[0]
-    kernels = kernels_of(model, options, gpu)
-    dtype = "float16" if 0 < gpu.sm < 80 and model.dtype == "bfloat16" else model.dtype  # as vLLM
-    layer = Layer(model.hidden, model.topk, model.num_experts, capacity, dtype, kernels.takes_fp8)
+) -> Preview:
+    is_old = 0 < site.gpus[0].sm < 80
+    dtype = "float16" if is_old and model.dtype == "bfloat16" else model.dtype  # as vLLM
+    layer = Layer(model.hidden, model.topk, model.num_experts, capacity, dtype)
+    return preview_parts(predict_parts(layer, model.weights, options, site), options, site, profile)
+
+
+def preview_parts(
+    parts: LayerParts, options: Options, site: Site, profile: Profile | None
+) -> Preview:
+    """It raises what a load would."""
     site = replace(site, batch_invariant=is_batch_invariant(os.environ), wording=VLLM)
-    return kernels, plan(layer, options, site, profile)
+    site = site if parts.dispatches else replace(site, topology=ALONE)
+    layer, weights, theirs = parts.layer, parts.weights, parts.engine_transport
+    if parts.is_kept:
+        check_kept(options, parts.kernels.reason, theirs is not None, VLLM)
+    planned = plan(layer, options, site, profile)
+    key = ExpertKey(layer.num_experts, weights.intermediate, weights.format)
+    uses = choose(options, planned.tiers, planned.launches, profile, key, parts.kernels.no_tiles)
+    if theirs:
+        planned = replace(planned, transport=theirs[0], reason=f"vLLM's; {theirs[1]}")
+    return Preview(parts, planned, uses)
 
 
 def topology_of(gpu: Gpu, ranks: int, ranks_per_host: int, gpus_per_host: int) -> Topology:
@@ -53,25 +90,23 @@ def topology_of(gpu: Gpu, ranks: int, ranks_per_host: int, gpus_per_host: int) -
     return Topology(hosts, (None,) * ranks if gpu.arch == "cpu" else tuple(gpus))
 
 
-def resolve_load(
-    model: Model, capacity: int, tokens: int, options: Options, site: Site
-) -> tuple[Kernels, LoadPlan, tuple[ProfileUse, ...], Bucket, list[str]]:
-    """With the profile's use in each tier, the settings for a step of `tokens`, and notes."""
-    profile = None if options.profile is None else load_profile(options.profile)
-    kernels, planned = preview(model, capacity, options, site, profile)
-    plans, spec = planned.launches, find_transport(planned.transport)
-    layer = ExpertKey(model.num_experts, model.intermediate, model.weights.format)
-    uses = choose(options, planned.tiers, plans, profile, layer, kernels.no_tiles)
+def resolve_step(
+    found: Preview, tokens: int, options: Options, gpu: Gpu
+) -> tuple[Bucket, list[str]]:
+    """The settings for a step of `tokens`, and notes. It refuses launches that a load would."""
     bucket, notes = Bucket(), []
+    if not found.parts.dispatches:
+        return bucket, []
+    plans, spec = found.plan.launches, find_transport(found.plan.transport)
     if rules := spec.launches:
-        _check_launches(plans, rules, site.gpus[0].compute_units)
+        _check_launches(plans, rules, gpu.compute_units)
         bucket = plan_for(plans, tokens).resolved.settings.bucket(tokens)
         values = (*astuple(bucket.dispatch), *astuple(bucket.combine), bucket.num_qp)
         if rules.library and None in values:
             notes = [f"what is not set is left to {rules.library}'s own table or default, at load"]
     if spec.needs and options.transport == "auto":
         notes.append(f"auto takes {spec.name} only if each host has {spec.needs}")
-    return kernels, planned, uses, bucket, notes
+    return bucket, notes
 
 
 def read_gpu(name: str, arch: str | None, units: int | None) -> tuple[Gpu, list[str]]:

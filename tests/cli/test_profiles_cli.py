@@ -141,6 +141,23 @@ def test_resolve_takes_the_transport_that_a_load_takes(say, line, transport, rea
     assert {family["key"]["transport"] for family in found["families"]} == {transport}
 
 
+@pytest.mark.parametrize(
+    ("line", "transport", "path"),
+    [
+        ("--gpu H200 --ranks 16", "allgather_reducescatter", "plugin"),
+        ("--gpu H200 --ranks 16 --experts engine", "allgather_reducescatter", "engine"),
+        ("--gpu H200 --ranks 16 --experts engine --wire bf16", "collective", "plugin"),
+        (f"--gpu H200 --ranks 16 --profile {SHIPPED}", "collective", "plugin"),
+        ("--gpu MI300X --ranks 1", "local", "engine"),
+    ],
+)
+def test_resolve_knows_what_stays_vllms(say, line, transport, path):
+    line = f"resolve --model r1 --capacity 512 {line}"
+    found = say(f"{line} --json")
+    assert (found["transport"], found["path"]) == (transport, path)
+    assert ("path=vLLM" in say(line)) == (path == "engine")
+
+
 def test_resolve_takes_the_type_from_the_config(say, tmp_path):
     line = f"resolve --model {commands.small_model(tmp_path, torch_dtype='float16')} --gpu H200"
     line += " --ranks 2 --capacity 8 --json"

@@ -1,12 +1,56 @@
-"""Whose expert kernels a vLLM server runs. This module imports neither torch nor vLLM."""
+"""Whose parts a vLLM server runs. This module imports neither torch nor vLLM."""
 
+import os
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 from ep_plugin.errors import LoadError
 from ep_plugin.formats import is_gguf
 from ep_plugin.options import Options
 from ep_plugin.runtime.planning import ExpertSpec, Kernels, plugin_kernels
+from ep_plugin.transports.facts import ALONE, Layer, Site
 from ep_plugin.tuning.gpus import Gpu
+
+GATHER = "allgather_reducescatter"
+
+
+class LayerParts(NamedTuple):
+    layer: Layer
+    weights: ExpertSpec
+    kernels: Kernels
+    dispatches: bool  # over one of the plugin's transports
+    engine_transport: tuple[str, str] | None  # its name and the reason, if that carries the tokens
+    is_kept: bool  # on vLLM's own path
+
+
+def why_hosts_gather(options: Options, nvidia_hosts: int, batch_invariant: bool) -> str | None:
+    """Why vLLM's all-gather carries the tokens of a layer that has DP and EP."""
+    asks_for_ours = options.transport != "auto" or options.wire != "auto" or options.profile
+    if nvidia_hosts > 1 and not (asks_for_ours or batch_invariant):
+        return "the plugin has no faster transport between NVIDIA hosts"
+    return None
+
+
+def count_nvidia_hosts(site: Site) -> int:
+    gpu = site.gpus[0]
+    return 0 if gpu.is_amd or gpu.arch == "cpu" else site.topology.num_hosts
+
+
+def predict_parts(layer: Layer, weights: ExpertSpec, options: Options, site: Site) -> LayerParts:
+    """For a server with this process's environment, one rank or else DP with EP, and no other flag
+    that bears on its layers. With a command, a dry run has the load's own code decide."""
+    kernels = predict_kernels(weights, options, site.gpus[0], os.environ)
+    layer = replace(layer, takes_fp8=kernels.takes_fp8)
+    gathers = why_hosts_gather(options, count_nvidia_hosts(site), is_batch_invariant(os.environ))
+    if gathers:
+        layer = replace(layer, capacity=layer.capacity * site.topology.size)
+    dispatches = site.topology != ALONE and not gathers
+    if not dispatches:
+        layer = replace(layer, owners=(0,) * layer.experts_per_rank(site.topology.size))
+    is_kept = kernels.owner == "engine" and not dispatches
+    theirs = (GATHER, gathers) if gathers else None
+    return LayerParts(layer, weights, kernels, dispatches, theirs, is_kept)
 
 
 def why_engine(
@@ -49,9 +93,16 @@ def predict_kernels(
             '"auto".'
         )
     if not gguf and (reason := why_engine(options, gpu.is_amd, lacking, invariant)):
-        takes_fp8 = spec.multiplies_fp8 and _vllm_takes_fp8(gpu, variables)
-        return Kernels("engine", reason, takes_fp8, f"vLLM's experts run ({reason})")
+        return engine_kernels(spec, gpu, reason, variables)
     return plugin_kernels(spec, gpu, "requested" if options.experts == "plugin" else "the default")
+
+
+def engine_kernels(
+    spec: ExpertSpec, gpu: Gpu, reason: str, variables: Mapping[str, str]
+) -> Kernels:
+    """`spec` has no format where the plugin does not know that of the weights."""
+    takes_fp8 = bool(spec.format) and spec.multiplies_fp8 and _vllm_takes_fp8(gpu, variables)
+    return Kernels("engine", reason, takes_fp8, f"vLLM's experts run ({reason})")
 
 
 def _vllm_takes_fp8(gpu: Gpu, variables: Mapping[str, str]) -> bool:

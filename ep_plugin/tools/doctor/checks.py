@@ -1,8 +1,8 @@
 """The checks in their order, each with its usual fix."""
 
 from ep_plugin.engines.vllm.compatibility import TESTED_SERIES
-from ep_plugin.tools.doctor import deployment, gpus, software
-from ep_plugin.tools.doctor.findings import Check
+from ep_plugin.tools.doctor import deployment, gpus, recipe, software
+from ep_plugin.tools.doctor.findings import Check, DoctorRequest
 
 _INSTALL = (
     "In ep-plugin's source, run `pip install --force-reinstall --no-deps .` with this Python."
@@ -57,7 +57,7 @@ CHECKS = (
     Check(
         "vLLM device",
         software.vllm_device,
-        f"See that torch finds the GPU. {_VLLM}",
+        f"See that torch finds the GPU. {_VLLM} To check a command for another host, give --gpu.",
         needs=("vLLM", "GPUs"),
     ),
     Check(
@@ -67,3 +67,19 @@ CHECKS = (
         needs=("vLLM", "entry point"),
     ),
 )
+
+_COMMAND = Check(
+    "command",
+    recipe.check_command,
+    "See that vLLM starts with this command, without the ep_plugin flag.",
+    needs=("vLLM", "vLLM device"),
+)
+_ANSWERED_BY_A_COMMAND = ("MORI", "model", "plan", "buffers")
+_OF_THIS_HOSTS_GPUS = ("GPUs", "extension", "kernels", "experts", "peer access", "vLLM device")
+
+
+def checks_for(request: DoctorRequest) -> tuple[Check, ...]:
+    if request.command is None:
+        return CHECKS
+    left_out = _ANSWERED_BY_A_COMMAND + (_OF_THIS_HOSTS_GPUS if request.other_gpu else ())
+    return *(check for check in CHECKS if check.name not in left_out), _COMMAND

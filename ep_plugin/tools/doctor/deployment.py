@@ -2,7 +2,6 @@
 
 from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.options import Options
-from ep_plugin.runtime.planning import Kernels, LoadPlan
 from ep_plugin.tools.doctor.findings import (
     Buffers,
     Check,
@@ -12,8 +11,8 @@ from ep_plugin.tools.doctor.findings import (
     PlanSummary,
     size,
 )
-from ep_plugin.tools.preview import preview, topology_of
-from ep_plugin.transports.facts import Site
+from ep_plugin.tools.preview import Preview, preview, topology_of
+from ep_plugin.transports.facts import Site, Topology
 from ep_plugin.transports.mori import library
 from ep_plugin.transports.mori.spec import why_no_mori
 from ep_plugin.tuning.environment import mori_version
@@ -37,7 +36,7 @@ def mori(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
 
     facts.no_mori = "MORI failed its check"  # in case that loading it raises
     facts.no_mori = why_no_mori(request.allow_untested, VLLM)
-    _, planned = _preview(request, facts)
+    planned = _preview(request, facts).plan
     if planned.transport == "mori":
         yield check.ok(f"{installed} and loads, there is an RDMA device, and the layer suits it")
     else:
@@ -50,7 +49,7 @@ def mori(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
 def model(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     layer, ranks = request.model, request.num_ranks(facts)
     text = f"{layer.name}: hidden {layer.hidden}, top-{layer.topk} of {layer.num_experts} experts"
-    problems = (gpu.why_no_fp8() for gpu in _gpus(facts) if layer.fp8_experts)
+    problems = (gpu.why_no_fp8() for gpu in local_gpus(facts) if layer.fp8_experts)
     if problem := next(filter(None, problems), None):
         yield check.warning(
             f"{text}, in FP8, which would run on vLLM's experts and not the plugin's. {problem}",
@@ -66,28 +65,33 @@ def model(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
 
 
 def plan(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
-    kernels, planned = _preview(request, facts)
-    facts.plan = PlanSummary(planned.transport, planned.wire, kernels.owner)
-    yield check.ok(
-        f"transport={planned.transport} ({planned.reason}) wire={planned.wire} "
-        f"experts={kernels.owner} ({kernels.reason})"
-    )
+    found = _preview(request, facts)
+    facts.plan = summarize(found)
+    yield check.ok(str(found))
+
+
+def summarize(found: Preview) -> PlanSummary:
+    return PlanSummary(found.plan.transport, found.plan.wire, found.parts.kernels.owner, found.path)
 
 
 def buffers(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
+    found, ranks = _preview(request, facts), request.num_ranks(facts)
+    yield from size_buffers(check, request.model.name, found, ranks, facts)
+
+
+def size_buffers(check: Check, model: str, found: Preview, ranks: int, facts: Facts) -> Findings:
     from ep_plugin.experts.swiglu import SCRATCH_BYTES
     from ep_plugin.transports.peer.arena import arena_layout
 
-    layer, ranks, capacity = request.model, request.num_ranks(facts), request.capacity
-    _, planned = _preview(request, facts)
-    wire, exact = planned.wire, planned.transport == "peer"
-    if planned.transport == "local":
-        facts.buffers = Buffers(layer.name, 1, capacity, wire, 0, True)
-        yield check.ok("none: one rank dispatches nothing")
+    layer, planned = found.parts.layer, found.plan
+    capacity, wire, exact = layer.capacity, planned.wire, planned.transport == "peer"
+    if not found.parts.dispatches:
+        facts.buffers = Buffers(model, ranks, capacity, wire, 0, True)
+        yield check.ok("none, since the plugin dispatches nothing")
         return
-    itemsize = 4 if layer.dtype == "float32" else 2
-    needed = arena_layout(ranks * capacity, layer.hidden, itemsize, layer.topk, wire == "fp8").size
-    facts.buffers = Buffers(layer.name, ranks, capacity, wire, needed, exact)
+    rows = ranks * capacity
+    needed = arena_layout(rows, layer.hidden, layer.itemsize, layer.topk, wire == "fp8").size
+    facts.buffers = Buffers(model, ranks, capacity, wire, needed, exact)
     text = f"{size(needed)} on each GPU for {ranks} ranks x {capacity} tokens in {wire}"
     memory = min((gpu.memory_bytes for gpu in facts.gpus), default=0)
     text += f", {needed / memory:.1%} of its memory" if memory else ""
@@ -101,14 +105,17 @@ def buffers(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
         yield check.ok(text)
 
 
-def _gpus(facts: Facts) -> list[Gpu]:
+def local_gpus(facts: Facts) -> list[Gpu]:
     return [Gpu(gpu.name, gpu.arch, gpu.compute_units) for gpu in facts.gpus] or [Gpu("cpu", "cpu")]
 
 
-def _preview(request: DoctorRequest, facts: Facts) -> tuple[Kernels, LoadPlan]:
-    ranks, gpus = request.num_ranks(facts), _gpus(facts)
-    topology = topology_of(gpus[0], ranks, -(-ranks // request.hosts), len(gpus))
+def site_of(gpus: list[Gpu], topology: Topology, facts: Facts) -> Site:
     obstacles = {"peer": facts.no_peer, "mori": facts.no_mori}
-    site = Site(gpus, topology, obstacles, hip=facts.versions.get("hip"))
+    return Site(gpus, topology, obstacles, hip=facts.versions.get("hip"))
+
+
+def _preview(request: DoctorRequest, facts: Facts) -> Preview:
+    ranks, gpus = request.num_ranks(facts), local_gpus(facts)
+    topology = topology_of(gpus[0], ranks, -(-ranks // request.hosts), len(gpus))
     options = Options(wire=request.wire, experts=request.experts)
-    return preview(request.model, request.capacity, options, site)
+    return preview(request.model, request.capacity, options, site_of(gpus, topology, facts))

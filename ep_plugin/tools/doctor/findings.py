@@ -6,7 +6,9 @@ from typing import Literal
 
 import msgspec
 
+from ep_plugin.tools.doctor.command import Command
 from ep_plugin.tools.workloads.models import Model
+from ep_plugin.tuning.gpus import Gpu
 
 
 class DoctorRequest(msgspec.Struct, frozen=True):
@@ -17,6 +19,8 @@ class DoctorRequest(msgspec.Struct, frozen=True):
     wire: Literal["auto", "bf16", "fp8"]
     allow_untested: bool
     experts: Literal["auto", "plugin", "engine"] = "auto"
+    command: Command | None = None  # which then says all of the above but the hosts
+    other_gpu: Gpu | None = None  # to answer for, in place of this machine's
 
     def num_ranks(self, facts: "Facts") -> int:
         one_per_gpu = max(2, self.hosts * max(1, len(facts.gpus)))
@@ -41,6 +45,16 @@ class PlanSummary(msgspec.Struct):
     transport: str
     wire: str
     experts: str
+    path: str  # "plugin", or "engine" if only the metrics are the plugin's
+
+
+class LayerSummary(PlanSummary):
+    """Of those layers of a command's model that are alike."""
+
+    indices: list[int]
+    transport_owner: str | None  # None if nothing is dispatched
+    transport_reason: str
+    experts_reason: str
 
 
 class Buffers(msgspec.Struct):
@@ -60,6 +74,9 @@ class Facts(msgspec.Struct):
     extension: Extension | None = None
     buffers: Buffers | None = None
     plan: PlanSummary | None = None
+    layers: list[LayerSummary] = []
+    flag: bool | None = None  # whether the command turns the plugin on
+    device: str | None = None  # that the answer about a command is for
     no_peer: str | None = None
     no_mori: str | None = None
 

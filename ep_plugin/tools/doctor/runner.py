@@ -8,6 +8,8 @@ from functools import partial
 from multiprocessing.connection import Connection
 from typing import IO
 
+from msgspec.structs import replace
+
 from ep_plugin.errors import LoadError
 from ep_plugin.tools.child import Child
 from ep_plugin.tools.doctor.findings import Check, DoctorRequest, Facts, Finding, Findings
@@ -43,11 +45,11 @@ class CheckRunner:
 
     def _run_in_child(self, checks: Sequence[Check], index: int, log: IO[bytes]) -> Findings:
         self._child = self._child or Child(partial(_serve, self._request, checks), log.fileno())
-        child, check, deadline = self._child, checks[index], time.monotonic() + self._timeout_s
+        child, check, command = self._child, checks[index], self._request.command
         log.truncate(log.seek(0))
         try:
             child.pipe.send((index, self.facts))
-            while child.pipe.poll(max(0, deadline - time.monotonic())):
+            while child.pipe.poll(self._timeout_s):
                 finding, self.facts = child.pipe.recv()
                 if finding is None:
                     return
@@ -55,7 +57,8 @@ class CheckRunner:
         except (EOFError, OSError):
             self._end_child()
             log.seek(0)
-            line = log.read().decode(errors="replace").strip().rpartition("\n")[2][:300]
+            line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            line = (command.redact(line) if command else line)[:300]
             yield check.failed(f"the check {_ending(child.exit_code)}{line and f': {line}'}")
         else:
             self._end_child()
@@ -76,6 +79,7 @@ def _ending(code: int | None) -> str:
 
 
 def _serve(request: DoctorRequest, checks: Sequence[Check], pipe: Connection) -> None:
+    os.environ.update(request.command.variables if request.command else {})
     while True:
         index, facts = pipe.recv()
         for finding in _findings(checks[index], request, facts):
@@ -84,9 +88,13 @@ def _serve(request: DoctorRequest, checks: Sequence[Check], pipe: Connection) ->
 
 
 def _findings(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
+    def redact(text: str) -> str:
+        return request.command.redact(text) if request.command else text
+
     try:
-        yield from check.run(check, request, facts)
+        for found in check.run(check, request, facts):
+            yield replace(found, text=redact(found.text), fix=found.fix and redact(found.fix))
     except LoadError as error:
-        yield check.refused(error.args[0])
+        yield check.refused(redact(error.args[0]))
     except (Exception, SystemExit) as error:
-        yield check.failed(f"{type(error).__name__}: {' '.join(str(error).split())[:500]}")
+        yield check.failed(f"{type(error).__name__}: {' '.join(redact(str(error)).split())[:500]}")
