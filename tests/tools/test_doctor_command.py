@@ -68,30 +68,14 @@ def test_what_is_not_read(text, message, tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_quoted_tag_is_no_redirection():
+    assert read_command(["vllm serve m --a '</think>' -tp 2 </dev/null"]).arguments[-1] == "2"
+
+
 def test_secrets_are_hidden_and_nothing_else():
-    command = read_command(
-        [
-            "HF_TOKEN=s1",
-            "A_TOKEN_THRESHOLD=256",
-            "vllm",
-            "serve",
-            "m",
-            "--api_key",
-            "s2",
-            "s3",
-            "-tp",
-            "2",
-            "--hf-tok=s4",
-            "--x.secret_key",
-            "s5",
-            "--y",
-            '{"password":"s6"}',
-            "--tokenizer",
-            "t",
-            "--max-num-batched-tokens",
-            "9",
-        ]
-    )
+    line = "HF_TOKEN=s1 A_TOKEN_THRESHOLD=256 vllm serve m --api_key s2 s3 -tp 2 --hf-tok=s4 "
+    line += '--x.secret_key s5 --y {"password":"s6"} --tokenizer t --max-num-batched-tokens 9'
+    command = read_command(line.split())
     text = "s1 's2' s3, =s4 s5 s6 http://a:s7@host 256 m 2 t 9 s11"
     assert command.redact(text) == "*** '***' ***, =*** *** *** http://***@host 256 m 2 t 9 s11"
     assert "s1" not in repr(command)

@@ -14,10 +14,11 @@ _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)\}")
 _API_SERVER = re.compile(r"vllm\.entrypoints\.(openai\.api_server|launchers\.api_server[\w.]*)")
 _SGLANG = re.compile(r"sglang(\.launch_server|\.cli\.main)?")
-_END = re.compile(r"\d?[<>].*|&>.*|[|&;]+")  # of a command, in a shell
+_END = re.compile(r"[\d&]?>.*|<|</dev/.*|[|&;]+")  # of a command, in a shell
 _SECRET_NAME = re.compile(r"(TOKEN|KEY|SECRET|PASSWORD|PASSWD|CREDENTIALS?)$", re.IGNORECASE)
 _SECRET_FLAGS = ("--api-key", "--hf-token")
 _URL_LOGIN = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+_SWITCHES = {"", "0", "1", "true", "false"}  # as of HF_HUB_DISABLE_IMPLICIT_TOKEN
 _HIDDEN = "***"
 
 
@@ -28,7 +29,7 @@ class Command:
     secrets: set[str] = field(repr=False)
 
     def redact(self, text: str) -> str:
-        for secret in sorted(filter(None, self.secrets), key=len, reverse=True):
+        for secret in sorted(self.secrets - _SWITCHES, key=len, reverse=True):
             edge = "" if len(secret) >= 8 else r"[\w-]"  # a short one may be part of any word
             pattern = f"(?<!{edge}){re.escape(secret)}(?!{edge})" if edge else re.escape(secret)
             text = re.sub(pattern, _HIDDEN, text)

@@ -36,7 +36,8 @@ def check_command(check: Check, request: DoctorRequest, facts: Facts) -> Finding
     if args := parsed.args:  # a --config file may hold more
         command.secrets |= {s for s in (*(args.api_key or ()), args.hf_token) if isinstance(s, str)}
     for problem in parsed.problems:
-        yield check.failed(f"vLLM rejects it: {problem}", "See `vllm serve --help=all`.")
+        fix = "See `vllm serve --help=all`. What follows leaves this out."
+        yield check.failed(f"vLLM rejects it: {problem}", fix)
     if unread := [name for name in _READ_AT_START if name in command.variables]:
         text = f"{' and '.join(unread)} in the command cannot take effect in these checks"
         yield check.warning(text, "Put that before `ep-plugin` too.")
@@ -84,10 +85,10 @@ def _check_model(
     try:
         if config.model_config.is_moe:
             model.build(options)
-    except LoadError:
-        raise
     except Exception as error:
         yield from map(plan.refused, model.refusals)
+        if isinstance(error, LoadError):
+            raise
         if isinstance(error, ValueError):  # how vLLM refuses; others may be due to the dry run
             yield from _refused_by_vllm(plan, request, facts, arguments.explain(error))
             return
