@@ -105,6 +105,13 @@ def test_where_the_ranks_of_a_stage_are(sizes, hosts, of_each_rank, is_assumed):
     assert ("".join(layout.stage.hosts), layout.is_assumed) == (of_each_rank, is_assumed)
 
 
+def any_attention():
+    """The slim build refuses gpt-oss's, which it cannot run. No step is run here."""
+    from slim_cpu.attention import Attention
+
+    return mock.patch.object(Attention, "__init__", Attention.__base__.__init__)
+
+
 def ask(worker, line, gpu):
     """The findings and the facts. Only the first rank answers."""
     if worker.rank:
@@ -114,7 +121,7 @@ def ask(worker, line, gpu):
     command, facts = read_command([line]), Facts()
     request = DoctorRequest(PRESETS["r1"], None, 1, 1, "auto", False, "auto", command, gpu)
     try:
-        with mock.patch.dict(os.environ, command.variables, HF_HUB_OFFLINE="1"):
+        with mock.patch.dict(os.environ, command.variables, HF_HUB_OFFLINE="1"), any_attention():
             rocm_aiter_ops.refresh_env_variables()  # which the command reads as vLLM is imported
             return list(runner._findings(checks_for(request)[-1], request, facts)), facts
     finally:
@@ -168,6 +175,7 @@ DEEP_EP, MORI = "deepep_low_latency", "mori_low_latency"
 def test_the_recipes_that_people_deploy(doctor, gpu, before, arguments, parts, reason):
     findings, facts = doctor(f"{arguments} {flag()}", gpu, before)
     assert texts(findings, "failed") == []
+    assert facts.layers, findings
     (layers,) = facts.layers
     assert [layers.transport, layers.experts, layers.path] == parts.split()
     assert layers.indices == [1, 2] and reason in layers.transport_reason + layers.experts_reason
@@ -252,7 +260,13 @@ def load(worker, model, options, ep, arguments):
     config = type(worker)(worker.rank, model, worker.dp, worker.tp).config(options, **arguments)
     config.parallel_config.enable_expert_parallel = ep
     log, logger = BufferingHandler(1000), logging.getLogger("ep_plugin.runtime.runtime")
-    with mock.patch.object(logger, "handlers", [log]), worker.building(config):
+    no_cache = mock.patch("torch.accelerator.empty_cache")  # as in vLLM's worker for the CPU
+    with (
+        mock.patch.object(logger, "handlers", [log]),
+        no_cache,
+        any_attention(),
+        worker.building(config),
+    ):
         logger.setLevel(logging.INFO)
         try:
             get_model(vllm_config=config)

@@ -83,13 +83,14 @@ class DryModel:
     def decide(self, options: Options) -> dict[LayerParts, list[int]]:
         """Each kind of layer, with the indices of its layers. It raises what a load would."""
         kinds: dict[LayerParts, list[int]] = {}
-        noted = ("check_placement", "check_kept_kernels")
+        checks = ("check_placement", "check_kept_kernels")
+        noting: dict[str, Any] = {name: self._noting(getattr(support, name)) for name in checks}
         with (
             self._as_a_worker(),
             stand_ins.device(self._config, self._other_gpu),
             mock.patch.object(worker, "_latest", self._state),
             mock.patch.object(routed_experts, "read_options", lambda _: options),
-            mock.patch.multiple(support, **{n: self._noting(getattr(support, n)) for n in noted}),
+            mock.patch.multiple(support, **noting),
         ):
             for layer in self._layers:
                 spec = self._open(layer, options)

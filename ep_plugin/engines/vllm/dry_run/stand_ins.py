@@ -63,6 +63,7 @@ def front_end(other_gpu: Gpu | None) -> Iterator[None]:
         if other_gpu:
             allowed = ("supports_eplb", "is_sleep_mode_available", "is_cumem_allocator_available")
             answers |= dict.fromkeys(allowed, True) | {"check_and_update_config": None}
+            answers["uses_standalone_cpu_model_runner"] = False
             sizes = [{UsageContext.OPENAI_API_SERVER: size} for size in _ASSUMED_BATCH]
             stack.enter_context(_answer(EngineArgs, "get_batch_defaults", sizes))
         for name, value in answers.items():
