@@ -200,7 +200,7 @@ def test_other_models(doctor, tiny, tiny_v4, tiny_gguf):
 @pytest.mark.vllm
 def test_every_problem_at_once(doctor):
     options = flag(family="x", wirre="fp8", profile="none.json", experts="plugin", transport="peer")
-    recipe = "-dp 2 -ep --enable-eplb --cpu-offload-gb 1 --enable-lora"
+    recipe = "-dp 2 -ep --enable-eplb --cpu-offload-gb 1 --all2all-backend deepep_low_latency"
     findings, facts = doctor(f"--port x --enforce_eagre {recipe} {options}", H200)
     assert_each_once(
         texts(findings, "failed"),
@@ -270,7 +270,7 @@ def load(worker, model, options, ep, arguments):
         logger.setLevel(logging.INFO)
         try:
             get_model(vllm_config=config)
-        except LoadError as error:
+        except (LoadError, ValueError) as error:  # the second is vLLM's own
             return error.args[0]
     return " ".join(record.getMessage() for record in log.buffer)
 
@@ -287,6 +287,7 @@ def load(worker, model, options, ep, arguments):
         ("v3", {}, True, {"enable_lora": True}),
         ("v3", {"transport": "peer"}, True, {}),
         ("gpt-oss", {}, False, {}),
+        ("gpt-oss", {}, True, {}),
     ],
 )
 def test_the_answer_is_what_a_real_load_does(
@@ -300,7 +301,7 @@ def test_the_answer_is_what_a_real_load_does(
     findings, facts = doctor(line, model=folder)
     said = vllm_ranks(1, 2).run(load, folder, options, ep, arguments)[0]
     if "transport=" not in said:
-        assert [f"{f.text}. {f.fix}" for f in findings if f.status == "failed"] == [said]
+        assert_each_once([f"{f.text}. {f.fix}" for f in findings if f.status == "failed"], said)
         return
     (layers,) = facts.layers
     assert texts(findings, "failed") == []

@@ -121,10 +121,8 @@ class DryModel:
         layer.moe_config = moe = copy.deepcopy(built.moe_config)
         layer.quant_method = layer._get_quant_method(layer.layer_name, layer.quant_config, moe)
         if reason := getattr(layer, "why_kept", reason):
-            if self._gpu.arch == "cpu":  # where some of vLLM's kernels are refused
-                method = stand_ins.stock_method(layer, layer.layer_name, layer.quant_config, moe)
-                kind = getattr(method, "experts_cls", None)
-                layer.quant_method.moe_kernel = kind and mock.Mock(fused_experts=kind.__new__(kind))
+            if self._gpu.arch == "cpu":
+                self._noting(_pick_cpu_kernels)(layer)
             Kept(self._config, options, layer, reason).open(layer)
         else:
             layer._attachment.open(layer, None, "", layer._engine._reason if layer._engine else "")
@@ -153,6 +151,20 @@ class DryModel:
         described = layer_of(spec.shape, kernels.takes_fp8, owners)
         is_kept = isinstance(spec, KeptLayer)
         return LayerParts(described, weights, kernels, dispatches, theirs or None, is_kept)
+
+
+def _pick_cpu_kernels(layer: Any) -> None:
+    """A load refuses some of them. For a GPU, vLLM's choice needs more than a dry run has."""
+    try:
+        method = stand_ins.stock_method(
+            layer, layer.layer_name, layer.quant_config, layer.moe_config
+        )
+    except (NotImplementedError, ValueError) as error:
+        raise LoadError(
+            f"vLLM has no experts for this layer on the CPU ({error}). Serve it on GPUs."
+        ) from None
+    kind: Any = getattr(method, "experts_cls", None)
+    layer.quant_method.moe_kernel = kind and SimpleNamespace(fused_experts=object.__new__(kind))
 
 
 def _format_of(layer: Any) -> str:
