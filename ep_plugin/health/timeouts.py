@@ -10,6 +10,7 @@ from ep_plugin.options import Options
 LEAST_STALL_S = 1800.0  # gloo's default, which is the longest of the engines' own waits
 LEAST_STARTUP_S = 4 * 3600.0  # a large model can take over an hour to load
 COMMAND_STARTUP_S = 600.0
+BARRIER_MARGIN_S = 10.0  # lets the heartbeat report first: gloo cannot say which rank is missing
 LONGEST_S = 1e8  # three years, which every library's timeout can still hold
 
 
@@ -39,6 +40,10 @@ class Timeouts(msgspec.Struct, frozen=True):
     @property
     def shortest_s(self) -> float:
         return min(self.silence_s, self.stall_s or inf, self.startup_s)
+
+    @property
+    def barrier_s(self) -> float:
+        return self.startup_s + BARRIER_MARGIN_S
 
     def for_stall(self, serving: bool) -> tuple[float, str]:
         """The limit, and how a message names it."""

@@ -25,8 +25,6 @@ from ep_plugin.ranks import Ranks
 from ep_plugin.runtime.description import EngineSpec, Stage
 from ep_plugin.runtime.runtime import Runtime
 
-BARRIER_MARGIN_S = 10.0  # lets the heartbeat report first: gloo cannot say which rank is missing
-
 
 class Worker:
     def __init__(self, options: Options, division: Division) -> None:
@@ -99,8 +97,7 @@ class Worker:
         return Timeouts.for_engine(self._options, step_limit_s, collectives_s)
 
     def _ranks(self, group: Any) -> Ranks:
-        wait_s = self._timeouts.startup_s + BARRIER_MARGIN_S
-        return Ranks(group.cpu_group, group.device_group, wait_s)
+        return Ranks(group.cpu_group, group.device_group, self._timeouts.barrier_s)
 
     def _describe(self) -> EngineSpec:
         args, parallel = self._args, get_parallel()

@@ -36,8 +36,8 @@ def choose_experts(
     if insists:
         support.require_our_experts(config, layer, moe, 'Set "experts": "auto"')
     lacking, backend = support.what_our_experts_lack(layer, moe), config.kernel_config.moe_backend
-    on_rocm = bool(torch.version.hip)
-    if reason := why_engine(options, on_rocm, lacking, envs.VLLM_BATCH_INVARIANT, backend):
+    on_rocm, sm = bool(torch.version.hip), describe(torch.device(moe.device)).sm
+    if reason := why_engine(options, on_rocm, sm, lacking, envs.VLLM_BATCH_INVARIANT, backend):
         with suppress(ForeignFormat):
             check_one_format(config, prefix, quant_config, moe)
         return reason

@@ -12,9 +12,10 @@ from vllm.config.kernel import MEGA_MOE_BACKENDS
 
 from ep_plugin.abi import MAX_LOCAL_EXPERTS
 from ep_plugin.engines.vllm import versions
+from ep_plugin.engines.vllm.prediction import GATHER as GATHER
+from ep_plugin.engines.vllm.prediction import why_hosts_gather
 from ep_plugin.options import Options
 
-GATHER = "allgather_reducescatter"
 _AUTO_ON_BLACKWELL = "flashinfer_nvlink_one_sided"  # its buffers may go unused
 
 
@@ -67,10 +68,7 @@ def why_vllm_gathers(config: VllmConfig, options: Options, nvidia_hosts: int) ->
         return None
     if not parallel.enable_expert_parallel:
         return "without EP every rank needs every token"
-    asks_for_ours = options.transport != "auto" or options.wire != "auto" or options.profile
-    if nvidia_hosts > 1 and not (asks_for_ours or envs.VLLM_BATCH_INVARIANT):
-        return "the plugin has no faster transport between NVIDIA hosts"
-    return None
+    return why_hosts_gather(options, nvidia_hosts, envs.VLLM_BATCH_INVARIANT)
 
 
 def wraps_vllms_experts(config: VllmConfig, gathers: bool) -> bool:

@@ -56,6 +56,7 @@ def predict_parts(layer: Layer, weights: ExpertSpec, options: Options, site: Sit
 def why_engine(
     options: Options,
     on_rocm: bool,
+    sm: int,
     lacking: str | None,
     batch_invariant: bool = False,
     moe_backend: str = "auto",
@@ -69,6 +70,8 @@ def why_engine(
         return "VLLM_BATCH_INVARIANT"
     if on_rocm:
         return "the plugin's are not measured on ROCm"
+    if sm >= 100:  # for which vLLM has kernels of NVIDIA's, and the plugin only portable ones
+        return "the plugin's are not measured on Blackwell"
     return lacking and f"the plugin's lack {lacking}"
 
 
@@ -92,7 +95,7 @@ def predict_kernels(
             f'the plugin\'s experts lack {lacking or "batch invariance"}. Leave "experts" at '
             '"auto".'
         )
-    if not gguf and (reason := why_engine(options, gpu.is_amd, lacking, invariant)):
+    if not gguf and (reason := why_engine(options, gpu.is_amd, gpu.sm, lacking, invariant)):
         return engine_kernels(spec, gpu, reason, variables)
     return plugin_kernels(spec, gpu, "requested" if options.experts == "plugin" else "the default")
 

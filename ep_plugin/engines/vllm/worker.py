@@ -29,8 +29,6 @@ from ep_plugin.runtime.description import EngineSpec, Stage
 from ep_plugin.runtime.runtime import Runtime
 from ep_plugin.transports.topology import find_topology
 
-BARRIER_MARGIN_S = 10.0  # lets the heartbeat report first: gloo cannot say which rank is missing
-
 logger = logging.getLogger(__name__)
 
 _latest: "WorkerState | None" = None  # vLLM gives a layer its configuration, and not its worker
@@ -139,8 +137,7 @@ class WorkerState:
         may_be_killed = group.world_size > 1 or multiprocessing.parent_process() is not None
         on_gpu = config.device_config.device_type == "cuda"
         everyone, own = (
-            Ranks(some.cpu_group, some.device_group, timeouts.startup_s + BARRIER_MARGIN_S)
-            for some in (group, stage)
+            Ranks(some.cpu_group, some.device_group, timeouts.barrier_s) for some in (group, stage)
         )
         return EngineSpec(
             everyone,

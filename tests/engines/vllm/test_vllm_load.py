@@ -13,6 +13,7 @@ from support.processes import Processes, shared_process
 
 from ep_plugin.engines.vllm import versions
 from ep_plugin.errors import LoadError
+from ep_plugin.ops.device import Device
 
 pytestmark = pytest.mark.vllm
 ROUTED = "vllm.model_executor.layers.fused_moe.routed_experts.RoutedExperts"
@@ -146,8 +147,6 @@ def with_layer(worker, arguments, quantization, arch):
     from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
     from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
-    from ep_plugin.ops.device import Device
-
     quant_config = None if quantization is None else Fp8Config(**quantization)
     describe = mock.patch("ep_plugin.engines.vllm.formats.describe", lambda _: Device("", arch))
     with worker.building(worker.config({"experts": "plugin"})), describe:
@@ -198,9 +197,13 @@ def chosen(worker, experts, circumstance):
         config.kernel_config.moe_backend = "triton"
     if circumstance == "invariant-eplb":
         balance(config, redundant=0)
-    moe = "vllm.model_executor.layers.fused_moe"
+    moe, arch = (
+        "vllm.model_executor.layers.fused_moe",
+        "sm_100" if circumstance == "b200" else "sm_90",
+    )
     with (
         mock.patch("torch.version.hip", "7.1" if circumstance == "rocm" else None),
+        mock.patch("ep_plugin.engines.vllm.formats.describe", lambda _: Device("", arch)),
         mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT=str(int("invariant" in circumstance))),
         mock.patch(f"{moe}.expert_map_manager.init_aiter_topK_meta_data"),  # which needs a GPU
         mock.patch(f"{ROUTED}._get_quant_method", autospec=True) as theirs,
@@ -227,6 +230,8 @@ def _raise(error):
         ("auto", "gelu", "the plugin's lack activation gelu"),
         ("auto", "rocm", "the plugin's are not measured on ROCm"),
         ("plugin", "rocm", "ours"),
+        ("auto", "b200", "the plugin's are not measured on Blackwell"),
+        ("plugin", "b200", "ours"),
         ("auto", "backend", "--moe-backend triton"),
         ("plugin", "backend", "--moe-backend triton with the plugin's experts is not supported.*"),
         ("auto", "invariant", "VLLM_BATCH_INVARIANT"),
