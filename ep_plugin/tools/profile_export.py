@@ -152,7 +152,9 @@ def export_notes(entry: Entry, options: Options) -> Iterator[str]:
     on_rocm = card.arch.startswith("gfx") if card else key.gpu.startswith("AMD")
     formats = [e.format for e in entry.experts if any(r.tiles for r in e.ranges)]
     has_tiles = not all(map(is_gguf, formats))
-    if has_tiles and (reason := why_engine(options, on_rocm, card.sm if card else 0, None)):
+    if has_tiles and (
+        reason := why_engine(options, on_rocm, sm_of(card.arch) if card else 0, None)
+    ):
         yield f"Its tiles go unused, as vLLM's experts run ({reason}). --experts plugin uses them."
     if key.gpu == "cpu":
         yield "vLLM's CPU build sets the capacity itself: to --max-model-len, and 2048 at least."

@@ -9,6 +9,11 @@ _BRANDS = {"amd", "instinct", "oam", "nvidia", "geforce", "tesla"}
 _NAMELESS = {"", "radeongraphics", "radeontmgraphics", "graphicsdevice"}
 
 
+def sm_of(arch: str) -> int:
+    """NVIDIA's compute capability, such as 90. Zero for other devices."""
+    return int(arch[3:]) if arch.startswith("sm_") else 0
+
+
 class Card(NamedTuple):
     name: str
     arch: str
@@ -52,8 +57,7 @@ class Gpu:
 
     @property
     def sm(self) -> int:
-        """NVIDIA's compute capability, such as 90. Zero for other devices."""
-        return int(self.arch[3:]) if self.arch.startswith("sm_") else 0
+        return sm_of(self.arch)
 
     @property
     def has_int8_mma(self) -> bool:

@@ -33,6 +33,11 @@ class _Calling(threading.local):
 _calling = _Calling()
 
 
+def why_kept(layer: Any) -> str | None:
+    """Of any RoutedExperts that has been built. Only ours has decided that for itself."""
+    return getattr(layer, "why_kept", f"the model has its own {type(layer).__name__}")
+
+
 class Kept:
     _meter: Meter | None = None
 

@@ -14,7 +14,9 @@ from ep_plugin.abi import MAX_LOCAL_EXPERTS
 from ep_plugin.engines.vllm import versions
 from ep_plugin.engines.vllm.prediction import GATHER as GATHER
 from ep_plugin.engines.vllm.prediction import why_hosts_gather
+from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.options import Options
+from ep_plugin.runtime.planning import check_kept
 
 _AUTO_ON_BLACKWELL = "flashinfer_nvlink_one_sided"  # its buffers may go unused
 
@@ -46,6 +48,12 @@ def why_model_is_kept(config: VllmConfig, options: Options) -> str | None:
         "torch.compile on the CPU, which also hides the layers from the metrics": is_traced(config),
     }
     return ", and ".join(reason for reason, applies in reasons.items() if applies) or None
+
+
+def check_options(config: VllmConfig, options: Options) -> None:
+    """Before any layer, as a model that is kept may build none that the plugin sees."""
+    if reason := why_model_is_kept(config, options):
+        check_kept(options, reason, config.parallel_config.data_parallel_size > 1, VLLM)
 
 
 def why_layer_is_kept(moe: Any, fused_shared_experts: int) -> str | None:

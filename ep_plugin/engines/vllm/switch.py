@@ -14,7 +14,6 @@ from torch import nn
 from torch.nn.modules import module as hooks
 
 from ep_plugin.engines.vllm import compatibility, patches
-from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
 from ep_plugin.runtime.flag import read_options
@@ -58,11 +57,9 @@ class Switch:
             child, resolve_name(compatibility.ROUTED_EXPERTS)
         ):
             return
-        own_class = f"the model has its own {type(child).__name__}"
-        reason = getattr(child, "why_kept", own_class)
-        if reason is not None and child not in self._seen:
-            from ep_plugin.engines.vllm.kept import Kept
+        from ep_plugin.engines.vllm.kept import Kept, why_kept
 
+        if (reason := why_kept(child)) and child not in self._seen:
             self._seen.add(child)
             Kept(config, self._options, child, reason)
 
@@ -73,11 +70,9 @@ class Switch:
         if options is not None and not is_draft:
             with compatibility.known_vllm(options):
                 from ep_plugin.engines.vllm import parts, support
-                from ep_plugin.runtime.planning import check_kept
 
                 support.check_engine(config)
-                if reason := parts.why_model_is_kept(config, options):  # which may build no layer
-                    check_kept(options, reason, config.parallel_config.data_parallel_size > 1, VLLM)
+                parts.check_options(config, options)
             register_layer(options)
         self._config, self._options = config, options
 

@@ -17,13 +17,13 @@ from vllm.utils.torch_utils import set_default_torch_dtype
 from ep_plugin.engines.vllm import formats, parts, routed_experts, support, worker
 from ep_plugin.engines.vllm.compatibility import GGUF_FORMAT
 from ep_plugin.engines.vllm.dry_run import stand_ins
-from ep_plugin.engines.vllm.kept import Kept
+from ep_plugin.engines.vllm.kept import Kept, why_kept
 from ep_plugin.engines.vllm.prediction import GATHER, LayerParts, count_nvidia_hosts, engine_kernels
 from ep_plugin.engines.vllm.switch import register_layer
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
 from ep_plugin.runtime.connect import layer_of
-from ep_plugin.runtime.description import KeptLayer, LayerSpec
+from ep_plugin.runtime.description import Kept, LayerSpec
 from ep_plugin.runtime.planning import ExpertSpec, plugin_kernels
 from ep_plugin.runtime.runtime import Runtime
 from ep_plugin.transports.facts import Site
@@ -92,6 +92,7 @@ class DryModel:
             mock.patch.object(routed_experts, "read_options", lambda _: options),
             mock.patch.multiple(support, **noting),
         ):
+            parts.check_options(self._config, options)
             for layer in self._layers:
                 spec = self._open(layer, options)
                 kinds.setdefault(self._parts(layer, spec, options), []).append(spec.index)
@@ -117,10 +118,10 @@ class DryModel:
         return run
 
     def _open(self, built: Any, options: Options) -> LayerSpec | KeptLayer:
-        layer, reason = copy.copy(built), f"the model has its own {type(built).__name__}"
+        layer = copy.copy(built)
         layer.moe_config = moe = copy.deepcopy(built.moe_config)
         layer.quant_method = layer._get_quant_method(layer.layer_name, layer.quant_config, moe)
-        if reason := getattr(layer, "why_kept", reason):
+        if reason := why_kept(layer):
             if self._gpu.arch == "cpu":
                 self._noting(_pick_cpu_kernels)(layer)
             Kept(self._config, options, layer, reason).open(layer)
