@@ -14,7 +14,7 @@ from ep_plugin.text import printable
 from ep_plugin.tools.workloads.models import find_model
 from ep_plugin.transports.registry import find_transport
 from ep_plugin.tuning import Key, Profile, make_tiers
-from ep_plugin.tuning.gpus import canonical_gpu, known_card
+from ep_plugin.tuning.gpus import canonical_gpu, known_card, sm_of
 from ep_plugin.tuning.matching import canonical, match
 from ep_plugin.tuning.profile import Entry
 

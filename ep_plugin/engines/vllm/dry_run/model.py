@@ -23,7 +23,7 @@ from ep_plugin.engines.vllm.switch import register_layer
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
 from ep_plugin.runtime.connect import layer_of
-from ep_plugin.runtime.description import Kept, LayerSpec
+from ep_plugin.runtime.description import KeptLayer, LayerSpec
 from ep_plugin.runtime.planning import ExpertSpec, plugin_kernels
 from ep_plugin.runtime.runtime import Runtime
 from ep_plugin.transports.facts import Site
