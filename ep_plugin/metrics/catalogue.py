@@ -88,7 +88,7 @@ ROUTES = _metric(
     "Calls of one MoE layer's experts, by the kernels that ran and the reason.",
 )
 INFO = _metric(
-    "info", "gauge", "version ranks transport wire profile source",
+    "info", "gauge", "version ranks layers transport wire profile source",
     "Always 1. Its labels say how this rank was set up.",
 )
 PROFILE_STATUS = _metric(

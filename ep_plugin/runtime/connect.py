@@ -1,7 +1,7 @@
 """Sets up a transport at load, on all ranks together."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from pkgutil import resolve_name
 
@@ -73,8 +73,7 @@ def connect(
         warn_of_other_environment(profile, None)
         return Connection(LocalTransport(shape), planned.reason, planned.tiers, profile)
 
-    ranks.agree({"ep-plugin's version": installed_version(), "torch's version": torch.__version__})
-    ranks.agree(asdict(shape) | {"FP8 experts": fp8_experts} | _shared_options(options))
+    agree_on_options(ranks, options, asdict(shape) | {"FP8 experts": fp8_experts})
     profile = select_profile(options, ranks)
     warn_of_other_environment(profile, ranks)
     topology = find_topology(ranks, device)
@@ -139,10 +138,11 @@ def _survey(options: Options, ranks: Ranks, own: Site) -> Site:
     return replace(own, gpus=gpus, obstacles=obstacles)
 
 
-def _shared_options(options: Options) -> dict[str, object]:
+def agree_on_options(ranks: Ranks, options: Options, facts: Mapping[str, object]) -> None:
+    ranks.agree({"ep-plugin's version": installed_version(), "torch's version": torch.__version__})
     fields = msgspec.structs.asdict(options)
     del fields["metrics"], fields["profile"]  # hosts may keep one profile in different places
-    return {f'option "{name}"': value for name, value in fields.items()}
+    ranks.agree({**facts, **{f'option "{name}"': value for name, value in fields.items()}})
 
 
 def _agree_on_plans(ranks: Ranks, plans: Sequence[LaunchPlan]) -> None:

@@ -14,7 +14,7 @@ from ep_plugin.ops.device import describe
 from ep_plugin.ops.meter import Meter
 from ep_plugin.options import Options
 from ep_plugin.ranks import Ranks
-from ep_plugin.runtime.connect import Connection, connect
+from ep_plugin.runtime.connect import Connection, agree_on_options, connect
 from ep_plugin.runtime.description import EngineSpec, KeptLayer, LayerSpec
 from ep_plugin.runtime.planning import check_kept
 from ep_plugin.runtime.profiles.files import profile_path
@@ -45,11 +45,16 @@ class Runtime:
         self._borrowed: dict[Shape, Connection] = {}
         self._checked: dict[object, Spans] = {}
         self._announced: set[object] = set()
-        self._profile_checked = self._stopped = False
+        self._stopped = False
         self.stage = engine.own_stage.ranks
         self._heartbeat: Heartbeat | None = None
-        if not engine.outlives_ranks:
-            with self.activity.during(_SET_UP, "start-up"):
+        with self.activity.during(_SET_UP, "start-up"):
+            if engine.outlives_ranks:  # and the others may have started long ago
+                select_profile(options, None)
+            else:
+                # Each rank chooses its layers' parts by these, and so its collectives.
+                agree_on_options(engine.ranks, options, engine.facts)
+                select_profile(options, engine.ranks if engine.ranks.size > 1 else None)
                 self._heartbeat = Heartbeat(
                     engine.ranks, engine.timeouts, self._sample, engine.role, engine.policy,
                     stage=engine.own_stage.members[0],
@@ -59,13 +64,6 @@ class Runtime:
             options.metrics_settings,
             lambda: self._heartbeat.late if self._heartbeat else (),
         )
-
-    def check_profile(self, dispatches: bool) -> None:
-        """An engine calls this as it builds a layer, so that a bad file costs no weight loading."""
-        if not self._profile_checked:
-            with self.activity.during(_SET_UP, "start-up"):
-                select_profile(self._options, self._ranks(dispatches))
-            self._profile_checked = True
 
     def add_layer(self, layer: LayerSpec, experts: AnyExperts) -> RoutedLayer:
         """Connects the layer, compiles its kernels and checks it, unless a like one came before.
@@ -103,7 +101,7 @@ class Runtime:
             if layer.transport is None:
                 key = ExpertKey(shape.num_experts, layer.inner, "engine")
                 uses = self._use_profile(connection, key, f"{wording.engine}'s experts run")
-            elif select_profile(options, None) and self.stage.rank == 0:
+            elif options.profile is not None and self.stage.rank == 0:
                 logger.warning("ep-plugin: the profile is not used on %s's path.", wording.engine)
         if not options.metrics_settings.enabled:
             return None
@@ -147,7 +145,7 @@ class Runtime:
         shape, device = layer.shape, experts.traits.device
         variant = (shape, tuple(held), fp8_experts, layer.weights)
         if variant not in self._announced and ranks is not None:
-            ranks.agree({**engine.facts, "weights": layer.weights})
+            ranks.agree({"weights": layer.weights})
         carrier = connection = self._connection(shape, device, ranks, held, fp8_experts)
         if layer.borrowed is not None:
             if shape not in self._borrowed:

@@ -100,6 +100,7 @@ class Telemetry:
         info = {
             "version": installed_version(),
             "ranks": str(size),
+            "layers": str(len(self._layers)),
             "transport": _each_once(names),
             "wire": _each_once(t.shape.wire for t in carriers),
             "profile": self._profile,

@@ -22,16 +22,19 @@ groups:
           )
           / ep_rank:ep_plugin_layer_calls:rate1m
 
-      # The share of wall time that the other ranks, on average, spend waiting for this one.
+      # The share of wall time that the other ranks of its stage, on average, wait for this one.
       - record: ep_rank:ep_plugin_waited_for:ratio1m
         expr: |
           sum by (ep_group, ep_rank) (
             label_replace(
-              sum by (ep_group, peer) (rate(ep_plugin_peer_wait_seconds_total[1m])),
+              avg by (ep_group, peer) (
+                rate(ep_plugin_peer_wait_seconds_total[1m])
+                and on (ep_group, ep_rank) ep_rank:ep_plugin_layer_calls:rate1m
+              ),
               "ep_rank", "$1", "peer", "(.*)"
             )
           )
-          / on (ep_group) group_left ep_group:ep_plugin_other_ranks:count
+          and on (ep_group) ep_group:ep_plugin_other_ranks:count
         labels:
           basis: peer_wait
 

@@ -33,7 +33,13 @@ def describe(rank=0, size=2, layers=(1, 2), model="tiny", **more):
     return Rank(
         labels={"model_name": model, "engine": str(rank), "ep_rank": str(rank)},
         info=dict(
-            version="1", ranks=str(size), transport="peer", wire="fp8", profile="", source="table"
+            version="1",
+            ranks=str(size),
+            layers=str(len(layers)),
+            transport="peer",
+            wire="fp8",
+            profile="",
+            source="table",
         ),
         phases=PHASES,
         layers={layer: {0: 2 * rank, 1: 2 * rank + 1} for layer in layers},

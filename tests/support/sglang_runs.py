@@ -15,7 +15,11 @@ from support.toolchains import ROOT
 
 _ON_DEVICE = {
     "cpu": ["--device=cpu", "--attention-backend=torch_native", "--disable-overlap-schedule"],
-    "cuda": ["--attention-backend=triton", "--disable-custom-all-reduce"],
+    "cuda": [
+        "--attention-backend=triton",
+        "--disable-custom-all-reduce",
+        "--cuda-graph-backend-prefill=disabled",
+    ],
 }
 _SMALL = ["--host=127.0.0.1", "--grammar-backend=none", "--max-total-tokens=2048"]
 

@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import select
 import signal
 import socket
@@ -126,6 +127,23 @@ def serving(reply):
 
 def once(*addresses, timeout_s=60):
     return Watch([metrics_url(address) for address in addresses], 0, timeout_s, None).once()
+
+
+def test_each_stage_of_a_pipeline_has_its_own_layers_and_waits():
+    """The second stage is on the engine's transport, which shows no load."""
+
+    def scrape(at):
+        pages = [
+            exported(rank, at, size=4, waits={rank ^ 2: 0.5 if rank == 0 else 0.01})
+            for rank in range(4)
+        ]
+        pages[1] = re.sub(".*expert_tokens_total.*\n", "", pages[1])
+        pages[1] = pages[1].replace('ranks="4"', 'ranks="4",layers="5"')
+        return "".join(pages)
+
+    view = view_of(scrape(10), scrape(12))
+    assert [row.tokens_per_s for row in view.ranks[:2]] == [200 / LAYERS, 200 / 5]
+    assert (view.late_rank, view.late_share) == (2, 0.5)
 
 
 def test_rates_are_over_each_ranks_own_clock():

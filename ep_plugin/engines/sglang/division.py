@@ -21,7 +21,7 @@ _BUILT_IN = (
     *("enable_lora", "lora_paths", "enable_deterministic_inference", "enable_torch_compile"),
     *("cpu_offload_gb", "enable_paged_experts", "kt_weight_path", "elastic_ep_backend"),
     *("enable_nvidia_megakernel", "enable_amd_monokernel", "enable_prefill_cp"),
-    *("enable_symm_mem", "enable_waterfill"),
+    *("enable_symm_mem", "enable_waterfill", "cuda_graph_persistence"),
 )
 # With these SGLang treats an all-to-all differently, and knows only its own ones.
 _NEED_GATHERING = (
@@ -43,7 +43,7 @@ def divide(args: Any, model: Any, options: Options, on_rocm: bool, on_hopper: bo
     experts = whole or _why_experts(args, options, on_rocm, on_hopper)
     if args.attn_dp_size == 1 or args.moe_a2a_backend not in ("none", OUR_BACKEND):
         return Division(experts, "", False)
-    gathered = whole or next(_why_gathered(args, model, bool(experts)), "")
+    gathered = whole or next(_why_gathered(args, model, options, bool(experts)), "")
     return Division(experts, gathered, not gathered)
 
 
@@ -79,15 +79,18 @@ def _why_experts(args: Any, options: Options, on_rocm: bool, on_hopper: bool) ->
     return "" if runner == "auto" or on_hopper else f"SGLang has chosen {runner} for this GPU"
 
 
-def _why_gathered(args: Any, model: Any, engine_experts: bool) -> Iterator[str]:
+def _why_gathered(args: Any, model: Any, options: Options, engine_experts: bool) -> Iterator[str]:
     if args.ep_size != args.tp_size:
         yield "--ep-size is not --tp-size"
     yield from _flags(args, _NEED_GATHERING)
     if args.init_expert_location != "trivial":
         yield "--init-expert-location"
-    for size in ("pp_size", "attn_cp_size", "moe_dp_size"):
+    for size in ("pp_size", "attn_cp_size", "moe_dp_size", "dcp_size"):
         if getattr(args, size) > 1:
             yield _flag(size)
+    has_graphs = args.device == "cuda" and args.cuda_graph_config.prefill.backend == "breakable"
+    if has_graphs and options.transport == "auto":
+        yield "it would turn its prefill graphs off for a plugin's transport"
     if model.quantization not in (None, "fp8"):
         yield f"quantization {model.quantization}"
     if engine_experts and args.moe_runner_backend not in _PLAIN_RUNNERS:

@@ -6,6 +6,7 @@ from functools import partial
 from logging import getLogger
 from typing import Any
 
+from sglang.srt.arg_groups.cuda_graph_hook import apply_cuda_graph_compatibility
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view
 from sglang.srt.arg_groups.overrides import declare_resolution
 from sglang.srt.runtime_context import get_platform, get_server_args
@@ -49,6 +50,7 @@ def _launch(options: Options, stock: Callable[[Any], None], server_args: Any) ->
             # expert would be on every rank, and a transport sends a token to one.
             changes = {"moe_a2a_backend": OUR_BACKEND, "disable_shared_experts_fusion": True}
             declare_resolution(server_args, "ep_plugin", **changes)
+            apply_cuda_graph_compatibility(server_args)  # which last saw no all-to-all
         patches.CHILD_FAILED.wrap(_exit_with_failure)
         patches.FOLLOW.wrap(_follow)
         _export_metrics(options.metrics_settings, args.enable_metrics)

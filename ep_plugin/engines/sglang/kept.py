@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from sglang.srt.arg_groups.model_override_base import resolved_view
 from sglang.srt.layers.moe.token_dispatcher.standard import StandardDispatcher
 from sglang.srt.layers.moe.utils import get_moe_a2a_backend
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_parallel, get_server_args
 from torch import Tensor
 
 from ep_plugin.engines.seam import Patch
@@ -37,7 +38,9 @@ def keep(
         kernel_name(layer, device), reason, None if backend.is_none() else backend.value,
         apart, backend.is_none(), LANES,
     )  # fmt: skip
-    if (meter := runtime.keep_layer(kept)) is None:
+    meter = runtime.keep_layer(kept)
+    # A graph that is saved for another process may hold no address of ours.
+    if meter is None or resolved_view(get_server_args()).cuda_graph_persistence:
         return
     calls = _Calls(meter, shape.num_experts, apart)
     for patch in (patches.DISPATCH, patches.COMBINE, *patches.HALVES):

@@ -21,6 +21,10 @@ from ep_plugin.ops.device import describe
 
 # SGLang's loader converts values as it copies, so MXFP4 needs the types of V4's checkpoint.
 _MXFP4_TYPES = {False: torch.int8, True: torch.float8_e8m0fnu}
+_CONVERTED = (
+    "FP8 experts cannot be updated once they have been converted for gfx942. Restart the server "
+    "with the new weights."
+)
 
 
 def choose_format(layer: Mapping[str, Any]) -> WeightFormat | str:
@@ -81,6 +85,8 @@ class PluginMethod(FusedMoEMethodBase):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self._stacked.adapt_in_place(layer)
+        if layer.w13_weight.dtype == torch.float8_e4m3fnuz:
+            layer._derived_weight_cache_error = _CONVERTED  # SGLang then refuses before it writes
 
     def experts(self, layer: Any, expert_map: Tensor | None) -> Experts:
         """They stay true: updates, EPLB and the memory saver all keep a weight's address."""
@@ -97,8 +103,5 @@ class PluginMethod(FusedMoEMethodBase):
 
 def _load_unless_converted(layer: Any, load: Callable[..., None], *args: Any, **more: Any) -> None:
     if layer.w13_weight.dtype == torch.float8_e4m3fnuz:
-        raise LoadError(
-            "FP8 experts cannot be updated once they have been converted for gfx942. Restart the "
-            "server with the new weights."
-        )
+        raise LoadError(_CONVERTED)
     load(*args, **more)

@@ -63,6 +63,7 @@ COLLECTIVES = tuple(
 )
 
 _RELIED_ON: dict[str, str | None] = {
+    f"{_SRT}.arg_groups.cuda_graph_hook:apply_cuda_graph_compatibility": "server_args",
     f"{_SRT}.arg_groups.overrides:declare_resolution": "server_args source fields",
     f"{_SRT}.arg_groups.model_override_base:resolved_view": "server_args",
     f"{_SRT}.arg_groups.model_override_base:model_config_of": "server_args",

@@ -19,6 +19,7 @@ from ep_plugin.engines.sglang.patches import SEAM
 from ep_plugin.engines.sglang.wording import SGLANG
 from ep_plugin.errors import LoadError
 from ep_plugin.health.activity import Activity, CallKind
+from ep_plugin.health.messages import Role
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.options import Options
 from ep_plugin.ranks import Ranks
@@ -58,7 +59,7 @@ class Worker:
             return Runtime(self._describe(), self._options)
 
     def _load_model(self, stock: Callable[[Any], None], runner: Any) -> None:
-        self.runtime.check_profile(self._division.dispatches)
+        runtime = self.runtime  # made first, so that a bad profile costs no weight loading
         with self._activity.during("SGLang's load_model", "untimed"):
             stock(runner)
         found = [module for module in runner.model.modules() if isinstance(module, FusedMoE)]
@@ -69,7 +70,7 @@ class Worker:
             )
         with runner.model_context():
             for layer in found:
-                self._layers.open(layer, self.runtime)
+                self._layers.open(layer, runtime)
 
     def _any_stage_has(self, layers: bool) -> bool:
         """A pipeline's first stage may have only the dense layers."""
@@ -78,7 +79,6 @@ class Worker:
         return any(self._ranks(get_parallel().world_group).share(layers))
 
     def _serve(self, stock: Callable[[Any], None], scheduler: Any) -> None:
-        """After an exception there is no goodbye, so that the other nodes miss this rank."""
         self.runtime.start_metrics()
         self._serving = True
         stock(scheduler)
@@ -113,6 +113,7 @@ class Worker:
             wording=SGLANG,
             activity=self._activity,
             is_ready=lambda: self._serving,
+            role=Role(ends_with_group=True),  # after an exception, a rank leaves as if asked to
             facts={"SGLang's version": sglang.__version__},
             replays_graphs=args.device == "cuda" and not cuda_graph_fully_disabled(),
             stage=stage,

@@ -36,7 +36,6 @@ class Attachment:
         self._config, self._moe = config, moe
         self._why_gathered = self._state.why_vllm_gathers(options)
         self.dispatches = moe.moe_parallel_config.use_all2all_kernels and not self._why_gathered
-        self._runtime.check_profile(self.dispatches)
         # How many TP ranks bring the same tokens: all of an engine's, unless the model asks for
         # sequence parallelism. Each then dispatches a share, and vLLM's all-reduce joins them.
         self._twins: int = moe.ep_size // (moe.dp_size * moe.sp_size) if self.dispatches else 1

@@ -29,7 +29,7 @@ from ep_plugin.engines.vllm.attachment import Attachment
 from ep_plugin.engines.vllm.declaration import Declaring, declare_kernel
 from ep_plugin.engines.vllm.layers import ignores_expert_map, kernels_of
 from ep_plugin.engines.vllm.padding import kernels_may_skip_padding
-from ep_plugin.engines.vllm.parts import GATHER
+from ep_plugin.engines.vllm.prediction import GATHER, asks_for_our_transport
 from ep_plugin.engines.vllm.support import unsupported
 from ep_plugin.errors import LoadError
 from ep_plugin.experts.engine import EngineExperts, Needs, rows_within_scratch
@@ -66,17 +66,18 @@ class EngineLayer:
         self._in_place = _InPlace(self.attachment.output_is_reduced)
         self._prepared: WeakValueDictionary[str, Tensor] = WeakValueDictionary()
 
-        if options.transport != "auto":  # vLLM then passes over kernels that could not follow it
+        insists = asks_for_our_transport(options)
+        if insists:  # vLLM then passes over kernels that could not follow that transport
             moe.require_decomposed_backend = True
             moe.moe_parallel_config.all2all_backend = GATHER
         try:
             self.method = make_method()
         except (NotImplementedError, ValueError) as error:
-            if options.transport == "auto":
+            if not insists:
                 raise  # as it would without the plugin
             raise LoadError(
                 f"vLLM has no experts for this layer that can run behind the plugin's transport "
-                f'({error}). Choose another --moe-backend, or leave "transport" out.'
+                f"({error}). Choose another --moe-backend, or leave the transport to vLLM."
             ) from error
         patches.PROCESS_WEIGHTS.wrap(self._prepare_weights, self.method)
 

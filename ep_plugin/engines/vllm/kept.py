@@ -48,7 +48,6 @@ class Kept:
         self._transport = _transport_of(moe)
         check_kept(options, reason, self._transport is not None, VLLM)
         self._runtime = self._state.runtime(options)
-        self._runtime.check_profile(dispatches=False)
         self._state.keeps_layers = True
         leave_padding_to_vllm()
         self._is_open, self._in_draft = False, building_a_draft.get()

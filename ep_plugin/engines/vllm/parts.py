@@ -13,8 +13,9 @@ from vllm.config.kernel import MEGA_MOE_BACKENDS
 from ep_plugin.abi import MAX_LOCAL_EXPERTS
 from ep_plugin.engines.vllm import versions
 from ep_plugin.engines.vllm.prediction import GATHER as GATHER
-from ep_plugin.engines.vllm.prediction import why_hosts_gather
+from ep_plugin.engines.vllm.prediction import asks_for_our_transport, why_hosts_gather
 from ep_plugin.engines.vllm.wording import VLLM
+from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
 from ep_plugin.runtime.planning import check_kept
 
@@ -26,9 +27,8 @@ def why_model_is_kept(config: VllmConfig, options: Options) -> str | None:
     parallel, kernels = config.parallel_config, config.kernel_config
     backend, all2all = kernels.moe_backend, parallel.all2all_backend
     dispatches = parallel.enable_expert_parallel and parallel.data_parallel_size > 1
-    may_replace = all2all == GATHER or (
-        all2all == _AUTO_ON_BLACKWELL and options.transport != "auto"
-    )
+    insists = asks_for_our_transport(options) or options.experts == "plugin"
+    may_replace = all2all == GATHER or (all2all == _AUTO_ON_BLACKWELL and insists)
     # These have a layout or a transport of their own.
     stands_alone = backend in (*MEGA_MOE_BACKENDS, "aiter_mega_moe") or backend.startswith(
         "batched_"
@@ -52,8 +52,18 @@ def why_model_is_kept(config: VllmConfig, options: Options) -> str | None:
 
 def check_options(config: VllmConfig, options: Options) -> None:
     """Before any layer, as a model that is kept may build none that the plugin sees."""
+    parallel = config.parallel_config
     if reason := why_model_is_kept(config, options):
-        check_kept(options, reason, config.parallel_config.data_parallel_size > 1, VLLM)
+        check_kept(options, reason, parallel.data_parallel_size > 1, VLLM)
+    if (
+        options.wire == "fp8"
+        and parallel.data_parallel_size > 1
+        and not parallel.enable_expert_parallel
+    ):
+        raise LoadError(
+            '"wire": "fp8" cannot take effect, as vLLM carries the tokens of DP without EP. Leave '
+            "it out, or add --enable-expert-parallel."
+        )
 
 
 def why_layer_is_kept(moe: Any, fused_shared_experts: int) -> str | None:
@@ -76,6 +86,8 @@ def why_vllm_gathers(config: VllmConfig, options: Options, nvidia_hosts: int) ->
         return None
     if not parallel.enable_expert_parallel:
         return "without EP every rank needs every token"
+    if parallel.all2all_backend != GATHER:  # whose collectives are then not there
+        return None
     return why_hosts_gather(options, nvidia_hosts, envs.VLLM_BATCH_INVARIANT)
 
 

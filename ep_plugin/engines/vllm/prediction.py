@@ -24,10 +24,14 @@ class LayerParts(NamedTuple):
     is_kept: bool  # on vLLM's own path
 
 
+def asks_for_our_transport(options: Options) -> bool:
+    named = options.transport != "auto" or options.wire != "auto"
+    return named or options.profile is not None or options.geometry is not None
+
+
 def why_hosts_gather(options: Options, nvidia_hosts: int, batch_invariant: bool) -> str | None:
     """Why vLLM's all-gather carries the tokens of a layer that has DP and EP."""
-    asks_for_ours = options.transport != "auto" or options.wire != "auto" or options.profile
-    if nvidia_hosts > 1 and not (asks_for_ours or batch_invariant):
+    if nvidia_hosts > 1 and not (asks_for_our_transport(options) or batch_invariant):
         return "the plugin has no faster transport between NVIDIA hosts"
     return None
 

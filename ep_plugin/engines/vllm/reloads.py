@@ -32,7 +32,8 @@ def note_executor_loop(stock: Callable[[Any], None], process: Any) -> None:
 
 
 class ReloadGuard:
-    def __init__(self, worker: Any) -> None:
+    def __init__(self, worker: Any, keeps_layers: Callable[[], bool] = bool) -> None:
+        self._keeps_layers = keeps_layers
         self._worker, self._config = worker, worker.vllm_config
         self._balanced = self._config.parallel_config.enable_eplb
         self._reloads, self._is_guarding = 0, False
@@ -94,6 +95,9 @@ class ReloadGuard:
     def _model_refusals(self) -> _Refusals:
         if self._config.model_config.quantization == compatibility.GGUF_FORMAT:
             yield "replacing the weights of a GGUF", "Restart the server with the new file"
+        if self._balanced and self._keeps_layers() and self._experts_have_moved():
+            what = "reloading layers on vLLM's own path, whose loader does not follow EPLB's moves,"
+            yield what, f"Restart the server with the new weights, {_WITHOUT_EPLB}"
         if self._balanced and any(layer.loads_stacks for layer in self._layers()):
             what = "reloading a model that loads each rank's experts as one tensor, under EPLB,"
             yield what, f"Restart the server with the new weights, {_WITHOUT_EPLB}"

@@ -55,12 +55,13 @@ def check_offloading(config: VllmConfig) -> None:
 
 def check_sequence_parallelism(config: VllmConfig) -> None:
     """Where vLLM guesses, a batch of one gets wrong tokens. Compiled, it keeps the branch of a
-    larger batch. V4 is never compiled on CUDA, and has no such fault."""
+    larger batch."""
+    model = config.model_config
+    inner = model.hf_text_config.architectures or ()
     if (
         config.parallel_config.use_sequence_parallel_moe
-        and config.model_config.hf_text_config.model_type != "deepseek_v4"
         and config.compilation_config.mode != CompilationMode.VLLM_COMPILE
-        and versions.guesses_sequence_parallelism()
+        and versions.guesses_sequence_parallelism([*model.architectures, *inner])
     ):
         raise unsupported(
             "DP with TP without torch.compile, where vLLM gets a step of one token wrong,",

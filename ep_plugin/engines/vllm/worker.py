@@ -72,12 +72,8 @@ class WorkerState:
     def runtime(self, options: Options) -> Runtime:
         """For a layer that is being built. All ranks come here together with their first."""
         worker = self.worker()
-        if (
-            not self._guards
-            and worker is not None
-            and not parts.why_model_is_kept(self.config, options)
-        ):
-            ReloadGuard(worker)
+        if not (self._guards or worker is None or outlives_ranks(self.config.parallel_config)):
+            ReloadGuard(worker, lambda: self.keeps_layers)
         self._guards = True
         return self._start(options)
 

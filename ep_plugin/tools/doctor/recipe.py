@@ -139,7 +139,8 @@ def _check_layers(
     facts.plan = summarize(first)
     fix = "Lower --max-num-batched-tokens, which sets the capacity."
     buffers = replace(check, name="buffers", fix=fix)
-    yield from size_buffers(buffers, args.model, first, site.topology.size, facts)
+    name = request.command.redact(args.model) if request.command else args.model
+    yield from size_buffers(buffers, name, first, site.topology.size, facts)
     yield replace(check, name="at load").ok(left_to_the_load(args, kinds, site, request.other_gpu))
 
 

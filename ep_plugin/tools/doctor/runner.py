@@ -58,6 +58,8 @@ class CheckRunner:
             self._end_child()
             log.seek(0)
             line = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            if command and any(word.startswith("--config") for word in command.arguments):
+                line = ""  # only the child knew that file's secrets
             line = (command.redact(line) if command else line)[:300]
             yield check.failed(f"the check {_ending(child.exit_code)}{line and f': {line}'}")
         else:

@@ -36,8 +36,9 @@ def _from_waits(waits: dict[int, dict[str, float]]) -> Lateness:
     if len(waits) < 2:  # the others may wait as long for this one
         return Lateness(None, waiting)
     ranks = {*waits, *(int(other) for by_rank in waits.values() for other in by_rank)}
+    # Only the ranks of its own stage can wait for one.
     lost_to = {
-        other: fmean(by_rank.get(str(other), 0) for rank, by_rank in waits.items() if rank != other)
+        other: fmean([by[str(other)] for by in waits.values() if str(other) in by] or [0])
         for other in ranks
     }
     worst, second, *_ = sorted(ranks, key=lambda other: -lost_to[other])

@@ -34,6 +34,7 @@ class RankReading:
     stall_s: float = 0.0
     late: dict[int, tuple[float, str]] = field(default_factory=dict)  # seconds and place, by rank
     group_size: int = 0
+    layers: int = 0  # of this rank, if it says
     info: dict[str, str] = field(default_factory=dict)
     counters: dict[Series, float] = field(default_factory=dict)
     quantiles: dict[tuple[str, str, float], float] = field(default_factory=dict)
@@ -56,6 +57,7 @@ class RankReading:
             self.late[int(labels["peer"])] = value, labels["place"]
         else:
             self.info, self.group_size = labels, int(labels["ranks"])
+            self.layers = int(labels.get("layers", 0))
             if not 0 < self.group_size <= MOST_RANKS:
                 raise ValueError(f"no group has {self.group_size} ranks")
 

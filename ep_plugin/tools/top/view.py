@@ -70,12 +70,12 @@ def make_view(trends: Sequence[Trend], errors: Sequence[str], batch: str | None)
     readings = [trend.reading for trend in trends]
     loads = {
         trend.reading.rank: sum(by_label(trend.rates, m.EXPERT_TOKENS.name).values())
+        / _layers(trend)
         for trend in trends
         if trend.state == "measured"
     }
     total = sum(loads.values())
     shares = {rank: load / total for rank, load in loads.items()} if total else {}
-    layers = {layer for one in readings for layer in by_label(one.counters, m.EXPERT_TOKENS.name)}
     size = max((reading.group_size for reading in readings), default=0)
     heard = [trend.reading for trend in trends if trend.state != "silent"]
     late = {rank: hold for reading in heard for rank, hold in reading.late.items()}
@@ -93,21 +93,26 @@ def make_view(trends: Sequence[Trend], errors: Sequence[str], batch: str | None)
         missing_ranks=sorted(set(range(size)) - {reading.rank for reading in readings}),
         batch=batch,
         imbalance=max(shares.values()) / fmean(shares.values()) if shares else None,
-        ranks=[_row(trend, batch, len(layers), shares, lateness.waiting) for trend in trends],
+        ranks=[_row(trend, batch, shares, lateness.waiting) for trend in trends],
     )
+
+
+def _layers(trend: Trend) -> int:
+    """The stages of a pipeline have different ones."""
+    reading = trend.reading
+    return max(reading.layers, len(by_label(reading.counters, m.EXPERT_TOKENS.name)), 1)
 
 
 def _row(
     trend: Trend,
     batch: str | None,
-    num_layers: int,
     shares: dict[int, float],
     waiting: dict[int, float],
 ) -> RankRow:
     reading, measured = trend.reading, trend.state == "measured"
     calls = by_label(trend.rates, CALLS).get("experts", 0.0)
     # A token is counted in each layer that it passes.
-    tokens = trend.rates.get((m.TOKENS.name,), 0.0) / max(1, num_layers)
+    tokens = trend.rates.get((m.TOKENS.name,), 0.0) / _layers(trend)
     quantiles = {} if trend.state == "silent" else reading.quantiles
     phases: dict[str, Latency] = {
         phase: Latency(*(quantiles.get((phase, batch or "", q)) for q in (0.5, 0.99)))

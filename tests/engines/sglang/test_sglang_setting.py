@@ -47,24 +47,38 @@ def test_a_bad_setting_raises_what_sglangs_loader_does_not_swallow(text, message
 
 
 def divided(
-    experts="auto", gpu="hopper", model="DeepseekV3ForCausalLM", quantization="fp8", **given
+    experts="auto",
+    gpu="hopper",
+    model="DeepseekV3ForCausalLM",
+    quantization="fp8",
+    prefill="disabled",
+    transport="auto",
+    **given,
 ):
     """Of `--tp-size 8 --ep-size 8 --attn-dp-size 8`, and the arguments that are given."""
     args = dict.fromkeys([*division._BUILT_IN, *division._NEED_GATHERING]) | dict(
         tp_size=8, ep_size=8, attn_dp_size=8, pp_size=1, attn_cp_size=1, moe_dp_size=1, dwdp_size=1,
         device="cuda", moe_a2a_backend="none", moe_runner_backend="auto", load_format="auto",
         _moe_runner_backend_explicitly_set=False, offload_group_size=-1, weight_cache_mode="off",
-        startup_weight_load_mode="serial", init_expert_location="trivial",
+        startup_weight_load_mode="serial", init_expert_location="trivial", dcp_size=1,
+        cuda_graph_config=SimpleNamespace(prefill=SimpleNamespace(backend=prefill)),
     )  # fmt: skip
     assert given.keys() <= args.keys()
     config = SimpleNamespace(architectures=[model], model_type=model.lower())
     described = SimpleNamespace(hf_config=config, quantization=quantization)
     arguments = SimpleNamespace(**args | given)
-    return divide(arguments, described, Options(experts=experts), gpu == "amd", gpu == "hopper")
+    return divide(
+        arguments,
+        described,
+        Options(experts=experts, transport=transport),
+        gpu == "amd",
+        gpu == "hopper",
+    )
 
 
 def test_only_dp_attention_with_ep_dispatches():
     assert divided() == divided(moe_a2a_backend="customized") == Division("", "", True)
+    assert divided(prefill="breakable", transport="peer").dispatches
     assert divided(attn_dp_size=1) == Division("", "", False)
     assert divided(ep_size=4) == Division("", "--ep-size is not --tp-size", False)
 
@@ -75,6 +89,7 @@ def test_only_dp_attention_with_ep_dispatches():
         (dict(moe_a2a_backend="deepep"), "--moe-a2a-backend deepep"),
         (dict(moe_a2a_backend="mori", enable_two_batch_overlap=True), "--moe-a2a-backend mori"),
         (dict(enable_two_batch_overlap=True), "--enable-two-batch-overlap"),
+        (dict(cuda_graph_persistence="load"), "--cuda-graph-persistence"),
         (dict(lora_paths=["adapter"]), "--lora-paths"),
         (dict(load_format="remote_instance"), "--load-format remote_instance"),
         (dict(model="Qwen3MoeForCausalLM"), "the plugin's layer is not for qwen3moeforcausallm"),
@@ -90,6 +105,11 @@ def test_these_leave_the_whole_layer_to_sglang(given, reason):
     [
         (dict(enable_eplb=True), "--enable-eplb"),
         (dict(pp_size=2), "--pp-size"),
+        (dict(dcp_size=2), "--dcp-size"),
+        (
+            dict(prefill="breakable"),
+            "it would turn its prefill graphs off for a plugin's transport",
+        ),
         (dict(speculative_algorithm="EAGLE"), "--speculative-algorithm"),
         (dict(enforce_shared_experts_fusion=True), "--enforce-shared-experts-fusion"),
         (dict(quantization="modelopt_fp4"), "quantization modelopt_fp4"),

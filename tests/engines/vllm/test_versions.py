@@ -32,7 +32,9 @@ def test_every_module_of_the_adapter_imports():
 
 
 def test_only_0_35_guesses_sequence_parallelism(is_0_35):
-    assert versions.guesses_sequence_parallelism() == is_0_35
+    assert versions.guesses_sequence_parallelism(["DeepseekV3ForCausalLM"]) == is_0_35
+    with_their_own_layers = ["DeepseekV32ForCausalLM", "DeepseekV4ForCausalLM", "GptOssForCausalLM"]
+    assert not versions.guesses_sequence_parallelism(with_their_own_layers)
 
 
 def test_eplbs_settings_are_read(is_0_35):

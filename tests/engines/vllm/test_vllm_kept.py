@@ -139,6 +139,14 @@ def kernels_for_the_cpu_may_not_ignore_the_map(worker):
         Layer(worker, True, checkpoint, {}, kernel_config=KernelConfig(monokernel=True))
 
 
+def options_that_would_split_the_ranks_or_do_nothing(worker):
+    checkpoint = checkpoint_of(oracle.random_experts(EXPERTS, HIDDEN, INNER, BF16))
+    with on_nvidia_hosts(2), pytest.raises(LoadError, match='ranks differ in option "wire"'):
+        Layer(worker, True, checkpoint, {"wire": "fp8" if worker.rank else "auto"})
+    with pytest.raises(LoadError, match='"wire": "fp8" cannot take effect'):
+        Layer(worker, False, checkpoint, {"wire": "fp8"})
+
+
 def test_one_rank(vllm_ranks):
     vllm_ranks(1, 1).run(same_bits_as_without_the_flag, False, ENGINE, 0)
     vllm_ranks(1, 1).run(a_models_own_class_is_timed_and_left_alone)
@@ -152,5 +160,6 @@ def test_vllms_collectives_carry_the_tokens(vllm_ranks, ep):
         vllm_ranks(1, 2).run(our_experts_between_vllms_collectives, ep, kind)
 
 
-def test_a_result_that_would_be_wrong_still_stops_the_load(vllm_ranks):
+def test_what_still_stops_the_load(vllm_ranks):
+    vllm_ranks(1, 2).run(options_that_would_split_the_ranks_or_do_nothing)
     vllm_ranks(1, 2).run(kernels_for_the_cpu_may_not_ignore_the_map)

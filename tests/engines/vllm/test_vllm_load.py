@@ -134,6 +134,8 @@ DEEPEP, ONE_SIDED = (
             {"eplb_config": SimpleNamespace(initial_placement="a.json")},
             "EPLB's initial_placement",
         ),
+        ({"experts": "plugin"}, 2, "auto", WIDE | ONE_SIDED, None),
+        ({"geometry": {"combine": {"blocks": 8}}}, 2, "auto", WIDE, None),
         ({}, 1, "batched_triton", {}, "--moe-backend batched_triton"),
         ({}, 1, "deep_gemm_mega_moe", {}, "--moe-backend deep_gemm_mega_moe"),
         ({}, 1, "auto", {"prefill_context_parallel_size": 2}, "prefill context parallelism"),

@@ -1,5 +1,6 @@
 """New weights for layers whose experts EPLB moves, by each of vLLM's ways, and what is refused."""
 
+import copy
 import logging
 from types import SimpleNamespace
 from unittest import mock
@@ -170,6 +171,8 @@ def test_nor_until_a_worker_extension_has_loaded_weights_on_every_rank(workers):
 
 
 def refusals(worker, folder):
+    from ep_plugin.engines.vllm.reloads import ReloadGuard
+
     model = Balanced(worker, BF16)
     served, config = model.served, model.config
     served.worker.save_sharded_state(str(folder))
@@ -179,6 +182,10 @@ def refusals(worker, folder):
     def refused(message, call, *args, **kwargs):
         with pytest.raises(LoadError, match=f"{message}.* nothing was changed"):
             call(*args, **kwargs)
+
+    ReloadGuard(kept := copy.copy(served.worker), keeps_layers=lambda: True)
+    refused("loader does not follow EPLB's moves", kept.reload_weights, model.weights(1))
+    refused("sleep at level 2", kept.sleep, level=2)
 
     zeros = [(name, torch.zeros_like(p)) for name, p in served.model.named_parameters()]
     refused("kernel format", served.worker.reload_weights, zeros, is_checkpoint_format=False)

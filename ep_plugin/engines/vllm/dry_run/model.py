@@ -35,9 +35,6 @@ class _Recorder:
 
     last: LayerSpec | KeptLayer
 
-    def check_profile(self, dispatches: bool) -> None:
-        """`doctor` reads the file itself."""
-
     def add_layer(self, layer: LayerSpec, experts: None) -> SimpleNamespace:
         self.last = layer
         return SimpleNamespace(tuned=())

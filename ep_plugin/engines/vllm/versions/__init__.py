@@ -5,6 +5,8 @@ series leaves SERIES, its branches here go too.
 """
 
 import inspect
+import re
+from collections.abc import Iterable
 from pkgutil import resolve_name
 from types import SimpleNamespace
 from typing import Any
@@ -12,9 +14,16 @@ from typing import Any
 SERIES = ("0.35", "0.36")
 
 
-def guesses_sequence_parallelism() -> bool:
+_ON_DEEPSEEK_V2S_LAYERS = re.compile(
+    r"Deepseek(V2|V3)?ForCausalLM|DeepseekV3Bidirectional|KimiVL|KimiK25|MistralLarge3|UnlimitedOCR"
+)
+
+
+def guesses_sequence_parallelism(architectures: Iterable[str]) -> bool:
     """0.35's DeepSeek tells by the row count whether a batch is split over the TP ranks, which is
     wrong for a batch of one. From 0.36 on the model tells each layer."""
+    if not any(map(_ON_DEEPSEEK_V2S_LAYERS.match, architectures)):
+        return False
     forward = "vllm.model_executor.models.deepseek_v2:DeepseekV2DecoderLayer.forward"
     return not _takes(resolve_name(forward), "input_is_sequence_parallel")
 
