@@ -70,6 +70,8 @@ def install_and_use(folder, target, base=sys.executable, **variables):
     assert "ep-plugin needs torch 2.11 or later" in without_torch
     assert run(folder / "venv/bin/ep-plugin", "--version", cwd="/").startswith("ep-plugin 0.")
     torch = run(base, "-c", FIND_TORCH, cwd="/").strip()
+    # From 2.14 on, torch finds gloo among its own entry points, which the stand-in would hide.
+    shutil.rmtree(site / f"torch-{CONTAINER['torch']}.dist-info")
     (site / "torch.pth").write_text(str(Path(torch).parents[1]))
     path, value, backend = json.loads(run(python, "-c", USE, cwd="/").splitlines()[-1])
     assert Path(path).is_relative_to(site)

@@ -13,11 +13,15 @@ from ep_plugin.engines.vllm.activity import ACTIVITY
 
 
 @pytest.mark.parametrize(
-    ("flag", "in_the_front_end", "watched"), [({}, False, 1), (False, False, 0), ({}, True, 0)]
+    ("flag", "in_the_front_end", "elastic", "watched"),
+    [({}, False, False, 1), (False, False, False, 0), ({}, True, False, 0), ({}, False, True, 0)],
 )
-def test_only_a_core_with_the_flag_is_watched(monkeypatch, flag, in_the_front_end, watched):
+def test_only_a_core_with_the_flag_is_watched(
+    monkeypatch, flag, in_the_front_end, elastic, watched
+):
     monkeypatch.setattr(hooks, "_front_end_pid", os.getpid() if in_the_front_end else None)
     config, executor = SimpleNamespace(additional_config={"ep_plugin": flag}), mock.Mock()
+    config.parallel_config = mock.Mock(enable_elastic_ep=elastic, enable_fault_tolerance=False)
     executor.uses_ray = False
     with mock.patch.object(core_watch, "watch_this_core") as watch:
         hooks._init_executor(executor.stock, executor, config)

@@ -265,7 +265,7 @@ def as_gfx942(worker, mode):
             got = runner(x, torch.cat([weights, ids], dim=1))
         oracle.assert_rows_close(got, oracle.moe(x, *matrices, weights, ids_in_checkpoint), "fp8")
 
-    describe = mock.patch("ep_plugin.engines.vllm.tensors.describe", lambda _: Device("", "gfx942"))
+    describe = mock.patch("ep_plugin.engines.stacked.describe", lambda _: Device("", "gfx942"))
     with worker.building(config), describe:
         runner = FusedMoEFactory(
             4, 2, 128, 128, prefix="layers.1.experts", custom_routing_function=route_as_given,
