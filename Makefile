@@ -12,7 +12,8 @@ SERVING = tests/engines/vllm/serving/test_serving.py::test_serving_agrees_with_t
 PORTABLE = tests/engines/test_seam.py tests/tuning tests/metrics/test_exporter.py \
 	tests/runtime/test_options.py tests/runtime/test_planning.py tests/runtime/test_profile_files.py \
 	tests/cli/test_profiles_cli.py tests/cli/test_cli.py::test_the_installed_script_with_no_option \
-	tests/health/test_policy.py tests/experts/test_experts.py::test_expert_map
+	tests/health/test_policy.py tests/experts/test_experts.py::test_expert_map \
+	tests/tools/test_doctor.py::test_without_torch_the_rest_is_still_checked
 ENGINE_FREE = --ignore-glob "tests/engines/*/*" --ignore tests/project -m "not vllm and not slow"
 
 .PHONY: demo test checks lint check-vllm check-vllm-interface check-python
@@ -49,7 +50,7 @@ check-vllm: check-vllm-interface
 # make check-python PYTHON=python3.13
 check-python:
 ifeq ($(ALL),1)
-	@$(RUN) bare python -m pip install -qq matplotlib pyyaml transformers
+	@$(RUN) bare python -m pip install -qq matplotlib pyyaml transformers triton
 	@$(RUN) bare $(PYTEST) $(ENGINE_FREE) $(PYTEST_ARGS)
 else
 	@$(RUN) bare $(PYTEST) -m "not vllm and not gpu" -k "not wave" $(PORTABLE) $(PYTEST_ARGS)

@@ -1,5 +1,6 @@
 """Runs checks in a child, since a broken library or driver can crash or hang whoever calls it."""
 
+import ctypes
 import os
 import signal
 import time
@@ -15,6 +16,7 @@ from ep_plugin.tools.child import Child
 from ep_plugin.tools.doctor.findings import Check, DoctorRequest, Facts, Finding, Findings
 
 REAP_S = 2.0
+_CLOSE_ON_EXEC = 1  # MFD_CLOEXEC
 
 
 class CheckRunner:
@@ -27,8 +29,10 @@ class CheckRunner:
 
     def run(self, checks: Sequence[Check]) -> Findings:
         blamed: dict[str, str] = {}  # for a check that did not pass, the one that failed
-        # The log is in memory, so that a read-only container gets its report too.
-        with os.fdopen(os.memfd_create("log"), "r+b", buffering=0) as log:
+        # The log is in memory, so that a read-only container gets its report too. conda-forge's
+        # Pythons lack os.memfd_create().
+        memory = ctypes.CDLL(None).memfd_create(b"log", _CLOSE_ON_EXEC)
+        with os.fdopen(memory, "r+b", buffering=0) as log:
             try:
                 for index, check in enumerate(checks):
                     if cause := next(filter(None, map(blamed.get, check.needs)), None):
