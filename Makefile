@@ -48,9 +48,10 @@ check-vllm: check-vllm-interface
 	@$(RELEASE) $(RUN) test $(PYTEST) "$(SERVING)" $(PYTEST_ARGS)
 
 # make check-python PYTHON=python3.13
+# Triton 3.9's interpreter rejects a mask that is made with a scalar.
 check-python:
 ifeq ($(ALL),1)
-	@$(RUN) bare python -m pip install -qq matplotlib pyyaml transformers triton
+	@$(RUN) bare python -m pip install -qq matplotlib pyyaml transformers "triton<3.9"
 	@$(RUN) bare $(PYTEST) $(ENGINE_FREE) $(PYTEST_ARGS)
 else
 	@$(RUN) bare $(PYTEST) -m "not vllm and not gpu" -k "not wave" $(PORTABLE) $(PYTEST_ARGS)

@@ -52,7 +52,8 @@ def together(ranks: Ranks, device: torch.device, what: str, action: Callable[[],
         waiting = [str(rank) for rank, (done, _, _) in enumerate(states) if not done]
         if not waiting:
             result, cpus = future.result()
-            os.sched_setaffinity(0, cpus)  # MORI binds its caller to the cores near the GPU
+            # MORI binds its caller to the cores near the GPU. LLVM's OpenMP unbinds a new thread.
+            os.sched_setaffinity(0, cpus & os.sched_getaffinity(0) or cpus)
             return result
         if any(late for _, _, late in states):
             raise LoadError(
