@@ -70,7 +70,22 @@ def check_sequence_parallelism(config: VllmConfig) -> None:
         )
 
 
-ENGINE_CHECKS = (check_device, check_model, check_offloading, check_sequence_parallelism)
+def check_pipeline(config: VllmConfig) -> None:
+    stages = config.parallel_config.pipeline_parallel_size
+    if stages > 2 and config.device_config.device_type == "cpu":
+        raise LoadError(
+            f"with {stages} pipeline stages on the CPU, vLLM gives wrong tokens for concurrent "
+            "requests, also without the plugin. Use -pp 2."
+        )
+
+
+ENGINE_CHECKS = (
+    check_device,
+    check_model,
+    check_offloading,
+    check_sequence_parallelism,
+    check_pipeline,
+)
 
 
 def check_kept_kernels(layer: Any) -> None:

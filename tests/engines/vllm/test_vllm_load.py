@@ -345,6 +345,12 @@ def eager_sequence_parallelism(worker):
         support.check_engine(config)
 
 
+def three_stages_on_the_cpu(worker):
+    config = worker.config({})
+    config.parallel_config.pipeline_parallel_size, config.device_config.device_type = 3, "cpu"
+    assert "vLLM gives wrong tokens for concurrent requests" in refusal(worker, config)
+
+
 def another_plugin(worker):
     from vllm.model_executor.custom_op import op_registry_oot
 
@@ -372,6 +378,7 @@ def gpu_without_the_extension(worker):
         changed_interface,
         no_moe_layer,
         eager_sequence_parallelism,
+        three_stages_on_the_cpu,
         another_plugin,
         gpu_without_the_extension,
     ],
