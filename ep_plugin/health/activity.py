@@ -5,11 +5,11 @@ import gc
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import count
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from ep_plugin.health.messages import Call
 
@@ -50,6 +50,13 @@ class Activity:
             yield
         finally:
             del self._open[number]
+
+    def run(
+        self, place: str, kind: CallKind, call: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """For a hook around one of the engine's calls."""
+        with self.during(place, kind):
+            return call(*args, **kwargs)
 
     def note_work(self) -> None:
         """A call whose layers advance gets on, however long it is."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ep_plugin.abi import PHASES, Phase
 from ep_plugin.health.policy import Policy
+from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.options import plain_wire
@@ -49,6 +50,10 @@ class Shape:
     @property
     def combined_bytes(self) -> int:
         return self.hidden * self.dtype.itemsize
+
+    def traffic(self, rows: int) -> Traffic:
+        """Of that many rows between this rank and others, whatever their routing."""
+        return Traffic(rows * (self.token_bytes + 8 * self.topk), rows * self.combined_bytes)
 
 
 class Step(NamedTuple):

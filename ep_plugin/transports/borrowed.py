@@ -6,7 +6,6 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.base import Delivery, Shape, Step, Transport
 from ep_plugin.transports.progress import PhaseTracker
@@ -40,6 +39,5 @@ class BorrowedTransport(Transport):
         with self.progress.inside("combine", delivery.step.layer, span):
             out = self._scatter(delivery.results)
         shape, rows = self.shape, len(delivery.x) - delivery.num_tokens
-        traffic = Traffic(rows * (shape.token_bytes + 8 * shape.topk), rows * shape.combined_bytes)
-        span.end_layer(cast(Tensor, delivery.handle), shape.num_experts, out, traffic)
+        span.end_layer(cast(Tensor, delivery.handle), shape.num_experts, out, shape.traffic(rows))
         return out

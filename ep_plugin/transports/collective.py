@@ -18,7 +18,6 @@ from torch import Tensor
 from ep_plugin.abi import MAX_RANKS
 from ep_plugin.errors import RankLostError
 from ep_plugin.metrics.exporter import count_timeout
-from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.base import ConnectArgs, Delivery, Step, Transport
@@ -77,8 +76,7 @@ class CollectiveTransport(Transport):
                 total += part[: delivery.num_tokens]
             out = total.to(results.dtype)
         shape, rows = self.shape, (self._group.size() - 1) * step.bound
-        traffic = Traffic(rows * (shape.token_bytes + 8 * shape.topk), rows * shape.combined_bytes)
-        span.end_layer(cast(Tensor, delivery.handle), shape.num_experts, out, traffic)
+        span.end_layer(cast(Tensor, delivery.handle), shape.num_experts, out, shape.traffic(rows))
         return out
 
     def _compare_arrivals(self, phase: str, step: Step, span: Span) -> None:

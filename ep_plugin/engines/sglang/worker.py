@@ -18,7 +18,7 @@ from ep_plugin.engines.sglang.layers import Layers
 from ep_plugin.engines.sglang.patches import SEAM
 from ep_plugin.engines.sglang.wording import SGLANG
 from ep_plugin.errors import LoadError
-from ep_plugin.health.activity import Activity, CallKind
+from ep_plugin.health.activity import Activity
 from ep_plugin.health.messages import Role
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.options import Options
@@ -44,8 +44,10 @@ class Worker:
         self._layers.install()
         patches.LOAD_MODEL.wrap(self._load_model)
         patches.EVENT_LOOP.wrap(self._serve)
-        patches.RUN_BATCH.wrap(partial(self._report, "SGLang's run_batch", "step"))
-        patches.AWAIT_BATCH.wrap(partial(self._report, "SGLang's process_batch_result", "wait"))
+        patches.RUN_BATCH.wrap(partial(self._activity.run, "SGLang's run_batch", "step"))
+        patches.AWAIT_BATCH.wrap(
+            partial(self._activity.run, "SGLang's process_batch_result", "wait")
+        )
         if self._division.dispatches:
             # SGLang's own hooks also reach the modules that have imported a function by name.
             target = patches.SHARES_COUNTS.target.replace(":", ".")
@@ -83,12 +85,6 @@ class Worker:
         self._serving = True
         stock(scheduler)
         self.runtime.stop(wait=False)
-
-    def _report(
-        self, place: str, kind: CallKind, stock: Callable[..., Any], /, *args: Any, **more: Any
-    ) -> Any:
-        with self._activity.during(place, kind):
-            return stock(*args, **more)
 
     @cached_property
     def _timeouts(self) -> Timeouts:

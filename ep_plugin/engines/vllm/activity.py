@@ -1,8 +1,7 @@
 """The one object to which the hooks on this process's worker and engine core report."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
 
 from ep_plugin.engines.seam import Patch
 from ep_plugin.engines.vllm.compatibility import COLLECTIVES
@@ -13,11 +12,4 @@ ACTIVITY = Activity(COLLECTIVES)
 
 def report_calls(calls: Mapping[Patch, CallKind], on: object = None) -> None:
     for patch, kind in calls.items():
-        patch.wrap(partial(_report, f"vLLM's {patch.name}", kind), on)
-
-
-def _report(
-    place: str, kind: CallKind, stock: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
-    with ACTIVITY.during(place, kind):
-        return stock(*args, **kwargs)
+        patch.wrap(partial(ACTIVITY.run, f"vLLM's {patch.name}", kind), on)

@@ -27,7 +27,7 @@ from ep_plugin.abi import FP8_BLOCK
 from ep_plugin.engines.vllm import patches
 from ep_plugin.engines.vllm.attachment import Attachment
 from ep_plugin.engines.vllm.declaration import Declaring, declare_kernel
-from ep_plugin.engines.vllm.layers import ignores_expert_map, kernels_of
+from ep_plugin.engines.vllm.layers import ignores_expert_map, kernel_names, kernels_of
 from ep_plugin.engines.vllm.padding import kernels_may_skip_padding
 from ep_plugin.engines.vllm.prediction import GATHER, asks_for_our_transport
 from ep_plugin.engines.vllm.support import unsupported
@@ -171,11 +171,11 @@ class EngineLayer:
         warms_up = self._config.kernel_config.enable_jit_warmup
         if type(kernels).__name__ in _DEEP_GEMM:
             warms_up = envs.VLLM_DEEP_GEMM_WARMUP != "skip"
-        names = [type(part).__name__ for part in (kernels, method) if part is not None]
+        name = kernel_names(kernels, method)
         plain = isinstance(method, UnquantizedFusedMoEMethod)
         quantized = not plain or (kernels is not None and kernels.quant_dtype is not None)
         return EngineExperts(
-            kernel, self._needs(layer, kernels, device), " of ".join(names), quantized, device,
+            kernel, self._needs(layer, kernels, device), name, quantized, device,
             moe.num_experts,
             layer._expert_map,  # the public one may be AITER's mask
             *sizes, chunk_rows, bool(warms_up),

@@ -13,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.v1.worker.ubatching import dbo_current_ubatch_id
 
 from ep_plugin.engines.vllm import parts, patches, support
-from ep_plugin.engines.vllm.layers import kernel_names, layer_index, shape_of
+from ep_plugin.engines.vllm.layers import kernel_names, kernels_of, layer_index, shape_of
 from ep_plugin.engines.vllm.padding import Padding, building_a_draft, leave_padding_to_vllm
 from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.engines.vllm.worker import state_of
@@ -83,7 +83,7 @@ class Kept:
             torch.empty(0, device=moe.device).device,
             moe.intermediate_size_per_partition,
             places,
-            kernel_names(method),
+            kernel_names(kernels_of(method), method),
             self._reason,
             self._transport,
             self._phases_apart,

@@ -22,8 +22,8 @@ def kernels_of(method: Any) -> Any:
     return method.moe_kernel and method.moe_kernel.fused_experts
 
 
-def kernel_names(method: Any) -> str:
-    return " of ".join(type(part).__name__ for part in (kernels_of(method), method) if part)
+def kernel_names(kernels: Any, method: Any) -> str:
+    return " of ".join(type(part).__name__ for part in (kernels, method) if part is not None)
 
 
 def ignores_expert_map(kernels: Any) -> bool:

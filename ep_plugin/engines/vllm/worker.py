@@ -81,7 +81,8 @@ class WorkerState:
         """As runtime(), it is for all ranks together."""
         if self._nvidia_hosts is None:
             self._nvidia_hosts, on_gpu = 0, self.config.device_config.device_type == "cuda"
-            if on_gpu and not torch.version.hip:
+            has_dp = self.config.parallel_config.data_parallel_size > 1
+            if has_dp and on_gpu and not torch.version.hip:
                 ranks = self.runtime(options).stage
                 self._nvidia_hosts = find_topology(ranks, torch.device("cpu")).num_hosts
         return parts.why_vllm_gathers(self.config, options, self._nvidia_hosts)
