@@ -32,9 +32,9 @@ def main() -> None:
                 if "ep-plugin: transport=" in line:
                     print(line[line.index("ep-plugin: ") :], flush=True)
             try:
-                before = latency.settled(server)
+                before = latency.parse(latency.settled(server.get))
                 agreement = measure_agreement(server, model)
-                after = latency.settled(server)
+                after = latency.parse(latency.settled(server.get))
             except OSError as error:
                 raise server.error(f"A scrape failed ({error})") from None
 

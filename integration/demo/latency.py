@@ -1,15 +1,18 @@
-"""Reads the plugin's histogram from a scrape of /metrics."""
+"""Scrapes /metrics once a server is at rest, and reads the plugin's histogram from that."""
 
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from integration.demo.server import Server
+from ep_plugin.metrics.catalogue import LAST_EXPORT, LAST_PROGRESS, STALL
+from ep_plugin.metrics.exporter import INTERVAL_S
 
 NAME = "ep_plugin_phase_duration_seconds"
-VISIBLE_WITHIN_S = 5
+QUIET_S = 3 * INTERVAL_S  # a step must span two readings to show as a stall
+GIVE_UP_S = 300
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,26 @@ def parse(scrape: str) -> dict[tuple[int, str], Histogram]:
     return {key: Histogram(dict(buckets)) for key, buckets in found.items()}
 
 
-def settled(server: Server) -> dict[tuple[int, str], Histogram]:
-    """The histograms, once all that ran before this call has had its time to appear."""
-    time.sleep(VISIBLE_WITHIN_S)
-    return parse(server.get("/metrics"))
+def settled(get: Callable[[str], str]) -> str:
+    """A scrape that holds all earlier work, once no rank takes any more steps. After the last
+    answer, vLLM's DP engines go on with dummy steps, for seconds on a busy CPU."""
+    called = time.time()
+    while busy := _busy_ranks(scrape := get("/metrics"), called):
+        if time.time() > called + GIVE_UP_S:
+            raise TimeoutError(f"ranks {busy} did not come to rest within {GIVE_UP_S} s")
+        time.sleep(INTERVAL_S / 2)
+    return scrape
+
+
+def _busy_ranks(scrape: str, since: float) -> list[str]:
+    ranks: dict[str, dict[str, float]] = defaultdict(dict)
+    for family in text_string_to_metric_families(scrape):
+        if family.name in (LAST_EXPORT.name, LAST_PROGRESS.name, STALL.name):
+            for sample in family.samples:
+                ranks[sample.labels["ep_rank"]][family.name] = sample.value
+    return [
+        rank
+        for rank, gauges in ranks.items()
+        if gauges[STALL.name]
+        or gauges[LAST_EXPORT.name] < max(since, gauges[LAST_PROGRESS.name]) + QUIET_S
+    ]

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from integration.demo.latency import VISIBLE_WITHIN_S
+from integration.demo.latency import settled
 from integration.demo.server import Server, plugin_flag, serve
 from integration.throughput import kernels, validity
 from integration.throughput.load import RequestLoad
@@ -159,8 +159,7 @@ class ServerBenchmark:
             for n in self.concurrencies
         ]
         if PLUGIN in candidates:
-            time.sleep(VISIBLE_WITHIN_S)
-            self.effective_experts = validity.effective_experts(candidates[PLUGIN].get("/metrics"))
+            self.effective_experts = validity.effective_experts(settled(candidates[PLUGIN].get))
 
     def _profile(self, name: str, server: Server) -> None:
         note(f"Profiling {name}.")

@@ -4,16 +4,15 @@ python -m support.offline EXAMPLE PORT SCRAPE_FILE [the example's arguments]
 
 import runpy
 import sys
-import time
 import urllib.request
 from pathlib import Path
 
-from integration.demo.latency import VISIBLE_WITHIN_S
+from integration.demo.latency import settled
 
 if __name__ == "__main__":
     _, example, port, scrape, *arguments = sys.argv
     sys.argv = [example, *arguments]
     alive = runpy.run_path(example, run_name="__main__")
-    time.sleep(VISIBLE_WITHIN_S)
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    Path(scrape).write_bytes(opener.open(f"http://127.0.0.1:{port}/metrics").read())
+    text = settled(lambda path: opener.open(f"http://127.0.0.1:{port}{path}").read().decode())
+    Path(scrape).write_bytes(text.encode())

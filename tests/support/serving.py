@@ -105,12 +105,11 @@ def run(model, reference, arguments, folder, many_lengths=False):
         gaps = measure_agreement(server, reference)
         if many_lengths:
             ask_many_lengths(server)
-        before = latency.settled(server)
+        before = latency.parse(latency.settled(server.get))
         lone = measure_agreement(server, reference, lengths=[3])["decode"]
-        after = latency.settled(server)
-        scrape = server.get("/metrics")
+        scrape = latency.settled(server.get)
         stop_and_see_no_directory_left(server)
-    counts = {key: after[key].since(before[key]).count for key in after}
+    counts = {key: after.since(before[key]).count for key, after in latency.parse(scrape).items()}
     print(gaps, lone, counts)
     log = server.log.read_text()
     assert not compiled_while_serving(log)

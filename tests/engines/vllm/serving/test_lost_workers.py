@@ -18,6 +18,7 @@ from support import mishap, serving
 from support.running import is_running
 from support.scrapes import samples
 
+from integration.demo.latency import settled
 from integration.demo.server import ENVIRONMENT, ServerError, free_port, plugin_flag, small_engine
 
 pytestmark = [pytest.mark.vllm, pytest.mark.serve]
@@ -196,7 +197,7 @@ def test_a_worker_that_runs_in_its_engine_core_is_lost(replica, how):
 
 def test_an_idle_server_with_two_api_servers_ends_with_a_core_that_exits_cleanly(replica):
     with replica(api_servers=2) as server:
-        time.sleep(5)  # for the last wave to end
+        settled(server.server.get)
         server.strike(server.workers[1].parent().terminate)
         server.ends("SIGTERM to a core")
 
@@ -213,7 +214,7 @@ def test_a_signal_to_all_its_processes_is_no_failure_even_if_the_api_server_is_b
 def test_a_worker_stops_while_the_other_engine_waits_in_the_all_reduce_of_the_cores(replica):
     """The cores meet after the first step of a wave, and see no worker die while they do."""
     with replica(timeout_s=8) as server:
-        time.sleep(5)
+        settled(server.server.get)
         plan(server.folder, "after")
         assert server.tokens_before_the_error() <= 1
         server.ends("SIGSTOP between steps, with timeout_s = 8")

@@ -88,9 +88,8 @@ def test_the_decode_side_continues_from_the_prefill_sides_cache(tiny, tmp_path):
     with disaggregated.start(tiny("v3"), prefill, decode, tmp_path) as pair:
         gaps = measure_agreement(pair, tiny("v3"), LENGTHS)
         held = answer_after_a_slow_transfer(pair)
-        time.sleep(latency.VISIBLE_WITHIN_S)
         sides = (pair.prefill, pair.decode)
-        first, second = (scrapes.samples(server.get("/metrics")) for server in sides)
+        first, second = (scrapes.samples(latency.settled(server.get)) for server in sides)
         assert listening_on(pair.prefill) == {"127.0.0.1"}
         for server in reversed(sides):
             serving.stop_and_see_no_directory_left(server)

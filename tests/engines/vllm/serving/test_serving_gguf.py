@@ -27,9 +27,8 @@ LENGTHS = PROMPT_LENGTHS if ON_GPU else (2, 17, 43, 96)
 
 
 def route_counts(server):
-    latency.settled(server)
     counts = Counter()
-    for family in text_string_to_metric_families(server.get("/metrics")):
+    for family in text_string_to_metric_families(latency.settled(server.get)):
         for sample in family.samples:
             if sample.name == "ep_plugin_expert_routes_total":
                 counts[int(sample.labels["ep_rank"]), sample.labels["route"]] += sample.value

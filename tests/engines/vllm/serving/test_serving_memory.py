@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass
 from unittest import mock
@@ -93,8 +92,7 @@ def measure(model, arguments, extensible, folder):
     ):
         streams = [server.stream(prompt, 1, rank) for rank in [*range(RANKS)] * FULL_BATCHES]
         assert {len(answer) for answer in pool.map(list, streams)} == {1}
-        time.sleep(latency.VISIBLE_WITHIN_S)
-        samples, free = scrapes.samples(server.get("/metrics")), free_for_each_rank()
+        samples, free = scrapes.samples(latency.settled(server.get)), free_for_each_rank()
         reply = post_json(server, "/collective_rpc", {"method": "release_and_report"})
         report = reply["results"][0]
         assert report["extensible"] == extensible

@@ -39,8 +39,8 @@ def test_a_head_and_a_headless_node_each_export_their_own_rank(tiny, tmp_path, m
     ):
         node = replace(node, port=port)
         assert len(list(head.stream([5, 6, 7], 4, engine=1))) == 4
-        time.sleep(latency.VISIBLE_WITHIN_S)
         for server in (head, node):  # as a job does that cleans out TMPDIR
+            latency.settled(server.get)
             (directory,) = serving.directories_of(server.process)
             shutil.rmtree(directory.rename(directory.with_name(f"removed-{directory.name}")))
         ours, theirs = map(_once_it_has_a_rank, (head, node))
@@ -69,7 +69,7 @@ def test_on_off_and_on_again_share_one_compile_cache(tiny, tmp_path):
         with serving.start(tiny("v3"), flag, tmp_path) as server:
             gaps = measure_agreement(server, tiny("v3"), lengths=(3, 43))
             assert all(stage.median <= MEDIAN_LIMIT for stage in gaps.values())
-            counts = [histogram.count for histogram in latency.settled(server).values()]
+            counts = [one.count for one in latency.parse(latency.settled(server.get)).values()]
             assert (len(counts), all(counts)) == (bool(flag), True)
         logs.append(server.log.read_text())
     print(*logs, sep="\n")

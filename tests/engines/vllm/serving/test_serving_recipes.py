@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,6 @@ from support import recipe_models, scrapes, serving
 from support.scrapes import totals
 from support.serving import disagreements, parallel
 
-from ep_plugin.metrics.exporter import INTERVAL_S
 from integration.demo import latency
 from integration.demo.agreement import MEDIAN_LIMIT, measure_agreement
 from integration.demo.server import plugin_flag
@@ -32,9 +30,7 @@ ALL_PHASES = {"dispatch", "experts", "combine"}
 def observe(server, reference, **request):
     asked = SimpleNamespace(complete=partial(server.complete, **request))
     gaps = measure_agreement(asked, reference)
-    if "ep_plugin_info" in server.get("/metrics"):
-        latency.settled(server)
-    samples = scrapes.samples(server.get("/metrics"))
+    samples = scrapes.samples(latency.settled(server.get))
     log = server.log.read_text()
     lines = re.findall("ep-plugin: (transport=.*)", log)
     return SimpleNamespace(gaps=gaps, samples=samples, log=log, lines=lines)
@@ -157,10 +153,7 @@ def after_sleeping(server, reference):
     for level in (1, 2):
         server.post(f"/sleep?level={level}")
         assert json.loads(server.get("/is_sleeping"))["is_sleeping"]
-        asleep_at = time.time()
-        time.sleep(4 * INTERVAL_S)
-        exported = totals(scrapes.samples(server.get("/metrics")), "last_export_timestamp_seconds")
-        assert all(at > asleep_at for at in exported.values())
+        latency.settled(server.get)  # which needs fresh figures from every rank
         server.post("/wake_up?tags=weights")
         if level == 2:
             server.post("/collective_rpc", {"method": "reload_weights"})

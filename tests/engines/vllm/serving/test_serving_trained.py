@@ -68,8 +68,7 @@ def record(folder):
             assert client.has_plugin()
             batches = make_batches([client], [TEXT])
             generated[ranks] = [(batch, generate(client, batch)) for batch in batches]
-            latency.settled(server)
-            scraped[ranks] = server.get("/metrics")
+            scraped[ranks] = latency.settled(server.get)
             if ranks == 1:
                 swap_two_experts(server)
                 generated["swapped"] = [(batches[1], generate(client, batches[1]))]
