@@ -3,6 +3,7 @@
 from typing import Literal, NamedTuple
 
 RANK_LABELS = ("model_name", "engine", "ep_rank")  # every series has these
+STAGE_LABEL = "pp_stage"  # and this one in a pipeline, whose ranks compare only within a stage
 
 
 class Metric(NamedTuple):

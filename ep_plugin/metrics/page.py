@@ -28,7 +28,7 @@ LAYER_EDGES_NS = PHASE_EDGES_NS[2:]
 class Rank:
     """What is known of a rank once its model is loaded."""
 
-    labels: Mapping[str, str]  # catalogue.RANK_LABELS
+    labels: Mapping[str, str]  # catalogue.RANK_LABELS, and perhaps STAGE_LABEL
     info: Mapping[str, str]
     phases: Sequence[Phase]
     layers: Mapping[int, Mapping[int, int]]  # for each, its local places and their expert ids

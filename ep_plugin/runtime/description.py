@@ -22,6 +22,7 @@ class Stage(NamedTuple):
 
     ranks: Ranks
     members: Sequence[int]  # their numbers among all ranks
+    number: int = 0  # of the stage
 
 
 class Borrowed(NamedTuple):

@@ -57,7 +57,7 @@ class Runtime:
                 select_profile(options, engine.ranks if engine.ranks.size > 1 else None)
                 self._heartbeat = Heartbeat(
                     engine.ranks, engine.timeouts, self._sample, engine.role, engine.policy,
-                    stage=engine.own_stage.members[0],
+                    stage=engine.own_stage.number,
                 )  # fmt: skip
         self._telemetry = Telemetry(
             engine,

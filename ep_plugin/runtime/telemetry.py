@@ -7,7 +7,7 @@ import torch
 from ep_plugin.abi import PHASES
 from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.health.messages import LateRank
-from ep_plugin.metrics.catalogue import EXPERT_TOKENS, PER_EXPERT_TOKENS, SENT_BYTES
+from ep_plugin.metrics.catalogue import EXPERT_TOKENS, PER_EXPERT_TOKENS, SENT_BYTES, STAGE_LABEL
 from ep_plugin.metrics.counters import Counters, layer_row
 from ep_plugin.metrics.exporter import Exporter
 from ep_plugin.metrics.page import Rank
@@ -109,12 +109,15 @@ class Telemetry:
         statuses = {tuple(_status(self._profile, use).items()): None for use in self._uses}
         members = engine.own_stage.members
         blames = any(transport.blames_peers for transport in transports)
+        labels = {
+            "model_name": engine.model_name,
+            "engine": str(engine.index),
+            "ep_rank": str(rank),
+        }
+        if engine.stage is not None:
+            labels[STAGE_LABEL] = str(engine.stage.number)
         return Rank(
-            labels={
-                "model_name": engine.model_name,
-                "engine": str(engine.index),
-                "ep_rank": str(rank),
-            },
+            labels=labels,
             info=info,
             phases=PHASES if carriers or any(k.phases_apart for k in kept) else ("experts",),
             layers=dict(sorted(self._layers.items())),

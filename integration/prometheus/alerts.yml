@@ -95,9 +95,9 @@ groups:
         expr: |
           ep_rank:ep_plugin_waited_for:ratio1m > 0.2
           and ep_rank:ep_plugin_waited_for:ratio1m > 2 * (
-            sum by (ep_group) (ep_rank:ep_plugin_waited_for:ratio1m)
-            - on (ep_group) group_right ep_rank:ep_plugin_waited_for:ratio1m
-          ) / on (ep_group) group_left ep_group:ep_plugin_other_ranks:count
+            sum by (ep_group, pp_stage) (ep_rank:ep_plugin_waited_for:ratio1m)
+            - on (ep_group, pp_stage) group_right ep_rank:ep_plugin_waited_for:ratio1m
+          ) / on (ep_group, pp_stage) group_left ep_group:ep_plugin_other_ranks:count
         for: 2m
         labels:
           severity: warning

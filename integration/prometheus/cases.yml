@@ -322,6 +322,54 @@ tests:
         eval_time: 5m
         exp_samples: []
 
+  - name: in a pipeline, a rank is compared with its own stage; the other has more layers and waits less
+    interval: 5s
+    input_series:
+      - series: ep_plugin_layer_duration_seconds_count{ep_group="a", pp_stage="0", ep_rank="0", batch="1-8"}
+        values: 0+500x60
+      - series: ep_plugin_phase_duration_seconds_sum{ep_group="a", pp_stage="0", ep_rank="0", phase="dispatch"}
+        values: 0+3x60
+      - series: ep_plugin_expert_tokens_total{ep_group="a", pp_stage="0", ep_rank="0", layer="0"}
+        values: 0+500x60
+      - series: ep_plugin_layer_duration_seconds_count{ep_group="a", pp_stage="0", ep_rank="2", batch="1-8"}
+        values: 0+500x60
+      - series: ep_plugin_phase_duration_seconds_sum{ep_group="a", pp_stage="0", ep_rank="2", phase="dispatch"}
+        values: 0+0.5x60
+      - series: ep_plugin_expert_tokens_total{ep_group="a", pp_stage="0", ep_rank="2", layer="0"}
+        values: 0+500x60
+      - series: ep_plugin_layer_duration_seconds_count{ep_group="a", pp_stage="1", ep_rank="1", batch="1-8"}
+        values: 0+500x60
+      - series: ep_plugin_phase_duration_seconds_sum{ep_group="a", pp_stage="1", ep_rank="1", phase="dispatch"}
+        values: 0+0.25x60
+      - series: ep_plugin_expert_tokens_total{ep_group="a", pp_stage="1", ep_rank="1", layer="1"}
+        values: 0+500x60
+      - series: ep_plugin_expert_tokens_total{ep_group="a", pp_stage="1", ep_rank="1", layer="2"}
+        values: 0+500x60
+      - series: ep_plugin_layer_duration_seconds_count{ep_group="a", pp_stage="1", ep_rank="3", batch="1-8"}
+        values: 0+500x60
+      - series: ep_plugin_phase_duration_seconds_sum{ep_group="a", pp_stage="1", ep_rank="3", phase="dispatch"}
+        values: 0+0.25x60
+      - series: ep_plugin_expert_tokens_total{ep_group="a", pp_stage="1", ep_rank="3", layer="1"}
+        values: 0+500x60
+      - series: ep_plugin_expert_tokens_total{ep_group="a", pp_stage="1", ep_rank="3", layer="2"}
+        values: 0+500x60
+    promql_expr_test:
+      - expr: ALERTS{alertstate="firing"}
+        eval_time: 3m
+        exp_samples:
+          - labels: ALERTS{alertname="EpPluginStraggler", alertstate="firing", severity="warning", ep_group="a", pp_stage="0", ep_rank="2", basis="exchange_time"}
+            value: 1
+      - expr: round(100 * ep_rank:ep_plugin_waited_for:ratio1m) > 0
+        eval_time: 3m
+        exp_samples:
+          - labels: '{ep_group="a", pp_stage="0", ep_rank="2", basis="exchange_time"}'
+            value: 50
+      - expr: round(100 * ep_group:ep_plugin_imbalance:ratio5m)
+        eval_time: 5m
+        exp_samples:
+          - labels: '{ep_group="a"}'
+            value: 100
+
   - name: without peer waits, the straggler is the rank with the shortest dispatch and combine
     interval: 5s
     input_series:

@@ -13,7 +13,7 @@ from support import prometheus
 from support.prometheus import DASHBOARD, FOLDER, need
 from support.toolchains import ROOT, run
 
-from ep_plugin.metrics.catalogue import METRICS, RANK_LABELS
+from ep_plugin.metrics.catalogue import METRICS, RANK_LABELS, STAGE_LABEL
 from ep_plugin.options import Options
 from ep_plugin.runtime.flag import read_options
 
@@ -61,8 +61,9 @@ def test_every_metric_and_label_that_is_asked_for_exists():
     """A misspelt one is no error to Prometheus, only an alert that never fires."""
     parts = {"histogram": {"_bucket": ["le"], "_sum": [], "_count": []}}
     parts["summary"] = {"": ["quantile"], "_sum": [], "_count": []}
+    common = {"ep_group", "instance", *RANK_LABELS, STAGE_LABEL}
     known = {
-        metric.name + suffix: {"ep_group", "instance", *RANK_LABELS, *metric.labels, *more}
+        metric.name + suffix: {*common, *metric.labels, *more}
         for metric in METRICS
         for suffix, more in parts.get(metric.type, {"": []}).items()
     }

@@ -129,21 +129,26 @@ def once(*addresses, timeout_s=60):
     return Watch([metrics_url(address) for address in addresses], 0, timeout_s, None).once()
 
 
-def test_each_stage_of_a_pipeline_has_its_own_layers_and_waits():
+@pytest.mark.parametrize("basis", ["measured", "inferred"])
+def test_each_stage_of_a_pipeline_has_its_own_layers_and_waits(basis):
     """The second stage is on the engine's transport, which shows no load."""
 
+    def page(rank, at):
+        waiting = 0.5 * (rank == 0)
+        waits = {rank ^ 2: waiting} if basis == "measured" else None
+        text = exported(rank, at, size=4, exchange=waiting + 0.25 * (1 - rank % 2), waits=waits)
+        return text.replace("{", f'{{pp_stage="{rank % 2}",')
+
     def scrape(at):
-        pages = [
-            exported(rank, at, size=4, waits={rank ^ 2: 0.5 if rank == 0 else 0.01})
-            for rank in range(4)
-        ]
+        pages = [page(rank, at) for rank in range(4)]
         pages[1] = re.sub(".*expert_tokens_total.*\n", "", pages[1])
         pages[1] = pages[1].replace('ranks="4"', 'ranks="4",layers="5"')
         return "".join(pages)
 
     view = view_of(scrape(10), scrape(12))
     assert [row.tokens_per_s for row in view.ranks[:2]] == [200 / LAYERS, 200 / 5]
-    assert (view.late_rank, view.late_share) == (2, 0.5)
+    assert (view.late_rank, view.late_share, view.late_basis) == (2, pytest.approx(0.5), basis)
+    assert [row.wait_share for row in view.ranks] == pytest.approx([0.5, 0, 0, 0])
 
 
 def test_rates_are_over_each_ranks_own_clock():

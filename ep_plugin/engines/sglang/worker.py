@@ -99,7 +99,7 @@ class Worker:
         args, parallel = self._args, get_parallel()
         ranks, stage = self._ranks(parallel.tp_group), None
         if args.pp_size > 1:
-            stage = Stage(ranks, dist.get_process_group_ranks(ranks.host_group))
+            stage = Stage(ranks, dist.get_process_group_ranks(ranks.host_group), parallel.pp_rank)
             ranks = self._ranks(parallel.world_group)
         return EngineSpec(
             ranks,

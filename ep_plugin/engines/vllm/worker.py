@@ -12,7 +12,7 @@ import vllm
 from torch.autograd import profiler
 from vllm import envs
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.distributed import get_ep_group, get_world_group
+from vllm.distributed import get_ep_group, get_pp_group, get_world_group
 
 from ep_plugin.engines.vllm import compatibility, core_watch, parts, patches
 from ep_plugin.engines.vllm.activity import ACTIVITY, report_calls
@@ -154,7 +154,7 @@ class WorkerState:
             batch_invariant=envs.VLLM_BATCH_INVARIANT,
             replays_graphs=on_gpu
             and config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE,
-            stage=None if group is stage else Stage(own, stage.ranks),
+            stage=None if group is stage else Stage(own, stage.ranks, get_pp_group().rank_in_group),
             outlives_ranks=outlives_ranks(config.parallel_config),
         )
 

@@ -1,7 +1,8 @@
 """Who waits, and for whom. All figures are shares of wall time."""
 
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Literal
 
@@ -26,7 +27,17 @@ class Lateness:
 
 
 def judge(trends: Sequence[Trend]) -> Lateness:
-    measured = [trend for trend in trends if trend.state == "measured"]
+    """In a pipeline, ranks wait only for those of their own stage, and the worst stage counts."""
+    stages: dict[str, list[Trend]] = defaultdict(list)
+    for trend in trends:
+        if trend.state == "measured":
+            stages[trend.reading.stage].append(trend)
+    each = [_judge_stage(stage) for stage in stages.values()]
+    worst = max(each, key=lambda one: (one.share or 0, bool(one.basis)), default=Lateness())
+    return replace(worst, waiting={r: share for one in each for r, share in one.waiting.items()})
+
+
+def _judge_stage(measured: Sequence[Trend]) -> Lateness:
     waits = {trend.reading.rank: by_label(trend.rates, PEER_WAIT.name) for trend in measured}
     return _from_waits(waits) if any(waits.values()) else _from_phases(measured)
 
@@ -36,7 +47,6 @@ def _from_waits(waits: dict[int, dict[str, float]]) -> Lateness:
     if len(waits) < 2:  # the others may wait as long for this one
         return Lateness(None, waiting)
     ranks = {*waits, *(int(other) for by_rank in waits.values() for other in by_rank)}
-    # Only the ranks of its own stage can wait for one.
     lost_to = {
         other: fmean([by[str(other)] for by in waits.values() if str(other) in by] or [0])
         for other in ranks

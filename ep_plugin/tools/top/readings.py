@@ -30,6 +30,7 @@ class RankReading:
     rank: int
     model: str
     engine: str
+    stage: str  # of a pipeline, or empty
     exported_at: float = math.nan  # by the clock of the rank's own host
     stall_s: float = 0.0
     late: dict[int, tuple[float, str]] = field(default_factory=dict)  # seconds and place, by rank
@@ -66,12 +67,12 @@ def parse(text: str) -> list[RankReading]:
     # The parser is slow, and most lines are histogram buckets. Only a line feed ends a line.
     lines = text.split("\n")
     wanted = "\n".join(line for line in lines if line.startswith(_PREFIXES))
-    readings: dict[tuple[int, str, str], RankReading] = {}
+    readings: dict[tuple[int, str, str, str], RankReading] = {}
     try:
         families = text_string_to_metric_families(wanted)
         for sample in (sample for family in families for sample in family.samples):
-            labels = sample.labels
-            key = int(labels["ep_rank"]), labels["model_name"], labels["engine"]
+            labels, stage = sample.labels, sample.labels.get(m.STAGE_LABEL, "")
+            key = int(labels["ep_rank"]), labels["model_name"], labels["engine"], stage
             readings.setdefault(key, RankReading(*key)).add(sample)
     except (ValueError, LookupError) as error:
         raise RequestError(

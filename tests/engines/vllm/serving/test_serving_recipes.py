@@ -91,6 +91,8 @@ def test_pipeline_stages_each_have_the_plugins_layers(tiny, tmp_path, dp):
         load = totals(run.samples, "expert_tokens_total", by="layer", ep_rank=str(rank))
         blamed = totals(run.samples, "peer_wait_seconds_total", by="peer", ep_rank=str(rank))
         assert list(load) == [str(1 + rank % 2)]
+        own = [s.labels for s in run.samples if s.labels.get("ep_rank") == str(rank)]
+        assert {labels["pp_stage"] for labels in own} == {str(rank % 2)}
         assert list(blamed) == [str(rank ^ 2)] * (dp > 1)
 
 
