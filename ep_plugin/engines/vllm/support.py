@@ -71,11 +71,18 @@ def check_sequence_parallelism(config: VllmConfig) -> None:
 
 
 def check_pipeline(config: VllmConfig) -> None:
-    stages = config.parallel_config.pipeline_parallel_size
-    if stages > 2 and config.device_config.device_type == "cpu":
+    """The first stage reads a sampled token as many steps later as there are stages. Only the async
+    scheduler waits that long with the request's next step. The other one does so by chance: under
+    DP, where it skips no idle step, and with two stages, as it never skips the first."""
+    parallel, stages = config.parallel_config, config.parallel_config.pipeline_parallel_size
+    waits = config.scheduler_config.async_scheduling or parallel.data_parallel_size > 1
+    if stages > 2 and not waits and config.model_config.runner_type == "generate":
+        fix = "Use -pp 2, as vLLM has no async scheduling on the CPU"
+        if config.device_config.device_type != "cpu":
+            fix = "Serve with --async-scheduling, or use -pp 2"
         raise LoadError(
-            f"with {stages} pipeline stages on the CPU, vLLM gives wrong tokens for concurrent "
-            "requests, also without the plugin. Use -pp 2."
+            f"with {stages} pipeline stages and no async scheduling, vLLM gives wrong tokens, also "
+            f"without the plugin. {fix}."
         )
 
 

@@ -345,10 +345,10 @@ def eager_sequence_parallelism(worker):
         support.check_engine(config)
 
 
-def three_stages_on_the_cpu(worker):
-    config = worker.config({})
-    config.parallel_config.pipeline_parallel_size, config.device_config.device_type = 3, "cpu"
-    assert "vLLM gives wrong tokens for concurrent requests" in refusal(worker, config)
+def three_stages_without_async_scheduling(worker):
+    config = worker.config({}, async_scheduling=False)
+    config.parallel_config.pipeline_parallel_size = 3
+    assert "no async scheduling, vLLM gives wrong tokens" in refusal(worker, config)
 
 
 def another_plugin(worker):
@@ -378,7 +378,7 @@ def gpu_without_the_extension(worker):
         changed_interface,
         no_moe_layer,
         eager_sequence_parallelism,
-        three_stages_on_the_cpu,
+        three_stages_without_async_scheduling,
         another_plugin,
         gpu_without_the_extension,
     ],
