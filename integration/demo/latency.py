@@ -46,26 +46,27 @@ def parse(scrape: str) -> dict[tuple[int, str], Histogram]:
     return {key: Histogram(dict(buckets)) for key, buckets in found.items()}
 
 
-def settled(get: Callable[[str], str]) -> str:
-    """A scrape that holds all earlier work, once no rank takes any more steps. After the last
-    answer, vLLM's DP engines go on with dummy steps, for seconds on a busy CPU."""
+def settled(get: Callable[[str], str], ranks: int = 0) -> str:
+    """A scrape that holds all earlier work and at least that many ranks, once none takes any more
+    steps. vLLM's DP engines go on with dummy steps after an answer, for seconds on a busy CPU."""
     called = time.time()
-    while busy := _busy_ranks(scrape := get("/metrics"), called):
+    while True:
+        at_rest = _at_rest(scrape := get("/metrics"), called)
+        if len(at_rest) >= ranks and all(at_rest.values()):
+            return scrape
         if time.time() > called + GIVE_UP_S:
-            raise TimeoutError(f"ranks {busy} did not come to rest within {GIVE_UP_S} s")
+            raise TimeoutError(f"after {GIVE_UP_S} s, not all ranks are at rest: {at_rest}")
         time.sleep(INTERVAL_S / 2)
-    return scrape
 
 
-def _busy_ranks(scrape: str, since: float) -> list[str]:
+def _at_rest(scrape: str, since: float) -> dict[str, bool]:
     ranks: dict[str, dict[str, float]] = defaultdict(dict)
     for family in text_string_to_metric_families(scrape):
         if family.name in (LAST_EXPORT.name, LAST_PROGRESS.name, STALL.name):
             for sample in family.samples:
                 ranks[sample.labels["ep_rank"]][family.name] = sample.value
-    return [
-        rank
+    return {
+        rank: not gauges[STALL.name]
+        and gauges[LAST_EXPORT.name] >= max(since, gauges[LAST_PROGRESS.name]) + QUIET_S
         for rank, gauges in ranks.items()
-        if gauges[STALL.name]
-        or gauges[LAST_EXPORT.name] < max(since, gauges[LAST_PROGRESS.name]) + QUIET_S
-    ]
+    }

@@ -24,6 +24,7 @@ from integration.demo.causes import find_cause
 LIMIT_S = 1800
 EXIT_S = 5  # for a server that has failed a request to log why, and exit
 
+LOOPBACK = Path(__file__).parents[1] / "loopback"  # for the PYTHONPATH
 ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
@@ -152,13 +153,12 @@ def serve(
     # The `vllm` on the PATH may belong to another Python, which does not have this checkout.
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", str(model)]
     command += ["--host=127.0.0.1", f"--port={port}", *small_engine(), *arguments]
+    variables = {**os.environ, **ENVIRONMENT, **(environment or {})}
+    paths = [variables.get("PYTHONPATH"), str(LOOPBACK)]
+    variables["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     with log.open("w") as output:
         process = popen(
-            command,
-            env={**os.environ, **ENVIRONMENT, **(environment or {})},
-            stdout=output,
-            stderr=output,
-            start_new_session=True,
+            command, env=variables, stdout=output, stderr=output, start_new_session=True
         )
     try:
         server = Server(port, process, log)

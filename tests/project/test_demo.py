@@ -6,11 +6,14 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 from support import serving
 
+from ep_plugin.metrics.catalogue import LAST_EXPORT, LAST_PROGRESS, STALL
+from integration.demo import latency
 from integration.demo.causes import find_cause
 from integration.demo.server import ServerError, plugin_flag
 
@@ -64,3 +67,21 @@ def test_closing_the_terminal_ends_the_server_too(tmp_path):
         (server,) = psutil.Process(demo.pid).children()
         demo.send_signal(signal.SIGHUP)
     assert demo.returncode == 128 + signal.SIGHUP and not server.is_running()
+
+
+def test_a_scrape_is_taken_only_once_every_rank_is_at_rest(monkeypatch):
+    def page(rank, exported, progress, stall=0):
+        gauges = {LAST_EXPORT: exported, LAST_PROGRESS: progress, STALL: stall}
+        return "".join(f'{m.name}{{ep_rank="{rank}"}} {value}\n' for m, value in gauges.items())
+
+    resting = page(0, exported=110, progress=100)
+    scrapes = [
+        resting,  # the other rank has not exported yet
+        resting + page(1, exported=99, progress=50),  # from before the call
+        resting + page(1, exported=110, progress=109),  # still in dummy steps
+        resting + page(1, exported=110, progress=100, stall=9),  # in a long step
+        resting + page(1, exported=110, progress=100),
+    ]
+    monkeypatch.setattr(latency, "time", SimpleNamespace(time=lambda: 100, sleep=lambda _: None))
+    remaining = iter(scrapes)
+    assert latency.settled(lambda path: next(remaining), ranks=2) == scrapes[-1]

@@ -14,5 +14,7 @@ if __name__ == "__main__":
     sys.argv = [example, *arguments]
     alive = runpy.run_path(example, run_name="__main__")
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    text = settled(lambda path: opener.open(f"http://127.0.0.1:{port}{path}").read().decode())
+    text = settled(
+        lambda path: opener.open(f"http://127.0.0.1:{port}{path}").read().decode(), ranks=1
+    )
     Path(scrape).write_bytes(text.encode())

@@ -57,6 +57,7 @@ def name_platform():
 
 
 def _serve(short, folder, model, *arguments):
+    from integration.demo.latency import settled
     from support import serving
 
     assert [name for _, name in socket.if_nameindex()] == ["lo"]
@@ -73,32 +74,15 @@ def _serve(short, folder, model, *arguments):
     os.environ["TMPDIR"] = str(private)
 
     with serving.start(model, arguments, Path(folder)) as server:
-
-        def scrape_of_now():
-            return _scrape_after(server, time.time())
-
         server.complete([5, 6, 7], 4)
-        scrapes = [scrape_of_now()]
+        scrapes = [settled(server.get, ranks=2)]
         (directory,) = private.glob("ep-plugin-*")
         shutil.rmtree(directory.rename(private / "removed"))
-        scrapes.append(scrape_of_now())
+        scrapes.append(settled(server.get, ranks=2))
         server.process.terminate()
         server.process.wait(120)
     assert not list(private.glob("ep-plugin-*"))
     Path(folder, "scrapes").write_text(json.dumps(scrapes))
-
-
-def _scrape_after(server, moment):
-    """The first in which both ranks have exported since then, or else the last of a minute."""
-    from support.scrapes import samples, totals
-
-    for _ in range(240):
-        text = server.get("/metrics")
-        exported = totals(samples(text), "last_export_timestamp_seconds").values()
-        if sum(when > moment + 1 for when in exported) == 2:
-            break
-        time.sleep(0.25)
-    return text
 
 
 def _nodes(hidden):

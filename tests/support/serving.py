@@ -10,6 +10,7 @@ from functools import partial
 from importlib import metadata
 from pathlib import Path
 
+import psutil
 import torch
 
 import ep_plugin
@@ -60,7 +61,17 @@ def directories_of(process):
     return list(Path(tempfile.gettempdir()).glob(f"ep-plugin-{process.pid}-*"))
 
 
+def assert_only_on_loopback(server):
+    parent, addresses = psutil.Process(server.process.pid), set()
+    for process in (parent, *parent.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            sockets = process.net_connections()
+            addresses |= {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN}
+    assert addresses == {"127.0.0.1"}, addresses
+
+
 def stop_and_see_no_directory_left(server):
+    assert_only_on_loopback(server)
     with_metrics = "ep_plugin_info" in server.get("/metrics")
     modes = [path.stat().st_mode & 0o777 for path in directories_of(server.process)]
     assert modes == [0o700] * with_metrics

@@ -51,6 +51,7 @@ def test_two_ranks_serve_wait_for_a_late_rank_and_end_with_a_lost_one(
         gaps = measure_agreement(server, tiny("v3"), LENGTHS)
         record_property("summary", f"SGLang on two ranks: {gaps}; stock: {yardstick}")
         assert not serving.disagreements(gaps, yardstick)
+        serving.assert_only_on_loopback(server)
         log = server.log.read_text()
         assert log.count("ep-plugin: transport=collective") == 1
         assert "experts=plugin (dense, 8 of 16 on each rank)" in log

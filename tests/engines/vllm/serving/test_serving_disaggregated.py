@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from importlib.util import find_spec
 
-import psutil
 import pytest
 import torch
 import transformers
@@ -75,12 +74,6 @@ def assert_greedy(reference, prompt, answer):
     assert behind.max() <= (0.25 if ON_GPU else 0)  # BF16 may swap two that are nearly as likely
 
 
-def listening_on(server):
-    parent = psutil.Process(server.process.pid)
-    sockets = (s for p in (parent, *parent.children(recursive=True)) for s in p.net_connections())
-    return {s.laddr.ip for s in sockets if s.status == psutil.CONN_LISTEN}
-
-
 def test_the_decode_side_continues_from_the_prefill_sides_cache(tiny, tmp_path):
     prefill = plugin_flag(family="ht", timeout_s=600)  # it is stopped below
     decode = [*serving.parallel(dp=2), "--api-server-count=1", "--max-num-batched-tokens=64"]
@@ -90,7 +83,6 @@ def test_the_decode_side_continues_from_the_prefill_sides_cache(tiny, tmp_path):
         held = answer_after_a_slow_transfer(pair)
         sides = (pair.prefill, pair.decode)
         first, second = (scrapes.samples(latency.settled(server.get)) for server in sides)
-        assert listening_on(pair.prefill) == {"127.0.0.1"}
         for server in reversed(sides):
             serving.stop_and_see_no_directory_left(server)
 

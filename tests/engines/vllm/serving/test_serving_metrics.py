@@ -2,7 +2,6 @@
 
 import re
 import shutil
-import time
 from dataclasses import replace
 
 import psutil
@@ -16,14 +15,6 @@ from integration.demo.server import free_port, plugin_flag
 from integration.demo.tiny_model import NUM_MOE_LAYERS
 
 pytestmark = [pytest.mark.vllm, pytest.mark.serve]
-
-
-def _once_it_has_a_rank(server):
-    deadline = time.monotonic() + 60
-    while not totals(found := samples(server.get("/metrics")), "info"):
-        assert time.monotonic() < deadline
-        time.sleep(0.25)
-    return found
 
 
 def test_a_head_and_a_headless_node_each_export_their_own_rank(tiny, tmp_path, monkeypatch):
@@ -40,10 +31,10 @@ def test_a_head_and_a_headless_node_each_export_their_own_rank(tiny, tmp_path, m
         node = replace(node, port=port)
         assert len(list(head.stream([5, 6, 7], 4, engine=1))) == 4
         for server in (head, node):  # as a job does that cleans out TMPDIR
-            latency.settled(server.get)
+            latency.settled(server.get, ranks=1)
             (directory,) = serving.directories_of(server.process)
             shutil.rmtree(directory.rename(directory.with_name(f"removed-{directory.name}")))
-        ours, theirs = map(_once_it_has_a_rank, (head, node))
+        ours, theirs = (samples(latency.settled(one.get, ranks=1)) for one in (head, node))
         everyone = [psutil.Process(node.process.pid)]
         everyone += everyone[0].children(recursive=True)
         listening = [
