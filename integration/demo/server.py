@@ -2,6 +2,7 @@
 
 import json
 import os
+import secrets
 import signal
 import socket
 import subprocess
@@ -133,10 +134,16 @@ class Server:
             raise self.error(f"A request failed ({error!r})") from None
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+def free_port(in_a_row: int = 1) -> int:
+    """The first of that many. They lie below those that Linux hands out, since a server binds its
+    port long after this, and any socket could have been given it meanwhile."""
+    for _ in range(100):
+        first = secrets.choice(range(10_000, 30_000))
+        with suppress(OSError):
+            for port in range(first, first + in_a_row):
+                socket.create_server(("127.0.0.1", port)).close()
+            return first
+    raise ServerError("No port from 10000 to 30000 can be bound on 127.0.0.1.")
 
 
 @contextmanager

@@ -181,7 +181,7 @@ def test_nor_does_one_that_learns_of_the_death_as_it_leaves(job):
 
 def rank_1_misses(rank, phase, how):
     transport = rank.transport()
-    rank.start(transport, stall_s=TIMEOUT_S + 1)
+    rank.start(transport, stall_s=GIVE_UP_S if how == "close" else TIMEOUT_S + 1)
     if phase == "combine" or rank.index != 1:
         delivery = transport.dispatch(*rank.batch, STEP)
     if rank.index != 1:

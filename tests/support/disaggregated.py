@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from unittest import mock
@@ -47,23 +46,11 @@ def connector(role):
     return ["--kv-transfer-config", json.dumps(settings)]
 
 
-def free_ports(count):
-    """The first of that many in a row: each DP engine adds its rank to the side channel's."""
-    while True:
-        first = free_port()
-        try:
-            for port in range(first + 1, first + count):
-                socket.create_server(("127.0.0.1", port)).close()
-        except OSError:
-            continue
-        return first
-
-
 @contextmanager
 def start(model, prefill_arguments, decode_arguments, folder, most_engines=2):
-    """Both start at once."""
+    """Both start at once. Each DP engine adds its rank to the side channel's port."""
     sides = {"kv_producer": prefill_arguments, "kv_consumer": decode_arguments}
-    port, servers = free_ports(len(sides) * most_engines), []
+    port, servers = free_port(len(sides) * most_engines), []
     with ExitStack() as stack:
         for index, (role, own) in enumerate(sides.items()):
             (folder / role).mkdir()

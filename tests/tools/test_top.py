@@ -141,7 +141,7 @@ def test_each_stage_of_a_pipeline_has_its_own_layers_and_waits(basis):
 
     def scrape(at):
         pages = [page(rank, at) for rank in range(4)]
-        pages[1] = re.sub(".*expert_tokens_total.*\n", "", pages[1])
+        pages[1::2] = [re.sub(".*expert_tokens_total.*\n", "", text) for text in pages[1::2]]
         pages[1] = pages[1].replace('ranks="4"', 'ranks="4",layers="5"')
         return "".join(pages)
 
@@ -149,6 +149,7 @@ def test_each_stage_of_a_pipeline_has_its_own_layers_and_waits(basis):
     assert [row.tokens_per_s for row in view.ranks[:2]] == [200 / LAYERS, 200 / 5]
     assert (view.late_rank, view.late_share, view.late_basis) == (2, pytest.approx(0.5), basis)
     assert [row.wait_share for row in view.ranks] == pytest.approx([0.5, 0, 0, 0])
+    assert ([row.load_share for row in view.ranks], view.imbalance) == ([0.5, None] * 2, 1)
 
 
 def test_rates_are_over_each_ranks_own_clock():

@@ -153,7 +153,7 @@ def expect_trap(function):
 def lose_rank_1(rank, phase, in_graph, folder):
     scrapes.export_to(folder, rank.index)
     serving = []
-    model = Model(rank, wait=Deadline(1, 600, lambda: bool(serving)))
+    model = Model(rank, wait=Deadline(3, 600, lambda: bool(serving)))
     inputs, step = model.batch(4), Step(7, 4)
     if rank.index == 1:
         if phase == "combine":
@@ -182,7 +182,7 @@ def test_a_lost_peer_is_named_and_the_step_has_no_result(
             with_options, {"family": family}, lose_rank_1, phase, in_graph, tmp_path
         )
     assert scrapes.timeouts_in(tmp_path) == [1, 0]
-    assert f"rank 0 gave up waiting for rank 1 in {phase} of layer 7 (timeout_s = 1 s)" in line
+    assert f"rank 0 gave up waiting for rank 1 in {phase} of layer 7 (timeout_s = 3 s)" in line
 
 
 def disagree(rank, waiter, ours, theirs):

@@ -1,6 +1,6 @@
 """Follows each rank from scrape to scrape, and turns its counters into rates."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal
@@ -50,6 +50,15 @@ class History:
             for series, value in reading.counters.items()
         }
         return Trend(reading, "measured", rates)
+
+
+def measured_stages(trends: Iterable[Trend]) -> list[list[Trend]]:
+    """The ranks that have rates. In a pipeline, only those of one stage can be compared."""
+    stages: dict[str, list[Trend]] = defaultdict(list)
+    for trend in trends:
+        if trend.state == "measured":
+            stages[trend.reading.stage].append(trend)
+    return list(stages.values())
 
 
 def _restarted(before: RankReading, after: RankReading) -> bool:

@@ -1,13 +1,12 @@
 """Who waits, and for whom. All figures are shares of wall time."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Literal
 
 from ep_plugin.metrics.catalogue import PEER_WAIT
-from ep_plugin.tools.top.history import Trend
+from ep_plugin.tools.top.history import Trend, measured_stages
 from ep_plugin.tools.top.readings import CALLS, SECONDS, by_label
 
 # Some rank always comes last. It is late if the others lose this much to it, and that is so many
@@ -27,12 +26,7 @@ class Lateness:
 
 
 def judge(trends: Sequence[Trend]) -> Lateness:
-    """In a pipeline, ranks wait only for those of their own stage, and the worst stage counts."""
-    stages: dict[str, list[Trend]] = defaultdict(list)
-    for trend in trends:
-        if trend.state == "measured":
-            stages[trend.reading.stage].append(trend)
-    each = [_judge_stage(stage) for stage in stages.values()]
+    each = [_judge_stage(stage) for stage in measured_stages(trends)]
     worst = max(each, key=lambda one: (one.share or 0, bool(one.basis)), default=Lateness())
     return replace(worst, waiting={r: share for one in each for r, share in one.waiting.items()})
 

@@ -2,14 +2,13 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean
 from typing import Literal
 
 import msgspec
 
 from ep_plugin.abi import PHASES
 from ep_plugin.metrics import catalogue as m
-from ep_plugin.tools.top.history import Trend
+from ep_plugin.tools.top.history import Trend, measured_stages
 from ep_plugin.tools.top.lateness import Basis, judge
 from ep_plugin.tools.top.readings import CALLS, by_label
 
@@ -68,14 +67,8 @@ def make_view(trends: Sequence[Trend], errors: Sequence[str], batch: str | None)
     batch = batch or _busiest_batch(trends)
     lateness = judge(trends)
     readings = [trend.reading for trend in trends]
-    loads = {
-        trend.reading.rank: sum(by_label(trend.rates, m.EXPERT_TOKENS.name).values())
-        / _layers(trend)
-        for trend in trends
-        if trend.state == "measured"
-    }
-    total = sum(loads.values())
-    shares = {rank: load / total for rank, load in loads.items()} if total else {}
+    stages = [_load_shares(stage) for stage in measured_stages(trends)]
+    shares = {rank: share for stage in stages for rank, share in stage.items()}
     size = max((reading.group_size for reading in readings), default=0)
     heard = [trend.reading for trend in trends if trend.state != "silent"]
     late = {rank: hold for reading in heard for rank, hold in reading.late.items()}
@@ -92,9 +85,17 @@ def make_view(trends: Sequence[Trend], errors: Sequence[str], batch: str | None)
         group_size=size,
         missing_ranks=sorted(set(range(size)) - {reading.rank for reading in readings}),
         batch=batch,
-        imbalance=max(shares.values()) / fmean(shares.values()) if shares else None,
+        imbalance=max(
+            (share * len(stage) for stage in stages for share in stage.values()), default=None
+        ),
         ranks=[_row(trend, batch, shares, lateness.waiting) for trend in trends],
     )
+
+
+def _load_shares(stage: Sequence[Trend]) -> dict[int, float]:
+    loads = {t.reading.rank: sum(by_label(t.rates, m.EXPERT_TOKENS.name).values()) for t in stage}
+    total = sum(loads.values())
+    return {rank: load / total for rank, load in loads.items()} if total else {}
 
 
 def _layers(trend: Trend) -> int:

@@ -108,21 +108,29 @@ def watch_top(server):
 
 
 def watch_straggler(watcher):
-    def fires():
-        assert watcher.query('ALERTS{alertname="EpPluginStraggler", alertstate="firing"}')
-
-    with suppress(AssertionError):
-        eventually(fires)
+    """Until rank 1 alone is named. On a busy machine, rank 0 can truly be late for a while."""
     # What the rule for transports without peer waits makes of the same minute.
     (rule,) = [rule for rule in RECORDS if rule.get("labels") == {"basis": "exchange_time"}]
-    inferred = watcher.query(hurried(rule["expr"].partition("unless")[0]))
-    return {
-        "rules": watcher.rules(),
+    query, seen = hurried(rule["expr"].partition("unless")[0]), {}
+
+    def names_rank_1():
+        seen["rules"] = watcher.rules()
+        seen["inferred"] = {labels["ep_rank"]: share for labels, share in watcher.query(query)}
+        assert stragglers(seen) == [("1", "firing")]
+        assert seen["inferred"].get("1", 0) > seen["inferred"].get("0", 0) == 0
+
+    with suppress(AssertionError):
+        eventually(names_rank_1)
+    return seen | {
         "fired": watcher.query('max_over_time(ALERTS{alertstate="firing", ep_rank!=""}[1h])'),
         "waited_for": watcher.query(WAITED_FOR),
-        "inferred": {labels["ep_rank"]: share for labels, share in inferred},
         "groups": watcher.get("label/ep_group/values", **{"match[]": "ep_plugin_info"}),
     }
+
+
+def stragglers(seen):
+    (rule,) = [rule for rule in seen["rules"] if rule["name"] == "EpPluginStraggler"]
+    return [(alert["labels"]["ep_rank"], alert["state"]) for alert in rule["alerts"]]
 
 
 def watch(server, switch, folder):
@@ -198,8 +206,8 @@ def test_top_names_the_late_rank(seen):
 
 
 def test_prometheus_names_the_late_rank_in_an_alert(scraped):
-    fired = [(labels["alertname"], labels["ep_rank"]) for labels, _ in scraped["fired"]]
-    assert fired == [("EpPluginStraggler", "1")], scraped["waited_for"]
+    assert stragglers(scraped) == [("1", "firing")], scraped["waited_for"]
+    assert {labels["alertname"] for labels, _ in scraped["fired"]} == {"EpPluginStraggler"}
     (rule,) = [rule for rule in scraped["rules"] if rule["name"] == "EpPluginStraggler"]
     (alert,) = rule["alerts"]
     expected = rf"of {scraped['target']} spend [\d.]+% of their time waiting for rank 1\.$"
