@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -11,19 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from integration.demo.server import ENVIRONMENT
+from integration.demo.server import ENVIRONMENT, free_port
 from support import warm
 
 COMMAND, PLANTED = ("-m", "ep_plugin"), (str(Path(__file__).with_name("planted.py")),)
 TIMEOUT_S = 300
-
-# torchrun's store listens on all interfaces, unless its process already has one on that port.
-_FIRST_AGENT = """
-import sys, torch.distributed as dist, torch.distributed.run as run
-store = dist.TCPStore("127.0.0.1", int(sys.argv[1]), None, True, wait_for_workers=False,
-                      multi_tenant=True, master_listen_fd=int(sys.argv[2]))
-run.main(sys.argv[3:])
-"""
 
 
 @dataclass
@@ -50,7 +41,7 @@ class Outcome:
 
 
 @contextmanager
-def started(*args, pass_fds=(), **variables):
+def started(*args, **variables):
     environment = {k: v for k, v in os.environ.items() if k != "TRITON_INTERPRET"}
     paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
@@ -61,7 +52,6 @@ def started(*args, pass_fds=(), **variables):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        pass_fds=pass_fds,
         start_new_session=True,
     ) as process:
         try:
@@ -104,14 +94,12 @@ def wait_for_line(process, text):
 
 def on_hosts(hosts, ranks_per_host, *args, planted=None, script=PLANTED):
     """The outcomes of that many torchrun agents on loopback."""
-    with socket.create_server(("127.0.0.1", 0)) as listener, ExitStack() as stack:
-        port, fd = listener.getsockname()[1], listener.fileno()
-        agents = []
+    port, agents = free_port(), []
+    with ExitStack() as stack:
         for host in range(hosts):
-            start = ("-m", "torch.distributed.run") if host else ("-c", _FIRST_AGENT, port, fd)
             place = [f"--nnodes={hosts}", f"--node-rank={host}"]
             place += [f"--nproc-per-node={ranks_per_host}"]
             place += ["--master-addr=127.0.0.1", f"--master-port={port}", "--local-addr=127.0.0.1"]
-            line = [*start, *place, *(script if planted else COMMAND), *args]
-            agents.append(stack.enter_context(started(*line, pass_fds=[fd], PLANTED=planted or "")))
+            line = ["-m", "torch.distributed.run", *place, *(script if planted else COMMAND), *args]
+            agents.append(stack.enter_context(started(*line, PLANTED=planted or "")))
         return [finish(agent) for agent in agents]

@@ -30,7 +30,7 @@ def popen(module, command, *, env, **options):
     import torch
 
     is_program = command[1] == "-m" or str(command[1]).endswith(".py")
-    if not is_program or options.get("pass_fds") or torch.cuda.is_available():
+    if not is_program or torch.cuda.is_available():
         return subprocess.Popen(command, env=env, **options)
     early = frozenset(item for item in env.items() if not item[0].startswith(_READ_LATER))
     return _Fork(_interpreter(module, early), command, env=env, **options)
