@@ -18,6 +18,7 @@ ENUMS = {
     "Family": ABI["FAMILIES"],
     "Exchange": ABI["EXCHANGES"],
     "Phase": ABI["PHASES"],
+    "Scoring": ABI["SCORINGS"],
 }
 STRUCTS = {
     "Counters": ABI["COUNTER_SHAPES"],

@@ -17,6 +17,8 @@ Exchange = Literal["dispatch", "combine"]
 EXCHANGES: tuple[Exchange, ...] = get_args(Exchange)
 Phase = Literal["dispatch", "experts", "combine"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
+Scoring = Literal["softmax", "sigmoid", "sqrtsoftplus"]  # of a router's logits
+SCORINGS: tuple[Scoring, ...] = get_args(Scoring)
 
 MAX_BLOCK_THREADS = 1024
 PACK_BYTES = 16  # a thread loads this many at once, so rows start on multiples of it

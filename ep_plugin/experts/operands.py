@@ -23,6 +23,9 @@ class SwigluWeights:
     swiglu_limit: float | None = None
     grouped_mmid: Setting = "auto"
     tuned: tuple[TileSpan, ...] = ()  # a profile's tiles, by the rows of a call
+    # One expert of any intermediate size. Its result is added, with a weight of one, for each token
+    # that has an expert on any rank. The other tokens are padding, and give zeros.
+    shared: "SwigluWeights | None" = None
 
     def __post_init__(self) -> None:
         experts, inner, hidden = self.gate.shape
@@ -35,6 +38,8 @@ class SwigluWeights:
                 raise ValueError(f"{name} must be {shape} on {device} to fit gate, not {matrix}")
         if self.expert_map is not None and len(self.expert_map) == 0:
             raise ValueError("expert_map is empty; give an entry for each expert id, or None")
+        if self.shared is not None and self.shared.gate.shape[::2] != [1, hidden]:
+            raise ValueError(f"shared must be one expert of size {hidden}, not {self.shared.gate}")
         limit: object = self.swiglu_limit
         if limit is not None:
             if isinstance(limit, bool) or not (isinstance(limit, Real) and float(limit) > 0):
@@ -55,7 +60,15 @@ class SwigluWeights:
     def expected(self, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         """In plain torch."""
         routing = (weights, ids, self.expert_map)
-        return reference.fused_moe(x, self.gate, self.up, self.down, *routing, self.swiglu_limit)
+        out = reference.fused_moe(x, self.gate, self.up, self.down, *routing, self.swiglu_limit)
+        if self.shared is None:
+            return out
+        return out + self.shared.expected(x, *self.shared_routing(ids))
+
+    def shared_routing(self, ids: Tensor) -> tuple[Tensor, Tensor]:
+        """The weights and ids with which the shared expert runs as a layer of its own."""
+        is_token = ((ids >= 0) & (ids < self.num_global)).any(1, keepdim=True)
+        return is_token.float(), is_token.int() - 1
 
 
 class Chunk(NamedTuple):

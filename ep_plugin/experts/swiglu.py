@@ -52,11 +52,11 @@ class Experts(SwigluWeights, AnyExperts):
         return replace(self, tuned=tuple(spans))
 
     def _problem(self, dtype: torch.dtype) -> Problem:
-        gate, up, down = self.gate, self.up, self.down
+        gate, shared, (formats, fits, _) = self.gate, self.shared, _kind(self)
         return Problem(
-            gate.device_info, (gate.format, up.format, down.format), gate.cols, gate.rows,
-            str(dtype).removeprefix("torch."), self.grouped_mmid,
-            gate.fits_wgmma and up.fits_wgmma and down.fits_wgmma,
+            gate.device_info, formats, gate.cols, gate.rows, str(dtype).removeprefix("torch."),
+            self.grouped_mmid, fits,
+            shared_inner=shared.gate.rows if shared and _kind(shared) == _kind(self) else 0,
         )  # fmt: skip
 
     def run(
@@ -68,6 +68,12 @@ class Experts(SwigluWeights, AnyExperts):
         count, topk = ids.shape
         batch = Batch(count, topk, self.num_global)
         backend, route = self.choose(batch, out.dtype)
+        if self.shared is not None and not backend.takes_shared(self._problem(out.dtype)):
+            of_shared, shared = torch.empty_like(out), Experts(**vars(self.shared))
+            shared.run(x, *self.shared_routing(ids), of_shared, UNTIMED, scales)
+            replace(self, shared=None).run(x, weights, ids, out, span, scales)
+            out += of_shared
+            return
         routes.record(route)
         if not backend.measures_itself:
             with span.around_experts(ids, self.expert_map, self.gate.num_experts, out):
@@ -100,6 +106,12 @@ class Experts(SwigluWeights, AnyExperts):
 
     def warm_up_rows(self, topk: int, max_rows: int, num_ranks: int) -> list[int]:
         return token_counts_for_every_kernel(topk, self.num_global, max_rows)
+
+
+def _kind(weights: SwigluWeights) -> tuple[tuple[str, ...], bool, float | None]:
+    gate, up, down = weights.gate, weights.up, weights.down
+    fits = gate.fits_wgmma and up.fits_wgmma and down.fits_wgmma
+    return (gate.format, up.format, down.format), fits, weights.swiglu_limit
 
 
 def _cut(tensor: Tensor, rows: slice | None) -> Tensor:

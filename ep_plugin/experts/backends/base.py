@@ -27,6 +27,8 @@ class Problem(NamedTuple):
     grouped_mmid: Setting = "auto"
     fits_wgmma: bool = True  # as ExpertMatrix finds it. A plan has no tensors, and assumes so
     one_matrix: bool = False  # for mul_mat_id
+    # The intermediate size of a shared expert with the others' formats, alignment and limit.
+    shared_inner: int = 0
 
 
 class Batch(NamedTuple):
@@ -57,6 +59,10 @@ class Backend(ABC):
     def run(self, experts: SwigluWeights, chunk: Chunk, batch: Batch) -> None:
         """Writes every row of chunk.out, by itself or with chunk.sum_slots(). `batch` is the whole
         call's."""
+
+    def takes_shared(self, problem: Problem) -> bool:
+        """Whether run() adds experts.shared. If not, it is given experts that have none."""
+        return False
 
     def mul_mat_id(
         self, matrix: ExpertMatrix, x: Tensor, ids: Tensor, batch: Batch, out: Tensor

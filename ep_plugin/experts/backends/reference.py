@@ -22,6 +22,9 @@ class Reference(Backend):
     def why_not(self, problem: Problem, batch: Batch) -> str | None:
         return None if problem.gpu.arch == "cpu" else "it is only for the CPU"
 
+    def takes_shared(self, problem: Problem) -> bool:
+        return True
+
     def run(self, experts: SwigluWeights, chunk: Chunk, batch: Batch) -> None:
         chunk.out.copy_(experts.expected(chunk.x, chunk.weights, chunk.ids))
 

@@ -1,0 +1,55 @@
+"""A layer's router: the gate's matmul, the scores, and the choice of each token's experts."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ep_plugin.abi import Scoring
+from ep_plugin.experts.operands import SwigluWeights
+
+Choices = tuple[Tensor, Tensor]  # FP32 weights and int32 ids, [tokens, topk]
+
+
+@dataclass(frozen=True)
+class Router:
+    """A token's experts are its best within its best `kept_groups` groups. With a bias, a group
+    counts as its two best experts together, and otherwise as its best. The bias sways the choice
+    and not the weights."""
+
+    gate: Tensor  # [experts, hidden]
+    topk: int
+    scoring: Scoring
+    bias: Tensor | None = None  # FP32 [experts]
+    groups: int = 1
+    kept_groups: int = 1
+    renormalize: bool = False
+    scale: float = 1.0
+    logits_dtype: torch.dtype = torch.bfloat16
+
+    def __call__(self, x: Tensor, next_read: SwigluWeights | None = None) -> Choices:
+        """Some of `next_read` is brought into the cache meanwhile."""
+        return self.expected(F.linear(x, self.gate))
+
+    def expected(self, logits: Tensor) -> Choices:
+        """In plain torch."""
+        scores = _SCORES[self.scoring](logits.float())
+        keys = scores if self.bias is None else scores + self.bias
+        if self.kept_groups < self.groups:
+            grouped = keys.unflatten(1, (self.groups, -1))
+            ranks = grouped.topk(1 if self.bias is None else 2).values.sum(2)
+            lost = ranks.topk(self.groups - self.kept_groups, largest=False).indices
+            keys = grouped.scatter(1, lost[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf)
+        ids = keys.flatten(1).topk(self.topk).indices
+        weights = scores.gather(1, ids)
+        if self.renormalize:
+            weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
+        return weights * self.scale, ids.int()
+
+
+_SCORES = {
+    "softmax": lambda logits: logits.softmax(1),
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: F.softplus(logits).sqrt(),
+}
