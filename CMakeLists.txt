@@ -28,12 +28,15 @@ set(EP_KERNELS
     csrc/comm/fp8_wire.cu
     csrc/comm/peer_dispatch_combine.cu
     csrc/common/device_runtime.cu
+    csrc/decode/decode_experts.cu
     csrc/gguf/gguf_matvec.cu
     csrc/gguf/gguf_mma.cu
     csrc/gguf/q8_prepare.cu
     csrc/metrics/metrics_kernels.cu
     csrc/pairs/pair_sort.cu
-    csrc/pairs/pair_sum.cu)
+    csrc/pairs/pair_sum.cu
+    csrc/router/choose_experts.cu
+    csrc/router/gate_logits.cu)
 set_source_files_properties(${EP_KERNELS} PROPERTIES LANGUAGE ${EP_LANGUAGE})
 pybind11_add_module(_C NO_EXTRAS csrc/module.cpp csrc/bindings.cpp ${EP_KERNELS})
 set_target_properties(

@@ -11,9 +11,11 @@
 
 #include "comm/comm_api.h"
 #include "common/device_runtime.h"
+#include "decode/decode_api.h"
 #include "gguf/gguf_api.h"
 #include "metrics/metrics_api.h"
 #include "pairs/pairs_api.h"
+#include "router/router_api.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -128,6 +130,57 @@ void bind_pairs(py::module_& m) {
       },
       "pair_rows"_a, "pair_expert"_a, "out"_a, "num_tokens"_a, "topk"_a, "hidden"_a, "dtype"_a,
       "span"_a, "routing"_a, "route"_a, "pair_weights"_a = 0, "stream"_a, WithoutGil());
+}
+
+void bind_router(py::module_& m) {
+  m.def(
+      "gate_logits",
+      [](Address x, Address gate, Address logits, int dtype, int tokens, int experts, int hidden,
+         Address ahead, int ahead_bytes, Address stream) {
+        gate_logits({at(x), at(gate), at(logits), static_cast<DType>(dtype), tokens, experts, hidden, at<char>(ahead), ahead_bytes},
+                    stream);
+      },
+      "x"_a, "gate"_a, "logits"_a, "dtype"_a, "tokens"_a, "experts"_a, "hidden"_a, "ahead"_a, "ahead_bytes"_a, "stream"_a,
+      WithoutGil());
+  m.def(
+      "choose_experts",
+      [](Address logits, Address bias, Address padding, Address weights, Address ids, int tokens,
+         int experts, int topk, int groups, int kept_groups, int scoring, bool renormalize,
+         float scale, int dtype, Address stream) {
+        choose_experts({at(logits), at<float>(bias), at<uint8_t>(padding), at<float>(weights),
+                        at<int32_t>(ids), tokens, experts, topk, groups, kept_groups,
+                        static_cast<Scoring>(scoring), renormalize, scale, 0},
+                       static_cast<DType>(dtype), stream);
+      },
+      "logits"_a, "bias"_a, "padding"_a, "weights"_a, "ids"_a, "tokens"_a, "experts"_a, "topk"_a,
+      "groups"_a, "kept_groups"_a, "scoring"_a, "renormalize"_a, "scale"_a, "dtype"_a, "stream"_a,
+      WithoutGil());
+}
+
+void bind_decode(py::module_& m) {
+  py::class_<Matrix>(m, "Matrix", py::module_local())
+      .def(py::init([](Address data, int64_t expert_stride, int64_t row_stride, Address scales,
+                       int64_t scales_expert_stride, int64_t scales_row_stride) {
+        return Matrix{at<char>(data), at<char>(scales),     expert_stride,
+                      row_stride,     scales_expert_stride, scales_row_stride};
+      }));
+  py::class_<DecodeExperts>(m, "DecodeExperts", py::module_local())
+      .def(py::init<>())
+      .def(py::init([](Matrix gate, Matrix up, Matrix down, int inner, Address middle) {
+        return DecodeExperts{gate, up, down, inner, at<uint16_t>(middle)};
+      }));
+  m.def(
+      "decode_experts",
+      [](DecodeExperts shared, DecodeExperts routed, Routing routing, Address weights, Address x,
+         Address out, int tokens, int hidden, float limit, Span span, int route,
+         std::vector<int> l, int format, Address stream) {
+        decode_experts({{shared, routed}, routing, at<float>(weights), at<uint16_t>(x),
+                        at<uint16_t>(out), tokens, hidden, limit, span, route,
+                        {{l[0], l[1], l[2]}, {0, l[3], l[4]}}, l[5], l[6], l[7]},
+                       static_cast<WgmmaFormat>(format), stream);
+      },
+      "shared"_a, "routed"_a, "routing"_a, "weights"_a, "x"_a, "out"_a, "tokens"_a, "hidden"_a,
+      "limit"_a, "span"_a, "route"_a, "launch"_a, "format"_a, "stream"_a, WithoutGil());
 }
 
 void bind_gguf(py::module_& m) {
@@ -264,6 +317,8 @@ void bind(py::module_& module) {
   bind_runtime(module);
   bind_metrics(module);
   bind_pairs(module);
+  bind_router(module);
+  bind_decode(module);
   bind_gguf(module);
   bind_fp8(module);
   bind_peer(module);

@@ -50,6 +50,10 @@ MATVEC_TILE_ROWS, MMA_TILE_ROWS = 16, 64
 WGMMA_NARROW_PAIRS = 16  # a narrow block's tile
 WGMMA_STEP = 128  # of the intermediate size; the hidden size is a multiple of two steps
 
+# csrc/router and csrc/decode
+FEW_TOKENS = 8  # up to this many, a matmul only reads its weights, and has a kernel of its own
+MAX_GATE_COLS, MAX_ROUTER_EXPERTS = 8192, 512
+
 # csrc/metrics
 WHOLE_LAYER = len(PHASES)  # where a layer's own time stands, after those of its phases
 MAX_LAYERS = 128  # the last stands for all later ones too

@@ -45,6 +45,13 @@ EP_DEVICE void store_as(DType dtype, void* array, int64_t index, float value) {
   }
 }
 
+// A NaN passes the clamps.
+EP_DEVICE float swiglu(float gate, float up, float limit) {
+  gate = gate > limit ? limit : gate;
+  up = up > limit ? limit : up < -limit ? -limit : up;
+  return gate / (1 + expf(-gate)) * up;
+}
+
 static_assert(sizeof(Bytes16) == kPackBytes);
 
 template <class Type, int N = kPackBytes / sizeof(typename Type::Storage)>

@@ -16,11 +16,13 @@
 #ifdef __HIP__
 #include <hip/hip_runtime.h>
 #define EP_GPU(name) hip##name
+#define EP_IN_PLACE
 #define EP_BOUNDED_KERNEL(threads, resident_blocks) __global__ __launch_bounds__(threads)
 #else
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 #define EP_GPU(name) cuda##name
+#define EP_IN_PLACE __grid_constant__  // of a kernel's argument, whose address then needs no copy
 #define EP_BOUNDED_KERNEL(threads, resident_blocks) \
   __global__ __launch_bounds__(threads, resident_blocks)
 #endif
@@ -83,6 +85,7 @@ EP_DEVICE Bytes load_once(const Bytes* source) {
 EP_DEVICE void let_next_kernel_start() {}
 EP_DEVICE void wait_for_last_kernel() {}
 EP_DEVICE void see_ended_kernels() {}
+EP_DEVICE void prefetch_piece(const void*, int) {}
 
 EP_DEVICE uint64_t wave_ballot(bool vote) { return __ballot(vote); }
 EP_DEVICE int wave_shift_up(int value, int lanes) { return __shfl_up(value, lanes); }
@@ -168,7 +171,11 @@ EP_DEVICE void let_next_kernel_start() {
 }
 EP_DEVICE void wait_for_last_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 EP_DEVICE void see_ended_kernels() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+EP_DEVICE void prefetch_piece(const void* source, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(source), "r"(bytes));
+}
 #else
+EP_DEVICE void prefetch_piece(const void*, int) {}
 EP_DEVICE void let_next_kernel_start() {}
 EP_DEVICE void wait_for_last_kernel() {}
 EP_DEVICE void see_ended_kernels() {}
@@ -295,6 +302,18 @@ void launch_early(void (*kernel)(Args), int blocks, int threads, uintptr_t strea
   }
 #endif
   launch(kernel, blocks, threads, stream, args, shared_bytes);
+}
+
+// An NVIDIA GPU divides a unit's memory between L1 and the blocks only while the unit is idle. This
+// gives the blocks the most, so that kernels which start early fit beside one another.
+template <class Args>
+void share_units_with_large_blocks(void (*kernel)(Args), int shared_bytes = 0) {
+#ifndef __HIP__
+  constexpr const char* kWhat = "loading an ep-plugin kernel";
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared), kWhat);
+  if (shared_bytes) check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 225 << 10), kWhat);
+#endif
 }
 
 // Lazy loading waits for running kernels, so it must be over before any kernel spins.

@@ -23,6 +23,28 @@ EP_ANYWHERE constexpr T ceil_div(T a, T b) {
   return (a + b - 1) / b;
 }
 
+// In one order, so that all lanes get the same bits.
+EP_DEVICE float team_total(float value) {
+#pragma unroll
+  for (int mask = 1; mask < kTeam; mask *= 2) {
+    value += bits_to_float(team_read(float_to_bits(value), team_lane() ^ mask));
+  }
+  return value;
+}
+
+// Brings bytes into L2, in the background. This thread is the `first` of `threads` that share them.
+EP_DEVICE void prefetch_bytes(const char* source, int bytes, int first, int threads) {
+  constexpr int kPiece = 2048;
+  for (int at = first * kPiece; at + kPiece <= bytes; at += threads * kPiece) {
+    prefetch_piece(source + at, kPiece);
+  }
+}
+
+template <class Bytes>
+EP_DEVICE uint32_t word_of(const Bytes& bytes, int index) {
+  return reinterpret_cast<const uint32_t*>(&bytes)[index];
+}
+
 EP_DEVICE int lowest_bit(uint32_t mask) { return bit_length(mask & (0 - mask)) - 1; }
 EP_DEVICE int min_of(int a, int b) { return a < b ? a : b; }
 EP_DEVICE int max_of(int a, int b) { return a > b ? a : b; }

@@ -4,7 +4,7 @@
 
 #include <type_traits>
 
-#include "common/platform.h"
+#include "common/thread_utils.h"
 #include "gguf/gguf_api.h"
 
 namespace ep {
@@ -15,11 +15,6 @@ struct Nothing {};
 
 template <class T>
 constexpr int kSizeOf = std::is_empty_v<T> ? 0 : sizeof(T);
-
-template <class Bytes>
-EP_DEVICE uint32_t word_of(const Bytes& bytes, int index) {
-  return reinterpret_cast<const uint32_t*>(&bytes)[index];
-}
 
 // The `index`-th FP16 value.
 template <class Bytes>

@@ -3,7 +3,7 @@
 // A block takes one tile of pairs and four panels: two of the gate and two of the up, or four
 // neighbours. The block copies the tile's inputs to shared memory a step ahead. Each team unpacks
 // its panel's step there, and multiplies it by the inputs 8 pairs at a time.
-#include "gguf/mma_instructions.h"
+#include "common/mma_instructions.h"
 #include "gguf/q8_activations.h"
 
 namespace ep {
@@ -201,11 +201,7 @@ EP_BOUNDED_KERNEL(kThreads, kResidentBlocks) void mma_product_kernel(ProductArgs
 
 template <class Args>
 void launch_mma(void (*kernel)(Args), int panels, Args args, uintptr_t stream) {
-  if (!was_compiled_with_mma(kernel)) {
-    throw std::runtime_error(
-        "the extension was not built for this GPU's matrix cores; reinstall it with this GPU's "
-        "compute capability in TORCH_CUDA_ARCH_LIST");
-  }
+  require_mma(kernel);
   launch_early(kernel, num_blocks(args.work, panels), kThreads, stream, args);
 }
 

@@ -34,11 +34,9 @@ EP_DEVICE unsigned first_piece_of(const Q8Work& work, unsigned pair) {
 // A team stores one panel's results for one pair, with a row in each lane.
 
 EP_DEVICE void store_swiglu(const SwigluArgs& args, int64_t pair, int panel, float gate, float up) {
-  gate = gate > args.limit ? args.limit : gate;
-  up = up > args.limit ? args.limit : up < -args.limit ? -args.limit : up;
   const int panels = ceil_div(args.work.rows, kPanelRows);
   Q8Step* row = args.out + pair * ceil_div(panels, kGroups);
-  quantize_group(gate / (1 + expf(-gate)) * up, row, panel);
+  quantize_group(swiglu(gate, up, args.limit), row, panel);
   if (panel == panels - 1) {
 #pragma unroll 1
     for (int padding = panels; padding % kGroups; ++padding) quantize_group(0, row, padding);

@@ -82,6 +82,13 @@ EP_DEVICE void count_load(const Span& span, const Routes& routing, GridStride sh
   add_for_team(&span.counters->expert_tokens[span.layer], pairs);
 }
 
+// All that a call of our experts counts, but for its time. A `route` of -1 is not counted.
+EP_DEVICE void count_call(const Span& span, const Routing& routing, int route, GridStride share) {
+  if (route >= 0 && share.first == 0) atomic_add(&span.counters->routes[route], uint64_t{1});
+  count_load(span, routing, share);
+  if (span.alone) count_input(*span.counters, routing, {}, share);
+}
+
 // For any thread.
 template <class Type, int N>
 EP_DEVICE int count_nonfinite(const Pack<Type, N>& pack) {

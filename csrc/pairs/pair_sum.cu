@@ -24,11 +24,7 @@ using Index = std::conditional_t<kFew, int, int64_t>;
 // In blocks of their own, beside those that sum.
 EP_DEVICE void count_pairs(const SumArgs& args) {
   const int threads = blockDim.x, first = blockIdx.x * threads + threadIdx.x;
-  const GridStride share{first, args.counting_blocks * threads};
-  Counters& counters = *args.span.counters;
-  if (args.route >= 0 && first == 0) atomic_add(&counters.routes[args.route], uint64_t{1});
-  count_load(args.span, args.routing, share);
-  if (args.span.alone) count_input(counters, args.routing, {}, share);
+  count_call(args.span, args.routing, args.route, {first, args.counting_blocks * threads});
 }
 
 template <class Type, int N, class Raw>

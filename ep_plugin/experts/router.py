@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ep_plugin.abi import Scoring
 from ep_plugin.experts.operands import SwigluWeights
+from ep_plugin.ops import router as ops
+from ep_plugin.ops.device import describe
 
 Choices = tuple[Tensor, Tensor]  # FP32 weights and int32 ids, [tokens, topk]
 
@@ -30,7 +32,31 @@ class Router:
 
     def __call__(self, x: Tensor, next_read: SwigluWeights | None = None) -> Choices:
         """Some of `next_read` is brought into the cache meanwhile."""
-        return self.expected(F.linear(x, self.gate))
+        return self.choose(self.logits(x, next_read))
+
+    def has_kernel_for(self, x: Tensor) -> bool:
+        """Whether logits() runs a kernel of ours. With more tokens a library's matmul is faster."""
+        return describe(x.device).arch != "cpu" and ops.gate_takes(x, self.gate)
+
+    def logits(self, x: Tensor, next_read: SwigluWeights | None = None) -> Tensor:
+        if not self.has_kernel_for(x):
+            return F.linear(x, self.gate).to(self.logits_dtype)
+        logits = x.new_empty((len(x), len(self.gate)), dtype=self.logits_dtype)
+        ops.gate_logits(x, self.gate, logits, next_read and next_read.gate.data)
+        return logits
+
+    def choose(self, logits: Tensor, padding: Tensor | None = None) -> Choices:
+        """A token that `padding` marks gets ids of -1."""
+        if describe(logits.device).arch == "cpu":
+            weights, ids = self.expected(logits)
+            if padding is None:
+                return weights, ids
+            return weights.masked_fill(padding[:, None], 0), ids.masked_fill(padding[:, None], -1)
+        weights = logits.new_empty((len(logits), self.topk), dtype=torch.float32)
+        ids = torch.empty_like(weights, dtype=torch.int32)
+        rule = (self.scoring, self.groups, self.kept_groups, self.renormalize, self.scale)
+        ops.choose_experts(logits, self.bias, padding, *rule, weights, ids)
+        return weights, ids
 
     def expected(self, logits: Tensor) -> Choices:
         """In plain torch."""

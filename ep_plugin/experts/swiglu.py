@@ -66,7 +66,7 @@ class Experts(SwigluWeights, AnyExperts):
             out.zero_()
             return
         count, topk = ids.shape
-        batch = Batch(count, topk, self.num_global)
+        batch = Batch(count, topk, self.num_global, scales is not None)
         backend, route = self.choose(batch, out.dtype)
         if self.shared is not None and not backend.takes_shared(self._problem(out.dtype)):
             of_shared, shared = torch.empty_like(out), Experts(**vars(self.shared))

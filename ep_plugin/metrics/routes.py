@@ -27,6 +27,7 @@ ROUTES = [
     Route("per_pair", "not_opted_in"),
     Route("per_pair", "unsupported_gpu"),
     Route("wgmma", "hopper"),
+    Route("decode", "few_tokens"),
 ]
 
 

@@ -1,4 +1,4 @@
-// csrc/gguf/mma_instructions.h for a CPU, with the fragment layouts of NVIDIA's PTX manual. Part of
+// csrc/common/mma_instructions.h for a CPU, with the fragment layouts of NVIDIA's PTX manual. Part of
 // simt.h.
 #pragma once
 
@@ -7,9 +7,7 @@
 namespace ep {
 
 template <class Args>
-bool was_compiled_with_mma(void (*)(Args)) {
-  return true;
-}
+void require_mma(void (*)(Args)) {}
 
 // Calls `use(all, quad, place)`, where all[lane] is that lane's `mine`.
 template <class T, class Use>
@@ -51,9 +49,48 @@ inline void mma_tf32(float (&c)[4], const float* a, float b) {
   for_each_term<1>(a, &b, [&](int i, float x, float y) { c[i] += cut(x) * cut(y); });
 }
 
+inline float bf16_of(uint32_t word, int half) { return bits_to_float(word >> 16 * half << 16); }
+
+inline void mma_bf16(float (&c)[4], const uint32_t* a, const uint32_t* b) {
+  for_each_term<2>(a, b, [&](int i, uint32_t x, uint32_t y) {
+    c[i] += bf16_of(x, 0) * bf16_of(y, 0) + bf16_of(x, 1) * bf16_of(y, 1);
+  });
+}
+
+// Only for products that BF16 holds exactly.
+inline uint32_t times_bf16x2(uint32_t a, uint32_t b) {
+  const auto half = [&](int i) { return float_to_bits(bf16_of(a, i) * bf16_of(b, i)) >> 16; };
+  return half(1) << 16 | half(0);
+}
+
+inline uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
+  return (where_set & mask) | (elsewhere & ~mask);
+}
+
+inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t places) {
+  uint32_t bytes = 0;
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t place = places >> 4 * i, byte = (place & 4 ? high : low) >> place % 4 * 8 & 0xFF;
+    bytes |= (place & 8 ? byte / 128 * 0xFF : byte) << 8 * i;
+  }
+  return bytes;
+}
+
+inline uint32_t team_ballot(bool vote) { return team_sum(uint32_t{vote} << threadIdx.x % kTeam); }
+inline bool any_in_team(bool vote) { return team_max(vote); }
+
+inline char* block_memory() {
+  EP_SHARED(char, memory, simt::kSharedBytes);
+  return memory;
+}
+
 // The earliest that a copy can land, so that a missing barrier before it shows.
 inline void start_copy(Bytes16* target, const Bytes16* source) { *target = *source; }
+inline void start_copy(uint32_t* target, const uint32_t* source) { *target = *source; }
+inline void start_copy_once(char* target, const char* source) { std::memcpy(target, source, 16); }
 inline void finish_copies() {}
+inline void commit_copies() {}
+inline void wait_for_copies(int) {}
 inline void barrier_across_branches() { block_barrier(); }
 
 }  // namespace ep

@@ -6,16 +6,19 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <functional>
 #include <numeric>
+#include <stdexcept>
 
 #include "abi.h"
 
 #define EP_KERNEL
 #define EP_BOUNDED_KERNEL(threads, resident_blocks)
 #define EP_ANYWHERE
+#define EP_IN_PLACE
 #define EP_DEVICE inline
 #define EP_SHARED(type, name, count) \
   static const char name##_key = 0;  \
@@ -53,6 +56,7 @@ void freeze_clock(uint64_t ticks);  // for this thread; zero lets it run again
 void begin_capture();               // launches of this thread are recorded instead of run
 std::function<void()> end_capture();
 
+constexpr int kSharedBytes = 227 << 10;  // that a launch can ask for
 constexpr int kClockKhz = 100000;  // as on gfx942, so that ticks are not nanoseconds
 
 template <class To, class From>
@@ -119,6 +123,7 @@ Bytes load_once(const Bytes* source) {
 inline void let_next_kernel_start() {}
 inline void wait_for_last_kernel() {}
 inline void see_ended_kernels() {}
+inline void prefetch_piece(const void*, int) {}
 inline void backoff() { simt::spin(); }
 inline void barrier_after_writes() { block_barrier(); }
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
@@ -160,9 +165,14 @@ void launch(void (*kernel)(Args), int blocks, int threads, uintptr_t, Args args)
 }
 
 template <class Args>
-void launch_early(void (*kernel)(Args), int blocks, int threads, uintptr_t stream, Args args) {
+void launch_early(void (*kernel)(Args), int blocks, int threads, uintptr_t stream, Args args,
+                  size_t shared_bytes = 0) {
+  if (shared_bytes > simt::kSharedBytes) throw std::runtime_error("too much shared memory");
   launch(kernel, blocks, threads, stream, args);
 }
+
+template <class Args>
+void share_units_with_large_blocks(void (*)(Args), int = 0) {}
 
 template <class Args>
 void preload(void (*)(Args)) {}

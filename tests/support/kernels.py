@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from ep_plugin.experts import backends
-from ep_plugin.experts.backends import q8, tiled
+from ep_plugin.experts.backends import decode, q8, tiled
 from ep_plugin.metrics.routes import Route
 from ep_plugin.ops import extension, pairs
 from ep_plugin.ops.device import describe
 from support import harness
 
 _CHOICES = {
+    "decode": (*decode.BACKENDS, *decode.Decode.routes),
     "grouped": (q8.GROUPED, Route("grouped", "default")),
     "per_pair": (q8.PER_PAIR, Route("per_pair", "opted_out")),
     "mma": (q8.MMA, Route("tiled", "large_batch")),

@@ -51,6 +51,6 @@ def token_counts_for_every_kernel(topk: int, num_experts: int, max_tokens: int) 
     return sorted({floor(limit) + 1 for limit in (0, *limits) if limit < max_tokens})
 
 
-for _file in ("reference", "wgmma", "q8", "tiled"):
+for _file in ("reference", "decode", "wgmma", "q8", "tiled"):
     for _backend in import_module(f"{__name__}.{_file}").BACKENDS:
         register(_backend, first=False)

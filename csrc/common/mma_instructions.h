@@ -15,8 +15,11 @@
 namespace ep {
 
 template <class Args>
-bool was_compiled_with_mma(void (*kernel)(Args)) {
-  return ptx_version(kernel) >= 80;
+void require_mma(void (*kernel)(Args)) {
+  if (ptx_version(kernel) >= 80) return;
+  throw std::runtime_error(
+      "the extension was not built for this GPU's matrix cores; reinstall it with this GPU's "
+      "compute capability in TORCH_CUDA_ARCH_LIST");
 }
 
 #if !defined(__HIP__) && __CUDA_ARCH__ >= 800
@@ -62,6 +65,47 @@ EP_DEVICE void mma_tf32(float (&c)[4], const float* a, float b) {
       : "r"(float_to_bits(a[0])), "r"(float_to_bits(a[1])), "r"(float_to_bits(b)));
 }
 
+// c += a b at depth 16.
+EP_DEVICE void mma_bf16(float (&c)[4], const uint32_t* a, const uint32_t* b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+}
+
+EP_DEVICE uint32_t times_bf16x2(uint32_t a, uint32_t b) {
+  uint32_t product;
+#if __CUDA_ARCH__ >= 900
+  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
+#else
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
+#endif
+  return product;
+}
+
+EP_DEVICE uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
+  uint32_t bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(bits) : "r"(where_set), "r"(elsewhere), "r"(mask));
+  return bits;
+}
+
+// Each digit of `places` names one of the eight bytes, or with 8 added a byte full of its sign.
+EP_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t places) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(places));
+  return bytes;
+}
+
+EP_DEVICE uint32_t team_ballot(bool vote) { return __ballot_sync(~0u, vote); }
+EP_DEVICE bool any_in_team(bool vote) { return __any_sync(~0u, vote); }
+
+// The shared memory that the launch asked for.
+EP_DEVICE char* block_memory() {
+  extern __shared__ __align__(128) char launch_memory[];
+  return launch_memory;
+}
+
 // From global to shared memory. A thread's copies are done when it has called finish_copies().
 EP_DEVICE void start_copy(Bytes16* target, const Bytes16* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
@@ -69,7 +113,34 @@ EP_DEVICE void start_copy(Bytes16* target, const Bytes16* source) {
                : "r"(shared_address(target)), "l"(source)
                : "memory");
 }
+EP_DEVICE void start_copy(uint32_t* target, const uint32_t* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+               :
+               : "r"(shared_address(target)), "l"(source)
+               : "memory");
+}
+// Of 16 bytes, which leave L2 first.
+EP_DEVICE void start_copy_once(char* target, const char* source) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;"
+               :
+               : "r"(shared_address(target)), "l"(source), "l"(policy)
+               : "memory");
+}
 EP_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Or, a thread ends batches of copies, and waits until no more than `pending` of them are left.
+EP_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+EP_DEVICE void wait_for_copies(int pending) {
+  if (pending == 1) {
+    asm volatile("cp.async.wait_group 1;" ::: "memory");
+  } else if (pending == 2) {
+    asm volatile("cp.async.wait_group 2;" ::: "memory");
+  } else {
+    asm volatile("cp.async.wait_group 3;" ::: "memory");
+  }
+}
 
 // A block barrier that different teams may reach at different places in the code.
 EP_DEVICE void barrier_across_branches() { asm volatile("barrier.sync 1;" ::: "memory"); }

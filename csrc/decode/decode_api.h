@@ -1,0 +1,36 @@
+// All of a layer's experts for up to kFewTokens tokens, in two launches. Activations stay BF16.
+#pragma once
+
+#include "abi.h"
+#include "common/matrix.h"
+#include "metrics/metrics_api.h"
+
+namespace ep {
+
+struct DecodeExperts {
+  Matrix gate, up, down;
+  int inner;
+  uint16_t* middle;  // scratch [experts with a token, tokens, inner]
+};
+
+struct DecodeLaunch {
+  int blocks, teams, stages;
+};
+
+struct DecodeArgs {
+  DecodeExperts parts[2];  // the shared expert, whose inner size may be zero, and the routed ones
+  Routing routing;
+  const float* weights;  // [tokens, topk]
+  const uint16_t* x;     // [tokens, hidden]
+  uint16_t* out;         // [tokens, hidden]
+  int tokens, hidden;
+  float limit;
+  Span span;  // opened, counted in, and ended if the experts are alone
+  int route;
+  DecodeLaunch launches[2];
+  int early, shared_ahead, down_ahead;
+};
+
+void decode_experts(DecodeArgs args, WgmmaFormat format, uintptr_t stream);
+
+}  // namespace ep

@@ -1,0 +1,292 @@
+// A decode step's experts, on NVIDIA's matrix cores from sm_80 on. Its time is that of reading the
+// weights, so tiles are small enough to spread even one expert over the whole GPU.
+//
+// The instruction has a column for each token, so nothing is sorted: each expert that has a token
+// is visited once. The first kernel leaves SwiGLU times the router's weight. In the second, a block
+// has 16 columns of the output and goes through all visits, so its product is the weighted sum.
+// No block waits for another.
+#include "common/activation_types.h"
+#include "decode/decode_stream.h"
+#include "metrics/layer_timing.h"
+#include "metrics/token_counts.h"
+
+namespace ep {
+namespace {
+
+#ifdef EP_HAS_MMA
+
+// The first visit is the shared expert's, and has no steps if there is none.
+struct Visits {
+  int count;
+  int experts[1 + kFewPairs];
+  uint32_t live[1 + kFewPairs];  // a bit for each token
+  int pair_experts[kFewPairs];
+  float pair_weights[kFewPairs];
+};
+
+// For one team. Every block of both kernels finds the same order.
+EP_DEVICE void find_visits(const DecodeArgs& args, Visits& visits) {
+  static_assert(kFewPairs == 2 * kTeam);
+  const Routing& routing = args.routing;
+  const int lane = team_lane();
+  int experts[2];
+  uint32_t tokens[2], live[2] = {}, real = 0;
+  bool opens[2];
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const int pair = i * kTeam + lane, id = pair < routing.num_pairs ? routing.ids[pair] : -1;
+    if (pair < routing.num_pairs) visits.pair_weights[pair] = args.weights[pair];
+    visits.pair_experts[pair] = experts[i] = local_expert(routing, pair);
+    tokens[i] = id >= 0 && id < routing.num_global ? 1u << pair / routing.topk : 0;
+    opens[i] = experts[i] >= 0;
+  }
+#pragma unroll 4
+  for (int pair = 0; pair < routing.num_pairs; ++pair) {
+    const int other = team_read(pair < kTeam ? experts[0] : experts[1], pair % kTeam);
+    const uint32_t token = team_read(pair < kTeam ? tokens[0] : tokens[1], pair % kTeam);
+    real |= token;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (other != experts[i]) continue;
+      live[i] |= token;
+      opens[i] &= pair >= i * kTeam + lane;
+    }
+  }
+  int count = 1;
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const uint32_t openers = team_ballot(opens[i]);
+    const int visit = count + count_bits(openers & ((1u << lane) - 1));
+    if (opens[i]) visits.experts[visit] = experts[i], visits.live[visit] = live[i];
+    count += count_bits(openers);
+  }
+  if (lane == 0) visits.count = count, visits.experts[0] = 0, visits.live[0] = real;
+}
+
+// A token may name an expert more than once.
+EP_DEVICE float weight_of(const DecodeArgs& args, const Visits& visits, int visit, int token) {
+  float weight = visit == 0;
+  for (int slot = 0; slot < args.routing.topk && visit > 0; ++slot) {
+    const int pair = token * args.routing.topk + slot;
+    if (visits.pair_experts[pair] == visits.experts[visit]) weight += visits.pair_weights[pair];
+  }
+  return weight;
+}
+
+EP_DEVICE uint16_t* middle_of(const DecodeArgs& args, int visit) {
+  const DecodeExperts& part = args.parts[visit > 0];
+  return part.middle + max_of(visit - 1, 0) * args.tokens * part.inner;
+}
+
+// A tile is 8 rows of gate and the same of up. Blocks take the tiles in turn, but only as many
+// blocks as keep the last turn full: a few alone could not keep the memory busy.
+struct SwigluRuns {
+  const DecodeArgs& args;
+  const Visits& visits;
+  int shared_tiles, expert_tiles, blocks, count;
+
+  EP_DEVICE SwigluRuns(const DecodeArgs& args, const Visits& visits) : args(args), visits(visits) {
+    shared_tiles = args.parts[0].inner / kHalfRows;
+    expert_tiles = args.parts[1].inner / kHalfRows;
+    const unsigned tiles = shared_tiles + (visits.count - 1) * expert_tiles;
+    blocks = tiles ? ceil_div(tiles, ceil_div(tiles, gridDim.x)) : 0;
+    count = static_cast<int>(blockIdx.x) < blocks ? ceil_div<unsigned>(tiles - blockIdx.x, blocks) : 0;
+  }
+
+  struct Place {
+    int visit, row;
+  };
+  EP_DEVICE Place place(int index) const {
+    const int tile = index * blocks + blockIdx.x;
+    if (tile < shared_tiles) return {0, tile * kHalfRows};
+    const unsigned routed = tile - shared_tiles;
+    return {static_cast<int>(1 + routed / expert_tiles),
+            static_cast<int>(routed % expert_tiles * kHalfRows)};
+  }
+
+  EP_DEVICE int steps(int) const { return args.hidden / kWgmmaStep; }
+  EP_DEVICE Run operator[](int index) const {
+    const auto [visit, row] = place(index);
+    const DecodeExperts& part = args.parts[visit > 0];
+    return {{&part.gate, &part.up}, visits.experts[visit], {row, row},
+            args.x,                 args.hidden,           visits.live[visit]};
+  }
+};
+
+struct DownRuns {
+  const DecodeArgs& args;
+  const Visits& visits;
+  int count;
+
+  EP_DEVICE int steps(int visit) const { return args.parts[visit > 0].inner / kWgmmaStep; }
+  EP_DEVICE Run operator[](int visit) const {
+    const DecodeExperts& part = args.parts[visit > 0];
+    const int row = blockIdx.x * kTileRows;
+    return {{&part.down, &part.down}, visits.experts[visit], {row, row + kHalfRows},
+            middle_of(args, visit),   part.inner,            visits.live[visit]};
+  }
+};
+
+// The teams' sums of a tile, as [teams, tokens, rows].
+class Totals {
+ public:
+  EP_DEVICE Totals(char* memory, int tokens)
+      : sums_(reinterpret_cast<float*>(memory)), size_(tokens * kTileRows) {}
+
+  EP_DEVICE void post(const Sums& sums) const {
+    float* own = sums_ + team_index() * size_;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int token = team_lane() % 4 * 2 + i % 2;
+      const int index = token * kTileRows + i / 2 * kHalfRows + team_lane() / 4;
+      if (index < size_) own[index] = sums[i];
+    }
+  }
+
+  EP_DEVICE float read(int token, int row) const {
+    float sum = 0;
+#pragma unroll 4
+    for (unsigned team = 0; team < blockDim.x / kTeam; ++team) {
+      sum += sums_[team * size_ + token * kTileRows + row];
+    }
+    return sum;
+  }
+
+ private:
+  float* const sums_;
+  const int size_;
+};
+
+#endif  // EP_HAS_MMA
+
+// Shared memory starts with two sets of Totals, which take turns, and then has the rings.
+EP_ANYWHERE constexpr int totals_bytes(int teams, int tokens) {
+  return teams * tokens * kTileRows * sizeof(float);
+}
+
+template <int Inputs>
+EP_BOUNDED_KERNEL(Inputs == 4 ? 768 : 1024, 1) void swiglu_kernel(const EP_IN_PLACE DecodeArgs args) {
+#ifdef EP_HAS_MMA
+  EP_SHARED(Visits, visits, 1);
+  const int teams = blockDim.x / kTeam, set = totals_bytes(teams, args.tokens);
+  if (team_index() == teams - 1) {
+    const DecodeExperts& shared = args.parts[0];
+    const int bytes = min_of(shared.inner * shared.gate.row_stride, args.shared_ahead / 2);
+    const int first = team_lane() * gridDim.x + blockIdx.x, all = kTeam * gridDim.x;
+    prefetch_bytes(shared.gate.data, bytes, first, all);
+    prefetch_bytes(shared.up.data, bytes, first, all);
+    prefetch_bytes(shared.down.data,
+                   min_of(args.hidden * shared.down.row_stride, args.shared_ahead - 2 * bytes), first, all);
+  }
+  wait_for_last_kernel();
+  if (args.early) let_next_kernel_start();
+  if (blockIdx.x == 0 && threadIdx.x == 0) open_span(args.span);
+  if (team_index() == 0) find_visits(args, *visits);
+  block_barrier();
+
+  const SwigluRuns runs(args, *visits);
+  Stream<RowsOf<Inputs>, SwigluRuns> stream(runs, block_memory() + 2 * set,
+                                            args.launches[0].stages, args.tokens);
+  stream.fill(true, true);
+  int step = team_index();
+  bool ended = false;
+#pragma unroll 1
+  for (int index = 0; index < runs.count; ++index, step -= runs.steps(0)) {
+    Sums sums = {};
+#pragma unroll 1
+    for (; step < runs.steps(0); step += teams) {
+      if (!ended && stream.has_ended()) {
+        ended = true;
+        let_next_kernel_start();
+        if (team_index() == 0) {
+          int left = args.down_ahead;
+          for (int visit = 0; visit < visits->count && left > 0; ++visit) {
+            const Matrix& down = args.parts[visit > 0].down;
+            const int bytes = min_of(args.hidden * down.row_stride, left);
+            prefetch_bytes(down.data + visits->experts[visit] * down.expert_stride, bytes,
+                           team_lane() * runs.blocks + blockIdx.x, kTeam * runs.blocks);
+            left -= bytes;
+          }
+        }
+      }
+      stream.add_step(sums);
+    }
+    const Totals totals(block_memory() + index % 2 * set, args.tokens);
+    totals.post(sums);
+    block_barrier();
+    const auto [visit, first] = runs.place(index);
+    const int token = threadIdx.x / kHalfRows, row = threadIdx.x % kHalfRows;
+    if (token >= args.tokens || !(visits->live[visit] >> token & 1)) continue;
+    const float value = swiglu(totals.read(token, row), totals.read(token, kHalfRows + row), args.limit);
+    middle_of(args, visit)[token * args.parts[visit > 0].inner + first + row] =
+        BFloat16::narrow(value * weight_of(args, *visits, visit, token));
+  }
+#endif
+}
+
+// The ids were complete before the first kernel let this one start.
+template <int Inputs>
+EP_BOUNDED_KERNEL(Inputs == 4 ? 768 : 1024, 1) void down_kernel(const EP_IN_PLACE DecodeArgs args) {
+#ifdef EP_HAS_MMA
+  EP_SHARED(Visits, visits, 1);
+  EP_SHARED(PhaseStarts, starts, 1);
+  const int teams = blockDim.x / kTeam, set = totals_bytes(teams, args.tokens);
+  const Span& span = args.span;
+  see_ended_kernels();
+  if (team_index() == 0) find_visits(args, *visits);
+  if (span.counters && blockIdx.x == 0 && team_index() == 1) {
+    count_call(span, args.routing, args.route, {team_lane(), kTeam});
+  }
+  block_barrier();
+
+  const DownRuns runs{args, *visits, visits->count};
+  Stream<RowsOf<Inputs>, DownRuns> stream(runs, block_memory() + set, args.launches[1].stages,
+                                          args.tokens);
+  stream.fill(true, false);
+  wait_for_last_kernel();
+  stream.fill(false, true);
+  // All blocks run side by side, and end within a microsecond or two.
+  const bool finishes = span.alone && blockIdx.x == gridDim.x - 1;
+  if (finishes && threadIdx.x == 0) *starts = load_phase_starts(*span.counters);
+  Sums sums = {};
+  const int steps = runs.steps(0) + (runs.count - 1) * runs.steps(1);
+#pragma unroll 1
+  for (int step = team_index(); step < steps; step += teams) stream.add_step(sums);
+  const Totals totals(block_memory(), args.tokens);
+  totals.post(sums);
+  block_barrier();
+  for (int i = threadIdx.x; i < args.tokens * kTileRows; i += blockDim.x) {
+    const Pack<BFloat16, 1> value{{BFloat16::narrow(totals.read(i / kTileRows, i % kTileRows))}};
+    args.out[i / kTileRows * args.hidden + blockIdx.x * kTileRows + i % kTileRows] = value.items[0];
+    if (span.alone) add_if_any(&span.counters->nonfinite, count_nonfinite(value));
+  }
+  if (finishes && threadIdx.x < kTimed) record_layer(span, time_layer(span, *starts));
+#endif
+}
+
+template <int Inputs>
+void launch_both(const DecodeArgs& args, uintptr_t stream) {
+  const auto launch_one = [&](auto kernel, DecodeLaunch launch, int blocks, int sets) {
+    require_mma(kernel);
+    const int bytes = sets * totals_bytes(launch.teams, args.tokens) +
+                      launch.teams * launch.stages * stage_bytes(Inputs, args.tokens);
+    share_units_with_large_blocks(kernel, bytes);
+    launch_early(kernel, blocks, launch.teams * kTeam, stream, args, bytes);
+  };
+  launch_one(swiglu_kernel<Inputs>, args.launches[0], args.launches[0].blocks, 2);
+  launch_one(down_kernel<Inputs>, args.launches[1], args.hidden / kTileRows, 1);
+}
+
+}  // namespace
+
+void decode_experts(DecodeArgs args, WgmmaFormat format, uintptr_t stream) {
+  if (args.tokens > kFewTokens || args.routing.num_pairs > kFewPairs ||
+      (args.hidden | args.parts[0].inner | args.parts[1].inner) % kWgmmaStep) {
+    throw std::invalid_argument("the decode kernels cannot take this shape");
+  }
+  if (format == WgmmaFormat::dense) return launch_both<1>(args, stream);
+  if (format == WgmmaFormat::fp8_block) return launch_both<2>(args, stream);
+  launch_both<4>(args, stream);
+}
+
+}  // namespace ep

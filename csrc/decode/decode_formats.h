@@ -1,0 +1,86 @@
+// For each weight format: how a team multiplies a step, 16 rows by 128 columns, by all tokens.
+//
+// A sum may be taken in any order, so a lane takes whole pieces of 16 bytes of its two rows, and the
+// inputs of the same columns, and hands them to the instruction as if they were where it expects.
+#pragma once
+
+#include <type_traits>
+
+#include "common/mma_instructions.h"
+#include "common/mxfp4_expand.h"
+#include "common/thread_utils.h"
+
+#ifdef EP_HAS_MMA
+
+namespace ep {
+
+// Each format's add() gets a piece of each of the two rows, their words of scales, and the
+// kInputs pieces of a token that go with them.
+using Sums = float[4];
+
+struct DenseRows {
+  static constexpr int kInputs = 1, kScaleRows = 0;
+
+  static EP_DEVICE void add(Sums& sums, const Bytes16 (&rows)[2], const uint32_t (&)[2],
+                            const Bytes16* inputs) {
+#pragma unroll
+    for (int i = 0; i < 4; i += 2) {
+      const uint32_t a[] = {word_of(rows[0], i), word_of(rows[1], i), word_of(rows[0], i + 1),
+                            word_of(rows[1], i + 1)};
+      const uint32_t b[] = {word_of(*inputs, i), word_of(*inputs, i + 1)};
+      mma_bf16(sums, a, b);
+    }
+  }
+  static EP_DEVICE float factor(uint32_t) { return 1; }
+};
+
+struct Fp8BlockRows {
+  static constexpr int kInputs = 2, kScaleRows = kFp8Block;
+
+  static EP_DEVICE void add(Sums& sums, const Bytes16 (&rows)[2], const uint32_t (&)[2],
+                            const Bytes16* inputs) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t upper = word_of(rows[0], i), lower = word_of(rows[1], i);
+      const uint32_t a[] = {widen<0x9180>(upper), widen<0x9180>(lower), widen<0xB3A2>(upper),
+                            widen<0xB3A2>(lower)};
+      const uint32_t b[] = {word_of(inputs[i / 2], i % 2 * 2), word_of(inputs[i / 2], i % 2 * 2 + 1)};
+      mma_bf16(sums, a, b);
+    }
+  }
+  static EP_DEVICE float factor(uint32_t scale) { return bits_to_float(scale); }
+
+ private:
+  // The bits of an E4M3, at BF16's sign and around its point, are the value times 2^-120.
+  template <uint32_t TwoBytesWithSigns>
+  static EP_DEVICE uint32_t widen(uint32_t codes) {
+    return times_bf16x2(pick_bytes(codes, 0, TwoBytesWithSigns) << 4 & 0x87F087F0, 0x7B807B80);
+  }
+};
+
+struct Mxfp4Rows {
+  static constexpr int kInputs = 4, kScaleRows = 1;
+
+  static EP_DEVICE void add(Sums& sums, const Bytes16 (&rows)[2], const uint32_t (&scales)[2],
+                            const Bytes16* inputs) {
+    uint32_t a[8][4];
+    const uint32_t own[] = {scales[0] >> team_lane() % 4 * 8 & 0xFF,
+                            scales[1] >> team_lane() % 4 * 8 & 0xFF};
+    expand_mxfp4(a, own, [&](int row, int i) { return word_of(rows[row], i); });
+#pragma unroll
+    for (int k = 0; k < 8; ++k) {
+      const uint32_t low = word_of(inputs[k / 2], k % 2), high = word_of(inputs[k / 2], k % 2 + 2);
+      const uint32_t b[] = {pick_bytes(low, high, 0x5410), pick_bytes(low, high, 0x7632)};
+      mma_bf16(sums, a[k], b);
+    }
+  }
+  static EP_DEVICE float factor(uint32_t) { return 1; }
+};
+
+template <int Inputs>
+using RowsOf = std::conditional_t<Inputs == 1, DenseRows,
+                                  std::conditional_t<Inputs == 2, Fp8BlockRows, Mxfp4Rows>>;
+
+}  // namespace ep
+
+#endif  // EP_HAS_MMA

@@ -1,0 +1,54 @@
+"""The kernels for a decode step of a few tokens, which spread even one expert over the whole GPU."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ep_plugin.abi import FEW_PAIRS, FEW_TOKENS
+from ep_plugin.abi import WGMMA_STEP as STEP
+from ep_plugin.experts.backends.base import Backend, Batch, Problem
+from ep_plugin.metrics.routes import Route
+
+if TYPE_CHECKING:
+    from ep_plugin.experts.operands import Chunk, SwigluWeights
+
+LAUNCH = [264, 4, 3, 4, 3, 0, 0, 0]
+ON = True
+
+
+class Decode(Backend):
+    name, routes = "decode", (Route("decode", "few_tokens"),)
+    formats = frozenset(("dense", "fp8_block", "mxfp4"))
+    measures_itself = True
+
+    def why_not(self, problem: Problem, batch: Batch) -> str | None:
+        if not ON or batch.in_fp8 or batch.tokens > self.token_limits(batch.topk, 0)[0]:
+            return f"it takes up to {FEW_TOKENS} tokens and {FEW_PAIRS} pairs, not in FP8"
+        if problem.gpu.arch != "sm_90":
+            return "it needs sm_90"
+        if problem.dtype != "bfloat16" or len(set(problem.formats)) > 1:
+            return "it needs bfloat16 activations, and one format for all matrices"
+        if problem.inner % STEP or problem.hidden % STEP or not problem.fits_wgmma:
+            return f"it needs aligned weights, whose sizes are multiples of {STEP}"
+        return None
+
+    def takes_shared(self, problem: Problem) -> bool:
+        return problem.shared_inner > 0 and problem.shared_inner % STEP == 0
+
+    def token_limits(self, topk: int, num_experts: int) -> list[float]:
+        return [min(FEW_TOKENS, FEW_PAIRS // topk)]
+
+    def run(self, experts: SwigluWeights, chunk: Chunk, batch: Batch) -> None:
+        from ep_plugin.ops.decode import decode_experts
+
+        parts = filter(None, (experts, experts.shared))
+        matrices = [matrix for part in parts for matrix in (part.gate, part.up, part.down)]
+        decode_experts(
+            chunk.x, chunk.weights, chunk.ids, experts.expert_map,
+            [matrix.data for matrix in matrices], [matrix.scales for matrix in matrices],
+            experts.gate.format, experts.swiglu_limit, LAUNCH,
+            chunk.out, chunk.closing.counters, chunk.closing.place, chunk.route,
+        )  # fmt: skip
+
+
+BACKENDS = (Decode(),)

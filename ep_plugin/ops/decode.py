@@ -1,0 +1,68 @@
+"""The op over csrc/decode: all of a layer's experts, for a few tokens."""
+
+from collections.abc import Sequence
+from math import inf
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ep_plugin.abi import PACK_BYTES, WGMMA_FORMATS
+from ep_plugin.ops import extension
+from ep_plugin.ops.library import address, kernel_op, stream_of
+from ep_plugin.ops.stamps import native_routing, native_span
+
+
+def _native_matrix(data, scales):
+    def place(tensor):
+        if tensor is None:
+            return 0, 0, 0
+        return tensor.data_ptr(), *(stride * tensor.itemsize for stride in tensor.stride()[:2])
+
+    return extension.load().Matrix(*place(data), *place(scales))
+
+
+@kernel_op("out", "counters")
+def decode_experts(
+    x: Tensor,
+    weights: Tensor,
+    ids: Tensor,
+    expert_map: Tensor | None,
+    matrices: list[Tensor],
+    scales: list[Tensor | None],
+    format: str,
+    swiglu_limit: float | None,
+    launch: list[int],
+    out: Tensor,
+    counters: Tensor | None,
+    place: Sequence[int],
+    route: int,
+) -> None:
+    """Writes out [T, hidden], and takes the whole span. `matrices` are gate, up and down, and then
+    those of a shared expert if there is one."""
+    native, (tokens, topk), hidden = extension.load(), ids.shape, x.shape[1]
+    if address("x", x, torch.bfloat16, tokens, hidden) % PACK_BYTES:
+        x = x.clone()
+    parts: list[Any] = [native.DecodeExperts()] * 2
+    scratch = []
+    for part, first in enumerate(range(0, len(matrices), 3)):
+        experts, inner, _ = matrices[first].shape
+        scratch.append(x.new_empty((min(experts, tokens * topk), tokens, inner)))
+        own = map(_native_matrix, matrices[first : first + 3], scales[first : first + 3])
+        parts[part] = native.DecodeExperts(*own, inner, scratch[-1].data_ptr())
+    native.decode_experts(
+        routed=parts[0],
+        shared=parts[1],
+        routing=native_routing(ids, expert_map, len(matrices[0])),
+        weights=address("weights", weights, torch.float32, tokens, topk),
+        x=x.data_ptr(),
+        out=address("out", out, torch.bfloat16, tokens, hidden),
+        tokens=tokens,
+        hidden=hidden,
+        limit=inf if swiglu_limit is None else swiglu_limit,
+        span=native_span(counters, place),
+        route=route,
+        launch=launch,
+        format=WGMMA_FORMATS.index(format),
+        stream=stream_of(x),
+    )

@@ -1,0 +1,135 @@
+"""The kernels for a few tokens, against float64."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from support import kernels, oracle
+
+from ep_plugin import ExpertMatrix, last_route
+from ep_plugin.experts.swiglu import Experts
+from ep_plugin.metrics.routes import ROUTES
+from ep_plugin.ops.timers import UNTIMED, Timers
+
+BF16 = torch.bfloat16
+KINDS = [BF16, "fp8", "mxfp4"]
+
+
+@pytest.fixture(params=["wave32", pytest.param("gpu", marks=pytest.mark.gpu)])
+def device(request, monkeypatch):
+    if request.param == "gpu":
+        request.getfixturevalue("hopper")
+    return kernels.use(request, monkeypatch, request.param, request.param != "gpu" and "decode")
+
+
+def run(experts, x, weights, ids, span=UNTIMED):
+    out = torch.full_like(x, torch.nan)
+    experts.run(x, weights, ids, out, span, None)
+    assert last_route().name == "decode"
+    return out
+
+
+def shared_expert(hidden, inner, kind, device, limit=None):
+    shapes = enumerate([(inner, hidden), (inner, hidden), (hidden, inner)], 10)
+    matrices = [oracle.random_matrix(1, *shape, kind, seed, device) for seed, shape in shapes]
+    return Experts(*matrices, swiglu_limit=limit)
+
+
+def assert_close(got, wanted):
+    """The activations stay BF16 with any weights, and so does the tolerance."""
+    oracle.assert_rows_close(got, wanted, BF16)
+
+
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize(("tokens", "topk", "shared_inner"), [(1, 2, 0), (3, 3, 256), (8, 8, 128)])
+def test_with_masked_repeated_and_absent_experts(device, kind, tokens, topk, shared_inner):
+    hidden, limit = 640 if tokens == 1 else 256, 10.0
+    matrices = oracle.random_experts(3, hidden, 128, kind, device)
+    places = torch.tensor([2, -1, 0, 1, -1], dtype=torch.int32, device=device)
+    x, weights, ids = oracle.random_batch(tokens, hidden, 8, topk, BF16, 0, device)
+    ids -= 1
+    ids[0], ids[2:3] = 0, 4  # the third token has only another rank's experts
+    x[1:2], ids[1:2] = torch.nan, -1
+    weights[ids < 0] = torch.nan
+    x *= 8  # so that the limit bites
+    wanted, shared = oracle.moe(x, *matrices, weights, ids, places, limit), None
+    if shared_inner:
+        shared = shared_expert(hidden, shared_inner, kind, device, limit)
+        is_token = torch.tensor([[0 if token != 1 else -1] for token in range(tokens)])
+        ones = torch.ones(tokens, 1)
+        wanted += oracle.moe(x, shared.gate, shared.up, shared.down, ones, is_token, None, limit)
+    experts = Experts(*matrices, places, limit, shared=shared)
+    assert_close(run(experts, x, weights, ids), wanted)
+    assert not run(experts, x, weights, torch.full_like(ids, -1)).any()
+
+
+def test_every_pair_with_an_expert_of_its_own(device):
+    matrices = oracle.random_experts(40, 128, 128, "mxfp4", device)
+    x, weights, _ = oracle.random_batch(5, 128, 40, 8, BF16, 0, device)
+    ids = torch.randperm(40, generator=oracle.generator(0)).view(5, 8).to(device, torch.int32)
+    assert_close(run(Experts(*matrices), x, weights, ids), oracle.moe(x, *matrices, weights, ids))
+
+
+def test_a_nan_stays_in_its_token_and_is_counted(device):
+    matrices = oracle.random_experts(2, 128, 128, "fp8", device)
+    x, weights, ids = oracle.random_batch(4, 128, 2, 2, BF16, 0, device)
+    experts = Experts(*matrices, shared=shared_expert(128, 128, "fp8", device))
+    wanted, timers = run(experts, x, weights, ids), Timers(torch.device(device))
+    x[2, 100] = wanted[2] = torch.nan
+    got = run(experts, x, weights, ids, timers.span("experts", 4, 3, alone=True))
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+    counters = timers.read()
+    assert (counters.nonfinite, counters.tokens, counters.expert_tokens[3]) == (128, 4, 8)
+    assert counters.routes[ROUTES.index(last_route())] == counters.layer_calls[3] == 1
+    assert 0 < counters.layer_ns[3, 1] < 60e9
+
+
+@pytest.mark.parametrize("kind", ["fp8", "mxfp4"])
+def test_every_code_and_scale(device, kind):
+    """SwiGLU gives a one in one column, so the layer's output is that column of down."""
+    codes = ((torch.arange(256)[:, None] + 37 * torch.arange(128)) % 256).to(torch.uint8)[None]
+    eye = torch.eye(128, 256)[None]
+    if kind == "fp8":
+        codes[codes % 128 == 127] = 0  # NaN, which no checkpoint has
+        scales, format = torch.tensor([[[0.5], [3.0]]]), "fp8_block"
+        codes, eye = codes.view(torch.float8_e4m3fn), eye.to(torch.float8_e4m3fn)
+        of_eye = [torch.full((1, 1, 2), 2.0**n) for n in (6, -6)]
+    else:
+        scales = torch.arange(256, dtype=torch.uint8)[None, :, None].repeat(1, 1, 4)
+        codes, format = codes[..., :64].contiguous(), kind
+        eye = (2 * eye[..., ::2] + 32 * eye[..., 1::2]).to(torch.uint8)
+        of_eye = [eye.new_full((1, 128, 8), 127 + n) for n in (6, -6)]
+    down = ExpertMatrix(codes.to(device), format, scales.to(device))
+    gate, up = (ExpertMatrix(eye.to(device), format, own.to(device)) for own in of_eye)
+    wanted = oracle.dense(down)[0].bfloat16()
+    finite = wanted.isfinite().all(1)  # an infinite weight turns the other columns' zeros into NaN
+    ids = torch.zeros((8, 1), dtype=torch.int32, device=device)
+    for columns in torch.arange(128).view(-1, 8)[:: 1 if device == "cuda" else 9]:
+        x = torch.eye(256, dtype=BF16, device=device)[columns]
+        got = run(Experts(gate, up, down), x, ids + 1.0, ids).cpu()
+        assert torch.equal(got[:, finite], wanted[finite][:, columns].T)
+        assert not got[:, ~finite].isfinite().any()
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize("kind", KINDS, ids=str)
+@pytest.mark.parametrize(("hidden", "inner"), [(2048, 1408), (7168, 256), (12288, 128)])
+def test_real_sizes_repeat_their_bits_in_a_graph(kind, hidden, inner):
+    """There each kernel may start before the last has ended, and layers share scratch."""
+    matrices = oracle.random_experts(4, hidden, inner, kind, "cuda")
+    routed = Experts(*matrices)
+    experts = replace(routed, shared=shared_expert(hidden, 256, kind, "cuda"))
+    batches = [oracle.random_batch(n, hidden, 4, 3, BF16, n, "cuda") for n in (1, 8, 2, 5)]
+    x, weights, ids = batches[-1]
+    assert_close(run(routed, x, weights, ids), oracle.moe(x, *matrices, weights, ids))
+
+    def run_all():
+        return torch.cat([run(experts, *(t + 0 for t in batch)) for batch in batches * 4])
+
+    wanted, graph = run_all(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = run_all()
+    for _ in range(100):
+        graph.replay()
+        assert torch.equal(got, wanted)
