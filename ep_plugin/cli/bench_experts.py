@@ -17,6 +17,7 @@ from ep_plugin.tools.bench.experts.report import ExpertsReport, ExpertsRequest, 
 from ep_plugin.tools.bench.stats import NOISY
 from ep_plugin.tools.ranks.supervisor import ParentPipe, SilenceLimit, StatusUpdate, supervise
 from ep_plugin.tools.ranks.torchrun import under_torchrun
+from ep_plugin.tools.workloads.blocks import find_block
 from ep_plugin.tools.workloads.formats import FORMATS, default_format, read_format
 from ep_plugin.tools.workloads.models import find_model
 
@@ -37,6 +38,12 @@ def experts(
     ranks: Annotated[
         int, Option(min=1, help="Hold the first of this many ranks' experts. Starts no process.")
     ] = 1,
+    tp: Annotated[
+        int, Option(min=1, help="Hold one of this many slices of each expert's intermediate size.")
+    ] = 1,
+    block: Annotated[
+        bool, Option("--block", help="Also run the router and the shared expert. BF16 or FP8.")
+    ] = False,
     baselines: Annotated[
         bool, Option("--peers", help="Also time vLLM's kernels, and the floor. Needs a GPU.")
     ] = False,
@@ -66,6 +73,9 @@ def experts(
     check_timed_counts(counts or ())
     if routes and not is_gguf("+".join(formats)):
         raise InputError("--routes compares the routes of GGUF weights. Give --format q4_k, say.")
+    if block and not set(formats) <= {"bf16", "fp8"}:
+        raise InputError("--block takes BF16 and FP8 weights. Give --format bf16,fp8.")
+    around = find_block(shape) if block else None
     if under_torchrun():
         raise InputError("bench experts times one device. Start it without torchrun.")
 
@@ -88,6 +98,8 @@ def experts(
         warmup=warmup or (2 if on_gpu else 1),
         rounds=rounds or (9 if on_gpu else 3),
         routes=routes,
+        tp=tp,
+        block=around,
     )
     silence_limit = SilenceLimit(timeout, "--timeout")
     job = partial(_in_child, request, workload, on_gpu, baselines, silence_limit)
@@ -113,12 +125,16 @@ def _in_child(
     device = torch.device("cuda:0" if on_gpu else "cpu")
     done, total = count(), len(request.formats) * len(request.tokens)
     with ExitStack() as stack, torch.no_grad():
-        find_baselines = None
+        find_baselines, make_block = None, None
         if baselines:
             from ep_plugin.engines.vllm.baselines import open_baselines
 
             opened = open_baselines(device, workload.model.topk, max(request.tokens))
             find_baselines = stack.enter_context(opened)
+            if request.block:
+                from ep_plugin.engines.vllm.block import VllmBlock
+
+                make_block = VllmBlock
         return time_experts(
             request,
             workload,
@@ -126,17 +142,23 @@ def _in_child(
             find_baselines,
             starting=lambda text: parent.send(StatusUpdate(text, next(done), total)),
             alive=lambda: parent.send(silence_limit),
+            make_block=make_block,
         )
 
 
 def _print_report(report: ExpertsReport) -> None:
+    held = [f"{report.local_experts} of {report.model.num_experts} experts"]
+    held += [f"1/{report.tp} of each"] * (report.tp > 1) + ["the whole block"] * bool(report.block)
     print(
-        f"{report.model.name}, {report.local_experts} of {report.model.num_experts} experts "
+        f"{report.model.name}, {', '.join(held)} "
         f"({report.device}), {report.mode}, {report.routing} routing; the mean of "
         f"{len(report.rows[0].experts.samples_us[0])} rounds"
     )
     for row in report.rows:
         print(_line(row))
+    for format, kernels in dict.fromkeys((row.format, row.peer_block) for row in report.rows):
+        if kernels:
+            print(f"In {format}, vLLM's block has {kernels}.")
     absent = [item for row in report.rows for item in row.absent_baselines.items()]
     for name, why in dict.fromkeys(absent):
         print(f"{name} is absent: {why}.")

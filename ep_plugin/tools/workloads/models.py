@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -16,6 +16,7 @@ from ep_plugin.text import printable
 MAX_BYTES = 16 << 20
 
 Size = Annotated[int, msgspec.Meta(gt=0, le=1 << 20)]
+Fields = TypeVar("Fields")
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -144,8 +145,8 @@ def find_model(name: str, dtype: str = "auto") -> Model:
 
 
 def _read_model(name: str) -> Model:
-    path = _config_path(name)
-    config = _read_config(name, path)
+    path = config_path(name)
+    config = read_config(name, path, _Config)
     quantization = config.quantization_config
     foreign = quantization.unsupported() if quantization else None
     is_silu = config.hidden_act.lower() in ("silu", "swish")
@@ -170,7 +171,7 @@ def _read_model(name: str) -> Model:
     )
 
 
-def _config_path(name: str) -> Path:
+def config_path(name: str) -> Path:
     """A folder wins over a model on the hub, as it does in vLLM."""
     path = Path(name).expanduser()
     if path.name == "config.json":
@@ -189,7 +190,7 @@ def _config_path(name: str) -> Path:
         ) from None
 
 
-def _read_config(name: str, path: Path) -> _Config:
+def read_config(name: str, path: Path, kind: type[Fields]) -> Fields:
     try:
         if not path.is_file() and path.exists():
             raise OSError(0, "it is not a regular file")
@@ -203,7 +204,7 @@ def _read_config(name: str, path: Path) -> _Config:
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is over {MAX_BYTES >> 20} MB")
         # Not msgspec's parser, because transformers writes Infinity.
-        return msgspec.convert(_flatten(msgspec.convert(json.loads(data), dict)), _Config)
+        return msgspec.convert(_flatten(msgspec.convert(json.loads(data), dict)), kind)
     except json.JSONDecodeError as error:
         cause = f"it is truncated or not JSON ({error})"
     except (ValueError, RecursionError, msgspec.ValidationError) as error:

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from ep_plugin import reference
 from ep_plugin.errors import RunError
+from ep_plugin.experts.operands import SwigluWeights
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.tools.bench.experts.batches import Inputs, Layer
 from ep_plugin.tools.bench.experts.weights import Share
@@ -40,9 +42,10 @@ class Exact:
         self._wanted = torch.zeros_like(x)
         work = reference.pairs_by_expert(batch.ids[rows], experts.expert_map, len(held))
         for expert, tokens, slots in work:
-            gate, up = (x[tokens] @ m.dequantize(expert).T for m in (experts.gate, experts.up))
-            result = reference.swiglu(gate, up, None) @ experts.down.dequantize(expert).T
+            result = _result(experts, expert, x[tokens])
             self._wanted.index_add_(0, tokens, result * weights[tokens, slots, None])
+        if experts.shared is not None:
+            self._wanted += _result(experts.shared, 0, x)
 
     def check(self, what: str, layer: Layer) -> float:
         """The layer's error, or a RunError."""
@@ -63,6 +66,11 @@ class Exact:
         if error <= limit:
             return error, None
         return error, f"is off FP32 by {error:.3g}, where {limit:g} is allowed, so it was not timed"
+
+
+def _result(experts: SwigluWeights, expert: int, x: Tensor) -> Tensor:
+    gate, up = (x @ matrix.dequantize(expert).T for matrix in (experts.gate, experts.up))
+    return reference.swiglu(gate, up, None) @ experts.down.dequantize(expert).T
 
 
 def wrong(what: str, problem: str) -> RunError:

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import cycle
 from statistics import fmean
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -11,15 +13,17 @@ from ep_plugin.errors import InputError
 from ep_plugin.experts import routes
 from ep_plugin.experts.backends import Backend, Batch, q8
 from ep_plugin.experts.operands import Chunk
+from ep_plugin.experts.router import Router
 from ep_plugin.experts.routes import last_route
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ops.device import describe
-from ep_plugin.tools.bench.experts.batches import Inputs, Layer, as_layer, draw
+from ep_plugin.tools.bench.experts.batches import Inputs, as_layer, draw
+from ep_plugin.tools.bench.experts.block import BlockShare, Surroundings, steer
 from ep_plugin.tools.bench.experts.exact import Exact, wrong
 from ep_plugin.tools.bench.experts.floor import Rates
 from ep_plugin.tools.bench.experts.report import ExpertsReport, ExpertsRequest, ExpertsRow
 from ep_plugin.tools.bench.experts.timing import Round, microseconds
-from ep_plugin.tools.bench.experts.weights import Share, usable_bytes
+from ep_plugin.tools.bench.experts.weights import Share, sliced, usable_bytes
 from ep_plugin.tools.bench.stats import Stats
 from ep_plugin.tools.workloads.workload import Workload, digest
 
@@ -30,6 +34,21 @@ Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
 FindBaselines = Callable[[Experts, Sequence[Tensor], Sequence[Tensor]], Mapping[str, Kernel | str]]
 
 
+class EngineBlock(Protocol):
+    """What an engine runs around such a kernel."""
+
+    kernels: str
+
+    def whole(self, kernel: Kernel, x: Tensor) -> Tensor: ...
+
+    def timed(self, kernel: Kernel, x: Tensor) -> Tensor:
+        """Without any last step that costs the engine nothing."""
+
+
+# Of the router, the shared expert's `stored` and `scales`, and the number of ranks.
+MakeBlock = Callable[[Router, Sequence[Tensor], Sequence[Tensor], int], EngineBlock]
+
+
 def time_experts(
     request: ExpertsRequest,
     workload: Workload,
@@ -37,14 +56,21 @@ def time_experts(
     find_baselines: FindBaselines | None,
     starting: Callable[[str], None],
     alive: Callable[[], None],
+    make_block: MakeBlock | None = None,
 ) -> ExpertsReport:
     """`starting` is told of each point."""
     if request.routes and (problem := routes.why_not_grouped(describe(device))):
         raise InputError(f"{problem}. Leave --routes out.")
-    shares = [Share(workload.model, format, request.ranks) for format in request.formats]
+    model, block = sliced(workload.model, request.tp), request.block
+    shares = [Share(model, format, request.ranks) for format in request.formats]
+    blocks = {
+        share: BlockShare(share, block, request.ranks * request.tp) for share in shares if block
+    }
     rows = []
     for share in shares:
         kernels = _Kernels(request, workload, share, device, find_baselines)
+        if block:
+            kernels.surround(blocks[share], make_block)
         for tokens in request.tokens:
             starting(f"{share.format}, {tokens} tokens")
             rows.append(kernels.measure(tokens, alive))
@@ -59,6 +85,8 @@ def time_experts(
         routing=workload.identity(),
         seed=workload.seed,
         rows=rows,
+        tp=request.tp,
+        block=block,
     )
 
 
@@ -80,11 +108,11 @@ class _Kernels:
         self._request, self._workload, self._share, self._device = request, workload, share, device
         self._rates = Rates.measure(share.formats[0], device) if find_baselines else None
         copies = share.make(workload.seed, device, for_baselines=find_baselines is not None)
-        self._experts = copies[0].experts
+        self._copies, self._experts = [copy.experts for copy in copies], copies[0].experts
         self._layers = {OURS: [as_layer(copy.experts) for copy in copies]}
         for route, backend in ROUTES.items() if request.routes else ():
             self._layers[route] = [partial(_on_backend, copy.experts, backend) for copy in copies]
-        self._baselines: dict[str, list[Layer]] = {}
+        self._baselines: dict[str, list[Kernel]] = {}
         self._absent: dict[str, str] = {}
         for copy in copies:
             found = find_baselines(copy.experts, copy.stored, copy.scales) if find_baselines else {}
@@ -92,8 +120,32 @@ class _Kernels:
                 if isinstance(kernel, str):
                     self._absent[name] = kernel
                 else:
-                    self._baselines.setdefault(name, []).append(partial(_on_baseline, kernel))
+                    self._baselines.setdefault(name, []).append(kernel)
+        for name, kernels in self._baselines.items():
+            self._layers[name] = [partial(_on_baseline, kernel) for kernel in kernels]
+        self._checked = {name: layers[0] for name, layers in self._layers.items()}
+        self._block: tuple[BlockShare, Router] | None = None
+        self._peer_block: str | None = None
         self._check_room(max(request.tokens))
+
+    def surround(self, share: BlockShare, make_block: MakeBlock | None) -> None:
+        """Makes every layer a whole block."""
+        made = share.make(self._workload.seed, self._device)
+        self._block, self._experts = (share, made[0].router), made[0].around(self._experts)
+        self._layers[OURS] = list(map(Surroundings.layer, made, cycle(self._copies)))
+        self._checked[OURS] = self._layers[OURS][0]
+        if not self._baselines:
+            return
+        assert make_block is not None
+        theirs = []
+        for router, shared in made:
+            stored, scales = (shared.stored, shared.scales) if shared else ([], [])
+            theirs.append(make_block(router, stored, scales, share.num_ranks))
+        self._peer_block = theirs[0].kernels
+        for name, kernels in self._baselines.items():
+            both = zip(theirs, cycle(kernels))
+            self._layers[name] = [partial(_in_block, block.timed, kernel) for block, kernel in both]
+            self._checked[name] = partial(_in_block, theirs[0].whole, kernels[0])
 
     def _check_room(self, tokens: int) -> None:
         model, calls = self._workload.model, num_calls(tokens, self._device)
@@ -105,13 +157,15 @@ class _Kernels:
             )
 
     def measure(self, tokens: int, alive: Callable[[], None]) -> ExpertsRow:
-        request, share, layers = self._request, self._share, self._layers | self._baselines
+        request, share, layers = self._request, self._share, dict(self._layers)
         calls = num_calls(tokens, self._device)
         batches = [draw(self._workload, 1, tokens, index, self._device) for index in range(calls)]
+        if self._block:
+            batches = [steer(batch, self._block[1]) for batch in batches]
         exact, errors, absent = Exact(share, self._experts, batches), {}, dict(self._absent)
-        for name, copies in list(layers.items()):
+        for name, layer in self._checked.items():
             alive()
-            error, problem = exact.judge(copies[0], baseline=name in self._baselines)
+            error, problem = exact.judge(layer, baseline=name in self._baselines)
             if problem is None:
                 errors[name] = error
             elif name in self._baselines:
@@ -126,7 +180,9 @@ class _Kernels:
         samples = microseconds(rounds, request.warmup, request.rounds, alive)
         ours = [batch.ids[batch.live(share.held)] for batch in batches]
         received, touched = fmean(map(len, ours)), fmean(len(ids.unique()) for ids in ours)
-        num_bytes, flops = touched * share.expert_bytes, received * share.pair_flops
+        other_bytes, other_flops = self._block[0].work(tokens) if self._block else (0, 0)
+        num_bytes = touched * share.expert_bytes + other_bytes
+        flops = received * share.pair_flops + other_flops
         stats = {n: Stats.of([own], num_bytes) for n, own in zip(layers, samples, strict=True)}
         return ExpertsRow(
             tokens=tokens,
@@ -135,7 +191,7 @@ class _Kernels:
             received=received,
             touched=touched,
             calls=calls,
-            weight_copies=len(layers[OURS]),
+            weight_copies=len(self._copies),
             route=route.name,
             route_reason=route.reason,
             error=errors.pop(OURS),
@@ -146,6 +202,7 @@ class _Kernels:
             errors=errors,
             absent_baselines=absent,
             floor=self._rates.floor(num_bytes, flops) if self._rates else None,
+            peer_block=self._peer_block,
         )
 
 
@@ -155,6 +212,10 @@ def _on_backend(experts: Experts, backend: Backend, batch: Inputs) -> Tensor:
     size = Batch(len(batch.x), batch.ids.shape[1], experts.num_global)
     backend.run(experts, Chunk(batch.x, None, batch.weights, batch.ids, out), size)
     return out
+
+
+def _in_block(block: Callable[[Kernel, Tensor], Tensor], kernel: Kernel, batch: Inputs) -> Tensor:
+    return block(kernel, batch.x)
 
 
 def _on_baseline(kernel: Kernel, batch: Inputs) -> Tensor:

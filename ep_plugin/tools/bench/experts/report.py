@@ -3,6 +3,7 @@
 import msgspec
 
 from ep_plugin.tools.bench.stats import Stats
+from ep_plugin.tools.workloads.blocks import Block
 from ep_plugin.tools.workloads.models import Model
 
 
@@ -14,6 +15,8 @@ class ExpertsRequest(msgspec.Struct, frozen=True):
     warmup: int
     rounds: int
     routes: bool
+    tp: int = 1
+    block: Block | None = None
 
 
 class Floor(msgspec.Struct, frozen=True):
@@ -44,6 +47,7 @@ class ExpertsRow(msgspec.Struct, frozen=True):
     errors: dict[str, float]  # of the routes and the baselines
     absent_baselines: dict[str, str] = msgspec.field(name="absent_peers")  # with the reason
     floor: Floor | None
+    peer_block: str | None = None  # the engine's router and the linear kernel of its shared expert
 
 
 class ExpertsReport(msgspec.Struct, frozen=True):
@@ -57,3 +61,5 @@ class ExpertsReport(msgspec.Struct, frozen=True):
     seed: int
     rows: list[ExpertsRow]
     ok: bool = True
+    tp: int = 1  # `model` is the whole, before it is sliced
+    block: Block | None = None

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 import torch
+from msgspec.structs import replace
 from torch import Generator, Tensor
 
 from ep_plugin.errors import InputError
@@ -89,11 +90,11 @@ class Share:
                 f"share of them, with --ranks {self.num_ranks * -(-needed // max(1, usable))} "
                 "or more."
             )
-        wanted = 1 if device.type == "cpu" else 4 if size < 2 << 30 else 2
+        wanted = 1 if device.type == "cpu" else 4 if size < 1 << 30 else 2
         copies = min(wanted, usable // needed)
-        return [self._one(seed, device, for_baselines) for _ in range(copies)]
+        return [self.one(seed, device, for_baselines) for _ in range(copies)]
 
-    def _one(self, seed: int, device: torch.device, for_baselines: bool) -> RandomExperts:
+    def one(self, seed: int, device: torch.device, for_baselines: bool = False) -> RandomExperts:
         random = Generator(device).manual_seed(seed_of("experts", seed, self.rank))
         hidden, inner, held = self.model.hidden, self.model.intermediate, self.held
         matrices, stored, scales, gpu = [], [], [], describe(device)
@@ -122,6 +123,17 @@ class Share:
             gate, up, down, expert_map if self.num_ranks > 1 else None, grouped_mmid=_setting()
         )
         return RandomExperts(experts, stored, scales)
+
+
+def sliced(model: Model, ways: int) -> Model:
+    """With the intermediate size that tensor parallelism leaves each of so many ranks."""
+    if model.intermediate % ways:
+        raise InputError(
+            f"{ways} ranks cannot slice the intermediate size of {model.name}, which is "
+            f"{model.intermediate}. Give a number that divides it."
+        )
+    name = model.name if ways == 1 else f"1/{ways} of {model.name}"
+    return replace(model, name=name, intermediate=model.intermediate // ways)
 
 
 def usable_bytes(device: torch.device) -> int:
