@@ -1,1 +1,1 @@
-"""Output tokens per second of real `vllm serve`, with the plugin and without it."""
+"""Throughput and time to first token of real `vllm serve`, with the plugin and without it."""

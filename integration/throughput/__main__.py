@@ -1,7 +1,8 @@
-"""Output tokens per second of `vllm serve` on a V2-Lite with random weights: plugin and stock."""
+"""Throughput and time to first token of `vllm serve` on a random V2-Lite: plugin and stock."""
 
 import argparse
 import json
+import os
 import re
 import signal
 import sys
@@ -23,11 +24,10 @@ from integration.throughput.benchmark import (
     PLUGIN,
     PLUGIN_OPTIONS,
     ServerBenchmark,
-    environment,
 )
 from integration.throughput.load import RequestLoad
 from integration.throughput.model import SIZES, describe_model, write_model
-from integration.throughput.report import STOCK, table
+from integration.throughput.report import STOCK, first_token_table, table
 
 RESULTS = "results.json"
 
@@ -66,6 +66,8 @@ def parse() -> argparse.Namespace:
     add("--concurrency", type=counts, default=[1, 8, 64], metavar="N,N")
     add("--prompt-tokens", type=positive, default=32, metavar="N")
     add("--output-tokens", type=positive, default=128, metavar="N")
+    add("--long-prompt-tokens", type=positive, default=4096, metavar="N",
+        help="for the time to first token")  # fmt: skip
     add("--repeats", type=positive, default=5, metavar="N")
     add("--also", type=extra_server, action="append", default=[], metavar="NAME=OPTIONS",
         help="one more server, with these options of the plugin")  # fmt: skip
@@ -88,9 +90,11 @@ def document(given: argparse.Namespace, benchmark: ServerBenchmark) -> dict[str,
         format=given.format,
         load=asdict(benchmark.load),
         arguments=benchmark.arguments(),
-        deep_gemm=environment()["VLLM_USE_DEEP_GEMM"] != "0",
+        deep_gemm=os.environ.get("VLLM_USE_DEEP_GEMM") != "0",
+        stock_kernels=benchmark.stock_kernels,
         servers={PLUGIN: PLUGIN_OPTIONS, **dict(given.also)},
         rows=[asdict(row) | {"ratio": row.ratio} for row in benchmark.rows],
+        first_token=[asdict(row) | {"ratio": row.ratio} for row in benchmark.first_token_rows],
         validity=asdict(benchmark.validity()),
         problems=benchmark.validity().problems(),
     )
@@ -102,7 +106,9 @@ def main() -> None:
     for name in (RESULTS, KERNELS):
         (given.out / name).unlink(missing_ok=True)
     config = describe_model(given.size, given.format == "fp8")
-    load = RequestLoad(config.vocab_size, given.prompt_tokens, given.output_tokens)
+    load = RequestLoad(
+        config.vocab_size, given.prompt_tokens, given.output_tokens, given.long_prompt_tokens
+    )
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder, "model")
         write_model(config, model)
@@ -114,7 +120,9 @@ def main() -> None:
                 (given.out / RESULTS).write_text(json.dumps(document(given, benchmark), indent=1))
 
     validity = benchmark.validity()
-    print(table(benchmark.rows))
+    print(table(benchmark.rows), first_token_table(benchmark.first_token_rows), sep="\n\n")
+    named = ", ".join(benchmark.stock_kernels["experts"]) or "kernels that its log does not name"
+    print(f"\nStock's experts ran on {named}.")
     print(
         f"\nThe least even layer's load is that of {validity.effective_experts:.1f} of its "
         f"{validity.experts} experts. At least {validity.distinct_tokens:.0%} of a batch's tokens "

@@ -5,6 +5,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,12 +18,12 @@ from integration.demo.server import Server, plugin_flag, serve
 from integration.throughput import kernels, validity
 from integration.throughput.load import RequestLoad
 from integration.throughput.model import count_parameters
-from integration.throughput.report import STOCK, ThroughputRow
+from integration.throughput.report import STOCK, FirstTokenRow, ThroughputRow
 
 PLUGIN = "plugin"
 PLUGIN_OPTIONS = {"metrics": {"per_expert": True}}
 KERNELS = "kernels.txt"
-BATCHED_TOKENS = 2048
+BATCHED_TOKENS = 8192  # vLLM's default on an H100 or H200
 LARGEST_GRAPH = 512  # as in vLLM's defaults
 KV_BLOCK = 128  # the most that an attention back end rounds a sequence to
 BESIDE_THE_WEIGHTS = 4 << 30  # of GPU memory, for each server
@@ -36,10 +37,8 @@ def note(text: str) -> None:
 
 
 def environment() -> dict[str, str]:
-    """DeepGEMM compiles for minutes, and on one Hopper GPU vLLM's experts do not use it."""
     paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
-    deep_gemm = os.environ.get("VLLM_USE_DEEP_GEMM", "0")
-    return {"PYTHONPATH": os.pathsep.join(paths), "VLLM_USE_DEEP_GEMM": deep_gemm}
+    return {"PYTHONPATH": os.pathsep.join(paths)}
 
 
 @dataclass
@@ -53,6 +52,8 @@ class ServerBenchmark:
     profiles: bool
 
     rows: list[ThroughputRow] = field(default_factory=list)
+    first_token_rows: list[FirstTokenRow] = field(default_factory=list)
+    stock_kernels: dict[str, list[str]] = field(default_factory=dict)
     effective_experts: float = 0.0
     distinct_tokens: float = 1.0
     gaps_to_stock: dict[str, float] = field(default_factory=dict)
@@ -91,15 +92,16 @@ class ServerBenchmark:
         config, load, most = self.config, self.load, max(self.concurrencies)
         length = load.prompt_tokens + max(load.output_tokens, kernels.STEPS)
         length += -length % KV_BLOCK
+        longest = max(length, load.long_prompt_tokens + KV_BLOCK)
         latent = config.kv_lora_rank + config.qk_rope_head_dim
         itemsize = 2 if torch.cuda.is_available() else 4
-        cache = (most + 8) * length * config.num_hidden_layers * latent * itemsize
+        cache = ((most + 8) * length + longest) * config.num_hidden_layers * latent * itemsize
         sizes = {min(n * load.prompt_tokens, LARGEST_GRAPH) for n in self.concurrencies}
         sizes |= {1, *self.concurrencies}
         return [
             "--load-format=seeded",
             "--worker-extension-cls=integration.throughput.weights.Register",
-            f"--max-model-len={length}",
+            f"--max-model-len={longest}",
             f"--max-num-seqs={most}",
             f"--max-num-batched-tokens={BATCHED_TOKENS}",
             f"--kv-cache-memory-bytes={cache}",
@@ -135,15 +137,28 @@ class ServerBenchmark:
         for name, server in servers.items():
             server.wait_until_ready()
             note(f"{name} is ready.")
+        self.stock_kernels = kernels.chosen(stock.log.read_text(errors="replace"))
         wanted = self.load.log_probabilities(stock)
         for name, server in candidates.items():
             if "ep-plugin: transport=" not in server.log.read_text(errors="replace"):
                 sys.exit(f"vLLM did not load the plugin in {name}. Run `ep-plugin doctor`.")
             got = self.load.log_probabilities(server)
             self.gaps_to_stock[name] = validity.median_gap(got, wanted)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(self._warm_up, servers.values()))
+        note("All are warm.")
+        self._time(servers)
+        if PLUGIN in candidates:
+            self.effective_experts = validity.effective_experts(settled(candidates[PLUGIN].get))
 
-        rates = defaultdict(list)
-        for repeat in range(self.repeats + 1):  # the first warms up
+    def _warm_up(self, server: Server) -> None:
+        for concurrency in self.concurrencies:
+            self.load.run(server, concurrency, seed=0)
+        self.load.first_token_ms(server, seed=0)
+
+    def _time(self, servers: dict[str, Server]) -> None:
+        rates, waits = defaultdict(list), defaultdict(list)
+        for repeat in range(1, self.repeats + 1):
             order = list(servers)[:: -1 if repeat % 2 else 1]
             for concurrency in self.concurrencies:
                 for name in order:
@@ -152,14 +167,18 @@ class ServerBenchmark:
                     distinct = validity.distinct_tokens(timing.answers)
                     self.distinct_tokens = min(self.distinct_tokens, distinct)
                 last = ", ".join(f"{name} {rates[name, concurrency][-1]:.1f}" for name in servers)
-                note(f"{f'Repeat {repeat}' if repeat else 'Warm-up'} at {concurrency}: {last}")
+                note(f"Repeat {repeat} at {concurrency}: {last}")
+            for name in order:
+                waits[name].append(self.load.first_token_ms(servers[name], seed=repeat))
+            last = ", ".join(f"{name} {waits[name][-1]:.1f}" for name in servers)
+            note(f"Repeat {repeat}, ms to first token: {last}")
+        candidates = [name for name in servers if name != STOCK]
         self.rows += [
-            ThroughputRow(name, n, rates[STOCK, n][1:], rates[name, n][1:])
+            ThroughputRow(name, n, rates[STOCK, n], rates[name, n])
             for name in candidates
             for n in self.concurrencies
         ]
-        if PLUGIN in candidates:
-            self.effective_experts = validity.effective_experts(settled(candidates[PLUGIN].get))
+        self.first_token_rows += [FirstTokenRow(n, waits[STOCK], waits[n]) for n in candidates]
 
     def _profile(self, name: str, server: Server) -> None:
         note(f"Profiling {name}.")

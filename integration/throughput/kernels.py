@@ -1,6 +1,7 @@
-"""Where the time of a one-token step goes, from vLLM's torch profiler."""
+"""Which kernels a server chose, and where the time of a one-token step goes."""
 
 import json
+import re
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,14 @@ from integration.demo.server import Server, ServerError
 
 STEPS = 32
 NAME_WIDTH = 110
+
+
+def chosen(log: str) -> dict[str, list[str]]:
+    """The kernels of the experts and of the FP8 linear layers, as our loader logs them."""
+    return {
+        part: sorted(set(re.findall(rf"Kernel of {part}: (\w+)", log)))
+        for part in ("experts", "fp8_linear")
+    }
 
 
 def profiler_flag(traces: Path) -> list[str]:

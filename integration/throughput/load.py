@@ -1,11 +1,14 @@
 """Batches of requests, and how fast a server answers them."""
 
 import random
+import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from integration.demo.server import Server
+
+FIRST_TOKEN_REQUESTS = 5  # in each repeat
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class RequestLoad:
     vocabulary: int
     prompt_tokens: int
     output_tokens: int
+    long_prompt_tokens: int  # for the time to first token
 
     def prompts(self, count: int, seed: int) -> list[list[int]]:
         draw = random.Random(f"{count} {seed}")
@@ -41,6 +45,16 @@ class RequestLoad:
             start = time.perf_counter()
             answers = list(pool.map(ask, range(concurrency)))
             return Timing(answers, time.perf_counter() - start)
+
+    def first_token_ms(self, server: Server, seed: int) -> float:
+        """The median over long prompts, each sent alone and answered with one token."""
+        draw, times = random.Random(f"long {seed}"), []
+        for _ in range(FIRST_TOKEN_REQUESTS):
+            prompt = draw.choices(range(self.vocabulary), k=self.long_prompt_tokens)
+            start = time.perf_counter()
+            server.complete(prompt, 1, temperature=0, return_token_ids=False)
+            times.append(1e3 * (time.perf_counter() - start))
+        return statistics.median(times)
 
     def log_probabilities(self, server: Server) -> list[float]:
         """Of one fixed prompt's tokens."""

@@ -39,6 +39,19 @@ class SeededLoader(BaseModelLoader):
                 codes.normal_(0, FP8_DEVIATION, generator=generator).clamp_(-largest, largest)
                 tensor.copy_(codes)
                 tensors[f"{name}_scale_inv"].fill_(deviation / FP8_DEVIATION)
+        _log_kernels(model)
+
+
+def _log_kernels(model: torch.nn.Module) -> None:
+    """vLLM names them only in its debug log."""
+    lines = set()
+    for module in model.modules():
+        method = getattr(module, "quant_method", None)
+        if kind := getattr(method, "experts_cls", None):
+            lines.add(f"Kernel of experts: {kind.__name__}")
+        if kernel := getattr(method, "fp8_linear", None):
+            lines.add(f"Kernel of fp8_linear: {type(kernel).__name__}")
+    print(*lines, sep="\n", flush=True)
 
 
 class Register:

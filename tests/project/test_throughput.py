@@ -11,7 +11,7 @@ import torch
 
 from integration.throughput import kernels, validity
 from integration.throughput.model import count_parameters, describe_model
-from integration.throughput.report import ThroughputRow
+from integration.throughput.report import FirstTokenRow, ThroughputRow
 from integration.throughput.validity import Validity
 
 
@@ -45,6 +45,7 @@ def test_requests_that_decode_alike_and_other_weights_fail_the_run():
 
 def test_the_ratio_is_the_median_of_the_repeats_own_ratios():
     assert ThroughputRow("plugin", 1, [100, 200, 400], [150, 220, 360]).ratio == pytest.approx(1.1)
+    assert FirstTokenRow("plugin", [60, 55, 90], [50, 50, 60]).ratio == pytest.approx(1.2)
 
 
 def test_kernels_that_overlap_are_busy_once():
@@ -79,6 +80,20 @@ def test_fp8_weights_are_the_same_on_each_load_and_as_large_as_bf16s():
     assert [float(t.std()) for t in (first, dense)] == pytest.approx([256**-0.5] * 2, rel=0.02)
 
 
+@pytest.mark.vllm
+def test_a_servers_kernels_are_read_from_its_log(capsys):
+    from integration.throughput.weights import SeededLoader
+
+    model = torch.nn.Sequential(*(torch.nn.Module() for _ in range(4)))
+    for layer in model[:2]:
+        layer.quant_method = SimpleNamespace(experts_cls=type("TritonExperts", (), {}))
+    model[2].quant_method = SimpleNamespace(fp8_linear=type("Cutlass", (), {})())
+    config = SimpleNamespace(hf_config=SimpleNamespace(num_hidden_layers=3))
+    SeededLoader(None).load_weights(model, config)
+    wanted = {"experts": ["TritonExperts"], "fp8_linear": ["Cutlass"]}
+    assert kernels.chosen(capsys.readouterr().out) == wanted
+
+
 @pytest.mark.gpu
 @pytest.mark.vllm
 @pytest.mark.serve
@@ -88,5 +103,6 @@ def test_a_tiny_run_counts(tmp_path):
     subprocess.run(command, cwd=Path(__file__).parents[2], check=True)
     results = json.loads((tmp_path / "results.json").read_text())
     assert [row["concurrency"] for row in results["rows"]] == [1, 8, 64]
+    assert results["first_token"][0]["ratio"] > 0 and results["stock_kernels"]["experts"]
     assert not results["problems"]
     assert (tmp_path / "kernels.txt").read_text().count("A step of") == 2

@@ -99,8 +99,11 @@ def _as_in_a_worker(like: Tensor, fp8: bool) -> Iterator[None]:
 @cache
 def _default_config(dtype: torch.dtype, fp8: bool) -> Any:
     config = VllmConfig(quant_config=_quantization() if fp8 else None)
-    text = SimpleNamespace(model_type="deepseek_v3")
-    config.model_config = SimpleNamespace(dtype=dtype, hf_text_config=text, hf_config=text)
+    config.model_config = SimpleNamespace(
+        dtype=dtype,
+        hf_text_config=SimpleNamespace(model_type="deepseek_v3"),
+        quantization_config=None,
+    )
     return config
 
 

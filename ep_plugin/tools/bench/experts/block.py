@@ -25,7 +25,7 @@ class Surroundings(NamedTuple):
     shared: RandomExperts | None
 
     def around(self, routed: Experts) -> Experts:
-        return replace(routed, shared=self.shared and self.shared.experts)
+        return replace(routed, shared=self.shared.experts if self.shared else None)
 
     def layer(self, routed: Experts) -> Layer:
         """It reads only the batch's x."""
@@ -78,7 +78,8 @@ class BlockShare:
                 bias.to(device) if block.bias else None, model.groups, model.topk_groups,
                 block.renormalize, block.scale,
             )  # fmt: skip
-            return Surroundings(router, shared and shared.one(seed_of("shared", seed), device))
+            expert = shared.one(seed_of("shared", seed), device) if shared else None
+            return Surroundings(router, expert)
 
         return [copy() for _ in range(1 if device.type == "cpu" else COPIES)]
 
