@@ -3,41 +3,43 @@
 import argparse
 from pathlib import Path
 
-import msgspec
 from matplotlib.figure import Figure
 
 from ep_plugin.tools.bench.experts.report import ExpertsReport
+from integration.speedups import SPEEDUPS, curves_of, read
 
-LOOKS = {"bf16": ("#0072b2", "o"), "fp8": ("#d55e00", "s"), "mxfp4": ("#009e73", "^")}
+LOOKS = {"BF16": ("#0072b2", "o"), "FP8": ("#d55e00", "s"), "MXFP4": ("#009e73", "^")}
+COLUMNS = 3
 
 
 def draw(reports: list[ExpertsReport]) -> Figure:
-    figure = Figure(figsize=(7.5, 3.6), layout="constrained")
-    axes = figure.subplots()
-    for report in reports:
-        shape = report.model.name + (f", EP{report.ranks}" if report.ranks > 1 else "")
-        for format, (colour, marker) in LOOKS.items():
-            if rows := [row for row in report.rows if row.format == format and row.baselines]:
-                axes.plot(
-                    [row.tokens for row in rows],
-                    [
-                        min(p.mean_us for p in row.baselines.values()) / row.experts.mean_us
-                        for row in rows
-                    ],
-                    "-" if report.ranks > 1 else "--",
-                    color=colour,
-                    marker=marker,
-                    label=f"{shape}, {format.upper()}",
-                )
-    tokens = sorted({row.tokens for report in reports for row in report.rows})
-    axes.axhline(1, color="black", linewidth=0.8)
-    axes.set_xscale("log")
-    axes.set_xticks(tokens, [f"{count:,}" for count in tokens])
-    axes.minorticks_off()
-    axes.set(xlabel="tokens", ylabel="speed-up over vLLM's fastest kernel")
-    axes.set_title(f"One routed layer, {reports[0].device}")
-    axes.grid(alpha=0.3)
-    axes.legend(loc="upper center", ncols=2, frameon=False)
+    """A panel for each shape."""
+    curves = {curve: rows for curve, rows in curves_of(reports).items() if curve.format in LOOKS}
+    titles = {c: f"{c.shape}, {'whole block' if c.timed == 'block' else c.timed}" for c in curves}
+    order = list(dict.fromkeys(titles.values()))
+    lines = -(-len(order) // COLUMNS)
+    figure = Figure(figsize=(9, 1 + 2.3 * lines), layout="constrained")
+    panels = {title: figure.add_subplot(lines, COLUMNS, 1 + n) for n, title in enumerate(order)}
+    legend = {}
+    for curve, rows in curves.items():
+        axes, (colour, marker) = panels[titles[curve]], LOOKS[curve.format]
+        styles = (f"{marker}-", ":")
+        for (name, speedup), style in zip(SPEEDUPS.items(), styles, strict=True):
+            ratios = {tokens: ratio for tokens, row in rows.items() if (ratio := speedup(row))}
+            (line,) = axes.plot(list(ratios), list(ratios.values()), style, color=colour, ms=4)
+            legend[curve.format, name] = line
+    ticks = [1, 8, 64, 512, 4096]
+    for title, axes in panels.items():
+        axes.axhline(1, color="black", linewidth=0.8)
+        axes.set_xscale("log")
+        axes.set_xticks(ticks, [f"{count:,}" for count in ticks])
+        axes.minorticks_off()
+        axes.set_title(title, fontsize="medium")
+        axes.set_xlabel("tokens")
+        axes.grid(alpha=0.3)
+    figure.suptitle(f"Speed-up over vLLM's kernels in one MoE layer, {reports[0].device}")
+    labels = [" ".join(key) for key in legend]
+    figure.legend(legend.values(), labels, loc="outside lower center", ncols=3, frameon=False)
     return figure
 
 
@@ -46,8 +48,7 @@ def main() -> None:
     parser.add_argument("image", type=Path)
     parser.add_argument("reports", type=Path, nargs="+")
     given = parser.parse_args()
-    reports = [msgspec.json.decode(path.read_bytes(), type=ExpertsReport) for path in given.reports]
-    draw(reports).savefig(given.image, dpi=110)
+    draw(read(given.reports)).savefig(given.image, dpi=110)
 
 
 if __name__ == "__main__":
