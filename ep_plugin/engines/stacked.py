@@ -15,6 +15,8 @@ from ep_plugin.tuning.settings import TileSpan
 
 _NAMES = ("w13_weight", "w2_weight")
 
+Weights = tuple[Tensor, Tensor | None]  # and their scales
+
 
 class Stacked(NamedTuple):
     format: WeightFormat
@@ -43,22 +45,46 @@ class Stacked(NamedTuple):
         tuned: tuple[TileSpan, ...] = (),
     ) -> Experts:
         """Views of the parameters as they are now."""
-        (both, scales), (down, down_scales) = self._parameters(layer)
+        matrices = self._matrices(*self._parameters(layer))
+        return Experts(*matrices, expert_map, swiglu_limit, tuned=tuned)
+
+    def holds(self, *linears: Any) -> bool:
+        """Whether each of these layers has a weight in this format, and nothing else."""
+
+        def layout(tensors: dict[str, Tensor | None]) -> dict[str, object]:
+            return {name: (t.dtype, t.shape) for name, t in tensors.items() if t is not None}
+
+        for linear in linears:
+            own = {name: tensor[None] for name, tensor in linear.named_parameters()}
+            size = (linear.output_size_per_partition, linear.input_size_per_partition)
+            with torch.device("meta"):
+                data, scales = self.format.allocate(1, *size, linear.params_dtype)
+            if layout(own) != layout({"weight": data, "weight" + self.scales_suffix: scales}):
+                return False
+        return True
+
+    def mlp(self, gate_up: Any, down: Any, swiglu_limit: float | None) -> Experts:
+        """Views of two linear layers that it holds(), as one expert."""
+        parts = (self._parameter(linear, "weight") for linear in (gate_up, down))
+        stacks = ((data[None], None if own is None else own[None]) for data, own in parts)
+        return Experts(*self._matrices(*stacks), None, swiglu_limit)
+
+    def _matrices(self, *parts: Weights) -> tuple[ExpertMatrix, ExpertMatrix, ExpertMatrix]:
+        (both, scales), (down, down_scales) = parts
         if self.format.dtypes == ("uint8",):  # a loader may want another type for the same bytes
             both, down = both.view(torch.uint8), down.view(torch.uint8)
         gate, up = both.chunk(2, dim=1)
         gate_scales, up_scales = (None, None) if scales is None else scales.chunk(2, dim=1)
-        return Experts(
+        return (
             ExpertMatrix(gate, self.format.name, gate_scales),
             ExpertMatrix(up, self.format.name, up_scales),
             ExpertMatrix(down, self.format.name, down_scales),
-            expert_map,
-            swiglu_limit,
-            tuned=tuned,
         )
 
-    def _parameters(self, layer: Any) -> Iterator[tuple[Tensor, Tensor | None]]:
+    def _parameters(self, layer: Any) -> Iterator[Weights]:
+        return (self._parameter(layer, name) for name in _NAMES)
+
+    def _parameter(self, layer: Any, name: str) -> Weights:
         dtype = self.format.torch_scales_dtype
-        for name in _NAMES:
-            scales = getattr(layer, name + self.scales_suffix).data.view(dtype) if dtype else None
-            yield getattr(layer, name), scales
+        scales = getattr(layer, name + self.scales_suffix).data.view(dtype) if dtype else None
+        return getattr(layer, name), scales

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_plugin.abi import Scoring
+from ep_plugin.abi import MAX_ROUTER_EXPERTS, MAX_TOPK, SCORINGS, Scoring
 from ep_plugin.experts.operands import SwigluWeights
 from ep_plugin.ops import router as ops
 from ep_plugin.ops.device import describe
@@ -33,6 +33,20 @@ class Router:
     def __call__(self, x: Tensor, next_read: SwigluWeights | None = None) -> Choices:
         """Some of `next_read` is brought into the cache meanwhile."""
         return self.choose(self.logits(x, next_read))
+
+    def why_not(self) -> str | None:
+        """Why the kernel does not have this rule."""
+        experts, groups = len(self.gate), self.groups
+        if self.scoring not in SCORINGS:
+            return f"it scores by {self.scoring}"
+        if self.bias is not None and self.bias.dtype != torch.float32:
+            return f"its bias is {self.bias.dtype}"
+        size, shares = experts // groups, 1 << (groups - 1).bit_length()
+        is_even = experts % groups == 0 and size > 1 and groups <= MAX_TOPK
+        fits = size * shares <= MAX_ROUTER_EXPERTS and self.topk <= MAX_TOPK
+        if not (is_even and fits and self.topk <= self.kept_groups * size <= experts):
+            return f"it takes {self.topk} of {experts} experts in {groups} group(s)"
+        return None
 
     def has_kernel_for(self, x: Tensor) -> bool:
         """Whether logits() runs a kernel of ours. With more tokens a library's matmul is faster."""

@@ -45,6 +45,11 @@ class Experts(SwigluWeights, AnyExperts):
     def choose(self, batch: Batch, dtype: torch.dtype) -> tuple[Backend, Route]:
         return backends.choose(self._problem(dtype), batch)
 
+    def fuses_shared(self, sizes: Sequence[int], topk: int, dtype: torch.dtype) -> bool:
+        """Whether calls of these sizes run the shared expert inside the others' matmuls."""
+        backends = (self.choose(Batch(size, topk, self.num_global), dtype)[0] for size in sizes)
+        return all(backend.takes_shared(self._problem(dtype)) for backend in backends)
+
     def why_no_tiles(self, dtype: torch.dtype, wording: Wording = NEUTRAL) -> str | None:
         return backends.why_no_tiles(self._problem(dtype))
 

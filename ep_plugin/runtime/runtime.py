@@ -109,6 +109,12 @@ class Runtime:
         places = layer.places if layer.shows_load else None
         return Meter(timers, layer.index, layer.device, places, layer.lanes)
 
+    def announce(self, parts: str) -> None:
+        """A further start-up line, unless a layer before has had the same."""
+        if parts not in self._announced and self.stage.rank == 0:
+            logger.info("ep-plugin: %s", parts)
+        self._announced.add(parts)
+
     def start_metrics(self) -> None:
         """Counting starts here, so an engine calls it when its warm-up has ended."""
         self._telemetry.start()

@@ -13,10 +13,13 @@ from vllm.distributed.eplb.eplb_state import EplbState
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 
+from ep_plugin.engines.stacked import Stacked
 from ep_plugin.engines.vllm import patches
+from ep_plugin.engines.vllm.block import Block
 from ep_plugin.engines.vllm.layers import layer_index, shape_of
 from ep_plugin.engines.vllm.padding import Padding, building_a_draft, have_padding_marked
 from ep_plugin.engines.vllm.worker import state_of
+from ep_plugin.experts.swiglu import Experts
 from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.layer import RoutedLayer
 from ep_plugin.options import Options
@@ -114,8 +117,13 @@ class Attachment:
             patches.SHARED_EXPERTS_ORDER.wrap(lambda stock, x: stock(x[:0]), shared)
         return self._routed.tuned
 
+    def take_block(self, layer: Any, experts: Experts, stacked: Stacked | None) -> Block:
+        block = Block(self._config, self._runners[layer.layer_name], stacked, self._runtime)
+        block.take_over(experts, is_alone=not (self.dispatches or self._why_gathered))
+        return block
+
     def run(self, experts: AnyExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor) -> Tensor:
-        """The runner applies the shared experts and the routed scaling factor."""
+        """The runner applies the shared experts and the routed factor, unless a Block has them."""
         self._runtime.activity.note_work()
         bound = len(x)
         if self.dispatches or self._why_gathered:

@@ -1,127 +1,142 @@
-"""What vLLM's MoERunner runs around the experts of DeepseekV2MoE, for `bench experts --block`."""
+"""Takes over the rest of an MoE block, around routed experts that are the plugin's: the router,
+and the shared expert, which then is one more expert of the same matmuls.
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
-from types import SimpleNamespace
+A part is taken only after it has given what vLLM's own gives. One that has not stays vLLM's, and
+the log says so.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
-from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.distributed import parallel_state
-from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
-from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
-from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
-from vllm.model_executor.layers.fused_moe.runner.shared_experts import (
-    SharedExperts,
-    SharedExpertsOrder,
-)
-from vllm.model_executor.layers.quantization.fp8 import Fp8Config
-from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLP
-from vllm.utils.torch_utils import current_stream, set_default_torch_dtype
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.activation import SiluAndMul, SiluAndMulWithClamp
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 
-from ep_plugin.abi import FP8_BLOCK
-from ep_plugin.experts.router import Router
+from ep_plugin.engines.stacked import Stacked
+from ep_plugin.engines.vllm import patches
+from ep_plugin.engines.vllm.router import RunnersRouter
+from ep_plugin.engines.vllm.worker import state_of
+from ep_plugin.experts.swiglu import Experts
+from ep_plugin.ops.timers import UNTIMED
+from ep_plugin.runtime.runtime import Runtime
 
-Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # of x, weights and ids
+logger = logging.getLogger(__name__)
 
-_WARM_UP_TOKENS = 8192  # a server's first call is its largest, and inductor sizes kernels by it
+_MLP_PARTS = {"gate_up_proj", "down_proj", "act_fn"}
+_TRIED_TOKENS = 8
+_TAKEN = "ep_plugin_has_shared_experts"
 
 
-class VllmBlock:
-    """`stored` has the shared expert's w13 and w2, if there is one, and `scales` theirs."""
-
+class Block:
     def __init__(
-        self, router: Router, stored: Sequence[Tensor], scales: Sequence[Tensor], num_ranks: int
+        self, config: VllmConfig, runner: Any, stacked: Stacked | None, runtime: Runtime
     ) -> None:
-        (num_experts, hidden), self._scale = router.gate.shape, router.scale
-        self._all_reduces, self._shared = num_ranks > 1, None
-        with _as_in_a_worker(router.gate, fp8=bool(scales)):
-            self._gate = _loaded(GateLinear(hidden, num_experts), router.gate)
-            self._router = create_fused_moe_router(
-                router.topk, num_experts, router.renormalize, use_grouped_topk=True,
-                num_expert_group=router.groups, topk_group=router.kept_groups,
-                scoring_func=router.scoring, e_score_correction_bias=router.bias,
-            )  # fmt: skip
-            self.kernels = type(self._router).__name__
-            if stored:
-                mlp = _mlp(stored, scales)
-                alone = SimpleNamespace(
-                    moe_parallel_config=FusedMoEParallelConfig.make_no_parallel()
-                )
-                self._shared = SharedExperts(mlp, alone, False, lambda: False)
-                method = mlp.down_proj.quant_method
-                self.kernels += f", {type(getattr(method, 'fp8_linear', method)).__name__}"
-        if router.gate.is_cuda:
-            torch.cuda.synchronize()
-            current_stream()  # which the first time moves the thread to a new stream
-            self.whole(lambda x, *_: x, router.gate.new_zeros((_WARM_UP_TOKENS, hidden)))
+        """`stacked` is how the routed experts' tensors lie, if they have a checkpoint's layout."""
+        self._config, self._runner, self._stacked = config, runner, stacked
+        self._router, self._announce = RunnersRouter(runner), runtime.announce
+        self._mlp: Any = None  # once it is ours
 
-    def whole(self, kernel: Kernel, x: Tensor) -> Tensor:
-        """The scale and the addition are one kernel, as in the server's compiled graph."""
-        shared, routed = self._parts(kernel, x)
-        if shared is not None:
-            return torch.add(shared, routed, alpha=self._scale)
-        return routed if self._scale == 1 else routed * self._scale
+    def take_over(self, experts: Experts, is_alone: bool) -> None:
+        """After the whole model has loaded, and before it is compiled."""
+        runner, router = self._runner, self._router
+        why_router = self._why_not() or router.why_not()
+        why_router = why_router or self._try_once("router", router.rule(), router.fault)
+        if why_router:
+            return self._announce(f"router=engine ({why_router})")
+        router.install()
+        if runner.shared_experts is None:
+            return self._announce("router=plugin")
+        mlp = runner.shared_experts._layer
+        if why_shared := self._why_not_shared(mlp, experts, is_alone):
+            return self._announce(f"router=plugin shared_experts=engine ({why_shared})")
+        self._announce("router=plugin shared_experts=plugin")
 
-    def timed(self, kernel: Kernel, x: Tensor) -> Tensor:
-        """With no all-reduce between them, the server folds that kernel into the next norm."""
-        return self.whole(kernel, x) if self._all_reduces else self._parts(kernel, x)[1]
+        # The runner then sees a layer with no shared expert and no factor. Hidden like this, and
+        # not removed, the module keeps its names in the state dict.
+        self._mlp, router.output_scale = mlp, runner.routed_scaling_factor
+        vars(runner).update(_shared_experts=None, routed_scaling_factor=1.0, **{_TAKEN: True})
+        runner._forward_entry = runner._select_forward()
+        patches.COMPILE_FACTORS.wrap(_with_taken_layers)
 
-    def _parts(self, kernel: Kernel, x: Tensor) -> tuple[Tensor | None, Tensor]:
-        shared = self._shared
-        beside = shared is not None and shared.maybe_forward_async(x)
-        logits, _ = self._gate(x)
-        if shared is not None:
-            shared(x, SharedExpertsOrder.NO_OVERLAP)
-        routed = kernel(x, *self._router.select_experts(x, logits))
-        if shared is None:
-            return None, routed
-        if beside:
-            shared.wait()
-        return shared.output, routed
+    def complete(self, experts: Experts) -> Experts:
+        """With the shared expert, as its parameters are now, if that is ours."""
+        return experts if self._mlp is None else self._with_shared(experts, self._mlp)
+
+    def _with_shared(self, experts: Experts, mlp: Any) -> Experts:
+        assert self._stacked is not None
+        limit = getattr(mlp.act_fn, "swiglu_limit", None)
+        return replace(experts, shared=self._stacked.mlp(mlp.gate_up_proj, mlp.down_proj, limit))
+
+    def _why_not(self) -> str | None:
+        runner, offload = self._runner, self._config.offload_config
+        if type(runner) is not MoERunner:
+            return f"the layer is a {type(runner).__name__}"
+        if runner.shared_expert_gate is not None:
+            return "it also weighs the shared expert"
+        if self._config.lora_config is not None:
+            return "LoRA"
+        if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
+            return "offloading"
+        return None
+
+    def _why_not_shared(self, mlp: Any, experts: Experts, is_alone: bool) -> str | None:
+        runner, moe = self._runner, self._runner.moe_config
+        if not is_alone:
+            return "they run beside the dispatch"
+        if runner.routed_input_transform is not None or runner.routed_output_transform is not None:
+            return "the routed experts have a projection around them"
+        if moe.in_dtype == torch.float16:
+            return "FP16 needs the routed factor apart"
+        parts = {name for name, _ in mlp.named_children()}
+        is_plain = parts == _MLP_PARTS and type(mlp.act_fn) in (SiluAndMul, SiluAndMulWithClamp)
+        if not is_plain or mlp.down_proj.reduce_results:
+            return "they are not a plain SwiGLU"
+        if self._stacked is None or not self._stacked.holds(mlp.gate_up_proj, mlp.down_proj):
+            return "they are not stored as the routed ones are"
+        whole = self._with_shared(experts, mlp)
+        sizes = whole.warm_up_rows(moe.experts_per_token, moe.max_num_tokens, 1)
+        if not whole.fuses_shared(sizes, moe.experts_per_token, moe.in_dtype):
+            return "these kernels have no place for them"
+        methods = (type(part.quant_method) for part in (mlp.gate_up_proj, mlp.down_proj))
+        kind = (type(mlp), *methods, mlp.down_proj.weight.shape, experts.traits)
+        return self._try_once("shared expert", kind, lambda: self._fault(mlp, whole, sizes))
+
+    def _fault(self, mlp: Any, whole: Experts, sizes: list[int]) -> str | None:
+        """Each kernel must give vLLM's result, where the routed experts have no weight."""
+        moe, traits = self._runner.moe_config, whole.traits
+        random = torch.Generator().manual_seed(0)
+        x = torch.randn((_TRIED_TOKENS, traits.hidden), generator=random, device="cpu")
+        x = x.to(traits.device, moe.in_dtype)
+        wanted: Tensor = mlp(x).float()
+        for size in sizes if x.is_cuda else [_TRIED_TOKENS]:
+            rows = torch.arange(size, device=x.device) % _TRIED_TOKENS
+            ids = rows.int()[:, None].repeat(1, moe.experts_per_token) % traits.num_global
+            got, weights = torch.empty_like(x[rows]), torch.zeros_like(ids, dtype=torch.float32)
+            whole.run(x[rows], weights, ids, got, UNTIMED, None)
+            error, norm = (got - wanted[rows]).norm(dim=1), wanted[rows].norm(dim=1)
+            if not (error <= 2 * traits.tolerance * norm).all():  # both sides round
+                return f"with {size} token(s) it is off vLLM's by {(error / norm).max():.0%}"
+        return None
+
+    def _try_once(self, part: str, kind: object, fault: Callable[[], str | None]) -> str | None:
+        tried = state_of(self._config).tried
+        if kind not in tried:
+            with torch.no_grad():
+                tried[kind] = fault()
+            if tried[kind]:
+                logger.warning(
+                    "ep-plugin: the plugin's %s is not used: %s. Please report this.",
+                    part, tried[kind],
+                )  # fmt: skip
+        return tried[kind] and "the plugin's failed its check"
 
 
-@contextmanager
-def _as_in_a_worker(like: Tensor, fp8: bool) -> Iterator[None]:
-    """The weights are already this rank's slice, so the layers are told of one rank."""
-    with (
-        set_current_vllm_config(_default_config(like.dtype, fp8)),
-        patch.object(parallel_state, "_TP", SimpleNamespace(rank_in_group=0, world_size=1)),
-        set_default_torch_dtype(like.dtype),
-        like.device,
-    ):
-        yield
-
-
-@cache
-def _default_config(dtype: torch.dtype, fp8: bool) -> Any:
-    config = VllmConfig(quant_config=_quantization() if fp8 else None)
-    config.model_config = SimpleNamespace(
-        dtype=dtype,
-        hf_text_config=SimpleNamespace(model_type="deepseek_v3"),
-        quantization_config=None,
-    )
-    return config
-
-
-def _quantization() -> Any:
-    return Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[FP8_BLOCK] * 2)
-
-
-def _mlp(stored: Sequence[Tensor], scales: Sequence[Tensor]) -> Any:
-    _, hidden, inner = stored[1].shape
-    mlp = DeepseekV2MLP(hidden, inner, "silu", _quantization() if scales else None, False)
-    for index, linear in enumerate((mlp.gate_up_proj, mlp.down_proj)):
-        if scales:
-            linear.weight_scale_inv.data.copy_(scales[index][0])
-        _loaded(linear, stored[index][0])
-    return mlp
-
-
-def _loaded(linear: Any, weight: Tensor) -> Any:
-    linear.weight.data.copy_(weight)
-    linear.quant_method.process_weights_after_loading(linear)
-    return linear
+def _with_taken_layers(stock: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
+    layers = config.compilation_config.static_forward_context
+    taken = [name for name, layer in layers.items() if getattr(layer, _TAKEN, False)]
+    factors = stock(config, *args, **kwargs)
+    return factors | {_TAKEN: taken} if taken else factors

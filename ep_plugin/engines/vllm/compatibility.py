@@ -70,6 +70,12 @@ _INTERFACE: dict[str, str | None] = {
     ),
     f"{_METHOD}.supports_internal_mk": None,
     f"{_RUNNER}._fused_output_is_reduced": None,
+    f"{_RUNNER}._select_forward": "self",
+    f"{_RUNNER}.__init__": (
+        "self layer_name moe_config router routed_experts enable_dbo gate shared_experts "
+        "shared_expert_gate routed_input_transform routed_output_transform routed_scaling_factor "
+        "routed_scale_mode"
+    ),
     f"{_RUNNER}.do_naive_dispatch_combine": None,
     f"{MOE}.modular_kernel:FusedMoEKernel.__init__": "self prepare_finalize fused_experts",
     f"{MOE}.modular_kernel:FusedMoEKernel.output_is_reduced": "self",

@@ -8,7 +8,9 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
+from ep_plugin.engines.stacked import Stacked
 from ep_plugin.engines.vllm.attachment import Attachment
+from ep_plugin.engines.vllm.block import Block
 from ep_plugin.engines.vllm.declaration import declare_kernel
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.options import Options
@@ -19,6 +21,8 @@ class PluginMethod(FusedMoEMethodBase):
     # These are set once the weights are loaded.
     moe_kernel: Any
     _tuned: tuple[TileSpan, ...] = ()
+    _block: Block | None = None
+    _stacked: Stacked | None = None  # where the parameters have a checkpoint's layout
 
     def __init__(
         self, config: VllmConfig, options: Options, moe: FusedMoEConfig, weight_format: str
@@ -42,6 +46,11 @@ class PluginMethod(FusedMoEMethodBase):
             self._tuned = self.attachment.open(layer, self._experts(layer), self._format)
             self.moe_kernel = declare_kernel(self.moe, self.attachment.output_is_reduced)
 
+    def take_block(self, layer: Any) -> None:
+        """Once the gate and the shared experts are in their final form too."""
+        if self._block is None:
+            self._block = self.attachment.take_block(layer, self._experts(layer), self._stacked)
+
     def get_fused_moe_quant_config(self, layer: Any) -> None:
         """None: vLLM is to neither quantize for these experts nor warm up its own kernels."""
 
@@ -54,7 +63,10 @@ class PluginMethod(FusedMoEMethodBase):
         shared_experts: Any,
         shared_experts_input: Tensor | None,
     ) -> Tensor:
-        return self.attachment.run(self._experts(layer), x, topk_weights, topk_ids)
+        experts = self._experts(layer)
+        if self._block is not None:
+            experts = self._block.complete(experts)
+        return self.attachment.run(experts, x, topk_weights, topk_ids)
 
     @abstractmethod
     def _experts(self, layer: Any) -> Experts:

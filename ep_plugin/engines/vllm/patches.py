@@ -95,6 +95,15 @@ SHARED_EXPERTS_ORDER = Patch(
     f"{MOE}.runner.shared_experts:SharedExperts._determine_shared_experts_order",
     "self hidden_states",
 )
+# The plugin's router kernels run inside these two, on the object.
+GATE = Patch("vllm.model_executor.layers.linear:ReplicatedLinear.forward", "self x")
+COMPUTE_ROUTING = Patch(
+    f"{MOE}.router.base_router:BaseRouter._compute_routing",
+    "self hidden_states router_logits indices_type input_ids",
+)
+# A compiled model calls a layer whose shared experts are ours in another way, and vLLM would take
+# it from its cache for a layer whose are not, or the other way round.
+COMPILE_FACTORS = Patch("vllm.config:VllmConfig.compile_factors")
 # vLLM's own expert kernel exists only once this has run. Our transport then goes around it, or
 # our metrics do.
 PROCESS_WEIGHTS = Patch(

@@ -118,6 +118,8 @@ class RoutedExperts(stock.RoutedExperts):
         """vLLM calls this when a load or a reload has ended."""
         if self._engine is not None:
             self._engine.follow_parameters(self)
+        elif isinstance(self.quant_method, PluginMethod):
+            self.quant_method.take_block(self)
 
     def get_expert_weights(self) -> Iterable[Tensor]:
         weights, method = list(super().get_expert_weights()), self.quant_method

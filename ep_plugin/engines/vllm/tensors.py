@@ -14,6 +14,8 @@ from ep_plugin.options import Options
 
 
 class TensorMethod(PluginMethod):
+    _stacked: Stacked
+
     def __init__(self, config: Any, options: Options, moe: Any, format: WeightFormat) -> None:
         super().__init__(config, options, moe, format.name)
         self._stacked = Stacked(format, format.scales_suffix)

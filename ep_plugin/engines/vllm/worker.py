@@ -51,6 +51,7 @@ class WorkerState:
         # the KV cache of an engine that its program has dropped.
         self.worker: Callable[[], Any] = lambda: None
         self.keeps_layers = False  # on vLLM's own path
+        self.tried: dict[object, str | None] = {}  # what was wrong with each kind of a block's part
         self._runtime: Runtime | None = None
         self._guards = False
         self._has_layers = False
