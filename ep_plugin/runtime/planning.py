@@ -7,7 +7,8 @@ from msgspec.structs import replace
 
 from ep_plugin.abi import FP8_UNIT
 from ep_plugin.errors import LoadError
-from ep_plugin.experts.backends import Problem, why_no_tiles
+from ep_plugin.experts.backends import Batch, Problem, why_no_tiles
+from ep_plugin.experts.backends.wgmma import WGMMA
 from ep_plugin.formats import WeightFormat, find
 from ep_plugin.options import Geometry, Options, plain_wire
 from ep_plugin.transports.facts import ALONE, Layer, Site
@@ -34,6 +35,10 @@ class ExpertSpec(NamedTuple):
     def multiplies_fp8(self) -> bool:
         return all(format.activations == "fp8" for format in self.formats)
 
+    def problem(self, gpu: Gpu) -> Problem:
+        formats = tuple(self.format.split("+"))
+        return Problem(gpu, formats, self.hidden, self.intermediate, self.dtype)
+
 
 class Kernels(NamedTuple):
     owner: str  # "plugin" or "engine"
@@ -42,12 +47,25 @@ class Kernels(NamedTuple):
     no_tiles: str | None  # why a profile's tiles change nothing
 
 
+def why_unmeasured(on_rocm: bool, sm: int) -> str | None:
+    """Why `auto` leaves a checkpoint's experts to the engine on this GPU, where the plugin has
+    only its portable kernels."""
+    if on_rocm or sm not in (0, 90):
+        name = "ROCm" if on_rocm else "Blackwell" if sm >= 100 else f"sm_{sm}"
+        return f"the plugin's are not measured on {name}"
+    return None
+
+
+def why_slower(spec: ExpertSpec, gpu: Gpu) -> str | None:
+    """The same for one layer on Hopper: there the portable kernels lose at some sizes."""
+    reason = gpu.sm == 90 and WGMMA.why_not(spec.problem(gpu), Batch(1, 1, 1))
+    return f"the Hopper kernel does not take this layer, as {reason}" if reason else None
+
+
 def plugin_kernels(spec: ExpertSpec, gpu: Gpu, reason: str) -> Kernels:
     """What the plugin's back ends make of these experts."""
-    formats = tuple(spec.format.split("+"))
-    problem = Problem(gpu, formats, spec.hidden, spec.intermediate, spec.dtype)
     try:
-        return Kernels("plugin", reason, spec.multiplies_fp8, why_no_tiles(problem))
+        return Kernels("plugin", reason, spec.multiplies_fp8, why_no_tiles(spec.problem(gpu)))
     except ValueError as error:
         raise LoadError(str(error)) from None
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ep_plugin.options import Options
+from ep_plugin.runtime.planning import why_unmeasured
 
 OUR_BACKEND = "customized"  # SGLang's name for an all-to-all that a plugin brings
 
@@ -37,10 +38,10 @@ class Division(NamedTuple):
     dispatches: bool  # over the plugin's transport
 
 
-def divide(args: Any, model: Any, options: Options, on_rocm: bool, on_hopper: bool) -> Division:
+def divide(args: Any, model: Any, options: Options, on_rocm: bool, sm: int) -> Division:
     """Of the server's resolved arguments and its ModelConfig. The launcher and every rank ask."""
     whole = next(_why_whole_layer(args, model), "")
-    experts = whole or _why_experts(args, options, on_rocm, on_hopper)
+    experts = whole or _why_experts(args, options, on_rocm, sm)
     if args.attn_dp_size == 1 or args.moe_a2a_backend not in ("none", OUR_BACKEND):
         return Division(experts, "", False)
     gathered = whole or next(_why_gathered(args, model, options, bool(experts)), "")
@@ -66,17 +67,13 @@ def _why_whole_layer(args: Any, model: Any) -> Iterator[str]:
         yield f"--startup-weight-load-mode {args.startup_weight_load_mode}"
 
 
-def _why_experts(args: Any, options: Options, on_rocm: bool, on_hopper: bool) -> str:
+def _why_experts(args: Any, options: Options, on_rocm: bool, sm: int) -> str:
     runner = args.moe_runner_backend
     if options.experts == "engine":
         return "requested"
     if args._moe_runner_backend_explicitly_set:
         return f"--moe-runner-backend {runner}"
-    if options.experts == "plugin":
-        return ""
-    if on_rocm:
-        return "the plugin's are not measured on ROCm"
-    return "" if runner == "auto" or on_hopper else f"SGLang has chosen {runner} for this GPU"
+    return "" if options.experts == "plugin" else why_unmeasured(on_rocm, sm) or ""
 
 
 def _why_gathered(args: Any, model: Any, options: Options, engine_experts: bool) -> Iterator[str]:

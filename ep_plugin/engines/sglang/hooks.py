@@ -30,8 +30,8 @@ def install(options: Options) -> None:
 
 def _divide(server_args: Any, options: Options) -> Division:
     args, platform = resolved_view(server_args), get_platform()
-    on_hopper = args.device == "cuda" and not platform.is_hip and platform.is_sm90
-    return divide(args, model_config_of(server_args), options, platform.is_hip, on_hopper)
+    sm = platform.device_sm if args.device == "cuda" and not platform.is_hip else 0
+    return divide(args, model_config_of(server_args), options, platform.is_hip, sm)
 
 
 def _launch(options: Options, stock: Callable[[Any], None], server_args: Any) -> None:

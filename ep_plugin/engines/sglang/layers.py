@@ -23,9 +23,12 @@ from ep_plugin.engines.sglang.method import PluginMethod, choose_format
 from ep_plugin.engines.sglang.patches import SEAM
 from ep_plugin.errors import LoadError
 from ep_plugin.experts.traits import AnyExperts
+from ep_plugin.formats import WeightFormat
 from ep_plugin.layer import RoutedLayer
+from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.runtime.description import LayerSpec
+from ep_plugin.runtime.planning import ExpertSpec, why_slower
 from ep_plugin.runtime.runtime import Runtime
 from ep_plugin.transports.base import Shape
 
@@ -87,7 +90,7 @@ class Layers:
         with SEAM.blaming(self._options):
             if unknown := [*map(repr, args), *sorted(given.keys() - _KNOWN_ARGUMENTS)]:
                 raise TypeError(f"FusedMoE is now given {', '.join(unknown)}")
-            choice = division.why_experts or choose_format(given)
+            choice = division.why_experts or self._choose(given)
         if isinstance(choice, str):
             if self._options.experts == "plugin":
                 raise LoadError(f'"experts": "plugin" cannot take effect: {choice}. Use "auto".')
@@ -98,6 +101,14 @@ class Layers:
             stock(layer, **given)
         if isinstance(choice, str) and division.dispatches:
             engine_experts.prepare(layer)
+
+    def _choose(self, layer: dict[str, Any]) -> WeightFormat | str:
+        choice = choose_format(layer)
+        if isinstance(choice, str) or self._options.experts == "plugin":
+            return choice
+        sizes = (layer["hidden_size"], layer["intermediate_size"] // get_parallel().moe_tp_size)
+        spec = ExpertSpec(choice.name, *sizes, str(torch.get_default_dtype()).removeprefix("torch."))
+        return why_slower(spec, describe(torch.empty(0).device)) or choice
 
     def _build_block(self, stock: Callable[..., None], block: Any, *args: Any, **more: Any) -> None:
         """As under SGLang's own all-to-alls: each rank has the whole shared expert, for its own

@@ -15,6 +15,7 @@ from ep_plugin.errors import LoadError
 from ep_plugin.formats import WeightFormat, dense, fp8_block, mxfp4
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
+from ep_plugin.runtime.planning import ExpertSpec, why_slower
 
 
 class ForeignFormat(LoadError):
@@ -36,8 +37,8 @@ def choose_experts(
     if insists:
         support.require_our_experts(config, layer, moe, 'Set "experts": "auto"')
     lacking, backend = support.what_our_experts_lack(layer, moe), config.kernel_config.moe_backend
-    on_rocm, sm = bool(torch.version.hip), describe(torch.device(moe.device)).sm
-    if reason := why_engine(options, on_rocm, sm, lacking, envs.VLLM_BATCH_INVARIANT, backend):
+    on_rocm, gpu = bool(torch.version.hip), describe(torch.device(moe.device))
+    if reason := why_engine(options, on_rocm, gpu.sm, lacking, envs.VLLM_BATCH_INVARIANT, backend):
         with suppress(ForeignFormat):
             check_one_format(config, prefix, quant_config, moe)
         return reason
@@ -48,7 +49,9 @@ def choose_experts(
         if insists:
             raise
         return str(error.args[0]).partition(". ")[0]  # without the fix
-    return format
+    sizes = (moe.hidden_dim, moe.intermediate_size_per_partition)
+    spec = ExpertSpec(format.name, *sizes, str(moe.in_dtype).removeprefix("torch."))
+    return format if insists else why_slower(spec, gpu) or format
 
 
 def weight_format(prefix: str, quant_config: Any, moe: Any) -> WeightFormat:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ep_plugin.errors import LoadError
 from ep_plugin.formats import is_gguf
 from ep_plugin.options import Options
-from ep_plugin.runtime.planning import ExpertSpec, Kernels, plugin_kernels
+from ep_plugin.runtime.planning import ExpertSpec, Kernels, plugin_kernels, why_slower, why_unmeasured
 from ep_plugin.transports.facts import ALONE, Layer, Site
 from ep_plugin.tuning.gpus import Gpu
 
@@ -72,11 +72,7 @@ def why_engine(
         return f"--moe-backend {moe_backend}"
     if batch_invariant:
         return "VLLM_BATCH_INVARIANT"
-    if on_rocm:
-        return "the plugin's are not measured on ROCm"
-    if sm >= 100:  # for which vLLM has kernels of NVIDIA's, and the plugin only portable ones
-        return "the plugin's are not measured on Blackwell"
-    return lacking and f"the plugin's lack {lacking}"
+    return why_unmeasured(on_rocm, sm) or (lacking and f"the plugin's lack {lacking}")
 
 
 def is_batch_invariant(variables: Mapping[str, str]) -> bool:
@@ -99,7 +95,10 @@ def predict_kernels(
             f'the plugin\'s experts lack {lacking or "batch invariance"}. Leave "experts" at '
             '"auto".'
         )
-    if not gguf and (reason := why_engine(options, gpu.is_amd, gpu.sm, lacking, invariant)):
+    reason = why_engine(options, gpu.is_amd, gpu.sm, lacking, invariant)
+    if not reason and options.experts == "auto":
+        reason = why_slower(spec, gpu)
+    if reason and not gguf:
         return engine_kernels(spec, gpu, reason, variables)
     return plugin_kernels(spec, gpu, "requested" if options.experts == "plugin" else "the default")
 

@@ -56,4 +56,5 @@ class Wgmma(Backend):
         chunk.sum_slots(experts, pair_rows, pair_expert, weighted=False)
 
 
-BACKENDS = (Wgmma(),)
+WGMMA = Wgmma()
+BACKENDS = (WGMMA,)

@@ -72,7 +72,7 @@ def divided(
         described,
         Options(experts=experts, transport=transport),
         gpu == "amd",
-        gpu == "hopper",
+        {"hopper": 90, "blackwell": 100}.get(gpu, 0),
     )
 
 
@@ -127,4 +127,5 @@ def test_sglangs_kernels_run_behind_the_transport_only_if_they_take_plain_rows()
     assert divided(moe_runner_backend="triton", **named).dispatches
     assert not divided(moe_runner_backend="deep_gemm", **named).dispatches
     on_blackwell = divided(gpu="blackwell", moe_runner_backend="flashinfer_trtllm")
-    assert "flashinfer_trtllm" in on_blackwell.why_experts and not on_blackwell.dispatches
+    assert "Blackwell" in on_blackwell.why_experts and not on_blackwell.dispatches
+    assert on_blackwell.why_gathered == "--moe-runner-backend flashinfer_trtllm"

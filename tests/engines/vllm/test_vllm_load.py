@@ -199,10 +199,9 @@ def chosen(worker, experts, circumstance):
         config.kernel_config.moe_backend = "triton"
     if circumstance == "invariant-eplb":
         balance(config, redundant=0)
-    moe, arch = (
-        "vllm.model_executor.layers.fused_moe",
-        "sm_100" if circumstance == "b200" else "sm_90",
-    )
+    moe = "vllm.model_executor.layers.fused_moe"
+    arch = {"b200": "sm_100", "a100": "sm_80"}.get(circumstance, "sm_90")
+    inner = 704 if circumstance == "narrow" else 128  # as V2-Lite has on two TP ranks
     with (
         mock.patch("torch.version.hip", "7.1" if circumstance == "rocm" else None),
         mock.patch("ep_plugin.engines.vllm.formats.describe", lambda _: Device("", arch)),
@@ -213,7 +212,7 @@ def chosen(worker, experts, circumstance):
         theirs.side_effect = lambda layer, *_: _raise(LoadError(layer.why_kept))
         try:
             with worker.building(config):
-                FusedMoEFactory(4, 2, 128, 128, prefix="layers.1.experts", **arguments)
+                FusedMoEFactory(4, 2, 256, inner, prefix="layers.1.experts", **arguments)
         except LoadError as error:
             return error.args[0]
     return "ours"
@@ -234,6 +233,9 @@ def _raise(error):
         ("plugin", "rocm", "ours"),
         ("auto", "b200", "the plugin's are not measured on Blackwell"),
         ("plugin", "b200", "ours"),
+        ("auto", "a100", "the plugin's are not measured on sm_80"),
+        ("auto", "narrow", "the Hopper kernel does not take this layer, as it needs multiples.*"),
+        ("plugin", "narrow", "ours"),
         ("auto", "backend", "--moe-backend triton"),
         ("plugin", "backend", "--moe-backend triton with the plugin's experts is not supported.*"),
         ("auto", "invariant", "VLLM_BATCH_INVARIANT"),
