@@ -107,25 +107,19 @@ EP_DEVICE char* block_memory() {
 }
 
 // From global to shared memory. A thread's copies are done when it has called finish_copies().
+// They have no cache hint, for which nvcc 13.0 can emit an illegal instruction.
 EP_DEVICE void start_copy(Bytes16* target, const Bytes16* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
                :
                : "r"(shared_address(target)), "l"(source)
                : "memory");
 }
-EP_DEVICE void start_copy(uint32_t* target, const uint32_t* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;"
+// Through L1, for what other teams read too.
+template <class T>
+EP_DEVICE void start_cached_copy(T* target, const T* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;"
                :
-               : "r"(shared_address(target)), "l"(source)
-               : "memory");
-}
-// Of 16 bytes, which leave L2 first.
-EP_DEVICE void start_copy_once(char* target, const char* source) {
-  uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2;"
-               :
-               : "r"(shared_address(target)), "l"(source), "l"(policy)
+               : "r"(shared_address(target)), "l"(source), "n"(sizeof(T))
                : "memory");
 }
 EP_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -161,11 +161,11 @@ class Totals {
 
 // Shared memory starts with two sets of Totals, which take turns, and then has the rings.
 EP_ANYWHERE constexpr int totals_bytes(int teams, int tokens) {
-  return teams * tokens * kTileRows * sizeof(float);
+  return ceil_div<int>(teams * tokens * kTileRows * sizeof(float), kLineBytes) * kLineBytes;
 }
 
 template <int Inputs>
-EP_BOUNDED_KERNEL(Inputs == 4 ? 768 : 1024, 1) void swiglu_kernel(const EP_IN_PLACE DecodeArgs args) {
+EP_BOUNDED_KERNEL(768, 1) void swiglu_kernel(const EP_IN_PLACE DecodeArgs args) {
 #ifdef EP_HAS_MMA
   EP_SHARED(Visits, visits, 1);
   const int teams = blockDim.x / kTeam, set = totals_bytes(teams, args.tokens);
@@ -178,6 +178,13 @@ EP_BOUNDED_KERNEL(Inputs == 4 ? 768 : 1024, 1) void swiglu_kernel(const EP_IN_PL
     prefetch_bytes(shared.down.data,
                    min_of(args.hidden * shared.down.row_stride, args.shared_ahead - 2 * bytes), first, all);
   }
+#ifdef __CUDA_ARCH__
+  if (blockIdx.x == 0 && args.routing.expert_map) {
+    for (int i = threadIdx.x * 8; i < args.routing.num_global; i += blockDim.x * 8) {
+      asm volatile("prefetch.global.L2 [%0];" : : "l"(args.routing.expert_map + i));
+    }
+  }
+#endif
   wait_for_last_kernel();
   if (args.early) let_next_kernel_start();
   if (blockIdx.x == 0 && threadIdx.x == 0) open_span(args.span);
@@ -189,26 +196,12 @@ EP_BOUNDED_KERNEL(Inputs == 4 ? 768 : 1024, 1) void swiglu_kernel(const EP_IN_PL
                                             args.launches[0].stages, args.tokens);
   stream.fill(true, true);
   int step = team_index();
-  bool ended = false;
 #pragma unroll 1
   for (int index = 0; index < runs.count; ++index, step -= runs.steps(0)) {
     Sums sums = {};
 #pragma unroll 1
     for (; step < runs.steps(0); step += teams) {
-      if (!ended && stream.has_ended()) {
-        ended = true;
-        let_next_kernel_start();
-        if (team_index() == 0) {
-          int left = args.down_ahead;
-          for (int visit = 0; visit < visits->count && left > 0; ++visit) {
-            const Matrix& down = args.parts[visit > 0].down;
-            const int bytes = min_of(args.hidden * down.row_stride, left);
-            prefetch_bytes(down.data + visits->experts[visit] * down.expert_stride, bytes,
-                           team_lane() * runs.blocks + blockIdx.x, kTeam * runs.blocks);
-            left -= bytes;
-          }
-        }
-      }
+      if (stream.has_ended()) let_next_kernel_start();
       stream.add_step(sums);
     }
     const Totals totals(block_memory() + index % 2 * set, args.tokens);
@@ -226,7 +219,7 @@ EP_BOUNDED_KERNEL(Inputs == 4 ? 768 : 1024, 1) void swiglu_kernel(const EP_IN_PL
 
 // The ids were complete before the first kernel let this one start.
 template <int Inputs>
-EP_BOUNDED_KERNEL(Inputs == 4 ? 768 : 1024, 1) void down_kernel(const EP_IN_PLACE DecodeArgs args) {
+EP_BOUNDED_KERNEL(768, 1) void down_kernel(const EP_IN_PLACE DecodeArgs args) {
 #ifdef EP_HAS_MMA
   EP_SHARED(Visits, visits, 1);
   EP_SHARED(PhaseStarts, starts, 1);

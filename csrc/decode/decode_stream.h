@@ -11,7 +11,9 @@ namespace ep {
 
 constexpr int kHalfRows = 8, kTileRows = 2 * kHalfRows;
 constexpr int kInputBytes = 2 * kWgmmaStep;  // of a token in a step
-constexpr int kNoteBytes = 80;               // a word of scales for each row, and the live tokens
+// Copies to shared memory are slower by up to a third unless their lines are whole there too.
+constexpr int kLineBytes = 128;
+constexpr int kNoteBytes = kLineBytes;  // a word of scales for each row, and the live tokens
 
 // A stage has the weights, the notes and the inputs.
 EP_ANYWHERE constexpr int stage_bytes(int inputs_per_piece, int tokens) {
@@ -118,12 +120,13 @@ class Stream {
     for (int first = 0; first < kTileRows; first += kPassRows) {
       const int half = first / kHalfRows;
       const int offset = first % kHalfRows * strides_[half] + step_ * kRowBytes;
-      start_copy_once(stage + first * kRowBytes + place_of(lane / kPieces, lane % kPieces),
-                      weights_[half] + offset);
+      char* target = stage + first * kRowBytes + place_of(lane / kPieces, lane % kPieces);
+      start_copy(reinterpret_cast<Bytes16*>(target),
+                 reinterpret_cast<const Bytes16*>(weights_[half] + offset));
     }
     auto* notes = reinterpret_cast<uint32_t*>(stage + kNotes);
     if (Format::kScaleRows > 0 && lane < kTileRows) {
-      start_copy(notes + lane, reinterpret_cast<const uint32_t*>(scales_) + step_);
+      start_cached_copy(notes + lane, reinterpret_cast<const uint32_t*>(scales_) + step_);
     }
     notes[kTileRows] = live_;
   }
@@ -136,7 +139,7 @@ class Stream {
     for (int token = 0; token < kFewTokens; token += 2) {
       if (token >= tokens_) break;
       if (live >> token & 1) {
-        start_copy(target + 16 * token, reinterpret_cast<const Bytes16*>(source + token * cols_));
+        start_cached_copy(target + 16 * token, reinterpret_cast<const Bytes16*>(source + token * cols_));
       }
     }
   }

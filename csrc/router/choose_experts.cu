@@ -75,26 +75,20 @@ EP_DEVICE bool is_in_kept_group(const ChoiceArgs& args, const int (&keys)[N]) {
   return better < args.kept_groups;
 }
 
-// A lane has up to N experts.
+// A lane has up to N experts. Unless it is `real`, nothing is read that the last kernel writes, and
+// nothing is written.
 template <class Type, int N>
-EP_BOUNDED_KERNEL(kThreads, 1) void choice_kernel(ChoiceArgs args) {
-  EP_SHARED(float, all_scores, kTeams* kTeam* N);
-  let_next_kernel_start();
+EP_DEVICE void choose(const ChoiceArgs& args, int64_t token, float* scores, bool real) {
   const int lane = team_lane(), lanes = args.group_lanes, size = args.experts / args.groups;
   const int first = lane / lanes * size + lane % lanes;
   const int end = min_of((lane / lanes + 1) * size, args.experts);
-  const int64_t token = int64_t{blockIdx.x} * kTeams + team_index();
-  float* scores = all_scores + team_index() * kTeam * N;
-  wait_for_last_kernel();
-  if (token >= args.tokens) return;
-
   const auto* logits = static_cast<const typename Type::Storage*>(args.logits) + token * args.experts;
-  const bool is_padding = args.padding && args.padding[token];
+  const bool is_padding = real && args.padding && args.padding[token];
   float values[N], biases[N];
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     const int expert = first + i * lanes;
-    values[i] = expert < end ? Type::widen(logits[expert]) : -INFINITY;
+    values[i] = expert < end ? Type::widen(real ? logits[expert] : 0) : -INFINITY;
     biases[i] = expert < end && args.bias ? args.bias[expert] : 0;
   }
   to_scores(values, args.scoring);
@@ -124,9 +118,26 @@ EP_BOUNDED_KERNEL(kThreads, 1) void choice_kernel(ChoiceArgs args) {
   team_barrier();
   float weight = lane < args.topk ? scores[id] : 0;
   if (args.renormalize) weight /= team_total(weight) + 1e-20f;
-  if (lane >= args.topk) return;
+  if (lane >= args.topk || !real) return;
   args.ids[token * args.topk + lane] = is_padding ? -1 : id;
   args.weights[token * args.topk + lane] = is_padding ? 0 : weight * args.scale;
+}
+
+// In a decode step most of the time would go on fetching the code and the bias, which the experts'
+// weights have pushed out of every cache. So there it is rehearsed while the gate still runs.
+template <class Type, int N>
+EP_BOUNDED_KERNEL(kThreads, 1) void choice_kernel(ChoiceArgs args) {
+  EP_SHARED(float, scores, kTeams* kTeam* N);
+  let_next_kernel_start();
+  const int team = team_index();
+  const int64_t token = int64_t{blockIdx.x} * kTeams + team;
+  if (token >= args.tokens) return;
+#pragma unroll 1
+  for (int real = args.tokens > kFewTokens || args.scale == 3; real < 2; ++real) {
+    if (real) wait_for_last_kernel();
+    choose<Type, N>(args, token, scores + team * kTeam * N, real);
+    team_barrier();
+  }
 }
 
 }  // namespace

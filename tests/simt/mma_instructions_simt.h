@@ -86,8 +86,10 @@ inline char* block_memory() {
 
 // The earliest that a copy can land, so that a missing barrier before it shows.
 inline void start_copy(Bytes16* target, const Bytes16* source) { *target = *source; }
-inline void start_copy(uint32_t* target, const uint32_t* source) { *target = *source; }
-inline void start_copy_once(char* target, const char* source) { std::memcpy(target, source, 16); }
+template <class T>
+void start_cached_copy(T* target, const T* source) {
+  *target = *source;
+}
 inline void finish_copies() {}
 inline void commit_copies() {}
 inline void wait_for_copies(int) {}

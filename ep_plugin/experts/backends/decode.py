@@ -12,8 +12,8 @@ from ep_plugin.metrics.routes import Route
 if TYPE_CHECKING:
     from ep_plugin.experts.operands import Chunk, SwigluWeights
 
-LAUNCH = [264, 4, 3, 4, 3, 0, 0, 0]
-ON = True
+LAUNCH = [264, 8, 2, 4, 2, 0, 0, 0]
+ON = 1
 
 
 class Decode(Backend):
@@ -22,6 +22,8 @@ class Decode(Backend):
     measures_itself = True
 
     def why_not(self, problem: Problem, batch: Batch) -> str | None:
+        if ON == 1 and batch.tokens > 1:
+            return "off"
         if not ON or batch.in_fp8 or batch.tokens > self.token_limits(batch.topk, 0)[0]:
             return f"it takes up to {FEW_TOKENS} tokens and {FEW_PAIRS} pairs, not in FP8"
         if problem.gpu.arch != "sm_90":
