@@ -124,16 +124,11 @@ EP_DEVICE void start_cached_copy(T* target, const T* source) {
 }
 EP_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// Or, a thread ends batches of copies, and waits until no more than `pending` of them are left.
+// Or, a thread ends batches of copies, and waits until no more than `Pending` of them are left.
 EP_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-EP_DEVICE void wait_for_copies(int pending) {
-  if (pending == 1) {
-    asm volatile("cp.async.wait_group 1;" ::: "memory");
-  } else if (pending == 2) {
-    asm volatile("cp.async.wait_group 2;" ::: "memory");
-  } else {
-    asm volatile("cp.async.wait_group 3;" ::: "memory");
-  }
+template <int Pending>
+EP_DEVICE void wait_for_copies() {
+  asm volatile("cp.async.wait_group %0;" : : "n"(Pending) : "memory");
 }
 
 // A block barrier that different teams may reach at different places in the code.

@@ -104,7 +104,7 @@ struct SwigluRuns {
             static_cast<int>(routed % expert_tiles * kHalfRows)};
   }
 
-  EP_DEVICE int steps(int) const { return args.hidden / kWgmmaStep; }
+  EP_DEVICE int cols(int) const { return args.hidden; }
   EP_DEVICE Run operator[](int index) const {
     const auto [visit, row] = place(index);
     const DecodeExperts& part = args.parts[visit > 0];
@@ -118,7 +118,7 @@ struct DownRuns {
   const Visits& visits;
   int count;
 
-  EP_DEVICE int steps(int visit) const { return args.parts[visit > 0].inner / kWgmmaStep; }
+  EP_DEVICE int cols(int visit) const { return args.parts[visit > 0].inner; }
   EP_DEVICE Run operator[](int visit) const {
     const DecodeExperts& part = args.parts[visit > 0];
     const int row = blockIdx.x * kTileRows;
@@ -164,7 +164,7 @@ EP_ANYWHERE constexpr int totals_bytes(int teams, int tokens) {
   return ceil_div<int>(teams * tokens * kTileRows * sizeof(float), kLineBytes) * kLineBytes;
 }
 
-template <int Inputs>
+template <class S>
 EP_BOUNDED_KERNEL(768, 1) void swiglu_kernel(const EP_IN_PLACE DecodeArgs args) {
 #ifdef EP_HAS_MMA
   EP_SHARED(Visits, visits, 1);
@@ -192,15 +192,15 @@ EP_BOUNDED_KERNEL(768, 1) void swiglu_kernel(const EP_IN_PLACE DecodeArgs args) 
   block_barrier();
 
   const SwigluRuns runs(args, *visits);
-  Stream<RowsOf<Inputs>, SwigluRuns> stream(runs, block_memory() + 2 * set,
-                                            args.launches[0].stages, args.tokens);
+  Stream<S, SwigluRuns> stream(runs, block_memory() + 2 * set, args.tokens);
   stream.fill(true, true);
+  const int steps = args.hidden / S::kCols;
   int step = team_index();
 #pragma unroll 1
-  for (int index = 0; index < runs.count; ++index, step -= runs.steps(0)) {
+  for (int index = 0; index < runs.count; ++index, step -= steps) {
     Sums sums = {};
 #pragma unroll 1
-    for (; step < runs.steps(0); step += teams) {
+    for (; step < steps; step += teams) {
       if (stream.has_ended()) let_next_kernel_start();
       stream.add_step(sums);
     }
@@ -218,7 +218,7 @@ EP_BOUNDED_KERNEL(768, 1) void swiglu_kernel(const EP_IN_PLACE DecodeArgs args) 
 }
 
 // The ids were complete before the first kernel let this one start.
-template <int Inputs>
+template <class S>
 EP_BOUNDED_KERNEL(768, 1) void down_kernel(const EP_IN_PLACE DecodeArgs args) {
 #ifdef EP_HAS_MMA
   EP_SHARED(Visits, visits, 1);
@@ -233,8 +233,7 @@ EP_BOUNDED_KERNEL(768, 1) void down_kernel(const EP_IN_PLACE DecodeArgs args) {
   block_barrier();
 
   const DownRuns runs{args, *visits, visits->count};
-  Stream<RowsOf<Inputs>, DownRuns> stream(runs, block_memory() + set, args.launches[1].stages,
-                                          args.tokens);
+  Stream<S, DownRuns> stream(runs, block_memory() + set, args.tokens);
   stream.fill(true, false);
   wait_for_last_kernel();
   stream.fill(false, true);
@@ -242,7 +241,7 @@ EP_BOUNDED_KERNEL(768, 1) void down_kernel(const EP_IN_PLACE DecodeArgs args) {
   const bool finishes = span.alone && blockIdx.x == gridDim.x - 1;
   if (finishes && threadIdx.x == 0) *starts = load_phase_starts(*span.counters);
   Sums sums = {};
-  const int steps = runs.steps(0) + (runs.count - 1) * runs.steps(1);
+  const int steps = (runs.cols(0) + (runs.count - 1) * runs.cols(1)) / S::kCols;
 #pragma unroll 1
   for (int step = team_index(); step < steps; step += teams) stream.add_step(sums);
   const Totals totals(block_memory(), args.tokens);
@@ -257,17 +256,23 @@ EP_BOUNDED_KERNEL(768, 1) void down_kernel(const EP_IN_PLACE DecodeArgs args) {
 #endif
 }
 
+template <class S, bool Down>
+void launch_with(const DecodeArgs& args, uintptr_t stream) {
+  const DecodeLaunch launch = args.launches[Down];
+  const auto kernel = Down ? down_kernel<S> : swiglu_kernel<S>;
+  const int bytes = (Down ? 1 : 2) * totals_bytes(launch.teams, args.tokens) +
+                    launch.teams * kStages * S::bytes(args.tokens);
+  require_mma(kernel);
+  share_units_with_large_blocks(kernel, bytes);
+  launch_early(kernel, Down ? args.hidden / kTileRows : launch.blocks, launch.teams * kTeam, stream, args, bytes);
+}
+
 template <int Inputs>
 void launch_both(const DecodeArgs& args, uintptr_t stream) {
-  const auto launch_one = [&](auto kernel, DecodeLaunch launch, int blocks, int sets) {
-    require_mma(kernel);
-    const int bytes = sets * totals_bytes(launch.teams, args.tokens) +
-                      launch.teams * launch.stages * stage_bytes(Inputs, args.tokens);
-    share_units_with_large_blocks(kernel, bytes);
-    launch_early(kernel, blocks, launch.teams * kTeam, stream, args, bytes);
-  };
-  launch_one(swiglu_kernel<Inputs>, args.launches[0], args.launches[0].blocks, 2);
-  launch_one(down_kernel<Inputs>, args.launches[1], args.hidden / kTileRows, 1);
+  using Short = Step<Inputs, 1>;
+  using Long = Step<Inputs, Inputs == 1 ? 1 : 2>;
+  (args.launches[0].stages == 2 ? launch_with<Long, false> : launch_with<Short, false>)(args, stream);
+  (args.launches[1].stages == 2 ? launch_with<Long, true> : launch_with<Short, true>)(args, stream);
 }
 
 }  // namespace

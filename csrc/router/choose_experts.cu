@@ -11,6 +11,15 @@
 namespace ep {
 namespace {
 
+// Right to about one place, with none of the branches that would make a lane's experts take turns.
+#ifdef __CUDA_ARCH__
+EP_DEVICE float quick_inverse(float value) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value)); return value; }
+EP_DEVICE float quick_root(float value) { asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value)); return value; }
+#else
+EP_DEVICE float quick_inverse(float value) { return 1 / value; }
+EP_DEVICE float quick_root(float value) { return sqrtf(value); }
+#endif
+
 constexpr int kTeams = 4, kThreads = kTeams * kTeam;
 constexpr int kAbsent = std::numeric_limits<int>::min();
 
@@ -29,14 +38,23 @@ EP_DEVICE int largest(const int (&keys)[N]) {
   return best;
 }
 
+// As log(1 + t) = 2 atanh(t / (2 + t)), by a series that needs no branch. Its error is below 1e-7.
+EP_DEVICE float softplus(float value) {
+  const float power = expf(-fabsf(value)), ratio = power * quick_inverse(2 + power);
+  float series = 0;
+#pragma unroll
+  for (int term = 13; term > 0; term -= 2) series = fmaf(series, ratio * ratio, 2.0f / term);
+  return fmaf(series, ratio, fmaxf(value, 0));
+}
+
 template <int N>
 EP_DEVICE void to_scores(float (&values)[N], Scoring scoring) {
   if (scoring == Scoring::sigmoid) {
 #pragma unroll
-    for (float& value : values) value = 1 / (1 + expf(-value));
+    for (float& value : values) value = quick_inverse(1 + expf(-value));
   } else if (scoring == Scoring::sqrtsoftplus) {
 #pragma unroll
-    for (float& value : values) value = sqrtf(value > 20 ? value : log1pf(expf(value)));
+    for (float& value : values) value = quick_root(softplus(value));
   } else {
     int keys[N];
 #pragma unroll
@@ -45,7 +63,7 @@ EP_DEVICE void to_scores(float (&values)[N], Scoring scoring) {
     float sum = 0;
 #pragma unroll
     for (float& value : values) sum += value = expf(value - most);
-    const float inverse = 1 / team_total(sum);
+    const float inverse = quick_inverse(team_total(sum));
 #pragma unroll
     for (float& value : values) value *= inverse;
   }
@@ -75,22 +93,30 @@ EP_DEVICE bool is_in_kept_group(const ChoiceArgs& args, const int (&keys)[N]) {
   return better < args.kept_groups;
 }
 
-// A lane has up to N experts. Unless it is `real`, nothing is read that the last kernel writes, and
-// nothing is written.
+// A lane has up to N experts. Its loads take no branch, so that all are in flight at once.
 template <class Type, int N>
-EP_DEVICE void choose(const ChoiceArgs& args, int64_t token, float* scores, bool real) {
-  const int lane = team_lane(), lanes = args.group_lanes, size = args.experts / args.groups;
+EP_BOUNDED_KERNEL(kThreads, 1) void choice_kernel(ChoiceArgs args) {
+  EP_SHARED(float, all_scores, kTeams* kTeam* N);
+  let_next_kernel_start();
+  const int team = team_index(), lane = team_lane();
+  const int lanes = args.group_lanes, size = args.experts / args.groups;
   const int first = lane / lanes * size + lane % lanes;
   const int end = min_of((lane / lanes + 1) * size, args.experts);
-  const auto* logits = static_cast<const typename Type::Storage*>(args.logits) + token * args.experts;
-  const bool is_padding = real && args.padding && args.padding[token];
-  float values[N], biases[N];
+  const int64_t token = int64_t{blockIdx.x} * kTeams + team;
+  if (token >= args.tokens) return;
+  float* scores = all_scores + team * kTeam * N;
+  float values[N], biases[N] = {};
+  if (args.bias) {
 #pragma unroll
-  for (int i = 0; i < N; ++i) {
-    const int expert = first + i * lanes;
-    values[i] = expert < end ? Type::widen(real ? logits[expert] : 0) : -INFINITY;
-    biases[i] = expert < end && args.bias ? args.bias[expert] : 0;
+    for (int i = 0; i < N; ++i) biases[i] = args.bias[min_of(first + i * lanes, end - 1)];
   }
+  wait_for_last_kernel();
+  const auto* logits = static_cast<const typename Type::Storage*>(args.logits) + token * args.experts;
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = Type::widen(logits[min_of(first + i * lanes, end - 1)]);
+  const bool is_padding = args.padding && args.padding[token];
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = first + i * lanes < end ? values[i] : -INFINITY;
   to_scores(values, args.scoring);
   int keys[N];
 #pragma unroll
@@ -106,38 +132,21 @@ EP_DEVICE void choose(const ChoiceArgs& args, int64_t token, float* scores, bool
 
   int id = 0;  // of the slot that has this lane's number
   for (int slot = 0; slot < args.topk; ++slot) {
-    const int best = team_max(largest(keys));
-    int holder = args.experts;
+    const int own = largest(keys), best = team_max(own);
+    int holder = args.experts;  // of its own best, which it finds while the team finds the best
 #pragma unroll
-    for (int i = N - 1; i >= 0; --i) holder = keys[i] == best ? first + i * lanes : holder;
-    const int chosen = -team_max(-holder);
+    for (int i = N - 1; i >= 0; --i) holder = keys[i] == own ? first + i * lanes : holder;
+    const int chosen = -team_max(own == best ? -holder : kAbsent);
 #pragma unroll
     for (int i = 0; i < N; ++i) keys[i] = first + i * lanes == chosen ? kAbsent : keys[i];
     if (lane == slot) id = chosen;
   }
   team_barrier();
   float weight = lane < args.topk ? scores[id] : 0;
-  if (args.renormalize) weight /= team_total(weight) + 1e-20f;
-  if (lane >= args.topk || !real) return;
+  if (args.renormalize) weight *= quick_inverse(team_total(weight) + 1e-20f);
+  if (lane >= args.topk) return;
   args.ids[token * args.topk + lane] = is_padding ? -1 : id;
   args.weights[token * args.topk + lane] = is_padding ? 0 : weight * args.scale;
-}
-
-// In a decode step most of the time would go on fetching the code and the bias, which the experts'
-// weights have pushed out of every cache. So there it is rehearsed while the gate still runs.
-template <class Type, int N>
-EP_BOUNDED_KERNEL(kThreads, 1) void choice_kernel(ChoiceArgs args) {
-  EP_SHARED(float, scores, kTeams* kTeam* N);
-  let_next_kernel_start();
-  const int team = team_index();
-  const int64_t token = int64_t{blockIdx.x} * kTeams + team;
-  if (token >= args.tokens) return;
-#pragma unroll 1
-  for (int real = args.tokens > kFewTokens || args.scale == 3; real < 2; ++real) {
-    if (real) wait_for_last_kernel();
-    choose<Type, N>(args, token, scores + team * kTeam * N, real);
-    team_barrier();
-  }
 }
 
 }  // namespace

@@ -92,7 +92,8 @@ void start_cached_copy(T* target, const T* source) {
 }
 inline void finish_copies() {}
 inline void commit_copies() {}
-inline void wait_for_copies(int) {}
+template <int Pending>
+void wait_for_copies() {}
 inline void barrier_across_branches() { block_barrier(); }
 
 }  // namespace ep

@@ -12,7 +12,7 @@ from ep_plugin.metrics.routes import Route
 if TYPE_CHECKING:
     from ep_plugin.experts.operands import Chunk, SwigluWeights
 
-LAUNCH = [264, 8, 2, 4, 2, 0, 0, 0]
+LAUNCH = [264, 8, 1, 4, 1, 0, 0, 0]
 ON = 1
 
 
