@@ -15,6 +15,7 @@ struct ConvertArgs {
   const int32_t* num_live;  // or null: only so many rows count
   int32_t* draws;           // out [2] with tiles: zero, for each matmul
   int rows, cols;
+  int shared_rows;            // the first so many are a shared expert's, and count besides
   int segments, sort_blocks;  // set by convert_inputs()
 };
 
@@ -27,19 +28,27 @@ struct WgmmaMatrix {
 struct WgmmaLaunch {
   bool wide;  // a block takes 256 weight rows at a time, and not 128
   int stages, blocks;
-  int burst;        // so many steps' weights are asked for at once, which suits DRAM's pages
-  bool reads_once;  // weights leave L2 first
+  int burst;       // so many steps' weights are asked for at once, which suits DRAM's pages
+  int reads_once;  // weights leave L2 first
+  int draw_steps;  // a block draws short jobs of one tile together, up to so many steps
+  int debug;
 };
 
-struct WgmmaArgs {
-  GroupArgs grouping;       // without tiles, blocks sort for themselves
+// The routed experts, or the shared one. That has a pair for each token, in their order.
+struct WgmmaPart {
   WgmmaMatrix matrices[2];  // gate and up, or down twice
   const char* inputs;       // tokens for gate and up; for down, what those wrote
   const float* input_scales;
-  bool gated;  // gate and up, and SwiGLU of the two
   char* out;
   float* out_scales;
-  int rows, cols, topk;
+  int rows, cols;
+};
+
+struct WgmmaArgs {
+  GroupArgs grouping;        // without tiles, blocks sort for themselves
+  WgmmaPart routed, shared;  // without a shared expert, the second has no rows
+  bool gated;                // gate and up, and SwiGLU of the two
+  int topk;
   float limit;
   int32_t* draws;        // counts the jobs that blocks have drawn; convert_inputs() zeroes it
   bool follows_routing;  // the kernel just before this one may still be writing ids or tiles

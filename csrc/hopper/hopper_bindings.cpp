@@ -14,43 +14,40 @@ void bind_hopper(py::module_& m) {
         return WgmmaMatrix{at<char>(data), at<char>(scales),     expert_stride,
                            row_stride,     scales_expert_stride, scales_row_stride};
       }));
+  py::class_<WgmmaPart>(m, "WgmmaPart", py::module_local())
+      .def(py::init([](WgmmaMatrix first, WgmmaMatrix second, Address inputs, Address input_scales,
+                       Address out, Address out_scales, int rows, int cols) {
+        return WgmmaPart{{first, second},
+                         at<char>(inputs),
+                         at<float>(input_scales),
+                         at<char>(out),
+                         at<float>(out_scales),
+                         rows,
+                         cols};
+      }));
   py::class_<WgmmaLaunch>(m, "WgmmaLaunch", py::module_local())
-      .def(py::init<bool, int, int, int, bool>());
+      .def(py::init<bool, int, int, int, int, int, int>());
   m.def(
       "convert_inputs",
       [](const GroupArgs* grouping, Address x, Address out, Address scales, Address num_live,
-         Address draws, int rows, int cols, int format, Address stream) {
+         Address draws, int rows, int cols, int shared_rows, int format, Address stream) {
         convert_inputs({grouping ? *grouping : GroupArgs{}, at(x), at(out), at<float>(scales),
-                        at<int32_t>(num_live), at<int32_t>(draws), rows, cols, 0, 0},
+                        at<int32_t>(num_live), at<int32_t>(draws), rows, cols, shared_rows, 0, 0},
                        static_cast<WgmmaFormat>(format), stream);
       },
       "grouping"_a, "x"_a, "out"_a, "scales"_a, "num_live"_a, "draws"_a, "rows"_a, "cols"_a,
-      "format"_a, "stream"_a, WithoutGil());
+      "shared_rows"_a, "format"_a, "stream"_a, WithoutGil());
   m.def(
       "wgmma_matmul",
-      [](GroupArgs grouping, WgmmaMatrix first, WgmmaMatrix second, Address inputs,
-         Address input_scales, bool gated, Address out, Address out_scales, int rows, int cols,
-         int topk, float limit, Address draws, bool follows_routing, WgmmaLaunch launch, int format,
+      [](GroupArgs grouping, WgmmaPart routed, const WgmmaPart* shared, bool gated, int topk,
+         float limit, Address draws, bool follows_routing, WgmmaLaunch launch, int format,
          Address stream) {
-        wgmma_matmul({grouping,
-                      {first, second},
-                      at<char>(inputs),
-                      at<float>(input_scales),
-                      gated,
-                      at<char>(out),
-                      at<float>(out_scales),
-                      rows,
-                      cols,
-                      topk,
-                      limit,
-                      at<int32_t>(draws),
-                      follows_routing,
-                      launch},
+        wgmma_matmul({grouping, routed, shared ? *shared : WgmmaPart{}, gated, topk, limit,
+                      at<int32_t>(draws), follows_routing, launch},
                      static_cast<WgmmaFormat>(format), stream);
       },
-      "grouping"_a, "first"_a, "second"_a, "inputs"_a, "input_scales"_a, "gated"_a, "out"_a,
-      "out_scales"_a, "rows"_a, "cols"_a, "topk"_a, "limit"_a, "draws"_a, "follows_routing"_a,
-      "launch"_a, "format"_a, "stream"_a, WithoutGil());
+      "grouping"_a, "routed"_a, "shared"_a, "gated"_a, "topk"_a, "limit"_a, "draws"_a,
+      "follows_routing"_a, "launch"_a, "format"_a, "stream"_a, WithoutGil());
 }
 
 }  // namespace ep

@@ -10,7 +10,7 @@ namespace {
 
 // With many tokens and few of the experts, most tokens are other ranks'. All lanes call this.
 EP_DEVICE bool is_needed(const ConvertArgs& args, int row) {
-  if (!args.grouping.tiles) return true;
+  if (!args.grouping.tiles || row < args.shared_rows) return true;
   const int topk = args.grouping.num_pairs / args.rows;
   bool needed = false;
   for (int slot = lane_index(); slot < topk; slot += kWave) {
@@ -23,7 +23,8 @@ EP_DEVICE bool is_needed(const ConvertArgs& args, int row) {
 template <class Format>
 EP_DEVICE void convert_rows(const ConvertArgs& args, int wave, int waves) {
   const int width = args.cols / kFp8Unit, length = args.segments * kWave;
-  const int parts = ceil_div(width, length), rows = args.num_live ? *args.num_live : args.rows;
+  const int parts = ceil_div(width, length);
+  const int rows = args.num_live ? args.shared_rows + *args.num_live : args.rows;
   for (int job = wave; job < rows * parts; job += waves) {
     const int row = job / parts, start = job % parts * length;
     if (!is_needed(args, row)) continue;

@@ -17,8 +17,9 @@ struct Dense {
   static constexpr bool kConverts = false, kExpands = false;
   static int scale_bytes(int, int) { return 0; }
 
-  template <int N>
-  static EP_DEVICE void multiply(Sums (&sums)[kHalves], StageRing& ring, int group, int steps) {
+  // Any sums after those of the halves are their tails'.
+  template <int N, int Count>
+  static EP_DEVICE void multiply(Sums (&sums)[Count], StageRing& ring, int group, int steps) {
     // Short products are over before the next stage lands, so their stage is freed at once.
     constexpr bool kOverlap = N > 64;
     Shared held = 0;
@@ -33,6 +34,10 @@ struct Dense {
         for (int half = 0; half < kHalves; ++half) {
           const Shared weights = ring.weights() + stage_row(group, half) * kLine;
           add_bf16_product<N>(sums[half], describe_lines(weights) + k, inputs + k);
+          if constexpr (Count > kHalves) {
+            add_bf16_product<kTailPairs>(sums[kHalves + half], describe_lines(weights) + k,
+                                         inputs + N * kLine / 16 + k);
+          }
         }
       }
       commit_products();
@@ -101,8 +106,10 @@ struct Fp8Block {
 
   // With runs of 64 pairs on wgmma's fixed side, and both halves on its free one. A lane then
   // needs two pairs' scales, and not a quarter of all.
-  template <int Runs>
-  static EP_DEVICE void multiply_runs(Sums (&sums)[Runs], StageRing& ring, int group, int steps) {
+  // The sums of any tail follow those of two runs, and have the sides as in multiply().
+  template <int Count>
+  static EP_DEVICE void multiply_runs(Sums (&sums)[Count], StageRing& ring, int group, int steps) {
+    constexpr int Runs = Count < 2 ? Count : 2;
     constexpr int kRows = kHalves * kGroupRows;
     const int own = kPairScales + 4 * own_row();
     Sums part = {};
@@ -123,13 +130,33 @@ struct Fp8Block {
         commit_products();
         wait_for_products<0>();
         pin<kRows>(part);
-        if (run == Runs - 1) release(ring.emptied());
+        if (run == Count - 1) release(ring.emptied());
 #pragma unroll
         for (int i = 0; i < kRows / 2; ++i) {
           const float of_half = i < kRows / 4 ? of_halves.x : of_halves.y;
           sums[run][i] += part[i] * (of_pairs[run][i / 2 % 2] * of_half);
         }
         pin<kRows>(sums[run]);
+      }
+      if constexpr (Count > Runs) {
+        const auto* of_tail = from_shared<float2>(ring.scales() + kPairScales + 4 * kMaxPairs);
+#pragma unroll
+        for (int half = 0; half < kHalves; ++half) {
+          begin_products();
+          start<kTailPairs>(part, ring.weights() + stage_row(group, half) * kLine,
+                            ring.inputs(0) + kMaxPairs * kLine, never(steps));
+          commit_products();
+          const float2 of_quads[] = {of_tail[threadIdx.x % 4], of_tail[4 + threadIdx.x % 4]};
+          wait_for_products<0>();
+          pin<kTailPairs>(part);
+#pragma unroll
+          for (int i = 0; i < kTailPairs / 2; ++i) {
+            const float of_pair = i % 2 ? of_quads[i / 4].y : of_quads[i / 4].x;
+            sums[Runs + half][i] += part[i] * (of_pair * (half ? of_halves.y : of_halves.x));
+          }
+          pin<kTailPairs>(sums[Runs + half]);
+        }
+        release(ring.emptied());
       }
     }
   }

@@ -31,11 +31,23 @@ class Loader {
     }
     wait_for_last_kernel();
     if (warp == 2 && !kHasScales) return;
+    Tile last{};
+    int repeated = 0;  // steps for which the tile has been the same
     while (true) {
       const Job job = queue_.next();
       if (!job.tile.num_rows) return finish_copies();
       if (warp < 2) {
-        gather(job.tile);
+        // Where a lap of the ring is whole jobs, each stage still holds the inputs that it needs.
+        const int steps = job.part(matmul_).steps, stages = matmul_.layout.stages;
+        const bool same = job.tile.expert == last.expert && job.tile.first_row == last.first_row;
+        repeated = same && last.num_rows ? repeated + steps : 0;
+        last = job.tile;
+        const bool skips = !S::kGated && args_.launch.debug & 2;
+        if (skips || (repeated >= stages && stages % steps == 0 && !(args_.launch.debug & 1))) {
+          for_each_step(job, [](int) {});
+        } else {
+          gather(job);
+        }
       } else if constexpr (std::is_same_v<Format, Fp8Block>) {
         copy_block_scales(job);
       } else if constexpr (std::is_same_v<Format, Mxfp4>) {
@@ -52,14 +64,21 @@ class Loader {
     Job job = jobs_[index];
     queue_.post(job);
     while (job.tile.num_rows) {
-      copy_steps(job, 0, matmul_.handover);
+      const Part& part = job.part(matmul_);
+#pragma unroll 1
+      for (int i = 1; i < part.run; ++i) {
+        copy_steps(job, 0, part.steps);
+        job.row += S::kJobRows;
+        queue_.post(job);
+      }
+      copy_steps(job, 0, part.handover);
       const int drawn = jobs_.sorts() ? index : atomicAdd(args_.draws, 1);
-      copy_steps(job, matmul_.handover, matmul_.handover + 1);
+      copy_steps(job, part.handover, part.handover + 1);
       const Job next = jobs_[index = drawn + gridDim.x];
       queue_.post(next);
       // So that the next kernel reads its first weights as this one runs out of its own.
       if (!next.tile.num_rows) let_next_kernel_start();
-      copy_steps(job, matmul_.handover + 1, matmul_.steps);
+      copy_steps(job, part.handover + 1, part.steps);
       job = next;
     }
     let_next_kernel_start();
@@ -67,30 +86,33 @@ class Loader {
 
   EP_DEVICE void copy_steps(const Job& job, int first, int end) {
     constexpr int kBoxBytes = kGroupRows * Format::kRowBytes;
-    const uint64_t policy = cache_policy(args_.launch.reads_once);
+    const Part& part = job.part(matmul_);
+    const uint64_t policy =
+        cache_policy(args_.launch.reads_once == 2 ? job.tile.band < 2 : args_.launch.reads_once);
     const int burst = args_.launch.burst;
 #pragma unroll 1
     for (int step = first; step < end; ++step, ring_.advance()) {
       // Stages are emptied in order, so the last of a burst stands for all.
       if ((step & (burst - 1)) == 0) {
         StageRing last = ring_;
-        for (int i = 1; i < min_of(burst, matmul_.steps - step); ++i) last.advance();
+        for (int i = 1; i < min_of(burst, part.steps - step); ++i) last.advance();
         last.wait_until_empty();
       }
       arrive_expecting(ring_.filled(), S::kGroups * kHalves * kBoxBytes);
 #pragma unroll
       for (int box = 0; box < S::kGroups * kHalves; ++box) {
         const int half = box % kHalves, row = job.row_of<S>(half) + box / kHalves * kGroupRows;
-        copy_box(ring_.weights() + box * kBoxBytes, &matmul_.maps[half], step * Format::kRowBytes,
-                 row, job.tile.expert, ring_.filled(), policy);
+        copy_box(ring_.weights() + box * kBoxBytes, &part.maps[half], step * Format::kRowBytes, row,
+                 job.expert(), ring_.filled(), policy);
       }
     }
   }
 
   template <class Copy>
-  EP_DEVICE void for_each_step(Copy copy) {
+  EP_DEVICE void for_each_step(const Job& job, Copy copy) {
+    const int steps = job.part(matmul_).steps;
 #pragma unroll 1
-    for (int step = 0; step < matmul_.steps; ++step, ring_.advance()) {
+    for (int step = 0; step < steps; ++step, ring_.advance()) {
       ring_.wait_until_empty();
       copy(step);
       arrive_after_copies(ring_.filled());
@@ -98,23 +120,25 @@ class Loader {
   }
 
   // Past the tile's end, that of its last pair.
-  EP_DEVICE uint32_t input_row(const Tile& tile, int pair) const {
-    const int position = tile.first_row + min_of(pair, tile.num_rows - 1);
-    return S::kGated ? jobs_.token_at(position) : position;
+  EP_DEVICE uint32_t input_row(const Job& job, int pair) const {
+    const int position = job.tile.first_row + min_of(pair, job.tile.num_rows - 1);
+    return S::kGated && !job.is_shared() ? jobs_.token_at(position) : position;
   }
 
   // The lines of absent pairs keep what they held. Their sums are never stored.
-  EP_DEVICE void gather(const Tile& tile) {
-    constexpr int kStepBytes = Format::kSlabs * kLine, kPasses = S::kPairs / 8;
+  EP_DEVICE void gather(const Job& job) {
+    const Tile& tile = job.tile;
+    const Part& part = job.part(matmul_);
+    constexpr int kStepBytes = Format::kSlabs * kLine, kPasses = S::kTilePairs / 8;
     const int line = threadIdx.x % kGatherers / 8, piece = threadIdx.x % 8;
     const int left = tile.num_rows - line, own = swizzled(line, piece);
     uint32_t offsets[kPasses];
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
-      offsets[i] = input_row(tile, 8 * i + line) * matmul_.steps * kStepBytes + piece * 16;
+      offsets[i] = input_row(job, 8 * i + line) * part.steps * kStepBytes + piece * 16;
     }
-    for_each_step([&](int step) {
-      const char* source = args_.inputs + step * kStepBytes;
+    for_each_step(job, [&](int step) {
+      const char* source = part.inputs + step * kStepBytes;
       Shared targets[Format::kSlabs];
 #pragma unroll
       for (int slab = 0; slab < Format::kSlabs; ++slab) {
@@ -133,21 +157,22 @@ class Loader {
   }
 
   EP_DEVICE const char* scales_of(const Job& job, int half, int row) const {
-    const WgmmaMatrix& matrix = args_.matrices[half];
-    return matrix.scales + job.tile.expert * matrix.scales_expert_stride +
+    const WgmmaMatrix& matrix = job.part(matmul_).matrices[half];
+    return matrix.scales + job.expert() * matrix.scales_expert_stride +
            int64_t{row} * matrix.scales_row_stride;
   }
 
   EP_DEVICE void copy_block_scales(const Job& job) {
-    constexpr int kPasses = ceil_div(S::kPairs, kWave);
+    constexpr int kPasses = ceil_div(S::kTilePairs, kWave);
     const int lane = lane_index(), half = lane % kHalves;
     const char* of_half = scales_of(job, half, job.row_of<S>(half) / kFp8Block);
+    const Part& part = job.part(matmul_);
     const float* of_pairs[kPasses];
 #pragma unroll
     for (int i = 0; i < kPasses; ++i) {
-      of_pairs[i] = args_.input_scales + input_row(job.tile, i * kWave + lane) * matmul_.steps;
+      of_pairs[i] = part.input_scales + input_row(job, i * kWave + lane) * part.steps;
     }
-    for_each_step([&](int step) {
+    for_each_step(job, [&](int step) {
       const Shared target = ring_.scales() + 4 * lane;
       copy_bytes<4>(target, of_half + 4 * step, lane < kHalves);
 #pragma unroll
@@ -162,14 +187,14 @@ class Loader {
     const int lane = lane_index();
     const char* sources[] = {scales_of(job, 0, job.row_of<S>(0) + lane),
                              scales_of(job, 1, job.row_of<S>(1) + lane)};
-    for_each_step([&](int) {
+    for_each_step(job, [&](int) {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
 #pragma unroll
         for (int row = 0; row < S::kHalfRows; row += kWave) {
           copy_bytes<4>(
               ring_.scales() + 4 * (stage_row(row / kGroupRows, half) + row % kGroupRows + lane),
-              sources[half] + row * args_.matrices[half].scales_row_stride, true);
+              sources[half] + row * job.part(matmul_).matrices[half].scales_row_stride, true);
         }
         sources[half] += 4;
       }

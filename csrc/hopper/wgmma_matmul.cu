@@ -34,7 +34,8 @@ __global__ __launch_bounds__(S::kThreads, S::kWide ? 1 : 2) void wgmma_kernel(
     }
     if (lane_index() < kJobSlots) JobQueue(matmul.layout).init(lane_index());
     fence_for_async_units();
-    if (lane_index() < kHalves) prefetch_map(&matmul.maps[lane_index()]);
+    if (lane_index() < kHalves)
+      prefetch_map(&matmul.parts[blockIdx.x < matmul.shared_runs].maps[lane_index()]);
   }
   if (args.follows_routing) wait_for_last_kernel();
   if (blockIdx.x == 0 && threadIdx.x == kWave) open_span(args.grouping.span);
@@ -71,11 +72,11 @@ auto* find_encoder() {
 }
 
 template <class Format, class S>
-CUtensorMap map_of(const WgmmaMatrix& matrix, const WgmmaArgs& args) {
+CUtensorMap map_of(const WgmmaMatrix& matrix, const WgmmaPart& part, int experts) {
   static auto* const encode = find_encoder();
   using Size = cuuint64_t;
-  const Size sizes[] = {Size(args.cols / Format::kDepth * Format::kRowBytes), Size(args.rows),
-                        Size(args.grouping.num_local)};
+  const Size sizes[] = {Size(part.cols / Format::kDepth * Format::kRowBytes), Size(part.rows),
+                        Size(experts)};
   const Size strides[] = {Size(matrix.row_stride), Size(matrix.expert_stride)};
   const cuuint32_t box[] = {Format::kRowBytes, kGroupRows, 1}, dense[] = {1, 1, 1};
   CUtensorMap map;
@@ -89,22 +90,40 @@ CUtensorMap map_of(const WgmmaMatrix& matrix, const WgmmaArgs& args) {
 }
 
 template <class Format, class S>
+Part plan_part(const WgmmaPart& given, int experts, int64_t input_rows, int draw_steps) {
+  constexpr int kLeadSteps = 10;
+  if (given.rows % S::kJobRows || given.cols % kWgmmaStep || input_rows * given.cols >> 31) {
+    throw std::invalid_argument("the wgmma kernel cannot take this shape");
+  }
+  Part part{given};
+  for (int half = 0; half < kHalves; ++half) {
+    part.maps[half] = map_of<Format, S>(given.matrices[half], given, experts);
+  }
+  part.steps = given.cols / Format::kDepth;
+  part.handover = std::max(part.steps - kLeadSteps, 0);
+  const int jobs = given.rows / S::kJobRows;
+  part.run = std::max(draw_steps / part.steps, 1);
+  while (jobs % part.run) --part.run;
+  part.runs_per_tile = Divisor::of(jobs / part.run);
+  return part;
+}
+
+template <class Format, class S>
 void launch_matmul(const WgmmaArgs& args, uintptr_t stream) {
   static_assert(kWgmmaStep % Format::kDepth == 0 &&
                 (S::kGated ? 1 : 2) * kWgmmaStep % S::kJobRows == 0);
-  constexpr int kMaxSharedBytes = 227 << 10, kLeadSteps = 10;
+  constexpr int kMaxSharedBytes = 227 << 10;
   const GroupArgs& grouping = args.grouping;
   const bool sorts = !grouping.tiles;
   const int stages = args.launch.stages, burst = args.launch.burst;
   const Layout layout = Layout::of<Format, S>(grouping.tile_rows, stages, sorts);
-  const int64_t inputs = int64_t{grouping.num_pairs} / (S::kGated ? args.topk : 1) * args.cols;
-  if (args.rows % S::kJobRows || args.cols % kWgmmaStep || inputs >> 31 ||
-      (sorts && (S::kWide || grouping.num_pairs > kFewPairs))) {
+  if (sorts && (S::kWide || grouping.num_pairs > kFewPairs)) {
     throw std::invalid_argument("the wgmma kernel cannot take this shape");
   }
-  if (grouping.tile_rows % (S::kWide ? kGroupRows : kWgmmaNarrowPairs) ||
-      grouping.tile_rows > S::kPairs || stages > kMaxStages || burst < 1 || burst >= stages ||
-      burst & (burst - 1) || layout.total > kMaxSharedBytes) {
+  const int tile_rows = grouping.tile_rows;
+  if ((tile_rows != S::kTilePairs && tile_rows % kGroupRows) || tile_rows > S::kTilePairs ||
+      stages > kMaxStages || burst < 1 || burst >= stages || burst & (burst - 1) ||
+      layout.total > kMaxSharedBytes) {
     throw std::invalid_argument("the wgmma kernel cannot take these settings");
   }
   // This also makes the device's context current, which the encoder needs.
@@ -120,17 +139,18 @@ void launch_matmul(const WgmmaArgs& args, uintptr_t stream) {
   if (S::kWide && 3 * registers < kLoaderRegisters + 2 * kMultiplierRegisters) {
     throw std::runtime_error("the wgmma kernel has too few registers; build without maxrregcount");
   }
-  const int steps = args.cols / Format::kDepth, jobs_per_tile = args.rows / S::kJobRows;
-  const Matmul matmul{
-      {map_of<Format, S>(args.matrices[0], args), map_of<Format, S>(args.matrices[1], args)},
-      args,
-      layout,
-      steps,
-      std::max(steps - kLeadSteps, 0),
-      Divisor::of(jobs_per_tile),
-      Divisor::of(args.topk)};
-  const int64_t jobs = int64_t{grouping.max_tiles} * jobs_per_tile;
-  const auto blocks = static_cast<int>(std::min<int64_t>(jobs, args.launch.blocks));
+  const int tokens = grouping.num_pairs / args.topk, draw_steps = args.launch.draw_steps;
+  Matmul matmul{{}, args, layout, Divisor::of(args.topk), tokens, std::min(tile_rows, S::kPairs)};
+  matmul.parts[0] = plan_part<Format, S>(args.routed, grouping.num_local,
+                                         S::kGated ? tokens : grouping.num_pairs, draw_steps);
+  if (args.shared.rows) {
+    matmul.parts[1] = plan_part<Format, S>(args.shared, 1, tokens, draw_steps);
+    matmul.shared_tiles = ceil_div(tokens, matmul.shared_tile_rows);
+    matmul.shared_runs = matmul.shared_tiles * matmul.parts[1].runs_per_tile.value;
+  }
+  const int64_t runs =
+      matmul.shared_runs + int64_t{grouping.max_tiles} * matmul.parts[0].runs_per_tile.value;
+  const auto blocks = static_cast<int>(std::min<int64_t>(runs, args.launch.blocks));
   launch_early(kernel, blocks, S::kThreads, stream, matmul, layout.total);
 }
 

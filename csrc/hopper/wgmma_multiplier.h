@@ -13,28 +13,34 @@ template <class Format, class S>
 class Multiplier {
  public:
   EP_DEVICE Multiplier(const Matmul& matmul, int group)
-      : at_(matmul.layout),
+      : matmul_(matmul),
+        at_(matmul.layout),
         args_(matmul.args),
         jobs_(matmul),
         ring_(at_),
-        group_(group),
-        steps_(matmul.steps) {}
+        group_(group) {}
 
   EP_DEVICE void run() {
     wait_for_last_kernel();
     for (JobQueue queue(at_);;) {
       const Job job = queue.next();
       if (!job.tile.num_rows) return;
+      steps_ = job.part(matmul_).steps;
+      if constexpr (!S::kGated) place_ = find_place(job, 0);
+      if constexpr (S::kHasTail) {
+        if (job.tile.num_rows > S::kPairs) {
+          work_with_tail(job);
+          continue;
+        }
+      }
       if constexpr (S::kSplit) {
         work_on_half(job);
-        if (group_ > 0) continue;
       } else if constexpr (S::kWide && std::is_same_v<Format, Fp8Block>) {
         const int pairs = job.tile.num_rows;
         pairs <= 48 ? work<48>(job) : pairs <= 64 ? work_in_runs<1>(job) : work_in_runs<2>(job);
       } else {
         work<S::kPairs>(job);
       }
-      if constexpr (S::kGated) store_swiglu(job);
     }
   }
 
@@ -80,34 +86,78 @@ class Multiplier {
     finish_halves<N>(sums, job);
   }
 
-  template <int N>
-  EP_DEVICE void finish_halves(const Sums (&sums)[kHalves], const Job& job) const {
-    finish<N>(
-        job, [&](int half, int i) { return sums[half][i]; },
+  EP_DEVICE void work_with_tail(const Job& job) {
+    constexpr bool kInRuns = std::is_same_v<Format, Fp8Block>;
+    Sums sums[2 * kHalves] = {};
+    const auto pin_all = [&] {
+#pragma unroll
+      for (int half = 0; half < kHalves; ++half) {
+        pin<S::kPairs>(sums[half]);
+        pin<kTailPairs>(sums[kHalves + half]);
+      }
+    };
+    pin_all();
+    if constexpr (kInRuns) {
+      Format::multiply_runs(sums, ring_, group_, steps_);
+    } else {
+      Format::template multiply<S::kPairs>(sums, ring_, group_, steps_);
+    }
+    pin_all();
+    const int place = S::kGated ? 0 : find_place(job, S::kPairs);
+    if constexpr (kInRuns) {
+      finish_runs<2>(sums, job);
+    } else {
+      finish_halves<S::kPairs>(sums, job);
+    }
+    place_ = place;
+    finish_halves<kTailPairs>(sums + kHalves, from_pair(job, S::kPairs));
+  }
+
+  static EP_DEVICE Job from_pair(Job job, int first) {
+    job.tile.first_row += first;
+    job.tile.num_rows -= first;
+    return job;
+  }
+
+  template <int N, int First = 0>
+  EP_DEVICE void finish_halves(const Sums* sums, const Job& job) const {
+    constexpr int kCount = N - First < kTurnPairs ? N - First : kTurnPairs;
+    finish<kCount>(
+        job, First, [&](int half, int i) { return sums[half][First / 2 + i]; },
         [&](auto value) {
           const int lane = lane_index();
           const Shared target = to_shared(lines(group_)) +
                                 swizzled(lane / 16 * 8 + lane % 8, me() / kWave * 2 + lane / 8 % 2);
 #pragma unroll
-          for (int first = 0; first < N; first += 16) {
+          for (int first = 0; first < kCount; first += 16) {
             store_transposed(target + first * kLine, pack(value, first / 2).words);
           }
         });
+    if constexpr (First + kCount < N) finish_halves<N, First + kCount>(sums, job);
   }
 
   template <int Runs>
   EP_DEVICE void work_in_runs(const Job& job) {
     Sums sums[Runs] = {};
     Format::multiply_runs(sums, ring_, group_, steps_);
-    const auto sum = [&](int half, int i) { return sums[i / 32][32 * half + i % 32]; };
-    finish<Runs * kGroupRows>(job, sum, [&](auto value) {
-      const int line = me() / kWave * 16 + lane_index() % 16;
+    finish_runs<Runs>(sums, job);
+  }
+
+  template <int Runs>
+  EP_DEVICE void finish_runs(const Sums* sums, const Job& job) const {
+    static_assert(kTurnPairs == kGroupRows);
 #pragma unroll
-      for (int i = 0; i < 4 * Runs; ++i) {
-        const int offset = swizzled(i / 4 * kGroupRows + line, i % 4 * 2 + lane_index() / 16);
-        store_straight(to_shared(lines(group_)) + offset, pack(value, 8 * i).words);
-      }
-    });
+    for (int run = 0; run < Runs; ++run) {
+      const auto sum = [&](int half, int i) { return sums[run][32 * half + i]; };
+      finish<kTurnPairs>(job, run * kTurnPairs, sum, [&](auto value) {
+        const int line = me() / kWave * 16 + lane_index() % 16;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const int offset = swizzled(line, 2 * i + lane_index() / 16);
+          store_straight(to_shared(lines(group_)) + offset, pack(value, 8 * i).words);
+        }
+      });
+    }
   }
 
   struct Packed {
@@ -124,21 +174,27 @@ class Multiplier {
     return packed;
   }
 
-  // `sum(half, i)` is one of this thread's sums. `turn(value)` writes each `value(i)` to the lines.
+  // For N pairs from `first`. `sum(half, i)` is one of this thread's sums, and `turn(value)` writes
+  // each `value(i)` to the lines.
   template <int N, class Sum, class Turn>
-  EP_DEVICE void finish(const Job& job, Sum sum, Turn turn) const {
+  EP_DEVICE void finish(const Job& job, int first, Sum sum, Turn turn) const {
     if constexpr (S::kGated) {
       barrier();
       turn([&](int i) { return swiglu(sum(0, i), sum(1, i), args_.limit); });
       barrier();
+      if (!(args_.launch.debug & 2)) store_swiglu<N>(from_pair(job, first));
     } else {
-      const auto places = find_places<N>(job.tile);
+      Places<N> places;
+#pragma unroll
+      for (int i = 0; i < N / 16; ++i) {
+        places.rows[i] = team_read(place_, first / 4 + 4 * i + lane_index() / 8);
+      }
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         barrier();
         turn([&](int i) { return sum(half, i); });
         barrier();
-        store_lines(places, job.row_of<S>(half));
+        store_lines(job.part(matmul_), places, job.row_of<S>(half));
       }
     }
   }
@@ -150,44 +206,52 @@ class Multiplier {
     return gate * sigmoid(gate) * up;
   }
 
+  // Its rows stay in grouped order.
+  template <int N>
   EP_DEVICE void store_swiglu(const Job& job) const {
+    const Part& part = job.part(matmul_);
     if constexpr (kConverts) {
-      const int index = threadIdx.x % kUnitsPerScale;
-      for (int first = 0; first < job.tile.num_rows; first += S::kGroups * 16) {
+      const int index = threadIdx.x % kUnitsPerScale, pairs = min_of(job.tile.num_rows, N);
+#pragma unroll 1
+      for (int first = 0; first < pairs; first += S::kGroups * 16) {
         const int pair = first + threadIdx.x / kUnitsPerScale;
-        const bool live = pair < job.tile.num_rows;
+        const bool live = pair < pairs;
         const auto piece = [&](int i) -> const void* {
           return lines(i / 8) + swizzled(live ? pair : 0, i % 8);
         };
-        Format::store(Format::gather(piece, index), live, args_.out, args_.out_scales,
-                      job.tile.first_row + pair, args_.rows / kFp8Unit, job.row / kFp8Unit + index);
+        Format::store(Format::gather(piece, index), live, part.out, part.out_scales,
+                      job.tile.first_row + pair, part.rows / kFp8Unit, job.row / kFp8Unit + index);
       }
     } else {
-      store_lines(find_places<S::kPairs>(job.tile), job.row);
+      Places<N> places;
+#pragma unroll
+      for (int i = 0; i < N / 16; ++i) {
+        const int pair = 16 * i + me() / 8;
+        places.rows[i] = pair < job.tile.num_rows ? job.tile.first_row + pair : -1;
+      }
+      store_lines(part, places, job.row);
     }
   }
 
-  // The rows of `out` that this thread writes to, or -1. SwiGLU's stay in grouped order.
+  // The rows of `out` that this thread writes to, or -1.
   template <int N>
   struct Places {
     int rows[N / 16];
   };
 
-  template <int N>
-  EP_DEVICE Places<N> find_places(const Tile& tile) const {
-    Places<N> places;
-#pragma unroll
-    for (int i = 0; i < N / 16; ++i) {
-      const int pair = 16 * i + me() / 8, position = tile.first_row + pair;
-      places.rows[i] = pair >= tile.num_rows ? -1 : S::kGated ? position : jobs_.pair_at(position);
-    }
-    return places;
+  // A lane holds one of its warp's places in down's `out`. It asks before the products, which hide
+  // the wait.
+  EP_DEVICE int find_place(const Job& job, int first) const {
+    const int pair = first + lane_index() / 4 * 16 + me() / kWave * 4 + lane_index() % 4;
+    if (pair >= job.tile.num_rows || args_.launch.debug & 4) return -1;
+    const int position = job.tile.first_row + pair;
+    return job.is_shared() ? position : jobs_.pair_at(position);
   }
 
   template <int N>
-  EP_DEVICE void store_lines(const Places<N>& places, int row) const {
+  EP_DEVICE void store_lines(const Part& part, const Places<N>& places, int row) const {
     const int piece = me() % 8;
-    char* out = args_.out + 2 * (row + group_ * kGroupRows) + 16 * piece;
+    char* out = part.out + 2 * (row + group_ * kGroupRows) + 16 * piece;
     const char* own = lines(group_) + swizzled(me() / 8, piece);
     Bytes16 pieces[N / 16] = {};
 #pragma unroll
@@ -197,7 +261,7 @@ class Multiplier {
 #pragma unroll
     for (int i = 0; i < N / 16; ++i) {
       if (places.rows[i] < 0) continue;
-      *reinterpret_cast<Bytes16*>(out + int64_t{places.rows[i]} * (2 * args_.rows)) = pieces[i];
+      *reinterpret_cast<Bytes16*>(out + int64_t{places.rows[i]} * (2 * part.rows)) = pieces[i];
     }
   }
 
@@ -207,14 +271,16 @@ class Multiplier {
     named_barrier<1, kGroup>();
   }
   EP_DEVICE char* lines(int group) const {
-    return shared_memory() + at_.results + group * at_.slab_bytes;
+    return shared_memory() + at_.results + group * at_.result_bytes;
   }
 
+  const Matmul& matmul_;
   const Layout& at_;
   const WgmmaArgs& args_;
   const TileScheduler<S> jobs_;
   StageRing ring_;
-  const int group_, steps_;
+  const int group_;
+  int steps_, place_;  // of the job at hand
 };
 
 }  // namespace ep

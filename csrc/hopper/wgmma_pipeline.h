@@ -1,12 +1,19 @@
 // A block's shared memory, and the ring of stages by which its loader feeds its multipliers.
 #pragma once
 
+#include <algorithm>
+
 #include "hopper/hopper_api.h"
 #include "hopper/wgmma_instructions.h"
 
 namespace ep {
 
 constexpr int kHalves = 2;  // of a job's weight rows: gate and up, or two runs of down
+
+constexpr int kTurnPairs = 64;  // whose results a group turns at once
+// A tile that was just too small would be followed by one that reads all weights for a few pairs.
+// So the widest has a tail of so many more, with instructions of their own.
+constexpr int kTailPairs = 16;
 
 struct alignas(16) FewPairs {
   Tile tiles[kFewPairs];
@@ -25,7 +32,7 @@ struct JobSlot {
 // apart, as they would break the stages' alignment.
 struct Layout {
   int stages, inputs, slab_bytes, stage_bytes;
-  int results, second_half, scales, scale_bytes, few_pairs, queue, barriers, total;
+  int results, result_bytes, second_half, scales, scale_bytes, few_pairs, queue, barriers, total;
 
   template <class Format, class Shape>
   static Layout of(int tile_rows, int stages, bool sorts) {
@@ -33,7 +40,8 @@ struct Layout {
     Layout at{stages, rows * Format::kRowBytes, tile_rows * kLine};
     at.stage_bytes = at.inputs + Format::kSlabs * at.slab_bytes;
     at.results = stages * at.stage_bytes;
-    at.second_half = at.results + groups * at.slab_bytes;
+    at.result_bytes = std::min(tile_rows, kTurnPairs) * kLine;
+    at.second_half = at.results + groups * at.result_bytes;
     at.scales = at.second_half + (Shape::kSplit ? 4 * kGroupRows * tile_rows : 0);
     at.scale_bytes = Format::scale_bytes(rows, tile_rows);
     at.few_pairs = at.scales + stages * at.scale_bytes;

@@ -19,13 +19,20 @@ struct Divisor {
   EP_DEVICE int divide(int number) const { return __umulhi(2u * number, multiplier) >> shift; }
 };
 
-struct Matmul {
+struct Part : WgmmaPart {
   CUtensorMap maps[kHalves];
-  WgmmaArgs args;
-  Layout layout;
   int steps;     // of a job
   int handover;  // the step at which a block finds its next job
-  Divisor jobs_per_tile, topk;
+  int run;       // so many jobs, of one tile and consecutive rows, are drawn together
+  Divisor runs_per_tile;
+};
+
+struct Matmul {
+  Part parts[2];  // routed and shared
+  WgmmaArgs args;
+  Layout layout;
+  Divisor topk;
+  int tokens, shared_tile_rows, shared_tiles, shared_runs;
 };
 
 // Gate and up give a job's halves the same rows, and down consecutive ones.
@@ -35,15 +42,23 @@ struct Shape {
   static constexpr bool kGated = Gated, kWide = Groups > 1;
   static constexpr int kJobRows = Gated ? kHalfRows : kHalves * kHalfRows;
   static constexpr int kPairs = kWide ? kMaxPairs : kWgmmaNarrowPairs;
+  static constexpr bool kHasTail = kWide && !Format::kExpands;
+  static constexpr int kTilePairs = kPairs + (kHasTail ? kTailPairs : 0);
   // Where expanding weights is most of the work, a narrow block has a multiplier for each half.
   static constexpr bool kSplit = !kWide && Format::kExpands;
   static constexpr int kMultipliers = kSplit ? kHalves : Groups;
   static constexpr int kThreads = (kMultipliers + 1) * kGroup;
 };
 
+constexpr int kSharedExpert = -1;
+
 struct Job {
   Tile tile;  // has no rows once the jobs have run out
   int row;
+
+  EP_DEVICE bool is_shared() const { return tile.expert == kSharedExpert; }
+  EP_DEVICE int expert() const { return max_of(tile.expert, 0); }  // in its part's matrices
+  EP_DEVICE const Part& part(const Matmul& matmul) const { return matmul.parts[is_shared()]; }
 
   template <class S>
   EP_DEVICE int row_of(int half) const {
@@ -84,14 +99,18 @@ class TileScheduler {
  public:
   EP_DEVICE explicit TileScheduler(const Matmul& matmul) : matmul_(matmul) {}
 
+  // The first job of a run. The shared expert's come first, as they may be the longest.
   EP_DEVICE Job operator[](int index) const {
-    const GroupArgs& grouping = matmul_.args.grouping;
-    const int near = matmul_.jobs_per_tile.divide(index), per_tile = matmul_.jobs_per_tile.value;
-    if (near >= grouping.max_tiles) return {};
-    const Tile tile = sorts() ? few().tiles[near] : tile_at(near);
-    const int first = near - tile.place, within = index - first * per_tile;
-    if (tile.band < 2) return {tile, within * S::kJobRows};
-    return {tile_at(first + within % tile.band), within / tile.band * S::kJobRows};
+    const bool shared = index < matmul_.shared_runs;
+    const Part& part = matmul_.parts[shared];
+    if (!shared) index -= matmul_.shared_runs;
+    const int near = part.runs_per_tile.divide(index), rows = part.run * S::kJobRows;
+    if (!shared && near >= matmul_.args.grouping.max_tiles) return {};
+    const Tile tile = shared ? shared_tile(near) : sorts() ? few().tiles[near] : tile_at(near);
+    const int first = near - tile.place, within = index - first * part.runs_per_tile.value;
+    if (tile.band < 2) return {tile, within * rows};
+    const int own = first + within % tile.band;
+    return {shared ? shared_tile(own) : tile_at(own), within / tile.band * rows};
   }
 
   EP_DEVICE int token_at(int position) const { return matmul_.topk.divide(pair_at(position)); }
@@ -138,6 +157,13 @@ class TileScheduler {
   }
 
  private:
+  EP_DEVICE Tile shared_tile(int index) const {
+    const int rows = matmul_.shared_tile_rows, place = index % kBand;
+    return {kSharedExpert, index * rows, min_of(matmul_.tokens - index * rows, rows),
+            static_cast<int16_t>(place),
+            static_cast<int16_t>(min_of(matmul_.shared_tiles - index + place, kBand))};
+  }
+
   // These two may run before wait_for_last_kernel(). What they read is complete by then, but only
   // that call would promise that L1 holds nothing older, so they go past it.
   EP_DEVICE Tile tile_at(int index) const {

@@ -35,14 +35,31 @@ EP_DEVICE void add_weighted(float (&sum)[N], float weight, Raw raw) {
   for (int j = 0; j < N; ++j) sum[j] = fmaf(weight, Type::widen(pack.items[j]), sum[j]);
 }
 
-// In the order of the slots. Rows of masked pairs were never written, and are never read. All
-// lanes call this, with the same token. With `kFew`, the column may be past the row's end.
+// Padding has no valid id. All lanes call this, with the same token.
+EP_DEVICE bool has_shared_row(const SumArgs& args, int64_t token) {
+  if (!args.shared_rows) return false;
+  bool valid = false;
+  for (int slot = team_lane(); slot < args.topk; slot += kTeam) {
+    const int id = args.routing.ids[token * args.topk + slot];
+    valid |= id >= 0 && id < args.routing.num_global;
+  }
+  return wave_ballot(valid) != 0;
+}
+
+// In the order of the slots, and then any shared expert. Rows of masked pairs were never written,
+// and are never read. All lanes call this, with the same token. With `kFew`, the column may be past
+// the row's end.
 template <class Type, int N, bool kFew>
 EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, int column) {
   using Items = Pack<Type, N>;
   // Unpacked when used: as a Pack, each item would take a register.
   using Raw = std::conditional_t<sizeof(Items) == kPackBytes, Bytes16, Items>;
   const int width = args.hidden / N;
+  const bool has_shared = has_shared_row(args, token);
+  const auto load_shared = [&] {
+    return has_shared ? static_cast<const Raw*>(args.shared_rows)[token * width + column] : Raw{};
+  };
+  Raw shared = kFew ? Raw{} : load_shared();
   float sum[N] = {};
   for (int first = 0; first < (kFew ? 1 : args.topk); first += kTeam) {
     const Index<kFew> pair = token * args.topk + first;
@@ -61,6 +78,7 @@ EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, int co
       for (int i = 0; i < kInFlight; ++i) weights[i] = weight_of(i);
       wait_for_last_kernel();
       if (column >= width) break;
+      shared = load_shared();
       Raw raw[kInFlight] = {};
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -87,6 +105,7 @@ EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, int co
       }
     }
   }
+  if (has_shared) add_weighted<Type>(sum, 1, shared);
   Items result;
 #pragma unroll
   for (int j = 0; j < N; ++j) result.items[j] = Type::narrow(sum[j]);
@@ -165,8 +184,9 @@ void sum_pairs(SumArgs args, DType dtype, uintptr_t stream) {
   with_dtype(dtype, [&](auto type) {
     using Type = decltype(type);
     constexpr int kSize = Pack<Type>::kSize;
-    const auto addresses =
-        reinterpret_cast<uintptr_t>(args.pair_rows) | reinterpret_cast<uintptr_t>(args.out);
+    const auto addresses = reinterpret_cast<uintptr_t>(args.pair_rows) |
+                           reinterpret_cast<uintptr_t>(args.out) |
+                           reinterpret_cast<uintptr_t>(args.shared_rows);
     if (args.hidden % kSize || addresses % kPackBytes) {
       launch_sum<Type, 1>(args, stream);
     } else if (is_few(args, dtype)) {

@@ -37,6 +37,7 @@ struct SumArgs {
   Routing routing;  // what pair_expert came from; is counted, and may stand in for it
   int route;        // in a call's last chunk, which counts it and may end the layer; else -1
   const float* pair_weights;   // [num_tokens * topk], or null where the rows are weighted
+  const void* shared_rows;     // [num_tokens, hidden] or null: added where a token has a valid id
   int counting_blocks, parts;  // set by sum_pairs()
 };
 

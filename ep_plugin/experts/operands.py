@@ -84,12 +84,17 @@ class Chunk(NamedTuple):
     route: int = -1  # in the call's last chunk, the place in ROUTES that the last kernel counts
 
     def sum_slots(
-        self, experts: SwigluWeights, pair_rows: Tensor, pair_expert: Tensor, weighted: bool = True
+        self,
+        experts: SwigluWeights,
+        pair_rows: Tensor,
+        pair_expert: Tensor,
+        weighted: bool = True,
+        shared_rows: Tensor | None = None,
     ) -> None:
         """The last kernel of a back end that leaves a row for each pair, [pairs, hidden], and each
-        pair's local expert or -1."""
+        pair's local expert or -1. `shared_rows` are the shared expert's, [tokens, hidden]."""
         sum_pairs(
             pair_rows, pair_expert, self.out, self.closing.counters, self.closing.place,
             self.ids, experts.expert_map, experts.gate.num_experts,
-            self.route, None if weighted else self.weights,
+            self.route, None if weighted else self.weights, shared_rows,
         )  # fmt: skip

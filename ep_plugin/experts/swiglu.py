@@ -107,6 +107,8 @@ class Experts(SwigluWeights, AnyExperts):
         """A power of two, at least 16, so that every chunk is aligned as the first one is."""
         inner, hidden = self.gate.rows, self.gate.cols
         row_bytes = topk * (hidden * itemsize + 2 * inner * itemsize) + 2 * hidden * itemsize
+        if self.shared is not None:
+            row_bytes += (hidden + 2 * self.shared.gate.rows) * itemsize
         return max(16, 1 << (SCRATCH_BYTES // row_bytes).bit_length() >> 1)
 
     def warm_up_rows(self, topk: int, max_rows: int, num_ranks: int) -> list[int]:

@@ -84,8 +84,10 @@ def sum_pairs(
     num_local: int = 0,
     route: int = -1,
     pair_weights: Tensor | None = None,
+    shared_rows: Tensor | None = None,
 ) -> None:
     """out [T, hidden] = the FP32 sum of each token's live pair_rows, times any pair_weights.
+    Any shared_rows [T, hidden] are added for the tokens that have a valid id.
 
     With `counters`, it counts the ids [T, k] that the pairs came from. In a call's last chunk it
     also counts one of ROUTES[route], and ends a layer that has only experts.
@@ -99,6 +101,8 @@ def sum_pairs(
             f"give the ids [{num_tokens}, {topk}] and the num_local that pair_expert came from, "
             f"not {list(ids.shape)} and {num_local}"
         )
+    if ids is None and shared_rows is not None:
+        raise ValueError("give the ids with shared_rows, as they tell tokens from padding")
     if not -1 <= route < len(ROUTES):
         raise ValueError(f"there is no route {route}")
     extension.load().sum_pairs(
@@ -113,5 +117,6 @@ def sum_pairs(
         routing=native_routing(ids, expert_map, num_local),
         route=route,
         pair_weights=optional_address("weights", pair_weights, torch.float32, num_tokens, topk),
+        shared_rows=optional_address("shared_rows", shared_rows, out.dtype, num_tokens, hidden),
         stream=stream_of(out),
     )

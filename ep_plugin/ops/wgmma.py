@@ -59,6 +59,18 @@ def _native_matrix(data: Tensor, scales: Tensor | None, format: str, *shape: int
     return extension.load().WgmmaMatrix(*place(data), *place(scales))
 
 
+def _native_matrices(
+    matrices: list[Tensor], scales: list[Tensor | None], format: str, experts: int, hidden: int
+) -> list[Any]:
+    """Of gate, up and down."""
+    inner = matrices[0].shape[1]
+    shapes = ((inner, hidden), (inner, hidden), (hidden, inner))
+    return [
+        _native_matrix(data, own, format, experts, *shape)
+        for data, own, shape in zip(matrices, scales, shapes, strict=True)
+    ]
+
+
 class _Inputs(NamedTuple):
     """Rows as a format multiplies them."""
 
@@ -72,13 +84,15 @@ class _Inputs(NamedTuple):
             return _Inputs(values)
         return _Inputs(values, like.new_empty((rows, cols // FP8_BLOCK), dtype=torch.float32))
 
-    def addresses(self) -> tuple[int, int]:
+    def addresses(self, row: int = 0) -> tuple[int, int]:
+        """Of the values and the scales, from this row on."""
         rows, cols = self.values.shape
         scales = optional_address("scales", self.scales, torch.float32, rows, cols // FP8_BLOCK)
-        return self.values.data_ptr(), scales
+        values = self.values.data_ptr() + row * cols * self.values.itemsize
+        return values, scales and scales + row * cols // FP8_BLOCK * 4
 
 
-@kernel_op("pair_rows", "pair_expert", "counters")
+@kernel_op("pair_rows", "shared_rows", "pair_expert", "counters")
 def wgmma_pairs(
     x: Tensor,
     x_scales: Tensor | None,
@@ -90,6 +104,7 @@ def wgmma_pairs(
     swiglu_limit: float | None,
     launch: list[int],
     pair_rows: Tensor,
+    shared_rows: Tensor | None,
     pair_expert: Tensor,
     counters: Tensor | None,
     place: Sequence[int],
@@ -98,9 +113,10 @@ def wgmma_pairs(
     expert or -1 to pair_expert [T, k]. Opens the span.
 
     x is BF16, or with `x_scales` the FP8 that "fp8_block" multiplies. `matrices` are gate, up and
-    down. `launch` has the fields of a tuning.table.WgmmaRow, with the whole GPU's blocks.
+    down. With `shared_rows` [T, hidden], those of a shared expert follow, whose results go there.
+    `launch` has the fields of a tuning.table.WgmmaRow, with the whole GPU's blocks.
     """
-    native, (tile_rows, stages, blocks, burst, reads_once) = extension.load(), launch
+    native, (tile_rows, *settings) = extension.load(), launch
     # Only weights with scales need their inputs converted.
     scaled = STORAGE[format].scales is not None
     encoding = FORMATS[format] if STORAGE[format].fp8_inputs else torch.bfloat16
@@ -108,11 +124,7 @@ def wgmma_pairs(
     pairs, wide = tokens * topk, tile_rows > WGMMA_NARROW_PAIRS  # with two multipliers
     if address("x", x, torch.bfloat16 if x_scales is None else encoding, tokens, hidden) % 16:
         x = x.clone()
-    shapes = ((inner, hidden), (inner, hidden), (hidden, inner))
-    first, second, third = (
-        _native_matrix(data, own, format, experts, *shape)
-        for data, own, shape in zip(matrices, scales, shapes, strict=True)
-    )
+    gate, up, down = _native_matrices(matrices[:3], scales[:3], format, experts, hidden)
     out = address("pair_rows", pair_rows, torch.bfloat16, pairs, hidden)
 
     # A few pairs are sorted by each block that multiplies, which saves a kernel's latency.
@@ -125,32 +137,45 @@ def wgmma_pairs(
     draws = ids.new_empty(2)
     common = (WGMMA_FORMATS.index(format), stream_of(x))
     sizes = (topk, inf if swiglu_limit is None else swiglu_limit)
-    geometry = native.WgmmaLaunch(wide, stages, blocks, burst, bool(reads_once))
+    geometry = native.WgmmaLaunch(wide, *settings)
 
     inputs, converts = _Inputs(x, x_scales), scaled and x_scales is None
     if converts:
         inputs = _Inputs.empty(x, tokens, hidden, encoding)
     if converts or sorts:
-        rows = (tokens if converts else 0, hidden)
+        rows = (tokens if converts else 0, hidden, 0 if shared_rows is None else tokens)
         native.convert_inputs(
             opening, x.data_ptr(), *inputs.addresses(), 0, draws.data_ptr(), *rows, *common
         )
         opening = grouping
 
-    # A narrow block has only half of the values that are converted together.
-    gated = middle = _Inputs.empty(x, pairs, inner, encoding)
-    if scaled and not wide:
-        gated = _Inputs.empty(x, pairs, inner, torch.bfloat16)
+    # SwiGLU's results of the shared expert fill some rows ahead of the pairs', whatever their own
+    # width, so that one launch converts both.
+    shared_inner = 0 if shared_rows is None else matrices[3].shape[1]
+    ahead = -(-tokens * shared_inner // inner)
+    gated = middle = _Inputs.empty(x, ahead + pairs, inner, encoding)
+    if scaled and not wide:  # a narrow block has only half of the values that share a scale
+        gated = _Inputs.empty(x, ahead + pairs, inner, torch.bfloat16)
+    part, source = native.WgmmaPart, inputs.addresses()
+    first = part(gate, up, *source, *gated.addresses(ahead), inner, hidden)
+    second = part(down, down, *middle.addresses(ahead), out, 0, hidden, inner)
+    shared_first = shared_second = None
+    if shared_rows is not None:
+        gate, up, down = _native_matrices(matrices[3:], scales[3:], format, 1, hidden)
+        out = address("shared_rows", shared_rows, torch.bfloat16, tokens, hidden)
+        shared_first = part(gate, up, *source, *gated.addresses(), shared_inner, hidden)
+        shared_second = part(down, down, *middle.addresses(), out, 0, hidden, shared_inner)
+
     native.wgmma_matmul(
-        opening, first, second, *inputs.addresses(), True, *gated.addresses(),
-        inner, hidden, *sizes, draws.data_ptr(), sorts or not converts, geometry, *common,
+        opening, first, shared_first, True, *sizes, draws.data_ptr(), sorts or not converts,
+        geometry, *common,
     )  # fmt: skip
     if gated is not middle:
         native.convert_inputs(
             None, gated.values.data_ptr(), *middle.addresses(), num_live.data_ptr(), 0,
-            pairs, inner, *common,
+            ahead + pairs, inner, ahead, *common,
         )  # fmt: skip
     native.wgmma_matmul(
-        grouping, third, third, *middle.addresses(), False, out, 0,
-        hidden, inner, *sizes, draws.data_ptr() + 4, False, geometry, *common,
+        grouping, second, shared_second, False, *sizes, draws.data_ptr() + 4, False,
+        geometry, *common,
     )  # fmt: skip

@@ -7,6 +7,7 @@ from support import oracle
 
 from ep_plugin import ExpertMatrix, fused_moe, last_route
 from ep_plugin.experts.backends import Batch, tiled, wgmma
+from ep_plugin.experts.operands import SwigluWeights
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.fp8 import quantize
@@ -46,7 +47,7 @@ def batch(tokens, hidden, experts, topk, seed=0):
 @gpu
 def test_every_fill_of_a_tile(held):
     """Each expert has another number of pairs, and the last has more than a band of tiles."""
-    counts = [0, 1, 7, 8, 9, *(16 * n + d for n in range(1, 9) for d in (-1, 0, 1)), 257, 1100]
+    counts = [0, 1, 7, 8, 9, *(16 * n + d for n in range(1, 10) for d in (-1, 0, 1)), 257, 1100]
     matrices = oracle.random_experts(len(counts), 512, 256, held, "cuda")
     ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
     ids = ids[torch.randperm(len(ids), generator=oracle.generator(0)), None].cuda()
@@ -70,6 +71,29 @@ def test_masked_and_repeated_ids_on_both_sides_of_the_blocks_own_sort(held, toke
     got = layer(x, matrices, weights, ids, expert_map=expert_map, swiglu_limit=10.0)
     oracle.assert_rows_close(got, oracle.moe(x, *matrices, weights, ids, expert_map, 10.0), held)
     assert not layer(x, matrices, weights, torch.full_like(ids, -1)).any()
+
+
+@gpu
+@pytest.mark.parametrize(
+    ("tokens", "inner", "shared_inner"),
+    [(5, 128, 384), (9, 384, 128), (70, 256, 256), (1100, 384, 128)],
+)
+def test_a_shared_expert_runs_in_the_same_launches(held, tokens, inner, shared_inner, monkeypatch):
+    """One token is padding, one has only an invalid id, and one only another rank's expert."""
+    matrices = oracle.random_experts(2, 512, inner, held, "cuda")
+    shared = oracle.random_experts(1, 512, shared_inner, held, "cuda")
+    expert_map = torch.tensor([1, -1, 0], dtype=torch.int32, device="cuda")
+    x, weights, ids = batch(tokens, 512, 3, 2)
+    x[1], ids[1], ids[2], ids[3] = torch.nan, -1, 3, 1
+    only = torch.zeros_like(ids[:, :1])
+    only[1:3] = -1
+    wanted = oracle.moe(x, *matrices, weights, ids, expert_map)
+    wanted += oracle.moe(x, *shared, torch.ones_like(weights), only)
+    monkeypatch.delattr(SwigluWeights, "shared_routing")  # which a layer of its own would need
+    experts, got = Experts(*matrices, expert_map, shared=SwigluWeights(*shared)), x + torch.nan
+    experts.run(x, weights, ids, got, UNTIMED, None)
+    assert last_route() == ("wgmma", "hopper")
+    oracle.assert_rows_close(got, wanted, held)
 
 
 @gpu

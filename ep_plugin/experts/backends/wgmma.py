@@ -33,6 +33,9 @@ class Wgmma(Backend):
             return "it is not in this build, or the weights have another type or alignment"
         return None
 
+    def takes_shared(self, problem: Problem) -> bool:
+        return problem.shared_inner > 0 and problem.shared_inner % STEP == 0
+
     def token_limits(self, topk: int, num_experts: int) -> list[float]:
         limits = (row.max_pairs_per_expert for rows in TABLE.values() for row in rows)
         return [FEW_PAIRS // topk, *(limit * num_experts / topk for limit in limits if limit)]
@@ -40,20 +43,33 @@ class Wgmma(Backend):
     def run(self, experts: SwigluWeights, chunk: Chunk, batch: Batch) -> None:
         from ep_plugin.ops.wgmma import wgmma_pairs
 
-        gate, up, down, load = experts.gate, experts.up, experts.down, batch.pairs_per_expert
+        gate, shared, load = experts.gate, experts.shared, batch.pairs_per_expert
         for row in TABLE[gate.format]:
             if row.max_pairs_per_expert is None or load <= row.max_pairs_per_expert:
                 break
         blocks = row.blocks_per_unit * gate.device_info.compute_units
-        pair_rows = chunk.out.new_empty((chunk.ids.numel(), down.rows))
+        launch = [
+            row.pairs,
+            row.stages,
+            blocks,
+            row.burst,
+            int(row.reads_once),
+            row.draw_steps,
+            row.debug,
+        ]
+        matrices = [
+            m for part in (experts, shared) if part for m in (part.gate, part.up, part.down)
+        ]
+        pair_rows = chunk.out.new_empty((chunk.ids.numel(), gate.cols))
+        shared_rows = None if shared is None else chunk.out.new_empty(chunk.out.shape)
         pair_expert = chunk.ids.new_empty(chunk.ids.shape)
         wgmma_pairs(
             chunk.x, chunk.scales, chunk.ids, experts.expert_map,
-            [gate.data, up.data, down.data], [gate.scales, up.scales, down.scales], gate.format,
-            experts.swiglu_limit, [row.pairs, row.stages, blocks, row.burst, int(row.reads_once)],
-            pair_rows, pair_expert, chunk.opening.counters, chunk.opening.place,
+            [m.data for m in matrices], [m.scales for m in matrices], gate.format,
+            experts.swiglu_limit, launch, pair_rows, shared_rows, pair_expert,
+            chunk.opening.counters, chunk.opening.place,
         )  # fmt: skip
-        chunk.sum_slots(experts, pair_rows, pair_expert, weighted=False)
+        chunk.sum_slots(experts, pair_rows, pair_expert, weighted=False, shared_rows=shared_rows)
 
 
 WGMMA = Wgmma()
