@@ -13,7 +13,7 @@ struct ConvertArgs {
   void* out;                // [rows, cols], as the format multiplies them
   float* scales;            // [rows, cols / 128] in FP8
   const int32_t* num_live;  // or null: only so many rows count
-  int32_t* draws;           // out [2] with tiles: zero, for each matmul
+  int32_t* draws;           // out with tiles: zero, for each matmul and then for `progress`
   int rows, cols;
   int shared_rows;            // the first so many are a shared expert's, and count besides
   int segments, sort_blocks;  // set by convert_inputs()
@@ -50,7 +50,11 @@ struct WgmmaArgs {
   bool gated;                // gate and up, and SwiGLU of the two
   int topk;
   float limit;
-  int32_t* draws;        // counts the jobs that blocks have drawn; convert_inputs() zeroes it
+  int32_t* draws;  // counts the jobs that blocks have drawn; convert_inputs() zeroes it
+  // Or null: [num_pairs + any shared expert's], zeroed with `draws`. At a tile's first pair, how
+  // many of its rows gate and up have finished. Down then waits for those, and not for the whole
+  // kernel.
+  int32_t* progress;
   bool follows_routing;  // the kernel just before this one may still be writing ids or tiles
   WgmmaLaunch launch;
 };

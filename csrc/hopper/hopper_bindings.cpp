@@ -40,13 +40,13 @@ void bind_hopper(py::module_& m) {
   m.def(
       "wgmma_matmul",
       [](GroupArgs grouping, WgmmaPart routed, const WgmmaPart* shared, bool gated, int topk,
-         float limit, Address draws, bool follows_routing, WgmmaLaunch launch, int format,
-         Address stream) {
+         float limit, Address draws, Address progress, bool follows_routing, WgmmaLaunch launch,
+         int format, Address stream) {
         wgmma_matmul({grouping, routed, shared ? *shared : WgmmaPart{}, gated, topk, limit,
-                      at<int32_t>(draws), follows_routing, launch},
+                      at<int32_t>(draws), at<int32_t>(progress), follows_routing, launch},
                      static_cast<WgmmaFormat>(format), stream);
       },
-      "grouping"_a, "routed"_a, "shared"_a, "gated"_a, "topk"_a, "limit"_a, "draws"_a,
+      "grouping"_a, "routed"_a, "shared"_a, "gated"_a, "topk"_a, "limit"_a, "draws"_a, "progress"_a,
       "follows_routing"_a, "launch"_a, "format"_a, "stream"_a, WithoutGil());
 }
 

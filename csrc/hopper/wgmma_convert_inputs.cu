@@ -55,7 +55,10 @@ EP_KERNEL void convert_kernel(ConvertArgs args) {
     wait_for_last_kernel();
   }
   if (blockIdx.x == 0 && threadIdx.x == 0) open_span(grouping.span);
-  if (grouping.tiles && blockIdx.x == 0 && threadIdx.x < 2) args.draws[threadIdx.x] = 0;
+  const int counts = grouping.tiles ? 2 + grouping.num_pairs + args.shared_rows : 0;
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < counts; i += gridDim.x * blockDim.x) {
+    args.draws[i] = 0;
+  }
   const int sorting = args.sort_blocks * blockDim.x / kWave;
   if (grid_wave_index() < sorting) return sort_pairs(grouping, args.sort_blocks);
   if constexpr (Format::kConverts) {

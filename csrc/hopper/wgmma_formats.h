@@ -17,8 +17,9 @@ struct Dense {
   static constexpr bool kConverts = false, kExpands = false;
   static int scale_bytes(int, int) { return 0; }
 
-  // Any sums after those of the halves are their tails'.
-  template <int N, int Count>
+  // Any sums after those of the halves are their tails'. If `Across`, a group has 64 pairs on
+  // wgmma's fixed side and all rows of the stage on its free one, which reads less shared memory.
+  template <int N, bool Across = false, int Count>
   static EP_DEVICE void multiply(Sums (&sums)[Count], StageRing& ring, int group, int steps) {
     // Short products are over before the next stage lands, so their stage is freed at once.
     constexpr bool kOverlap = N > 64;
@@ -30,10 +31,14 @@ struct Dense {
       begin_products();
 #pragma unroll
       for (int k = 0; k < 8; k += 2) {
+        if constexpr (Across) {
+          add_bf16_product(sums[0], sums[1], inputs + group * kGroupRows * kLine / 16 + k,
+                           describe_lines(ring.weights()) + k);
+        }
 #pragma unroll
         for (int half = 0; half < kHalves; ++half) {
           const Shared weights = ring.weights() + stage_row(group, half) * kLine;
-          add_bf16_product<N>(sums[half], describe_lines(weights) + k, inputs + k);
+          if (!Across) add_bf16_product<N>(sums[half], describe_lines(weights) + k, inputs + k);
           if constexpr (Count > kHalves) {
             add_bf16_product<kTailPairs>(sums[kHalves + half], describe_lines(weights) + k,
                                          inputs + N * kLine / 16 + k);

@@ -29,19 +29,22 @@ class Loader {
       if (is_elected()) copy_weights();
       return;
     }
-    wait_for_last_kernel();
+    const bool follows_tiles = !S::kGated && args_.progress;
+    if (!follows_tiles) wait_for_last_kernel();
     if (warp == 2 && !kHasScales) return;
     Tile last{};
     int repeated = 0;  // steps for which the tile has been the same
     while (true) {
       const Job job = queue_.next();
       if (!job.tile.num_rows) return finish_copies();
+      const int steps = job.part(matmul_).steps, stages = matmul_.layout.stages;
+      const bool same =
+          last.num_rows && job.tile.expert == last.expert && job.tile.first_row == last.first_row;
+      repeated = same ? repeated + steps : 0;
+      last = job.tile;
+      if (follows_tiles && !same) wait_for_count(jobs_.progress_of(job), job.part(matmul_).cols);
       if (warp < 2) {
         // Where a lap of the ring is whole jobs, each stage still holds the inputs that it needs.
-        const int steps = job.part(matmul_).steps, stages = matmul_.layout.stages;
-        const bool same = job.tile.expert == last.expert && job.tile.first_row == last.first_row;
-        repeated = same && last.num_rows ? repeated + steps : 0;
-        last = job.tile;
         const bool skips = !S::kGated && args_.launch.debug & 2;
         if (skips || (repeated >= stages && stages % steps == 0 && !(args_.launch.debug & 1))) {
           for_each_step(job, [](int) {});

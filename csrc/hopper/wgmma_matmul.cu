@@ -1,5 +1,6 @@
 // The grouped matmul on Hopper: resident blocks, each with a loader and one or two multipliers.
-// No block waits for another, and each sum is taken in one order whatever the tile or the launch.
+// No block waits for another of its kernel, and each sum is taken in one order whatever the tile or
+// the launch.
 #include <algorithm>
 
 #include "hopper/wgmma_loader.h"
@@ -38,6 +39,8 @@ __global__ __launch_bounds__(S::kThreads, S::kWide ? 1 : 2) void wgmma_kernel(
       prefetch_map(&matmul.parts[blockIdx.x < matmul.shared_runs].maps[lane_index()]);
   }
   if (args.follows_routing) wait_for_last_kernel();
+  // Down's blocks take the places of these as they leave. All of these have started by then.
+  if (S::kGated && args.progress) let_next_kernel_start();
   if (blockIdx.x == 0 && threadIdx.x == kWave) open_span(args.grouping.span);
   const TileScheduler<S> jobs(matmul);
   if (jobs.sorts() && warp == 0) jobs.sort();
@@ -116,14 +119,15 @@ void launch_matmul(const WgmmaArgs& args, uintptr_t stream) {
   const GroupArgs& grouping = args.grouping;
   const bool sorts = !grouping.tiles;
   const int stages = args.launch.stages, burst = args.launch.burst;
-  const Layout layout = Layout::of<Format, S>(grouping.tile_rows, stages, sorts);
+  Layout layout = Layout::of<Format, S>(grouping.tile_rows, stages, sorts);
+  layout.debug = args.launch.debug;
   if (sorts && (S::kWide || grouping.num_pairs > kFewPairs)) {
     throw std::invalid_argument("the wgmma kernel cannot take this shape");
   }
   const int tile_rows = grouping.tile_rows;
-  if ((tile_rows != S::kTilePairs && tile_rows % kGroupRows) || tile_rows > S::kTilePairs ||
-      stages > kMaxStages || burst < 1 || burst >= stages || burst & (burst - 1) ||
-      layout.total > kMaxSharedBytes) {
+  if ((tile_rows != S::kTilePairs && tile_rows % kGroupRows && tile_rows != 32) ||
+      tile_rows > S::kTilePairs || stages > kMaxStages || burst < 1 || burst >= stages ||
+      burst & (burst - 1) || layout.total > kMaxSharedBytes) {
     throw std::invalid_argument("the wgmma kernel cannot take these settings");
   }
   // This also makes the device's context current, which the encoder needs.

@@ -21,25 +21,17 @@ class Multiplier {
         group_(group) {}
 
   EP_DEVICE void run() {
-    wait_for_last_kernel();
+    !S::kGated&& args_.progress ? see_ended_kernels() : wait_for_last_kernel();
     for (JobQueue queue(at_);;) {
       const Job job = queue.next();
-      if (!job.tile.num_rows) return;
+      // Even where the tiles were waited for, this kernel must not end before the last.
+      if (!job.tile.num_rows) return wait_for_last_kernel();
       steps_ = job.part(matmul_).steps;
       if constexpr (!S::kGated) place_ = find_place(job, 0);
-      if constexpr (S::kHasTail) {
-        if (job.tile.num_rows > S::kPairs) {
-          work_with_tail(job);
-          continue;
-        }
-      }
-      if constexpr (S::kSplit) {
-        work_on_half(job);
-      } else if constexpr (S::kWide && std::is_same_v<Format, Fp8Block>) {
-        const int pairs = job.tile.num_rows;
-        pairs <= 48 ? work<48>(job) : pairs <= 64 ? work_in_runs<1>(job) : work_in_runs<2>(job);
-      } else {
-        work<S::kPairs>(job);
+      work_on(job);
+      if (S::kGated && args_.progress && (!S::kSplit || group_ == 0)) {
+        barrier();
+        if (me() == 0) add_after_writes(jobs_.progress_of(job), kGroupRows);
       }
     }
   }
@@ -49,6 +41,32 @@ class Multiplier {
   static constexpr bool kConverts = S::kGated && S::kWide && Format::kConverts;
 
   static EP_DEVICE int me() { return threadIdx.x % kGroup; }
+
+  EP_DEVICE void work_on(const Job& job) {
+    const int pairs = job.tile.num_rows;
+    if constexpr (S::kWide && std::is_same_v<Format, Dense>) {
+      if (args_.launch.debug & 16) {
+        if (pairs > S::kPairs) return work_with_tail<true>(job);
+        if (pairs > S::kPairs - 16) {
+          Sums sums[kHalves] = {};
+          for (Sums& half : sums) pin<S::kPairs>(half);
+          Format::template multiply<S::kPairs, true>(sums, ring_, group_, steps_);
+          for (Sums& half : sums) pin<S::kPairs>(half);
+          return finish_runs<2, true>(sums, job);
+        }
+      }
+    }
+    if constexpr (S::kHasTail) {
+      if (pairs > S::kPairs) return work_with_tail<false>(job);
+    }
+    if constexpr (S::kSplit) {
+      work_on_half(job);
+    } else if constexpr (S::kWide && std::is_same_v<Format, Fp8Block>) {
+      pairs <= 48 ? work<48>(job) : pairs <= 64 ? work_in_runs<1>(job) : work_in_runs<2>(job);
+    } else {
+      work<S::kPairs>(job);
+    }
+  }
 
   // With the narrowest instruction that holds the tile's pairs.
   template <int N>
@@ -86,6 +104,7 @@ class Multiplier {
     finish_halves<N>(sums, job);
   }
 
+  template <bool Across>
   EP_DEVICE void work_with_tail(const Job& job) {
     constexpr bool kInRuns = std::is_same_v<Format, Fp8Block>;
     Sums sums[2 * kHalves] = {};
@@ -100,12 +119,12 @@ class Multiplier {
     if constexpr (kInRuns) {
       Format::multiply_runs(sums, ring_, group_, steps_);
     } else {
-      Format::template multiply<S::kPairs>(sums, ring_, group_, steps_);
+      Format::template multiply<S::kPairs, Across>(sums, ring_, group_, steps_);
     }
     pin_all();
     const int place = S::kGated ? 0 : find_place(job, S::kPairs);
-    if constexpr (kInRuns) {
-      finish_runs<2>(sums, job);
+    if constexpr (kInRuns || Across) {
+      finish_runs<2, Across>(sums, job);
     } else {
       finish_halves<S::kPairs>(sums, job);
     }
@@ -143,13 +162,14 @@ class Multiplier {
     finish_runs<Runs>(sums, job);
   }
 
-  template <int Runs>
+  template <int Runs, bool Across = false>
   EP_DEVICE void finish_runs(const Sums* sums, const Job& job) const {
     static_assert(kTurnPairs == kGroupRows);
 #pragma unroll
     for (int run = 0; run < Runs; ++run) {
       const auto sum = [&](int half, int i) { return sums[run][32 * half + i]; };
-      finish<kTurnPairs>(job, run * kTurnPairs, sum, [&](auto value) {
+      const Job own{job.tile, job.row + (Across ? (run - group_) * kGroupRows : 0)};
+      finish<kTurnPairs>(own, (Across ? group_ : run) * kTurnPairs, sum, [&](auto value) {
         const int line = me() / kWave * 16 + lane_index() % 16;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -199,11 +219,9 @@ class Multiplier {
     }
   }
 
-  // A NaN passes the clamps.
   static EP_DEVICE float swiglu(float gate, float up, float limit) {
-    gate = gate > limit ? limit : gate;
-    up = fabsf(up) > limit ? copysignf(limit, up) : up;
-    return gate * sigmoid(gate) * up;
+    gate = at_most(gate, limit);
+    return gate * sigmoid(gate) * at_most_in_size(up, limit);
   }
 
   // Its rows stay in grouped order.

@@ -32,7 +32,8 @@ struct JobSlot {
 // apart, as they would break the stages' alignment.
 struct Layout {
   int stages, inputs, slab_bytes, stage_bytes;
-  int results, result_bytes, second_half, scales, scale_bytes, few_pairs, queue, barriers, total;
+  int results, result_bytes, second_half, scales, scale_bytes, few_pairs, queue, barriers, total,
+      debug;
 
   template <class Format, class Shape>
   static Layout of(int tile_rows, int stages, bool sorts) {
@@ -78,7 +79,7 @@ class StageRing {
   EP_DEVICE void wait_until_empty() const { wait_for_phase(emptied(), lap_ ^ 1); }
   EP_DEVICE void wait_until_full() const {
     wait_for_phase(filled(), lap_);
-    fence_for_async_units();
+    if (!(at_.debug & 8)) fence_for_async_units();
   }
 
   EP_DEVICE void advance() {

@@ -113,6 +113,11 @@ class TileScheduler {
     return {shared ? shared_tile(own) : tile_at(own), within / tile.band * rows};
   }
 
+  EP_DEVICE int32_t* progress_of(const Job& job) const {
+    const WgmmaArgs& args = matmul_.args;
+    return args.progress + (job.is_shared() ? args.grouping.num_pairs : 0) + job.tile.first_row;
+  }
+
   EP_DEVICE int token_at(int position) const { return matmul_.topk.divide(pair_at(position)); }
 
   EP_DEVICE int pair_at(int position) const {

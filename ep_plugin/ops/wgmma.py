@@ -134,7 +134,7 @@ def wgmma_pairs(
     groups = (grouped_pairs, num_live, tiles if sorts else None)
     opening = native_grouping(*routing, groups, counters, place)
     grouping = opening if counters is None else native_grouping(*routing, groups, None, ())
-    draws = ids.new_empty(2)
+    draws = ids.new_empty(2 + pairs + tokens)
     common = (WGMMA_FORMATS.index(format), stream_of(x))
     sizes = (topk, inf if swiglu_limit is None else swiglu_limit)
     geometry = native.WgmmaLaunch(wide, *settings)
@@ -156,6 +156,7 @@ def wgmma_pairs(
     gated = middle = _Inputs.empty(x, ahead + pairs, inner, encoding)
     if scaled and not wide:  # a narrow block has only half of the values that share a scale
         gated = _Inputs.empty(x, ahead + pairs, inner, torch.bfloat16)
+    progress = draws.data_ptr() + 8 if sorts and gated is middle and settings[-1] & 32 else 0
     part, source = native.WgmmaPart, inputs.addresses()
     first = part(gate, up, *source, *gated.addresses(ahead), inner, hidden)
     second = part(down, down, *middle.addresses(ahead), out, 0, hidden, inner)
@@ -167,7 +168,7 @@ def wgmma_pairs(
         shared_second = part(down, down, *middle.addresses(), out, 0, hidden, shared_inner)
 
     native.wgmma_matmul(
-        opening, first, shared_first, True, *sizes, draws.data_ptr(), sorts or not converts,
+        opening, first, shared_first, True, *sizes, draws.data_ptr(), progress, sorts or not converts,
         geometry, *common,
     )  # fmt: skip
     if gated is not middle:
@@ -176,6 +177,6 @@ def wgmma_pairs(
             ahead + pairs, inner, ahead, *common,
         )  # fmt: skip
     native.wgmma_matmul(
-        grouping, second, shared_second, False, *sizes, draws.data_ptr() + 4, False,
+        grouping, second, shared_second, False, *sizes, draws.data_ptr() + 4, progress, False,
         geometry, *common,
     )  # fmt: skip
