@@ -28,9 +28,8 @@ struct WgmmaMatrix {
 struct WgmmaLaunch {
   bool wide;  // a block takes 256 weight rows at a time, and not 128
   int stages, blocks;
-  int burst;       // so many steps' weights are asked for at once, which suits DRAM's pages
-  int reads_once;  // weights leave L2 first
-  int draw_steps;  // a block draws short jobs of one tile together, up to so many steps
+  int burst;        // so many steps' weights are asked for at once, which suits DRAM's pages
+  bool reads_once;  // weights leave L2 first, even where other tiles need them
   int debug;
 };
 

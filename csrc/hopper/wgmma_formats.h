@@ -17,10 +17,9 @@ struct Dense {
   static constexpr bool kConverts = false, kExpands = false;
   static int scale_bytes(int, int) { return 0; }
 
-  // Any sums after those of the halves are their tails'. If `Across`, a group has 64 pairs on
-  // wgmma's fixed side and all rows of the stage on its free one, which reads less shared memory.
-  template <int N, bool Across = false, int Count>
-  static EP_DEVICE void multiply(Sums (&sums)[Count], StageRing& ring, int group, int steps) {
+  // With a `Tail` of so many more pairs, their sums follow those of the halves.
+  template <int N, int Tail = 0>
+  static EP_DEVICE void multiply(Sums* sums, StageRing& ring, int group, int steps) {
     // Short products are over before the next stage lands, so their stage is freed at once.
     constexpr bool kOverlap = N > 64;
     Shared held = 0;
@@ -31,17 +30,13 @@ struct Dense {
       begin_products();
 #pragma unroll
       for (int k = 0; k < 8; k += 2) {
-        if constexpr (Across) {
-          add_bf16_product(sums[0], sums[1], inputs + group * kGroupRows * kLine / 16 + k,
-                           describe_lines(ring.weights()) + k);
-        }
 #pragma unroll
         for (int half = 0; half < kHalves; ++half) {
           const Shared weights = ring.weights() + stage_row(group, half) * kLine;
-          if (!Across) add_bf16_product<N>(sums[half], describe_lines(weights) + k, inputs + k);
-          if constexpr (Count > kHalves) {
-            add_bf16_product<kTailPairs>(sums[kHalves + half], describe_lines(weights) + k,
-                                         inputs + N * kLine / 16 + k);
+          add_bf16_product<N>(sums[half], describe_lines(weights) + k, inputs + k);
+          if constexpr (Tail > 0) {
+            add_bf16_product<Tail>(sums[kHalves + half], describe_lines(weights) + k,
+                                   inputs + N * kLine / 16 + k);
           }
         }
       }
@@ -111,13 +106,12 @@ struct Fp8Block {
 
   // With runs of 64 pairs on wgmma's fixed side, and both halves on its free one. A lane then
   // needs two pairs' scales, and not a quarter of all.
-  // The sums of any tail follow those of two runs, and have the sides as in multiply().
-  template <int Count>
-  static EP_DEVICE void multiply_runs(Sums (&sums)[Count], StageRing& ring, int group, int steps) {
-    constexpr int Runs = Count < 2 ? Count : 2;
+  template <bool Turns, int Runs>
+  static EP_DEVICE void multiply_runs(Sums (&sums)[Runs], StageRing& ring, int group, int steps) {
     constexpr int kRows = kHalves * kGroupRows;
     const int own = kPairScales + 4 * own_row();
     Sums part = {};
+    if (Turns && group == 1) pass_turn(group);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.wait_until_full();
@@ -129,13 +123,15 @@ struct Fp8Block {
       }
 #pragma unroll
       for (int run = 0; run < Runs; ++run) {
+        if (Turns) take_turn(group);
         begin_products();
         start<kRows>(part, ring.inputs(0) + run * kGroupRows * kLine,
                      ring.weights() + stage_row(group, 0) * kLine, never(steps));
         commit_products();
+        if (Turns) pass_turn(group);
         wait_for_products<0>();
         pin<kRows>(part);
-        if (run == Count - 1) release(ring.emptied());
+        if (run == Runs - 1) release(ring.emptied());
 #pragma unroll
         for (int i = 0; i < kRows / 2; ++i) {
           const float of_half = i < kRows / 4 ? of_halves.x : of_halves.y;
@@ -143,27 +139,8 @@ struct Fp8Block {
         }
         pin<kRows>(sums[run]);
       }
-      if constexpr (Count > Runs) {
-        const auto* of_tail = from_shared<float2>(ring.scales() + kPairScales + 4 * kMaxPairs);
-#pragma unroll
-        for (int half = 0; half < kHalves; ++half) {
-          begin_products();
-          start<kTailPairs>(part, ring.weights() + stage_row(group, half) * kLine,
-                            ring.inputs(0) + kMaxPairs * kLine, never(steps));
-          commit_products();
-          const float2 of_quads[] = {of_tail[threadIdx.x % 4], of_tail[4 + threadIdx.x % 4]};
-          wait_for_products<0>();
-          pin<kTailPairs>(part);
-#pragma unroll
-          for (int i = 0; i < kTailPairs / 2; ++i) {
-            const float of_pair = i % 2 ? of_quads[i / 4].y : of_quads[i / 4].x;
-            sums[Runs + half][i] += part[i] * (of_pair * (half ? of_halves.y : of_halves.x));
-          }
-          pin<kTailPairs>(sums[Runs + half]);
-        }
-        release(ring.emptied());
-      }
     }
+    if (Turns && group == 0) take_turn(group);
   }
 
  private:

@@ -56,6 +56,13 @@ template <int Name, int Threads>
 EP_DEVICE void named_barrier() {
   asm volatile("bar.sync %0, %1;" : : "n"(Name), "n"(Threads) : "memory");
 }
+// Two groups take turns with these.
+EP_DEVICE void take_turn(int group) {
+  asm volatile("bar.sync %0, %1;" : : "r"(3 + group), "n"(2 * kGroup) : "memory");
+}
+EP_DEVICE void pass_turn(int group) {
+  asm volatile("bar.arrive %0, %1;" : : "r"(4 - group), "n"(2 * kGroup) : "memory");
+}
 // Orders ordinary writes to shared memory before the accesses of wgmma and of copy_box().
 EP_DEVICE void fence_for_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
@@ -239,22 +246,8 @@ EP_DEVICE void pin(uint32_t (&words)[4]) {
   EP_WGMMA_IF(128, __VA_ARGS__)
 
 template <int N>
-EP_DEVICE void add_bf16_product(Sums& sums, uint64_t a, uint64_t b){
-    EP_WGMMA("", "k16.f32.bf16.bf16", "%64, %65, 1, 1, 1, 0, 0;", "l"(a), "l"(b))}
-
-// With 256 lines on the free side: `sums` are of the first 128, and `more` of the others.
-EP_DEVICE void add_bf16_product(Sums& sums, Sums& more, uint64_t a, uint64_t b) {
-#define EP_MORE_4(i) "+f"(more[i]), "+f"(more[i + 1]), "+f"(more[i + 2]), "+f"(more[i + 3])
-#define EP_MORE_16(i) EP_MORE_4(i), EP_MORE_4(i + 4), EP_MORE_4(i + 8), EP_MORE_4(i + 12)
-  asm volatile("wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 {" EP_SUMS_128
-               ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, "
-               "%80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, "
-               "%96, %97, %98, %99, %100, %101, %102, %103, %104, %105, %106, %107, %108, %109, "
-               "%110, %111, %112, %113, %114, %115, %116, %117, %118, %119, %120, %121, %122, "
-               "%123, %124, %125, %126, %127}, %128, %129, 1, 1, 1, 0, 0;"
-               : EP_16(0), EP_16(16), EP_16(32), EP_16(48), EP_MORE_16(0), EP_MORE_16(16),
-                 EP_MORE_16(32), EP_MORE_16(48)
-               : "l"(a), "l"(b));
+EP_DEVICE void add_bf16_product(Sums& sums, uint64_t a, uint64_t b) {
+  EP_WGMMA("", "k16.f32.bf16.bf16", "%64, %65, 1, 1, 1, 0, 0;", "l"(a), "l"(b))
 }
 
 // a[i] is of row quad + 8 * (i % 2): the place-th word of its (i / 2)-th 16 bytes.

@@ -32,25 +32,12 @@ class Loader {
     const bool follows_tiles = !S::kGated && args_.progress;
     if (!follows_tiles) wait_for_last_kernel();
     if (warp == 2 && !kHasScales) return;
-    Tile last{};
-    int repeated = 0;  // steps for which the tile has been the same
     while (true) {
       const Job job = queue_.next();
       if (!job.tile.num_rows) return finish_copies();
-      const int steps = job.part(matmul_).steps, stages = matmul_.layout.stages;
-      const bool same =
-          last.num_rows && job.tile.expert == last.expert && job.tile.first_row == last.first_row;
-      repeated = same ? repeated + steps : 0;
-      last = job.tile;
-      if (follows_tiles && !same) wait_for_count(jobs_.progress_of(job), job.part(matmul_).cols);
+      if (follows_tiles) wait_for_count(jobs_.progress_of(job), job.part(matmul_).cols);
       if (warp < 2) {
-        // Where a lap of the ring is whole jobs, each stage still holds the inputs that it needs.
-        const bool skips = !S::kGated && args_.launch.debug & 2;
-        if (skips || (repeated >= stages && stages % steps == 0 && !(args_.launch.debug & 1))) {
-          for_each_step(job, [](int) {});
-        } else {
-          gather(job);
-        }
+        gather(job);
       } else if constexpr (std::is_same_v<Format, Fp8Block>) {
         copy_block_scales(job);
       } else if constexpr (std::is_same_v<Format, Mxfp4>) {
@@ -68,12 +55,6 @@ class Loader {
     queue_.post(job);
     while (job.tile.num_rows) {
       const Part& part = job.part(matmul_);
-#pragma unroll 1
-      for (int i = 1; i < part.run; ++i) {
-        copy_steps(job, 0, part.steps);
-        job.row += S::kJobRows;
-        queue_.post(job);
-      }
       copy_steps(job, 0, part.handover);
       const int drawn = jobs_.sorts() ? index : atomicAdd(args_.draws, 1);
       copy_steps(job, part.handover, part.handover + 1);
@@ -90,8 +71,7 @@ class Loader {
   EP_DEVICE void copy_steps(const Job& job, int first, int end) {
     constexpr int kBoxBytes = kGroupRows * Format::kRowBytes;
     const Part& part = job.part(matmul_);
-    const uint64_t policy =
-        cache_policy(args_.launch.reads_once == 2 ? job.tile.band < 2 : args_.launch.reads_once);
+    const uint64_t policy = cache_policy(args_.launch.reads_once || job.tile.band < 2);
     const int burst = args_.launch.burst;
 #pragma unroll 1
     for (int step = first; step < end; ++step, ring_.advance()) {

@@ -36,7 +36,7 @@ __global__ __launch_bounds__(S::kThreads, S::kWide ? 1 : 2) void wgmma_kernel(
     if (lane_index() < kJobSlots) JobQueue(matmul.layout).init(lane_index());
     fence_for_async_units();
     if (lane_index() < kHalves)
-      prefetch_map(&matmul.parts[blockIdx.x < matmul.shared_runs].maps[lane_index()]);
+      prefetch_map(&matmul.parts[blockIdx.x < matmul.shared_jobs].maps[lane_index()]);
   }
   if (args.follows_routing) wait_for_last_kernel();
   // Down's blocks take the places of these as they leave. All of these have started by then.
@@ -93,7 +93,7 @@ CUtensorMap map_of(const WgmmaMatrix& matrix, const WgmmaPart& part, int experts
 }
 
 template <class Format, class S>
-Part plan_part(const WgmmaPart& given, int experts, int64_t input_rows, int draw_steps) {
+Part plan_part(const WgmmaPart& given, int experts, int64_t input_rows) {
   constexpr int kLeadSteps = 10;
   if (given.rows % S::kJobRows || given.cols % kWgmmaStep || input_rows * given.cols >> 31) {
     throw std::invalid_argument("the wgmma kernel cannot take this shape");
@@ -104,10 +104,7 @@ Part plan_part(const WgmmaPart& given, int experts, int64_t input_rows, int draw
   }
   part.steps = given.cols / Format::kDepth;
   part.handover = std::max(part.steps - kLeadSteps, 0);
-  const int jobs = given.rows / S::kJobRows;
-  part.run = std::max(draw_steps / part.steps, 1);
-  while (jobs % part.run) --part.run;
-  part.runs_per_tile = Divisor::of(jobs / part.run);
+  part.jobs_per_tile = Divisor::of(given.rows / S::kJobRows);
   return part;
 }
 
@@ -119,15 +116,14 @@ void launch_matmul(const WgmmaArgs& args, uintptr_t stream) {
   const GroupArgs& grouping = args.grouping;
   const bool sorts = !grouping.tiles;
   const int stages = args.launch.stages, burst = args.launch.burst;
-  Layout layout = Layout::of<Format, S>(grouping.tile_rows, stages, sorts);
-  layout.debug = args.launch.debug;
+  const Layout layout = Layout::of<Format, S>(grouping.tile_rows, stages, sorts);
   if (sorts && (S::kWide || grouping.num_pairs > kFewPairs)) {
     throw std::invalid_argument("the wgmma kernel cannot take this shape");
   }
   const int tile_rows = grouping.tile_rows;
-  if ((tile_rows != S::kTilePairs && tile_rows % kGroupRows && tile_rows != 32) ||
-      tile_rows > S::kTilePairs || stages > kMaxStages || burst < 1 || burst >= stages ||
-      burst & (burst - 1) || layout.total > kMaxSharedBytes) {
+  if ((tile_rows != S::kTilePairs && tile_rows % kGroupRows) || tile_rows > S::kTilePairs ||
+      stages > kMaxStages || burst < 1 || burst >= stages || burst & (burst - 1) ||
+      layout.total > kMaxSharedBytes) {
     throw std::invalid_argument("the wgmma kernel cannot take these settings");
   }
   // This also makes the device's context current, which the encoder needs.
@@ -143,18 +139,18 @@ void launch_matmul(const WgmmaArgs& args, uintptr_t stream) {
   if (S::kWide && 3 * registers < kLoaderRegisters + 2 * kMultiplierRegisters) {
     throw std::runtime_error("the wgmma kernel has too few registers; build without maxrregcount");
   }
-  const int tokens = grouping.num_pairs / args.topk, draw_steps = args.launch.draw_steps;
+  const int tokens = grouping.num_pairs / args.topk;
   Matmul matmul{{}, args, layout, Divisor::of(args.topk), tokens, std::min(tile_rows, S::kPairs)};
   matmul.parts[0] = plan_part<Format, S>(args.routed, grouping.num_local,
-                                         S::kGated ? tokens : grouping.num_pairs, draw_steps);
+                                         S::kGated ? tokens : grouping.num_pairs);
   if (args.shared.rows) {
-    matmul.parts[1] = plan_part<Format, S>(args.shared, 1, tokens, draw_steps);
+    matmul.parts[1] = plan_part<Format, S>(args.shared, 1, tokens);
     matmul.shared_tiles = ceil_div(tokens, matmul.shared_tile_rows);
-    matmul.shared_runs = matmul.shared_tiles * matmul.parts[1].runs_per_tile.value;
+    matmul.shared_jobs = matmul.shared_tiles * matmul.parts[1].jobs_per_tile.value;
   }
-  const int64_t runs =
-      matmul.shared_runs + int64_t{grouping.max_tiles} * matmul.parts[0].runs_per_tile.value;
-  const auto blocks = static_cast<int>(std::min<int64_t>(runs, args.launch.blocks));
+  const int64_t jobs =
+      matmul.shared_jobs + int64_t{grouping.max_tiles} * matmul.parts[0].jobs_per_tile.value;
+  const auto blocks = static_cast<int>(std::min<int64_t>(jobs, args.launch.blocks));
   launch_early(kernel, blocks, S::kThreads, stream, matmul, layout.total);
 }
 

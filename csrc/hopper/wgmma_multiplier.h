@@ -26,7 +26,8 @@ class Multiplier {
       const Job job = queue.next();
       // Even where the tiles were waited for, this kernel must not end before the last.
       if (!job.tile.num_rows) return wait_for_last_kernel();
-      steps_ = job.part(matmul_).steps;
+      steps_ = team_uniform(job.part(matmul_).steps);
+      ring_.declare_uniform();
       if constexpr (!S::kGated) place_ = find_place(job, 0);
       work_on(job);
       if (S::kGated && args_.progress && (!S::kSplit || group_ == 0)) {
@@ -44,20 +45,8 @@ class Multiplier {
 
   EP_DEVICE void work_on(const Job& job) {
     const int pairs = job.tile.num_rows;
-    if constexpr (S::kWide && std::is_same_v<Format, Dense>) {
-      if (args_.launch.debug & 16) {
-        if (pairs > S::kPairs) return work_with_tail<true>(job);
-        if (pairs > S::kPairs - 16) {
-          Sums sums[kHalves] = {};
-          for (Sums& half : sums) pin<S::kPairs>(half);
-          Format::template multiply<S::kPairs, true>(sums, ring_, group_, steps_);
-          for (Sums& half : sums) pin<S::kPairs>(half);
-          return finish_runs<2, true>(sums, job);
-        }
-      }
-    }
     if constexpr (S::kHasTail) {
-      if (pairs > S::kPairs) return work_with_tail<false>(job);
+      if (pairs > S::kPairs) return work_with_tail<kTailPairs>(job);
     }
     if constexpr (S::kSplit) {
       work_on_half(job);
@@ -104,32 +93,26 @@ class Multiplier {
     finish_halves<N>(sums, job);
   }
 
-  template <bool Across>
+  template <int Tail>
   EP_DEVICE void work_with_tail(const Job& job) {
-    constexpr bool kInRuns = std::is_same_v<Format, Fp8Block>;
+    if constexpr (Tail > 16) {
+      if (job.tile.num_rows <= S::kPairs + Tail - 16) return work_with_tail<Tail - 16>(job);
+    }
     Sums sums[2 * kHalves] = {};
     const auto pin_all = [&] {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         pin<S::kPairs>(sums[half]);
-        pin<kTailPairs>(sums[kHalves + half]);
+        pin<Tail>(sums[kHalves + half]);
       }
     };
     pin_all();
-    if constexpr (kInRuns) {
-      Format::multiply_runs(sums, ring_, group_, steps_);
-    } else {
-      Format::template multiply<S::kPairs, Across>(sums, ring_, group_, steps_);
-    }
+    Format::template multiply<S::kPairs, Tail>(sums, ring_, group_, steps_);
     pin_all();
     const int place = S::kGated ? 0 : find_place(job, S::kPairs);
-    if constexpr (kInRuns || Across) {
-      finish_runs<2, Across>(sums, job);
-    } else {
-      finish_halves<S::kPairs>(sums, job);
-    }
+    finish_halves<S::kPairs>(sums, job);
     place_ = place;
-    finish_halves<kTailPairs>(sums + kHalves, from_pair(job, S::kPairs));
+    finish_halves<Tail>(sums + kHalves, from_pair(job, S::kPairs));
   }
 
   static EP_DEVICE Job from_pair(Job job, int first) {
@@ -158,18 +141,16 @@ class Multiplier {
   template <int Runs>
   EP_DEVICE void work_in_runs(const Job& job) {
     Sums sums[Runs] = {};
-    Format::multiply_runs(sums, ring_, group_, steps_);
-    finish_runs<Runs>(sums, job);
-  }
-
-  template <int Runs, bool Across = false>
-  EP_DEVICE void finish_runs(const Sums* sums, const Job& job) const {
+    if (args_.launch.debug & 1) {
+      Format::template multiply_runs<true>(sums, ring_, group_, steps_);
+    } else {
+      Format::template multiply_runs<false>(sums, ring_, group_, steps_);
+    }
     static_assert(kTurnPairs == kGroupRows);
 #pragma unroll
     for (int run = 0; run < Runs; ++run) {
       const auto sum = [&](int half, int i) { return sums[run][32 * half + i]; };
-      const Job own{job.tile, job.row + (Across ? (run - group_) * kGroupRows : 0)};
-      finish<kTurnPairs>(own, (Across ? group_ : run) * kTurnPairs, sum, [&](auto value) {
+      finish<kTurnPairs>(job, run * kTurnPairs, sum, [&](auto value) {
         const int line = me() / kWave * 16 + lane_index() % 16;
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -202,7 +183,7 @@ class Multiplier {
       barrier();
       turn([&](int i) { return swiglu(sum(0, i), sum(1, i), args_.limit); });
       barrier();
-      if (!(args_.launch.debug & 2)) store_swiglu<N>(from_pair(job, first));
+      store_swiglu<N>(from_pair(job, first));
     } else {
       Places<N> places;
 #pragma unroll
@@ -261,7 +242,7 @@ class Multiplier {
   // the wait.
   EP_DEVICE int find_place(const Job& job, int first) const {
     const int pair = first + lane_index() / 4 * 16 + me() / kWave * 4 + lane_index() % 4;
-    if (pair >= job.tile.num_rows || args_.launch.debug & 4) return -1;
+    if (pair >= job.tile.num_rows) return -1;
     const int position = job.tile.first_row + pair;
     return job.is_shared() ? position : jobs_.pair_at(position);
   }

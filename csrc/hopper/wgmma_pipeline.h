@@ -12,8 +12,8 @@ constexpr int kHalves = 2;  // of a job's weight rows: gate and up, or two runs 
 
 constexpr int kTurnPairs = 64;  // whose results a group turns at once
 // A tile that was just too small would be followed by one that reads all weights for a few pairs.
-// So the widest has a tail of so many more, with instructions of their own.
-constexpr int kTailPairs = 16;
+// So the widest has a tail of up to so many more, with instructions of their own.
+constexpr int kTailPairs = 32;
 
 struct alignas(16) FewPairs {
   Tile tiles[kFewPairs];
@@ -32,8 +32,7 @@ struct JobSlot {
 // apart, as they would break the stages' alignment.
 struct Layout {
   int stages, inputs, slab_bytes, stage_bytes;
-  int results, result_bytes, second_half, scales, scale_bytes, few_pairs, queue, barriers, total,
-      debug;
+  int results, result_bytes, second_half, scales, scale_bytes, few_pairs, queue, barriers, total;
 
   template <class Format, class Shape>
   static Layout of(int tile_rows, int stages, bool sorts) {
@@ -79,7 +78,14 @@ class StageRing {
   EP_DEVICE void wait_until_empty() const { wait_for_phase(emptied(), lap_ ^ 1); }
   EP_DEVICE void wait_until_full() const {
     wait_for_phase(filled(), lap_);
-    if (!(at_.debug & 8)) fence_for_async_units();
+    fence_for_async_units();
+  }
+
+  // For a whole warp. Once ptxas has lost sight of that, it works out wgmma's operands in each
+  // lane's registers, and moves them over while the tensor cores wait.
+  EP_DEVICE void declare_uniform() {
+    stage_ = team_uniform(stage_);
+    lap_ = team_uniform(lap_);
   }
 
   EP_DEVICE void advance() {

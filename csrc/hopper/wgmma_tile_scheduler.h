@@ -23,8 +23,7 @@ struct Part : WgmmaPart {
   CUtensorMap maps[kHalves];
   int steps;     // of a job
   int handover;  // the step at which a block finds its next job
-  int run;       // so many jobs, of one tile and consecutive rows, are drawn together
-  Divisor runs_per_tile;
+  Divisor jobs_per_tile;
 };
 
 struct Matmul {
@@ -32,7 +31,7 @@ struct Matmul {
   WgmmaArgs args;
   Layout layout;
   Divisor topk;
-  int tokens, shared_tile_rows, shared_tiles, shared_runs;
+  int tokens, shared_tile_rows, shared_tiles, shared_jobs;
 };
 
 // Gate and up give a job's halves the same rows, and down consecutive ones.
@@ -42,7 +41,7 @@ struct Shape {
   static constexpr bool kGated = Gated, kWide = Groups > 1;
   static constexpr int kJobRows = Gated ? kHalfRows : kHalves * kHalfRows;
   static constexpr int kPairs = kWide ? kMaxPairs : kWgmmaNarrowPairs;
-  static constexpr bool kHasTail = kWide && !Format::kExpands;
+  static constexpr bool kHasTail = kWide && !Format::kConverts;  // others lack the registers
   static constexpr int kTilePairs = kPairs + (kHasTail ? kTailPairs : 0);
   // Where expanding weights is most of the work, a narrow block has a multiplier for each half.
   static constexpr bool kSplit = !kWide && Format::kExpands;
@@ -99,18 +98,18 @@ class TileScheduler {
  public:
   EP_DEVICE explicit TileScheduler(const Matmul& matmul) : matmul_(matmul) {}
 
-  // The first job of a run. The shared expert's come first, as they may be the longest.
+  // The shared expert's jobs come first, as they may be the longest.
   EP_DEVICE Job operator[](int index) const {
-    const bool shared = index < matmul_.shared_runs;
+    const bool shared = index < matmul_.shared_jobs;
     const Part& part = matmul_.parts[shared];
-    if (!shared) index -= matmul_.shared_runs;
-    const int near = part.runs_per_tile.divide(index), rows = part.run * S::kJobRows;
+    if (!shared) index -= matmul_.shared_jobs;
+    const int near = part.jobs_per_tile.divide(index);
     if (!shared && near >= matmul_.args.grouping.max_tiles) return {};
     const Tile tile = shared ? shared_tile(near) : sorts() ? few().tiles[near] : tile_at(near);
-    const int first = near - tile.place, within = index - first * part.runs_per_tile.value;
-    if (tile.band < 2) return {tile, within * rows};
+    const int first = near - tile.place, within = index - first * part.jobs_per_tile.value;
+    if (tile.band < 2) return {tile, within * S::kJobRows};
     const int own = first + within % tile.band;
-    return {shared ? shared_tile(own) : tile_at(own), within / tile.band * rows};
+    return {shared ? shared_tile(own) : tile_at(own), within / tile.band * S::kJobRows};
   }
 
   EP_DEVICE int32_t* progress_of(const Job& job) const {

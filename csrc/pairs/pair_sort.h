@@ -76,12 +76,16 @@ EP_DEVICE void sort_pairs(const GroupArgs& args, int blocks) {
   const int first_row = exclusive_sum(rows, row_scratch);
   const int first_tile = exclusive_sum(tiles, tile_scratch);
   cursors[me] += first_row;
+  // Rows past a power of two cost more, so a tile has them only where that saves a tile.
+  int size = 1;
+  while (2 * size <= args.tile_rows) size *= 2;
+  if (size * tiles < rows) size = min_of(ceil_div(rows, 16 * tiles) * 16, args.tile_rows);
   for (int i = blockIdx.x; i < tiles; i += blocks) {
-    const int done = i * args.tile_rows;
+    const int done = i * size;
     const int left = rows - done;
     const auto place = static_cast<int16_t>(i % kBand);
     const auto band = static_cast<int16_t>(min_of(tiles - i + place, kBand));
-    args.tiles[first_tile + i] = {me, first_row + done, min_of(left, args.tile_rows), place, band};
+    args.tiles[first_tile + i] = {me, first_row + done, min_of(left, size), place, band};
   }
   if (threadIdx.x == blockDim.x - 1) {
     if (blockIdx.x == 0) *args.num_live = first_row + rows;

@@ -4,6 +4,7 @@
 // weights were complete before the matmuls began, so all but one round of loads is done while the
 // last of those runs. Each thread then has one pack of the output, and each loop one pass.
 #include <algorithm>
+#include <cstdlib>
 #include <type_traits>
 
 #include "common/activation_types.h"
@@ -46,16 +47,32 @@ EP_DEVICE bool has_shared_row(const SumArgs& args, int64_t token) {
   return wave_ballot(valid) != 0;
 }
 
+// Up to kTeam of a token's slots, one for each lane.
+struct Slots {
+  float weight;
+  uint32_t live;  // a bit for each
+};
+
+template <bool kFew>
+EP_DEVICE Slots load_slots(const SumArgs& args, Index<kFew> token, int first) {
+  const int own = min_of(team_lane(), args.topk - 1 - first);
+  const Index<kFew> pair = token * args.topk + first + own;
+  const float weight = kFew || args.pair_weights ? args.pair_weights[pair] : 1;
+  const int expert =
+      kFew ? local_expert(args.routing, static_cast<int>(pair)) : args.pair_expert[pair];
+  return {weight, static_cast<uint32_t>(wave_ballot(expert >= 0 && own == team_lane()))};
+}
+
 // In the order of the slots, and then any shared expert. Rows of masked pairs were never written,
 // and are never read. All lanes call this, with the same token. With `kFew`, the column may be past
 // the row's end.
 template <class Type, int N, bool kFew>
-EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, int column) {
+EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, Slots slots,
+                                  bool has_shared, int column) {
   using Items = Pack<Type, N>;
   // Unpacked when used: as a Pack, each item would take a register.
   using Raw = std::conditional_t<sizeof(Items) == kPackBytes, Bytes16, Items>;
   const int width = args.hidden / N;
-  const bool has_shared = has_shared_row(args, token);
   const auto load_shared = [&] {
     return has_shared ? static_cast<const Raw*>(args.shared_rows)[token * width + column] : Raw{};
   };
@@ -63,13 +80,10 @@ EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, int co
   float sum[N] = {};
   for (int first = 0; first < (kFew ? 1 : args.topk); first += kTeam) {
     const Index<kFew> pair = token * args.topk + first;
-    const int own = min_of(team_lane(), args.topk - 1 - first);
-    const float weight = kFew || args.pair_weights ? args.pair_weights[pair + own] : 1;
-    const int expert = kFew ? local_expert(args.routing, static_cast<int>(pair + own))
-                            : args.pair_expert[pair + own];
-    const auto live = static_cast<uint32_t>(wave_ballot(expert >= 0 && own == team_lane()));
+    if (first > 0) slots = load_slots<kFew>(args, token, first);
+    const uint32_t live = slots.live;
     const auto weight_of = [&](int slot) {
-      return bits_to_float(team_read(float_to_bits(weight), slot));
+      return bits_to_float(team_read(float_to_bits(slots.weight), slot));
     };
     const Raw* rows = static_cast<const Raw*>(args.pair_rows) + pair * width + column;
     if constexpr (kFew) {
@@ -114,7 +128,8 @@ EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, int co
 
 // A job is one of the `parts` of a token's row.
 template <class Type, int N, bool kFew>
-EP_KERNEL void sum_kernel(SumArgs args) {
+EP_BOUNDED_KERNEL(kThreads, 6)
+void sum_kernel(SumArgs args) {
   using Items = Pack<Type, N>;
   const int width = args.hidden / N, parts = args.parts;
   const int block = blockIdx.x - args.counting_blocks, blocks = gridDim.x - args.counting_blocks;
@@ -136,23 +151,21 @@ EP_KERNEL void sum_kernel(SumArgs args) {
       !kFew && args.span.alone && args.route >= 0 && block == blocks - 1 && threadIdx.x < kTimed;
   const PhaseStarts starts = finishes ? load_phase_starts(*args.span.counters) : PhaseStarts{};
   int nonfinite = 0;
-  const auto sum_columns = [&](Index<kFew> token, int first) {
-    const int column = first + threadIdx.x;
-    const Items sum =
-        sum_slots<Type, N, kFew>(args, token, kFew ? column : min_of(column, width - 1));
-    if (column >= width) return;
-    static_cast<Items*>(args.out)[token * width + column] = sum;
-    if (args.span.alone) nonfinite += count_nonfinite(sum);
-  };
-  if constexpr (kFew) {
-    sum_columns(block / parts, block % parts * blockDim.x);
-  } else {
-    for (int job = block; job < args.num_tokens * parts; job += blocks) {
-      const int64_t token = job / parts;
-      for (int first = job % parts * blockDim.x; first < width; first += parts * blockDim.x) {
-        sum_columns(token, first);
+  for (int job = block; job < args.num_tokens * parts; job += blocks) {
+    const Index<kFew> token = job / parts;
+    const Slots slots = load_slots<kFew>(args, token, 0);
+    const bool has_shared = has_shared_row(args, token);
+    for (int first = job % parts * blockDim.x; first < width; first += parts * blockDim.x) {
+      const int column = first + threadIdx.x;
+      const Items sum = sum_slots<Type, N, kFew>(args, token, slots, has_shared,
+                                                 kFew ? column : min_of(column, width - 1));
+      if (column < width) {
+        static_cast<Items*>(args.out)[token * width + column] = sum;
+        if (args.span.alone) nonfinite += count_nonfinite(sum);
       }
+      if (kFew) break;
     }
+    if (kFew) break;
   }
   if (nonfinite) add_if_any(&args.span.counters->nonfinite, nonfinite);
   if (finishes) record_layer(args.span, time_layer(args.span, starts));
@@ -170,7 +183,9 @@ template <class Type, int N, bool kFew = false>
 void launch_sum(SumArgs args, uintptr_t stream) {
   constexpr int kManyTokens = 1024, kMaxBlocks = 8192, kMaxCountingBlocks = kFew ? 1 : 64;
   static_assert(kFewPairs < kManyTokens);
-  args.parts = args.num_tokens < kManyTokens ? ceil_div(args.hidden / N, kThreads) : 1;
+  args.parts = args.num_tokens < kManyTokens ? ceil_div(args.hidden / N, kThreads)
+               : getenv("X_PARTS")           ? atoi(getenv("X_PARTS"))
+                                             : 1;
   const int64_t jobs = int64_t{args.num_tokens} * args.parts;
   const auto blocks = static_cast<int>(kFew ? jobs : std::clamp<int64_t>(jobs, 1, kMaxBlocks));
   const int wanted = std::clamp(ceil_div(args.routing.num_pairs, kThreads), 1, kMaxCountingBlocks);

@@ -156,7 +156,7 @@ def wgmma_pairs(
     gated = middle = _Inputs.empty(x, ahead + pairs, inner, encoding)
     if scaled and not wide:  # a narrow block has only half of the values that share a scale
         gated = _Inputs.empty(x, ahead + pairs, inner, torch.bfloat16)
-    progress = draws.data_ptr() + 8 if sorts and gated is middle and settings[-1] & 32 else 0
+    progress = draws.data_ptr() + 8 if sorts and gated is middle else 0
     part, source = native.WgmmaPart, inputs.addresses()
     first = part(gate, up, *source, *gated.addresses(ahead), inner, hidden)
     second = part(down, down, *middle.addresses(ahead), out, 0, hidden, inner)
@@ -168,8 +168,8 @@ def wgmma_pairs(
         shared_second = part(down, down, *middle.addresses(), out, 0, hidden, shared_inner)
 
     native.wgmma_matmul(
-        opening, first, shared_first, True, *sizes, draws.data_ptr(), progress, sorts or not converts,
-        geometry, *common,
+        opening, first, shared_first, True, *sizes, draws.data_ptr(), progress,
+        sorts or not converts, geometry, *common,
     )  # fmt: skip
     if gated is not middle:
         native.convert_inputs(

@@ -31,7 +31,6 @@ class WgmmaRow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     burst: Count
     reads_once: bool
     max_pairs_per_expert: float | None = None
-    draw_steps: Count = 1  # short jobs are drawn together, up to so many steps
     debug: int = 0
 
 

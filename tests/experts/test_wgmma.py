@@ -47,7 +47,7 @@ def batch(tokens, hidden, experts, topk, seed=0):
 @gpu
 def test_every_fill_of_a_tile(held):
     """Each expert has another number of pairs, and the last has more than a band of tiles."""
-    counts = [0, 1, 7, 8, 9, *(16 * n + d for n in range(1, 10) for d in (-1, 0, 1)), 257, 1100]
+    counts = [0, 1, 7, 8, 9, *(16 * n + d for n in range(1, 11) for d in (-1, 0, 1)), 257, 1100]
     matrices = oracle.random_experts(len(counts), 512, 256, held, "cuda")
     ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
     ids = ids[torch.randperm(len(ids), generator=oracle.generator(0)), None].cuda()

@@ -54,7 +54,6 @@ class Wgmma(Backend):
             blocks,
             row.burst,
             int(row.reads_once),
-            row.draw_steps,
             row.debug,
         ]
         matrices = [
