@@ -111,7 +111,6 @@ struct Fp8Block {
     constexpr int kRows = kHalves * kGroupRows;
     const int own = kPairScales + 4 * own_row();
     Sums part = {};
-    if (Turns && group == 1) pass_turn(group);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.wait_until_full();
@@ -140,7 +139,6 @@ struct Fp8Block {
         pin<kRows>(sums[run]);
       }
     }
-    if (Turns && group == 0) take_turn(group);
   }
 
  private:

@@ -22,18 +22,21 @@ class Multiplier {
 
   EP_DEVICE void run() {
     !S::kGated&& args_.progress ? see_ended_kernels() : wait_for_last_kernel();
+    if (S::kWide && std::is_same_v<Format, Fp8Block> && group_ == 1) pass_turn(group_);
     for (JobQueue queue(at_);;) {
       const Job job = queue.next();
       // Even where the tiles were waited for, this kernel must not end before the last.
       if (!job.tile.num_rows) return wait_for_last_kernel();
-      steps_ = team_uniform(job.part(matmul_).steps);
-      ring_.declare_uniform();
+      steps_ = job.part(matmul_).steps;
       if constexpr (!S::kGated) place_ = find_place(job, 0);
       work_on(job);
       if (S::kGated && args_.progress && (!S::kSplit || group_ == 0)) {
         barrier();
         if (me() == 0) add_after_writes(jobs_.progress_of(job), kGroupRows);
       }
+      // Or ptxas takes the lanes to have parted. It then works out wgmma's operands in each lane's
+      // registers, and moves them over while the tensor cores wait.
+      __syncwarp();
     }
   }
 
@@ -211,8 +214,8 @@ class Multiplier {
     const Part& part = job.part(matmul_);
     if constexpr (kConverts) {
       const int index = threadIdx.x % kUnitsPerScale, pairs = min_of(job.tile.num_rows, N);
-#pragma unroll 1
-      for (int first = 0; first < pairs; first += S::kGroups * 16) {
+#pragma unroll
+      for (int first = 0; first < N; first += S::kGroups * 16) {
         const int pair = first + threadIdx.x / kUnitsPerScale;
         const bool live = pair < pairs;
         const auto piece = [&](int i) -> const void* {

@@ -81,13 +81,6 @@ class StageRing {
     fence_for_async_units();
   }
 
-  // For a whole warp. Once ptxas has lost sight of that, it works out wgmma's operands in each
-  // lane's registers, and moves them over while the tensor cores wait.
-  EP_DEVICE void declare_uniform() {
-    stage_ = team_uniform(stage_);
-    lap_ = team_uniform(lap_);
-  }
-
   EP_DEVICE void advance() {
     if (++stage_ < at_.stages) return;
     stage_ = 0;

@@ -107,7 +107,9 @@ class Layers:
         if isinstance(choice, str) or self._options.experts == "plugin":
             return choice
         sizes = (layer["hidden_size"], layer["intermediate_size"] // get_parallel().moe_tp_size)
-        spec = ExpertSpec(choice.name, *sizes, str(torch.get_default_dtype()).removeprefix("torch."))
+        spec = ExpertSpec(
+            choice.name, *sizes, str(torch.get_default_dtype()).removeprefix("torch.")
+        )
         return why_slower(spec, describe(torch.empty(0).device)) or choice
 
     def _build_block(self, stock: Callable[..., None], block: Any, *args: Any, **more: Any) -> None:

@@ -8,7 +8,13 @@ from typing import NamedTuple
 from ep_plugin.errors import LoadError
 from ep_plugin.formats import is_gguf
 from ep_plugin.options import Options
-from ep_plugin.runtime.planning import ExpertSpec, Kernels, plugin_kernels, why_slower, why_unmeasured
+from ep_plugin.runtime.planning import (
+    ExpertSpec,
+    Kernels,
+    plugin_kernels,
+    why_slower,
+    why_unmeasured,
+)
 from ep_plugin.transports.facts import ALONE, Layer, Site
 from ep_plugin.tuning.gpus import Gpu
 
