@@ -13,8 +13,9 @@ struct ConvertArgs {
   void* out;                // [rows, cols], as the format multiplies them
   float* scales;            // [rows, cols / 128] in FP8
   const int32_t* num_live;  // or null: only so many rows count
-  int32_t* draws;           // out [2] with tiles: zero, for each matmul
+  int32_t* draws;           // out with tiles: zero, for each matmul and then for `progress`
   int rows, cols;
+  int shared_rows;            // the first so many are a shared expert's, and count besides
   int segments, sort_blocks;  // set by convert_inputs()
 };
 
@@ -28,20 +29,31 @@ struct WgmmaLaunch {
   bool wide;  // a block takes 256 weight rows at a time, and not 128
   int stages, blocks;
   int burst;        // so many steps' weights are asked for at once, which suits DRAM's pages
-  bool reads_once;  // weights leave L2 first
+  bool reads_once;  // weights leave L2 first, even where other tiles need them
+  int debug;
 };
 
-struct WgmmaArgs {
-  GroupArgs grouping;       // without tiles, blocks sort for themselves
+// The routed experts, or the shared one. That has a pair for each token, in their order.
+struct WgmmaPart {
   WgmmaMatrix matrices[2];  // gate and up, or down twice
   const char* inputs;       // tokens for gate and up; for down, what those wrote
   const float* input_scales;
-  bool gated;  // gate and up, and SwiGLU of the two
   char* out;
   float* out_scales;
-  int rows, cols, topk;
+  int rows, cols;
+};
+
+struct WgmmaArgs {
+  GroupArgs grouping;        // without tiles, blocks sort for themselves
+  WgmmaPart routed, shared;  // without a shared expert, the second has no rows
+  bool gated;                // gate and up, and SwiGLU of the two
+  int topk;
   float limit;
-  int32_t* draws;        // counts the jobs that blocks have drawn; convert_inputs() zeroes it
+  int32_t* draws;  // counts the jobs that blocks have drawn; convert_inputs() zeroes it
+  // Or null: [num_pairs + any shared expert's], zeroed with `draws`. At a tile's first pair, how
+  // many of its rows gate and up have finished. Down then waits for those, and not for the whole
+  // kernel.
+  int32_t* progress;
   bool follows_routing;  // the kernel just before this one may still be writing ids or tiles
   WgmmaLaunch launch;
 };

@@ -1,5 +1,6 @@
 // Brings activations to the form in which wgmma multiplies them, and sorts the pairs beside that.
 #include <algorithm>
+#include <cstdlib>
 
 #include "hopper/wgmma_formats.h"
 #include "metrics/layer_timing.h"
@@ -10,7 +11,7 @@ namespace {
 
 // With many tokens and few of the experts, most tokens are other ranks'. All lanes call this.
 EP_DEVICE bool is_needed(const ConvertArgs& args, int row) {
-  if (!args.grouping.tiles) return true;
+  if (!args.grouping.tiles || row < args.shared_rows) return true;
   const int topk = args.grouping.num_pairs / args.rows;
   bool needed = false;
   for (int slot = lane_index(); slot < topk; slot += kWave) {
@@ -23,7 +24,8 @@ EP_DEVICE bool is_needed(const ConvertArgs& args, int row) {
 template <class Format>
 EP_DEVICE void convert_rows(const ConvertArgs& args, int wave, int waves) {
   const int width = args.cols / kFp8Unit, length = args.segments * kWave;
-  const int parts = ceil_div(width, length), rows = args.num_live ? *args.num_live : args.rows;
+  const int parts = ceil_div(width, length);
+  const int rows = args.num_live ? args.shared_rows + *args.num_live : args.rows;
   for (int job = wave; job < rows * parts; job += waves) {
     const int row = job / parts, start = job % parts * length;
     if (!is_needed(args, row)) continue;
@@ -54,7 +56,10 @@ EP_KERNEL void convert_kernel(ConvertArgs args) {
     wait_for_last_kernel();
   }
   if (blockIdx.x == 0 && threadIdx.x == 0) open_span(grouping.span);
-  if (grouping.tiles && blockIdx.x == 0 && threadIdx.x < 2) args.draws[threadIdx.x] = 0;
+  const int counts = grouping.tiles ? 2 + grouping.num_pairs + args.shared_rows : 0;
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < counts; i += gridDim.x * blockDim.x) {
+    args.draws[i] = 0;
+  }
   const int sorting = args.sort_blocks * blockDim.x / kWave;
   if (grid_wave_index() < sorting) return sort_pairs(grouping, args.sort_blocks);
   if constexpr (Format::kConverts) {
@@ -65,10 +70,15 @@ EP_KERNEL void convert_kernel(ConvertArgs args) {
 }  // namespace
 
 void convert_inputs(ConvertArgs args, WgmmaFormat format, uintptr_t stream) {
-  constexpr int kFewRows = 512, kMaxThreads = 256 << 10;
+  constexpr int kFewRows = 512;
+  const auto env = [](const char* name, int value) {
+    return getenv(name) ? atoi(getenv(name)) : value;
+  };
+  const int kMaxThreads = env("X_MAX", 256) << 10;
   const bool sorts = args.grouping.tiles;
-  const int threads = std::max(sorts ? sort_threads(args.grouping) : 0, 128);
-  args.segments = args.rows > kFewRows ? 4 : 1;
+  const int threads =
+      std::max(sorts ? std::min(sort_threads(args.grouping), env("X_THREADS", 1024)) : 0, 128);
+  args.segments = args.rows > kFewRows ? env("X_SEG", 4) : 1;
   const int jobs = args.rows * ceil_div(args.cols / kFp8Unit, args.segments * kWave);
   args.sort_blocks = sorts ? sort_blocks(args.grouping) : 0;
   const int blocks = args.sort_blocks + std::min(ceil_div(jobs, threads / kWave),

@@ -17,8 +17,9 @@ struct Dense {
   static constexpr bool kConverts = false, kExpands = false;
   static int scale_bytes(int, int) { return 0; }
 
-  template <int N>
-  static EP_DEVICE void multiply(Sums (&sums)[kHalves], StageRing& ring, int group, int steps) {
+  // With a `Tail` of so many more pairs, their sums follow those of the halves.
+  template <int N, int Tail = 0>
+  static EP_DEVICE void multiply(Sums* sums, StageRing& ring, int group, int steps) {
     // Short products are over before the next stage lands, so their stage is freed at once.
     constexpr bool kOverlap = N > 64;
     Shared held = 0;
@@ -33,6 +34,10 @@ struct Dense {
         for (int half = 0; half < kHalves; ++half) {
           const Shared weights = ring.weights() + stage_row(group, half) * kLine;
           add_bf16_product<N>(sums[half], describe_lines(weights) + k, inputs + k);
+          if constexpr (Tail > 0) {
+            add_bf16_product<Tail>(sums[kHalves + half], describe_lines(weights) + k,
+                                   inputs + N * kLine / 16 + k);
+          }
         }
       }
       commit_products();
@@ -101,7 +106,7 @@ struct Fp8Block {
 
   // With runs of 64 pairs on wgmma's fixed side, and both halves on its free one. A lane then
   // needs two pairs' scales, and not a quarter of all.
-  template <int Runs>
+  template <bool Turns, int Runs>
   static EP_DEVICE void multiply_runs(Sums (&sums)[Runs], StageRing& ring, int group, int steps) {
     constexpr int kRows = kHalves * kGroupRows;
     const int own = kPairScales + 4 * own_row();
@@ -117,10 +122,12 @@ struct Fp8Block {
       }
 #pragma unroll
       for (int run = 0; run < Runs; ++run) {
+        if (Turns) take_turn(group);
         begin_products();
         start<kRows>(part, ring.inputs(0) + run * kGroupRows * kLine,
                      ring.weights() + stage_row(group, 0) * kLine, never(steps));
         commit_products();
+        if (Turns) pass_turn(group);
         wait_for_products<0>();
         pin<kRows>(part);
         if (run == Runs - 1) release(ring.emptied());

@@ -56,9 +56,27 @@ template <int Name, int Threads>
 EP_DEVICE void named_barrier() {
   asm volatile("bar.sync %0, %1;" : : "n"(Name), "n"(Threads) : "memory");
 }
+// Two groups take turns with these.
+EP_DEVICE void take_turn(int group) {
+  asm volatile("bar.sync %0, %1;" : : "r"(3 + group), "n"(2 * kGroup) : "memory");
+}
+EP_DEVICE void pass_turn(int group) {
+  asm volatile("bar.arrive %0, %1;" : : "r"(4 - group), "n"(2 * kGroup) : "memory");
+}
 // Orders ordinary writes to shared memory before the accesses of wgmma and of copy_box().
 EP_DEVICE void fence_for_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// After a barrier, this publishes the writes of all who took part.
+EP_DEVICE void add_after_writes(int32_t* count, int amount) {
+  asm volatile("red.release.gpu.global.add.s32 [%0], %1;" : : "l"(count), "r"(amount) : "memory");
+}
+EP_DEVICE void wait_for_count(const int32_t* count, int wanted) {
+  for (int seen;; backoff()) {
+    asm volatile("ld.acquire.gpu.global.s32 %0, [%1];" : "=r"(seen) : "l"(count) : "memory");
+    if (seen >= wanted) return;
+  }
 }
 
 // True in one lane of the warp, which the compiler then knows to be alone.
@@ -135,6 +153,16 @@ EP_DEVICE uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsew
   uint32_t bits;
   asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(bits) : "r"(where_set), "r"(elsewhere), "r"(mask));
   return bits;
+}
+
+// A NaN passes these two.
+EP_DEVICE float at_most(float value, float limit) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
+}
+EP_DEVICE float at_most_in_size(float value, float limit) {
+  asm("min.NaN.xorsign.abs.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
+  return value;
 }
 
 EP_DEVICE float sigmoid(float value) {
