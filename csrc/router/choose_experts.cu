@@ -88,7 +88,7 @@ EP_DEVICE bool is_in_kept_group(const ChoiceArgs& args, const int (&keys)[N]) {
 #pragma unroll 8
   for (int group = 0; group < args.groups; ++group) {
     const int other = team_read(own, group * args.group_lanes);
-    better += other > own || (other == own && (group + 1) * args.group_lanes <= team_lane());
+    better += (other > own) | ((other == own) & ((group + 1) * args.group_lanes <= team_lane()));
   }
   return better < args.kept_groups;
 }
