@@ -138,11 +138,12 @@ void bind_router(py::module_& m) {
   m.def(
       "gate_logits",
       [](Address x, Address gate, Address logits, int dtype, int tokens, int experts, int hidden,
-         Address ahead, int ahead_bytes, Address stream) {
-        gate_logits({at(x), at(gate), at(logits), static_cast<DType>(dtype), tokens, experts, hidden, at<char>(ahead), ahead_bytes},
-                    stream);
+         Address stream) {
+        gate_logits(
+            {at(x), at(gate), at(logits), static_cast<DType>(dtype), tokens, experts, hidden},
+            stream);
       },
-      "x"_a, "gate"_a, "logits"_a, "dtype"_a, "tokens"_a, "experts"_a, "hidden"_a, "ahead"_a, "ahead_bytes"_a, "stream"_a,
+      "x"_a, "gate"_a, "logits"_a, "dtype"_a, "tokens"_a, "experts"_a, "hidden"_a, "stream"_a,
       WithoutGil());
   m.def(
       "choose_experts",
@@ -174,15 +175,24 @@ void bind_decode(py::module_& m) {
   m.def(
       "decode_experts",
       [](DecodeExperts shared, DecodeExperts routed, Routing routing, Address weights, Address x,
-         Address out, int tokens, int hidden, float limit, Span span, int route,
-         std::vector<int> l, int format, Address stream) {
-        decode_experts({{shared, routed}, routing, at<float>(weights), at<uint16_t>(x),
-                        at<uint16_t>(out), tokens, hidden, limit, span, route,
-                        {{l[0], l[1], l[2]}, {0, l[3], l[4]}}, l[5], l[6], l[7]},
+         Address out, int tokens, int hidden, float limit, Span span, int route, int units,
+         int format, Address stream) {
+        decode_experts({{shared, routed},
+                        routing,
+                        at<float>(weights),
+                        at<uint16_t>(x),
+                        at<uint16_t>(out),
+                        tokens,
+                        hidden,
+                        limit,
+                        span,
+                        route,
+                        units,
+                        false},
                        static_cast<WgmmaFormat>(format), stream);
       },
       "shared"_a, "routed"_a, "routing"_a, "weights"_a, "x"_a, "out"_a, "tokens"_a, "hidden"_a,
-      "limit"_a, "span"_a, "route"_a, "launch"_a, "format"_a, "stream"_a, WithoutGil());
+      "limit"_a, "span"_a, "route"_a, "units"_a, "format"_a, "stream"_a, WithoutGil());
 }
 
 void bind_gguf(py::module_& m) {

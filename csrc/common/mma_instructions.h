@@ -131,6 +131,16 @@ EP_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(Pending) : "memory");
 }
 
+// Into L2, in the background. Before Hopper there is no instruction for many bytes.
+EP_DEVICE void prefetch_word(const void* word) {
+  asm volatile("prefetch.global.L2 [%0];" : : "l"(word));
+}
+EP_DEVICE void prefetch_bytes(const void* source, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(source), "r"(bytes));
+#endif
+}
+
 // A block barrier that different teams may reach at different places in the code.
 EP_DEVICE void barrier_across_branches() { asm volatile("barrier.sync 1;" ::: "memory"); }
 

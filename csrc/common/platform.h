@@ -85,7 +85,10 @@ EP_DEVICE Bytes load_once(const Bytes* source) {
 EP_DEVICE void let_next_kernel_start() {}
 EP_DEVICE void wait_for_last_kernel() {}
 EP_DEVICE void see_ended_kernels() {}
-EP_DEVICE void prefetch_piece(const void*, int) {}
+
+// Right to about one place, with none of the branches of an exact quotient or root.
+EP_DEVICE float quick_inverse(float value) { return __builtin_amdgcn_rcpf(value); }
+EP_DEVICE float quick_root(float value) { return __builtin_amdgcn_sqrtf(value); }
 
 EP_DEVICE uint64_t wave_ballot(bool vote) { return __ballot(vote); }
 EP_DEVICE int wave_shift_up(int value, int lanes) { return __shfl_up(value, lanes); }
@@ -171,15 +174,20 @@ EP_DEVICE void let_next_kernel_start() {
 }
 EP_DEVICE void wait_for_last_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 EP_DEVICE void see_ended_kernels() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
-EP_DEVICE void prefetch_piece(const void* source, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(source), "r"(bytes));
-}
 #else
-EP_DEVICE void prefetch_piece(const void*, int) {}
 EP_DEVICE void let_next_kernel_start() {}
 EP_DEVICE void wait_for_last_kernel() {}
 EP_DEVICE void see_ended_kernels() {}
 #endif
+
+EP_DEVICE float quick_inverse(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+EP_DEVICE float quick_root(float value) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
 
 EP_DEVICE uint64_t wave_ballot(bool vote) { return __ballot_sync(~0u, vote); }
 EP_DEVICE int wave_shift_up(int value, int lanes) { return __shfl_up_sync(~0u, value, lanes); }
@@ -305,14 +313,18 @@ void launch_early(void (*kernel)(Args), int blocks, int threads, uintptr_t strea
 }
 
 // An NVIDIA GPU divides a unit's memory between L1 and the blocks only while the unit is idle. This
-// gives the blocks the most, so that kernels which start early fit beside one another.
+// gives the blocks the most, so that kernels which start early fit beside one another. A launch
+// may then ask for up to `most_bytes`.
 template <class Args>
-void share_units_with_large_blocks(void (*kernel)(Args), int shared_bytes = 0) {
+void share_units_with_large_blocks(void (*kernel)(Args), int most_bytes = 0) {
 #ifndef __HIP__
   constexpr const char* kWhat = "loading an ep-plugin kernel";
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
-                             cudaSharedmemCarveoutMaxShared), kWhat);
-  if (shared_bytes) check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, 225 << 10), kWhat);
+                             cudaSharedmemCarveoutMaxShared),
+        kWhat);
+  if (most_bytes)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most_bytes),
+          kWhat);
 #endif
 }
 

@@ -32,14 +32,6 @@ EP_DEVICE float team_total(float value) {
   return value;
 }
 
-// Brings bytes into L2, in the background. This thread is the `first` of `threads` that share them.
-EP_DEVICE void prefetch_bytes(const char* source, int bytes, int first, int threads) {
-  constexpr int kPiece = 2048;
-  for (int at = first * kPiece; at + kPiece <= bytes; at += threads * kPiece) {
-    prefetch_piece(source + at, kPiece);
-  }
-}
-
 template <class Bytes>
 EP_DEVICE uint32_t word_of(const Bytes& bytes, int index) {
   return reinterpret_cast<const uint32_t*>(&bytes)[index];

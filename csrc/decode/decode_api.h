@@ -13,10 +13,6 @@ struct DecodeExperts {
   uint16_t* middle;  // scratch [experts with a token, tokens, inner]
 };
 
-struct DecodeLaunch {
-  int blocks, teams, stages;
-};
-
 struct DecodeArgs {
   DecodeExperts parts[2];  // the shared expert, whose inner size may be zero, and the routed ones
   Routing routing;
@@ -27,8 +23,8 @@ struct DecodeArgs {
   float limit;
   Span span;  // opened, counted in, and ended if the experts are alone
   int route;
-  DecodeLaunch launches[2];
-  int early, shared_ahead, down_ahead;
+  int units;               // that the GPU computes with
+  bool down_starts_early;  // set by decode_experts()
 };
 
 void decode_experts(DecodeArgs args, WgmmaFormat format, uintptr_t stream);

@@ -5,6 +5,8 @@
 // is visited once. The first kernel leaves SwiGLU times the router's weight. In the second, a block
 // has 16 columns of the output and goes through all visits, so its product is the weighted sum.
 // No block waits for another.
+#include <algorithm>
+
 #include "common/activation_types.h"
 #include "decode/decode_stream.h"
 #include "metrics/layer_timing.h"
@@ -12,6 +14,8 @@
 
 namespace ep {
 namespace {
+
+[[maybe_unused]] constexpr int kResidentThreads = 768;  // of a unit, which leaves each 80 registers
 
 #ifdef EP_HAS_MMA
 
@@ -90,7 +94,8 @@ struct SwigluRuns {
     expert_tiles = args.parts[1].inner / kHalfRows;
     const unsigned tiles = shared_tiles + (visits.count - 1) * expert_tiles;
     blocks = tiles ? ceil_div(tiles, ceil_div(tiles, gridDim.x)) : 0;
-    count = static_cast<int>(blockIdx.x) < blocks ? ceil_div<unsigned>(tiles - blockIdx.x, blocks) : 0;
+    count =
+        static_cast<int>(blockIdx.x) < blocks ? ceil_div<unsigned>(tiles - blockIdx.x, blocks) : 0;
   }
 
   struct Place {
@@ -108,8 +113,8 @@ struct SwigluRuns {
   EP_DEVICE Run operator[](int index) const {
     const auto [visit, row] = place(index);
     const DecodeExperts& part = args.parts[visit > 0];
-    return {{&part.gate, &part.up}, visits.experts[visit], {row, row},
-            args.x,                 args.hidden,           visits.live[visit]};
+    return {{&part.gate, &part.up}, visits.experts[visit], {row, row}, args.x, args.hidden,
+            visits.live[visit]};
   }
 };
 
@@ -122,10 +127,31 @@ struct DownRuns {
   EP_DEVICE Run operator[](int visit) const {
     const DecodeExperts& part = args.parts[visit > 0];
     const int row = blockIdx.x * kTileRows;
-    return {{&part.down, &part.down}, visits.experts[visit], {row, row + kHalfRows},
-            middle_of(args, visit),   part.inner,            visits.live[visit]};
+    return {{&part.down, &part.down},
+            visits.experts[visit],
+            {row, row + kHalfRows},
+            middle_of(args, visit),
+            part.inner,
+            visits.live[visit]};
   }
 };
+
+// For one team of each block, while the router runs: brings the shared expert's first weights into
+// L2, and the expert map. More bytes than these would only delay the router.
+EP_DEVICE void read_ahead(const DecodeArgs& args) {
+  constexpr int kBytes = 2 << 20, kPiece = 2048;  // of gate, and of up
+  const DecodeExperts& shared = args.parts[0];
+  const int at = (team_lane() * gridDim.x + blockIdx.x) * kPiece;
+  if (at < kBytes &&
+      at + kPiece <= (shared.inner - 1) * min_of(shared.gate.row_stride, shared.up.row_stride)) {
+    prefetch_bytes(shared.gate.data + at, kPiece);
+    prefetch_bytes(shared.up.data + at, kPiece);
+  }
+  const int expert = 8 * (blockIdx.x * kTeam + team_lane());
+  if (args.routing.expert_map && expert < args.routing.num_global) {
+    prefetch_word(args.routing.expert_map + expert);
+  }
+}
 
 // The teams' sums of a tile, as [teams, tokens, rows].
 class Totals {
@@ -165,28 +191,14 @@ EP_ANYWHERE constexpr int totals_bytes(int teams, int tokens) {
 }
 
 template <class S>
-EP_BOUNDED_KERNEL(768, 1) void swiglu_kernel(const EP_IN_PLACE DecodeArgs args) {
+EP_BOUNDED_KERNEL(kResidentThreads, 1)
+void swiglu_kernel(const EP_IN_PLACE DecodeArgs args) {
 #ifdef EP_HAS_MMA
   EP_SHARED(Visits, visits, 1);
   const int teams = blockDim.x / kTeam, set = totals_bytes(teams, args.tokens);
-  if (team_index() == teams - 1) {
-    const DecodeExperts& shared = args.parts[0];
-    const int bytes = min_of(shared.inner * shared.gate.row_stride, args.shared_ahead / 2);
-    const int first = team_lane() * gridDim.x + blockIdx.x, all = kTeam * gridDim.x;
-    prefetch_bytes(shared.gate.data, bytes, first, all);
-    prefetch_bytes(shared.up.data, bytes, first, all);
-    prefetch_bytes(shared.down.data,
-                   min_of(args.hidden * shared.down.row_stride, args.shared_ahead - 2 * bytes), first, all);
-  }
-#ifdef __CUDA_ARCH__
-  if (blockIdx.x == 0 && args.routing.expert_map) {
-    for (int i = threadIdx.x * 8; i < args.routing.num_global; i += blockDim.x * 8) {
-      asm volatile("prefetch.global.L2 [%0];" : : "l"(args.routing.expert_map + i));
-    }
-  }
-#endif
+  if (team_index() == teams - 1) read_ahead(args);
   wait_for_last_kernel();
-  if (args.early) let_next_kernel_start();
+  if (args.down_starts_early) let_next_kernel_start();
   if (blockIdx.x == 0 && threadIdx.x == 0) open_span(args.span);
   if (team_index() == 0) find_visits(args, *visits);
   block_barrier();
@@ -210,7 +222,8 @@ EP_BOUNDED_KERNEL(768, 1) void swiglu_kernel(const EP_IN_PLACE DecodeArgs args) 
     const auto [visit, first] = runs.place(index);
     const int token = threadIdx.x / kHalfRows, row = threadIdx.x % kHalfRows;
     if (token >= args.tokens || !(visits->live[visit] >> token & 1)) continue;
-    const float value = swiglu(totals.read(token, row), totals.read(token, kHalfRows + row), args.limit);
+    const float value =
+        swiglu(totals.read(token, row), totals.read(token, kHalfRows + row), args.limit);
     middle_of(args, visit)[token * args.parts[visit > 0].inner + first + row] =
         BFloat16::narrow(value * weight_of(args, *visits, visit, token));
   }
@@ -219,7 +232,8 @@ EP_BOUNDED_KERNEL(768, 1) void swiglu_kernel(const EP_IN_PLACE DecodeArgs args) 
 
 // The ids were complete before the first kernel let this one start.
 template <class S>
-EP_BOUNDED_KERNEL(768, 1) void down_kernel(const EP_IN_PLACE DecodeArgs args) {
+EP_BOUNDED_KERNEL(kResidentThreads, 1)
+void down_kernel(const EP_IN_PLACE DecodeArgs args) {
 #ifdef EP_HAS_MMA
   EP_SHARED(Visits, visits, 1);
   EP_SHARED(PhaseStarts, starts, 1);
@@ -256,23 +270,51 @@ EP_BOUNDED_KERNEL(768, 1) void down_kernel(const EP_IN_PLACE DecodeArgs args) {
 #endif
 }
 
-template <class S, bool Down>
-void launch_with(const DecodeArgs& args, uintptr_t stream) {
-  const DecodeLaunch launch = args.launches[Down];
-  const auto kernel = Down ? down_kernel<S> : swiglu_kernel<S>;
-  const int bytes = (Down ? 1 : 2) * totals_bytes(launch.teams, args.tokens) +
-                    launch.teams * kStages * S::bytes(args.tokens);
+// The sizes of the launches were measured on an H200.
+constexpr int kUnitBytes = 228 << 10, kBlockBytes = 2304;  // of shared memory; a block's own
+
+// What each team adds to a block's shared memory, or a little more.
+template <class S>
+int team_bytes(int tokens) {
+  return kStages * S::bytes(tokens) + 2 * totals_bytes(1, tokens);
+}
+
+template <class S>
+void launch_teams(void (*kernel)(DecodeArgs), int blocks, int teams, const DecodeArgs& args,
+                  uintptr_t stream) {
   require_mma(kernel);
-  share_units_with_large_blocks(kernel, bytes);
-  launch_early(kernel, Down ? args.hidden / kTileRows : launch.blocks, launch.teams * kTeam, stream, args, bytes);
+  share_units_with_large_blocks(kernel, kUnitBytes - kBlockBytes);
+  launch_early(kernel, blocks, teams * kTeam, stream, args, teams * team_bytes<S>(args.tokens));
+}
+
+// BF16 wants few blocks, which read long pieces of a row together. The other formats want all the
+// teams that fit, to hide their instructions.
+template <class S>
+void launch_swiglu(const DecodeArgs& args, uintptr_t stream) {
+  const int teams = S::kInputs > 1 ? 4 : args.hidden > 4096 ? 12 : 8;
+  const int fitting = kUnitBytes / (kBlockBytes + teams * team_bytes<S>(args.tokens));
+  launch_teams<S>(swiglu_kernel<S>, args.units * std::min(fitting, 20 / teams), teams, args,
+                  stream);
+}
+
+// All blocks are resident at once, unless the hidden size is far above any model's.
+template <class S>
+void launch_down(const DecodeArgs& args, uintptr_t stream) {
+  const int blocks = args.hidden / kTileRows, each = ceil_div(blocks, args.units);
+  const int fitting = (kUnitBytes / each - kBlockBytes) / team_bytes<S>(args.tokens);
+  launch_teams<S>(down_kernel<S>, blocks, std::max(std::min(fitting, 16 / each), 2), args, stream);
 }
 
 template <int Inputs>
-void launch_both(const DecodeArgs& args, uintptr_t stream) {
+void launch_both(DecodeArgs args, uintptr_t stream) {
   using Short = Step<Inputs, 1>;
   using Long = Step<Inputs, Inputs == 1 ? 1 : 2>;
-  (args.launches[0].stages == 2 ? launch_with<Long, false> : launch_with<Short, false>)(args, stream);
-  (args.launches[1].stages == 2 ? launch_with<Long, true> : launch_with<Short, true>)(args, stream);
+  // Blocks that start early crowd onto the units with room, which costs more than it saves unless
+  // there are few of them or the weights are few bytes.
+  args.down_starts_early = Inputs == 4 || args.hidden / kTileRows <= args.units;
+  (args.hidden % Long::kCols ? launch_swiglu<Short> : launch_swiglu<Long>)(args, stream);
+  const int inners = args.parts[0].inner | args.parts[1].inner;
+  (inners % Long::kCols ? launch_down<Short> : launch_down<Long>)(args, stream);
 }
 
 }  // namespace

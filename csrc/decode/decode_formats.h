@@ -1,7 +1,8 @@
 // For each weight format: how a team multiplies a step, 16 rows by 128 columns, by all tokens.
 //
-// A sum may be taken in any order, so a lane takes whole pieces of 16 bytes of its two rows, and the
-// inputs of the same columns, and hands them to the instruction as if they were where it expects.
+// A sum may be taken in any order, so a lane takes whole pieces of 16 bytes of its two rows, and
+// the inputs of the same columns, and hands them to the instruction as if they were where it
+// expects.
 #pragma once
 
 #include <type_traits>
@@ -44,7 +45,8 @@ struct Fp8BlockRows {
       const uint32_t upper = word_of(rows[0], i), lower = word_of(rows[1], i);
       const uint32_t a[] = {widen<0x9180>(upper), widen<0x9180>(lower), widen<0xB3A2>(upper),
                             widen<0xB3A2>(lower)};
-      const uint32_t b[] = {word_of(inputs[i / 2], i % 2 * 2), word_of(inputs[i / 2], i % 2 * 2 + 1)};
+      const uint32_t b[] = {word_of(inputs[i / 2], i % 2 * 2),
+                            word_of(inputs[i / 2], i % 2 * 2 + 1)};
       mma_bf16(sums, a, b);
     }
   }

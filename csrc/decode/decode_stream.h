@@ -40,7 +40,8 @@ struct Run {
 template <class S, class Runs>
 class Stream {
   using Format = RowsOf<S::kInputs>;
-  static constexpr int kPieces = S::kRowBytes / kPackBytes, kTokenPieces = S::kTokenBytes / kPackBytes;
+  static constexpr int kPieces = S::kRowBytes / kPackBytes,
+                       kTokenPieces = S::kTokenBytes / kPackBytes;
 
  public:
   EP_DEVICE Stream(const Runs& runs, char* rings, int tokens)
@@ -161,8 +162,9 @@ class Stream {
       for (int first = 0; first < kPieces / S::kSlabs; first += 4) {
         const int piece = slab * kPieces / S::kSlabs + first + place;
         const char* upper = stage + place_of(quad, piece);
-        const Bytes16 rows[] = {*reinterpret_cast<const Bytes16*>(upper),
-                                *reinterpret_cast<const Bytes16*>(upper + kHalfRows * S::kRowBytes)};
+        const Bytes16 rows[] = {
+            *reinterpret_cast<const Bytes16*>(upper),
+            *reinterpret_cast<const Bytes16*>(upper + kHalfRows * S::kRowBytes)};
 #pragma unroll
         for (int i = 0; i < Format::kInputs; ++i) {
           if (live >> quad & 1) inputs[i] = token[piece * Format::kInputs + i];

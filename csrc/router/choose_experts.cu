@@ -11,15 +11,6 @@
 namespace ep {
 namespace {
 
-// Right to about one place, with none of the branches that would make a lane's experts take turns.
-#ifdef __CUDA_ARCH__
-EP_DEVICE float quick_inverse(float value) { asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value)); return value; }
-EP_DEVICE float quick_root(float value) { asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(value)); return value; }
-#else
-EP_DEVICE float quick_inverse(float value) { return 1 / value; }
-EP_DEVICE float quick_root(float value) { return sqrtf(value); }
-#endif
-
 constexpr int kTeams = 4, kThreads = kTeams * kTeam;
 constexpr int kAbsent = std::numeric_limits<int>::min();
 
@@ -95,8 +86,9 @@ EP_DEVICE bool is_in_kept_group(const ChoiceArgs& args, const int (&keys)[N]) {
 
 // A lane has up to N experts. Its loads take no branch, so that all are in flight at once.
 template <class Type, int N>
-EP_BOUNDED_KERNEL(kThreads, 1) void choice_kernel(ChoiceArgs args) {
-  EP_SHARED(float, all_scores, kTeams* kTeam* N);
+EP_BOUNDED_KERNEL(kThreads, 1)
+void choice_kernel(ChoiceArgs args) {
+  EP_SHARED(float, all_scores, kTeams * kTeam * N);
   let_next_kernel_start();
   const int team = team_index(), lane = team_lane();
   const int lanes = args.group_lanes, size = args.experts / args.groups;
@@ -111,7 +103,8 @@ EP_BOUNDED_KERNEL(kThreads, 1) void choice_kernel(ChoiceArgs args) {
     for (int i = 0; i < N; ++i) biases[i] = args.bias[min_of(first + i * lanes, end - 1)];
   }
   wait_for_last_kernel();
-  const auto* logits = static_cast<const typename Type::Storage*>(args.logits) + token * args.experts;
+  const auto* logits =
+      static_cast<const typename Type::Storage*>(args.logits) + token * args.experts;
 #pragma unroll
   for (int i = 0; i < N; ++i) values[i] = Type::widen(logits[min_of(first + i * lanes, end - 1)]);
   const bool is_padding = args.padding && args.padding[token];

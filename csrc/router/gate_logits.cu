@@ -27,7 +27,8 @@ EP_DEVICE void load_rows(Bytes16 (&packs)[Rows][kPacks], const void* matrix, int
   const int width = cols / kPackSize;
 #pragma unroll
   for (int row = 0; row < Rows; ++row) {
-    const Bytes16* source = static_cast<const Bytes16*>(matrix) + min_of(first + row, rows - 1) * width;
+    const Bytes16* source =
+        static_cast<const Bytes16*>(matrix) + min_of(first + row, rows - 1) * width;
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
       const int index = i * kThreads + threadIdx.x;
@@ -37,7 +38,8 @@ EP_DEVICE void load_rows(Bytes16 (&packs)[Rows][kPacks], const void* matrix, int
 }
 
 template <int Tokens>
-EP_BOUNDED_KERNEL(kThreads, 1) void gate_kernel(GateArgs args) {
+EP_BOUNDED_KERNEL(kThreads, 1)
+void gate_kernel(GateArgs args) {
   constexpr int kTeams = kThreads / kTeam, kSums = Tokens * kRows;
   EP_SHARED(float, parts, kSums* kTeams);
   Bytes16 weights[kRows][kPacks], inputs[Tokens][kPacks];
@@ -45,9 +47,6 @@ EP_BOUNDED_KERNEL(kThreads, 1) void gate_kernel(GateArgs args) {
   load_rows(weights, args.gate, blockIdx.x * kRows, args.experts, args.hidden);
   wait_for_last_kernel();
   load_rows(inputs, args.x, 0, args.tokens, args.hidden);
-  if (threadIdx.x < kTeam) {
-    prefetch_bytes(args.ahead, args.ahead_bytes, threadIdx.x * gridDim.x + blockIdx.x, kTeam * gridDim.x);
-  }
 #pragma unroll
   for (int index = 0; index < kSums; ++index) {
     float sum = 0;

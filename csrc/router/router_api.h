@@ -12,8 +12,6 @@ struct GateArgs {
   void* logits;          // out [tokens, experts]
   DType dtype;           // of the logits
   int tokens, experts, hidden;
-  const char* ahead;
-  int ahead_bytes;
 };
 
 struct ChoiceArgs {

@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ep_plugin.abi import MAX_ROUTER_EXPERTS, MAX_TOPK, SCORINGS, Scoring
-from ep_plugin.experts.operands import SwigluWeights
 from ep_plugin.ops import router as ops
 from ep_plugin.ops.device import describe
 
@@ -30,9 +29,8 @@ class Router:
     scale: float = 1.0
     logits_dtype: torch.dtype = torch.bfloat16
 
-    def __call__(self, x: Tensor, next_read: SwigluWeights | None = None) -> Choices:
-        """Some of `next_read` is brought into the cache meanwhile."""
-        return self.choose(self.logits(x, next_read))
+    def __call__(self, x: Tensor) -> Choices:
+        return self.choose(self.logits(x))
 
     def why_not(self) -> str | None:
         """Why the kernel does not have this rule."""
@@ -52,11 +50,11 @@ class Router:
         """Whether logits() runs a kernel of ours. With more tokens a library's matmul is faster."""
         return describe(x.device).arch != "cpu" and ops.gate_takes(x, self.gate)
 
-    def logits(self, x: Tensor, next_read: SwigluWeights | None = None) -> Tensor:
+    def logits(self, x: Tensor) -> Tensor:
         if not self.has_kernel_for(x):
             return F.linear(x, self.gate).to(self.logits_dtype)
         logits = x.new_empty((len(x), len(self.gate)), dtype=self.logits_dtype)
-        ops.gate_logits(x, self.gate, logits, next_read and next_read.gate.data)
+        ops.gate_logits(x, self.gate, logits)
         return logits
 
     def choose(self, logits: Tensor, padding: Tensor | None = None) -> Choices:

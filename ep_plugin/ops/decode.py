@@ -32,7 +32,7 @@ def decode_experts(
     scales: list[Tensor | None],
     format: str,
     swiglu_limit: float | None,
-    launch: list[int],
+    units: int,
     out: Tensor,
     counters: Tensor | None,
     place: Sequence[int],
@@ -62,7 +62,7 @@ def decode_experts(
         limit=inf if swiglu_limit is None else swiglu_limit,
         span=native_span(counters, place),
         route=route,
-        launch=launch,
+        units=units,
         format=WGMMA_FORMATS.index(format),
         stream=stream_of(x),
     )

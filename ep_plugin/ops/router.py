@@ -7,8 +7,6 @@ from ep_plugin.abi import FEW_TOKENS, MAX_GATE_COLS, PACK_BYTES, SCORINGS
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, dtype_code, kernel_op, optional_address, stream_of
 
-AHEAD = 0
-
 
 def gate_takes(x: Tensor, gate: Tensor) -> bool:
     def is_in_packs(rows: Tensor) -> bool:
@@ -20,7 +18,7 @@ def gate_takes(x: Tensor, gate: Tensor) -> bool:
 
 
 @kernel_op("logits")
-def gate_logits(x: Tensor, gate: Tensor, logits: Tensor, ahead: Tensor | None) -> None:
+def gate_logits(x: Tensor, gate: Tensor, logits: Tensor) -> None:
     """logits [T, experts] = x [T, hidden] times gate [experts, hidden], where gate_takes() them."""
     (tokens, hidden), experts = x.shape, len(gate)
     extension.load().gate_logits(
@@ -31,8 +29,6 @@ def gate_logits(x: Tensor, gate: Tensor, logits: Tensor, ahead: Tensor | None) -
         tokens=tokens,
         experts=experts,
         hidden=hidden,
-        ahead=0 if ahead is None else ahead.data_ptr(),
-        ahead_bytes=0 if ahead is None else min(2 * ahead.nbytes, AHEAD),
         stream=stream_of(x),
     )
 

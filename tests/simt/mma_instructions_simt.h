@@ -1,5 +1,5 @@
-// csrc/common/mma_instructions.h for a CPU, with the fragment layouts of NVIDIA's PTX manual. Part of
-// simt.h.
+// csrc/common/mma_instructions.h for a CPU, with the fragment layouts of NVIDIA's PTX manual. Part
+// of simt.h.
 #pragma once
 
 #define EP_HAS_MMA
@@ -91,6 +91,8 @@ void start_cached_copy(T* target, const T* source) {
   *target = *source;
 }
 inline void finish_copies() {}
+inline void prefetch_word(const void*) {}
+inline void prefetch_bytes(const void*, int) {}
 inline void commit_copies() {}
 template <int Pending>
 void wait_for_copies() {}

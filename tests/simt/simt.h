@@ -57,7 +57,7 @@ void begin_capture();               // launches of this thread are recorded inst
 std::function<void()> end_capture();
 
 constexpr int kSharedBytes = 227 << 10;  // that a launch can ask for
-constexpr int kClockKhz = 100000;  // as on gfx942, so that ticks are not nanoseconds
+constexpr int kClockKhz = 100000;        // as on gfx942, so that ticks are not nanoseconds
 
 template <class To, class From>
 To bit_cast(From from) {
@@ -123,7 +123,8 @@ Bytes load_once(const Bytes* source) {
 inline void let_next_kernel_start() {}
 inline void wait_for_last_kernel() {}
 inline void see_ended_kernels() {}
-inline void prefetch_piece(const void*, int) {}
+inline float quick_inverse(float value) { return 1 / value; }
+inline float quick_root(float value) { return std::sqrt(value); }
 inline void backoff() { simt::spin(); }
 inline void barrier_after_writes() { block_barrier(); }
 inline void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }

@@ -24,7 +24,7 @@ def why_not():
 
 def describe(device):
     """The GPU that the loaded harness stands for."""
-    return Device("SIMT", "sm_90" if extension.load().wave_size() == 32 else "gfx942")
+    return Device("SIMT", "sm_90" if extension.load().wave_size() == 32 else "gfx942", 4)
 
 
 def include_flags(folder):

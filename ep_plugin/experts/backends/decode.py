@@ -12,9 +12,6 @@ from ep_plugin.metrics.routes import Route
 if TYPE_CHECKING:
     from ep_plugin.experts.operands import Chunk, SwigluWeights
 
-LAUNCH = [264, 8, 1, 4, 1, 0, 0, 0]
-ON = 1
-
 
 class Decode(Backend):
     name, routes = "decode", (Route("decode", "few_tokens"),)
@@ -22,9 +19,7 @@ class Decode(Backend):
     measures_itself = True
 
     def why_not(self, problem: Problem, batch: Batch) -> str | None:
-        if ON == 1 and batch.tokens > 1:
-            return "off"
-        if not ON or batch.in_fp8 or batch.tokens > self.token_limits(batch.topk, 0)[0]:
+        if batch.in_fp8 or batch.tokens > self.token_limits(batch.topk, 0)[0]:
             return f"it takes up to {FEW_TOKENS} tokens and {FEW_PAIRS} pairs, not in FP8"
         if problem.gpu.arch != "sm_90":
             return "it needs sm_90"
@@ -48,7 +43,7 @@ class Decode(Backend):
         decode_experts(
             chunk.x, chunk.weights, chunk.ids, experts.expert_map,
             [matrix.data for matrix in matrices], [matrix.scales for matrix in matrices],
-            experts.gate.format, experts.swiglu_limit, LAUNCH,
+            experts.gate.format, experts.swiglu_limit, experts.gate.device_info.compute_units,
             chunk.out, chunk.closing.counters, chunk.closing.place, chunk.route,
         )  # fmt: skip
 

@@ -204,7 +204,11 @@ GROUPED = {"use_grouped_topk": True, "num_expert_group": 8}
 V4 = {"scoring_func": "sqrtsoftplus", "routed_scaling_factor": 1.5, "biased": True}
 RULES = {
     "v2-lite": (64, 6, GROUPED | {"num_expert_group": 1, "topk_group": 1, "renormalize": False}),
-    "v2": (160, 6, GROUPED | {"topk_group": 3, "renormalize": False, "routed_scaling_factor": 16.0}),
+    "v2": (
+        160,
+        6,
+        GROUPED | {"topk_group": 3, "renormalize": False, "routed_scaling_factor": 16.0},
+    ),
     "r1": (256, 8, GROUPED | {"topk_group": 4, "scoring_func": "sigmoid", "biased": True}),
     "qwen3": (128, 8, {}),
     "v4": pytest.param((384, 6, V4), marks=pytest.mark.gpu),  # the CPU build lacks its kernel

@@ -31,7 +31,7 @@ class Surroundings(NamedTuple):
         """It reads only the batch's x."""
         experts = self.around(routed)
         run = as_layer(experts)
-        return lambda batch: run(Inputs(batch.x, *self.router(batch.x, next_read=experts.shared)))
+        return lambda batch: run(Inputs(batch.x, *self.router(batch.x)))
 
 
 @dataclass(frozen=True)
