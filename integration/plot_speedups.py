@@ -38,8 +38,8 @@ def draw(reports: list[ExpertsReport]) -> Figure:
         axes.set_xlabel("tokens")
         axes.grid(alpha=0.3)
     figure.suptitle(f"Speed-up over vLLM's kernels in one MoE layer, {reports[0].device}")
-    labels = [" ".join(key) for key in legend]
-    figure.legend(legend.values(), labels, loc="outside lower center", ncols=3, frameon=False)
+    labels, formats = [" ".join(key) for key in legend], len(legend) // len(SPEEDUPS)
+    figure.legend(legend.values(), labels, loc="outside lower center", ncols=formats, frameon=False)
     return figure
 
 
