@@ -132,7 +132,7 @@ def _in_child(
             opened = open_baselines(device, workload.model.topk, max(request.tokens))
             find_baselines = stack.enter_context(opened)
             if request.block:
-                from ep_plugin.engines.vllm.block import VllmBlock
+                from ep_plugin.engines.vllm.baseline_block import VllmBlock
 
                 make_block = VllmBlock
         return time_experts(

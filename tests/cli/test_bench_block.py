@@ -141,7 +141,7 @@ def test_the_floor_has_the_gate_and_the_shared_experts_slice(monkeypatch):
 def test_vllms_block_is_right_and_adds_in_its_time_only_before_an_all_reduce():
     script = """
 import torch
-from ep_plugin.engines.vllm.block import VllmBlock
+from ep_plugin.engines.vllm.baseline_block import VllmBlock
 from ep_plugin.tools.bench.experts.batches import draw
 from ep_plugin.tools.bench.experts.block import BlockShare, steer
 from ep_plugin.tools.bench.experts.exact import Exact
