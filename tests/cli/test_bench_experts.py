@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from support.commands import finish, run, started
+from support.commands import run
 from typer.testing import CliRunner
 
 from ep_plugin.cli.app import app
@@ -189,32 +189,6 @@ def test_baselines_are_checked_timed_or_named_as_absent(monkeypatch):
         )
 
 
-@pytest.mark.vllm
-def test_vllm_builds_its_baselines():
-    script = """
-import json, torch
-from ep_plugin.tools.bench.experts.weights import Share
-from ep_plugin.tools.workloads.models import Model
-from ep_plugin.engines.vllm.baselines import open_baselines
-found, cpu = [], torch.device("cpu")
-with open_baselines(cpu, 2, 64) as find_baselines:
-    for format, ranks in (("bf16", 1), ("fp8", 2), ("mxfp4", 2), ("q4_k", 2)):
-        (made,) = Share(Model("small", 256, 8, 2, 128), format, ranks).make(0, cpu, True)
-        kernels = find_baselines(made.experts, made.stored, made.scales)
-        found.append({name: callable(kernel) for name, kernel in kernels.items()})
-print(json.dumps(found))
-"""
-    with started("-c", script, VLLM_USE_DEEP_GEMM="0") as process:
-        outcome = finish(process)
-    assert outcome.status == 0, outcome.stderr
-    assert json.loads(outcome.stdout.splitlines()[-1]) == [
-        {"TritonExperts": True},
-        {"TritonExperts": True, "DeepGemmExperts": False},
-        {"MarlinExperts": False},
-        {"vllm-gguf-plugin": False},
-    ]
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["graph", "eager"])
 def test_on_the_gpu(mode):
@@ -231,15 +205,10 @@ def test_beside_the_baselines_on_the_gpu():
     fp8 = [] if describe(torch.device("cuda")).why_no_fp8() else ["fp8"]
     listed = ",".join(["bf16", *fp8, "mxfp4", "q4_k"])
     rows = rows_of(f"--format={listed}", "--tokens=4,256", "--peers")
-    names = {
-        "bf16": {"TritonExperts"},
-        "fp8": {"TritonExperts", "DeepGemmExperts"},
-        "mxfp4": {"MarlinExperts"},
-        "q4_k": {"vllm-gguf-plugin"},
-    }
     for (format, _), row in rows.items():
-        aiter = {"AiterExperts"} if torch.version.hip and format != "q4_k" else set()
-        assert {*row["peers"], *row["absent_peers"]} == names[format] | aiter
-        assert format != "mxfp4" or torch.version.hip or "MarlinExperts" in row["peers"]
+        defaults = [name for name in row["peers"] if name.endswith(" (default)")]
+        assert len(defaults) == (format != "q4_k")
+        assert not [why for why in row["absent_peers"].values() if "is off FP32" in why]
+        assert ("TritonExperts with tuned tiles" in row["peers"]) == (format in ("bf16", "fp8"))
         assert row["errors"].keys() == row["peers"].keys()
         assert row["floor"]["us"] == max(row["floor"]["bytes_us"], row["floor"]["flops_us"]) > 0

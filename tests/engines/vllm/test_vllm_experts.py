@@ -2,6 +2,7 @@
 
 import os
 from contextlib import ExitStack, contextmanager, nullcontext
+from importlib.util import find_spec
 from pathlib import Path
 from unittest import mock
 
@@ -298,6 +299,12 @@ def on_real_kernels(worker, kind, flag, backend, kernels):
                 warm_up.deepgemm_grouped_fp8_gemm_nt_contiguous_warmup(layer.runner, 8192)
 
 
+def needs(module):
+    return pytest.mark.skipif(
+        torch.cuda.is_available() and not find_spec(module), reason=f"{module} is not installed"
+    )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("kind", "flag", "backend", "kernels"),
@@ -305,9 +312,18 @@ def on_real_kernels(worker, kind, flag, backend, kernels):
         pytest.param("bf16", ENGINE, "triton", "TritonExperts", id="triton"),
         pytest.param("fp8", {}, "deep_gemm", "DeepGemmExperts", id="deep-gemm"),
         pytest.param("fp8-tensor", {}, "triton", "TritonExperts", id="per-tensor"),
-        pytest.param("w4a16", {}, "auto", "MarlinExperts", id="marlin"),
+        pytest.param("w4a16", {}, "marlin", "MarlinExperts", id="marlin"),
+        pytest.param("w4a16", {}, "humming", "Humming", id="humming", marks=needs("humming")),
+        pytest.param(
+            "bf16", ENGINE, "flashinfer_cutedsl", "FlashInferCuteDSLSm90Experts",
+            id="flashinfer-cutedsl", marks=needs("flashinfer"),
+        ),
+        pytest.param(
+            "fp8", {}, "flashinfer_cutlass", "FlashInferExperts",
+            id="flashinfer-cutlass", marks=needs("flashinfer"),
+        ),
     ],
-)
+)  # fmt: skip
 @pytest.mark.parametrize("dp", [2, 1])
 def test_vllms_gpu_kernels(vllm_ranks, dp, kind, flag, backend, kernels):
     vllm_ranks(1, dp).run(on_real_kernels, kind, flag, backend, kernels)
@@ -338,8 +354,8 @@ def invariant_on_the_gpu(worker, options):
 def test_vllms_gpu_kernels_on_other_wires_and_transports(vllm_ranks):
     workers = vllm_ranks(1, 2)
     workers.run(on_the_fp8_wire)
-    workers.run(on_real_kernels, "w4a16", {"wire": "fp8"}, "auto", "MarlinExperts")
-    workers.run(on_real_kernels, "w4a16", {"transport": "collective"}, "auto", "MarlinExperts")
+    workers.run(on_real_kernels, "w4a16", {"wire": "fp8"}, "marlin", "MarlinExperts")
+    workers.run(on_real_kernels, "w4a16", {"transport": "collective"}, "marlin", "MarlinExperts")
     first, *others = (
         result
         for options in ({"ll_max_tokens": 4}, {"transport": "collective"})

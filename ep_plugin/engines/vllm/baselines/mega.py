@@ -21,6 +21,7 @@ def mega_moe(case: Case) -> Kernel | str:
     if not (current_platform.is_device_capability(90) and deep_gemm.is_deep_gemm_supported()):
         return "it needs Hopper, nvcc 12.9 or later, and VLLM_USE_DEEP_GEMM not 0"
     (num_local, inner, hidden), expert_map = case.experts.gate.shape, case.experts.expert_map
+    format = mega.MEGA_MOE_MXFP4 if case.is_mxfp4 else mega.MEGA_MOE_FP8_BLOCK_SM90
     config = get_current_vllm_config()
     try:
         with case.device, patch.dict(config.compilation_config.static_forward_context):
@@ -28,7 +29,7 @@ def mega_moe(case: Case) -> Kernel | str:
                 config, num_experts=num_local, num_local_experts=num_local, experts_start_idx=0,
                 top_k=case.topk, hidden_size=hidden, intermediate_size=inner,
                 activation=mega.MegaMoEActivation(), max_num_tokens=case.max_tokens,
-                weight_format=mega.MEGA_MOE_MXFP4 if case.is_mxfp4 else mega.MEGA_MOE_FP8_BLOCK_SM90,
+                weight_format=format,
             )  # fmt: skip
         _load(layer, case)
     except ValueError as error:
