@@ -1,11 +1,14 @@
 """Baselines that vLLM's quantization methods choose, convert the weights for, and call."""
 
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
+from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
@@ -19,6 +22,7 @@ from ep_plugin.engines.vllm.baselines.case import SILU, Case, Kernel
 
 # Without these, vLLM blames the device.
 _PACKAGES = {"flashinfer": "flashinfer-python", "humming": "humming-kernels"}
+_UNSLICED = SimpleNamespace(rank_in_group=0, world_size=1)  # the weights are already a slice
 
 
 class _Layer(torch.nn.Module):
@@ -62,7 +66,7 @@ def by_method(case: Case, backend: str, fp8_activations: bool = True) -> Kernel 
         return problem
 
     suffix = "_scale" if case.is_mxfp4 else "_scale_inv"
-    with case.device:
+    with case.device, patch.object(parallel_state, "_TP", _UNSLICED):
         method.create_weights(layer, num_local, hidden, inner, torch.bfloat16, weight_loader=None)
         for tensors, end in ((case.stored, ""), (case.scales, suffix)):
             for name, tensor in zip(("w13_weight", "w2_weight"), tensors, strict=False):

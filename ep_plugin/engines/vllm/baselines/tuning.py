@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import pairwise
 from math import inf
 
 import torch
@@ -66,7 +67,7 @@ class TileSearch:
 
     def _call(self, case: Case, triton: Kernel, x: Tensor, weights: Tensor, ids: Tensor) -> Tensor:
         experts = case.experts
-        key = (experts.gate.format, experts.gate.shape, experts.num_global, len(x))
+        key = (experts.gate.format, *experts.gate.shape, experts.num_global, len(x))
         if key not in self._best:
             # Each call has other experts, so that no cache holds their weights.
             shifts = (call * experts.num_global // _CALLS for call in range(_CALLS))
@@ -94,4 +95,4 @@ def _milliseconds(run: Callable[[], None], tiles: Tiles) -> float:
         replay()
         mark.record()
     marks[-1].synchronize()
-    return min(map(torch.cuda.Event.elapsed_time, marks, marks[1:]))
+    return float(min(start.elapsed_time(end) for start, end in pairwise(marks)))
