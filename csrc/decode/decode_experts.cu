@@ -312,7 +312,7 @@ void launch_both(DecodeArgs args, uintptr_t stream) {
   // Blocks that start early crowd onto the units with room, which costs more than it saves unless
   // there are few of them or the weights are few bytes.
   args.down_starts_early = Inputs == 4 || args.hidden / kTileRows <= args.units;
-  (args.hidden % Long::kCols ? launch_swiglu<Short> : launch_swiglu<Long>)(args, stream);
+  launch_swiglu<Long>(args, stream);
   const int inners = args.parts[0].inner | args.parts[1].inner;
   (inners % Long::kCols ? launch_down<Short> : launch_down<Long>)(args, stream);
 }
@@ -321,7 +321,7 @@ void launch_both(DecodeArgs args, uintptr_t stream) {
 
 void decode_experts(DecodeArgs args, WgmmaFormat format, uintptr_t stream) {
   if (args.tokens > kFewTokens || args.routing.num_pairs > kFewPairs ||
-      (args.hidden | args.parts[0].inner | args.parts[1].inner) % kWgmmaStep) {
+      args.hidden % (2 * kWgmmaStep) || (args.parts[0].inner | args.parts[1].inner) % kWgmmaStep) {
     throw std::invalid_argument("the decode kernels cannot take this shape");
   }
   if (format == WgmmaFormat::dense) return launch_both<1>(args, stream);

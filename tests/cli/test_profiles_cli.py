@@ -109,7 +109,9 @@ def test_a_shared_gpu_matches_only_a_shared_gpu(say, tuned):
     hit = say(f"{line} --transport peer --gpus-per-node 1 --tokens 8 --json")
     assert (hit["dispatch"]["blocks"], hit["tiles"]) == (24, None)
     assert "run the Hopper kernels" in hit["reason"]
-    in_triton = say(f"{line} --ranks-per-gpu 2 --tokens 8 --dtype float16 --json")
+    in_fp16 = f"{line} --ranks-per-gpu 2 --tokens 8 --dtype float16 --json"
+    assert "the Hopper kernel does not take this layer" in say(in_fp16)["reason"]
+    in_triton = say(f"{in_fp16} --experts plugin")
     assert in_triton["tiles"]["down"]["features"] == 64
     beside = say(f"{line} --ranks-per-gpu 2 --tokens 9 --format fp8 --json")
     assert (hit["source"], beside["source"], beside["outcome"]) == ("profile", "table", "hit")

@@ -43,8 +43,8 @@ def assert_close(got, wanted):
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 @pytest.mark.parametrize(("tokens", "topk", "shared_inner"), [(1, 2, 0), (3, 3, 256), (8, 8, 128)])
 def test_with_masked_repeated_and_absent_experts(device, kind, tokens, topk, shared_inner):
-    hidden, limit = 640 if tokens == 1 else 256, 10.0
-    matrices = oracle.random_experts(3, hidden, 128, kind, device)
+    hidden, limit = 768 if tokens == 1 else 256, 10.0
+    matrices = oracle.random_experts(3, hidden, 256 if tokens == 3 else 128, kind, device)
     places = torch.tensor([2, -1, 0, 1, -1], dtype=torch.int32, device=device)
     x, weights, ids = oracle.random_batch(tokens, hidden, 8, topk, BF16, 0, device)
     ids -= 1
@@ -64,22 +64,22 @@ def test_with_masked_repeated_and_absent_experts(device, kind, tokens, topk, sha
 
 
 def test_every_pair_with_an_expert_of_its_own(device):
-    matrices = oracle.random_experts(40, 128, 128, "mxfp4", device)
-    x, weights, _ = oracle.random_batch(5, 128, 40, 8, BF16, 0, device)
+    matrices = oracle.random_experts(40, 256, 128, "mxfp4", device)
+    x, weights, _ = oracle.random_batch(5, 256, 40, 8, BF16, 0, device)
     ids = torch.randperm(40, generator=oracle.generator(0)).view(5, 8).to(device, torch.int32)
     assert_close(run(Experts(*matrices), x, weights, ids), oracle.moe(x, *matrices, weights, ids))
 
 
 def test_a_nan_stays_in_its_token_and_is_counted(device):
-    matrices = oracle.random_experts(2, 128, 128, "fp8", device)
-    x, weights, ids = oracle.random_batch(4, 128, 2, 2, BF16, 0, device)
-    experts = Experts(*matrices, shared=shared_expert(128, 128, "fp8", device))
+    matrices = oracle.random_experts(2, 256, 128, "fp8", device)
+    x, weights, ids = oracle.random_batch(4, 256, 2, 2, BF16, 0, device)
+    experts = Experts(*matrices, shared=shared_expert(256, 128, "fp8", device))
     wanted, timers = run(experts, x, weights, ids), Timers(torch.device(device))
     x[2, 100] = wanted[2] = torch.nan
     got = run(experts, x, weights, ids, timers.span("experts", 4, 3, alone=True))
     torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
     counters = timers.read()
-    assert (counters.nonfinite, counters.tokens, counters.expert_tokens[3]) == (128, 4, 8)
+    assert (counters.nonfinite, counters.tokens, counters.expert_tokens[3]) == (256, 4, 8)
     assert counters.routes[ROUTES.index(last_route())] == counters.layer_calls[3] == 1
     assert 0 < counters.layer_ns[3, 1] < 60e9
 

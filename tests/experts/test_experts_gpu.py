@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import blocks, kernels, oracle
 
-from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id, reference
+from ep_plugin import ExpertMatrix, fused_moe, last_route, mul_mat_id, reference
 from ep_plugin.experts.backends import tiled, token_counts_for_every_kernel, wgmma
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ops.device import Device
@@ -117,8 +117,12 @@ def test_every_tiling_matches_the_reference_closely(kind, table, monkeypatch):
     matrices = oracle.random_experts(16, 2048, 1408, kind, "cuda")
     for tokens in [*token_counts_for_every_kernel(2, 16, 4096), 2500]:
         x, weights, ids = batch(tokens, hidden=2048)
+        got = fused_moe(x, *matrices, weights, ids)
+        if last_route().name == "decode":  # which rounds no activation to FP8
+            oracle.assert_rows_close(got, oracle.moe(x, *matrices, weights, ids), torch.bfloat16)
+            continue
         wanted = reference.fused_moe(x, *matrices, weights, ids).float()
-        error = (fused_moe(x, *matrices, weights, ids) - wanted).norm(dim=1) / wanted.norm(dim=1)
+        error = (got - wanted).norm(dim=1) / wanted.norm(dim=1)
         assert error.max() < (0.02 if kind == "fp8" else 0.01), tokens
 
 

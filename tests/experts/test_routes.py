@@ -59,7 +59,23 @@ def test_the_gate(archs, formats, tokens, settings, name, reason):
 
 
 def test_the_metric_has_a_series_for_each_row_of_the_table():
-    assert {row[-2:] for row in TABLE} | {("wgmma", "hopper")} == set(ROUTES)
+    on_hopper = {("wgmma", "hopper"), ("decode", "few_tokens")}
+    assert {row[-2:] for row in TABLE} | on_hopper == set(ROUTES)
+
+
+@pytest.mark.parametrize(
+    ("batch", "name"),
+    [
+        (Batch(1, 8, 256), "decode"),
+        (Batch(8, 8, 256), "decode"),
+        (Batch(9, 2, 256), "wgmma"),
+        (Batch(7, 10, 256), "wgmma"),
+        (Batch(1, 8, 256, in_fp8=True), "wgmma"),
+    ],
+)
+def test_which_batches_have_the_decode_kernels(batch, name):
+    problem = Problem(Device("", "sm_90"), ("fp8_block",) * 3, 7168, 256, "bfloat16")
+    assert choose(problem, batch)[1].name == name
 
 
 def test_decode_widths_are_grouped_however_few_the_experts():

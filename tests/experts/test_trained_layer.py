@@ -61,7 +61,7 @@ def test_the_reference(check, format):
 @pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4"])
 @pytest.mark.usefixtures("hopper")
 def test_the_default_route_on_hopper(check, format):
-    assert check(format, "cuda") == {"wgmma"}
+    assert check(format, "cuda") == {"decode", "wgmma"}
 
 
 @gpu

@@ -20,6 +20,12 @@ LAUNCHES = [(format, row) for format, rows in wgmma.TABLE.items() for row in ran
 gpu = pytest.mark.gpu
 
 
+@pytest.fixture(autouse=True)
+def also_with_few_tokens(monkeypatch):
+    """As when the FP8 wire brings them."""
+    monkeypatch.setattr("ep_plugin.experts.backends.decode.Decode.why_not", lambda *_: "it is off")
+
+
 @pytest.fixture(params=KINDS)
 def kind(request, hopper):
     return KINDS[request.param]

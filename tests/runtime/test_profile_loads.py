@@ -121,7 +121,7 @@ def test_tiles_that_do_not_compile_or_compute_stop_the_load_with_file_and_field(
         assert f"profile {tmp_path}: `{FIELD}`" in str(error.value) and message in str(error.value)
 
 
-@pytest.mark.parametrize(("hidden", "route"), [(256, "wgmma"), (384, "tiled")])
+@pytest.mark.parametrize(("hidden", "route"), [(256, "decode"), (384, "tiled")])
 def test_tiles_never_replace_the_hopper_kernels(hidden, route):
     matrices = oracle.random_experts(8, hidden, 128, torch.bfloat16)
     for matrix in matrices:
@@ -129,8 +129,9 @@ def test_tiles_never_replace_the_hopper_kernels(hidden, route):
     experts = Experts(*matrices, tuned=(in_rows(TileSpan(1, 9, TILES, FIELD), 1),))
     assert experts.choose(Batch(8, 2, 8), torch.bfloat16)[1].name == route
     unused = experts.why_no_tiles(torch.bfloat16)
-    assert bool(unused) == (route == "wgmma")
-    predicted = kernels_of(models.Model("", hidden, 8, 2, 128), Options(), matrices[0].device_info)
+    assert bool(unused) == (route == "decode")
+    model, options = models.Model("", hidden, 8, 2, 128), Options(experts="plugin")
+    predicted = kernels_of(model, options, matrices[0].device_info)
     assert predicted.no_tiles == unused
 
 

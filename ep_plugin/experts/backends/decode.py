@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from ep_plugin.abi import FEW_PAIRS, FEW_TOKENS
 from ep_plugin.abi import WGMMA_STEP as STEP
 from ep_plugin.experts.backends.base import Backend, Batch, Problem
+from ep_plugin.experts.backends.wgmma import WGMMA
 from ep_plugin.metrics.routes import Route
 
 if TYPE_CHECKING:
@@ -21,13 +22,7 @@ class Decode(Backend):
     def why_not(self, problem: Problem, batch: Batch) -> str | None:
         if batch.in_fp8 or batch.tokens > self.token_limits(batch.topk, 0)[0]:
             return f"it takes up to {FEW_TOKENS} tokens and {FEW_PAIRS} pairs, not in FP8"
-        if problem.gpu.arch != "sm_90":
-            return "it needs sm_90"
-        if problem.dtype != "bfloat16" or len(set(problem.formats)) > 1:
-            return "it needs bfloat16 activations, and one format for all matrices"
-        if problem.inner % STEP or problem.hidden % STEP or not problem.fits_wgmma:
-            return f"it needs aligned weights, whose sizes are multiples of {STEP}"
-        return None
+        return WGMMA.why_not(problem, batch)  # so that a layer has both, or neither
 
     def takes_shared(self, problem: Problem) -> bool:
         return problem.shared_inner > 0 and problem.shared_inner % STEP == 0

@@ -92,7 +92,7 @@ def profiled(worker, folder):
         (layer,) = load_modules(worker, 1, flag)
         experts = layer.quant_method._experts(layer)
         backend, _ = experts.choose(Batch(8, 4, 16), torch.bfloat16)
-        assert not experts.tuned and backend.name == "wgmma"
+        assert not experts.tuned and backend.name == "decode"
         return
 
     write(path, entry(key, tiled(16, 512, "dense", (3, 8, TILES))))
