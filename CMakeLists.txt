@@ -28,7 +28,6 @@ set(EP_KERNELS
     csrc/comm/fp8_wire.cu
     csrc/comm/peer_dispatch_combine.cu
     csrc/common/device_runtime.cu
-    csrc/decode/decode_experts.cu
     csrc/gguf/gguf_matvec.cu
     csrc/gguf/gguf_mma.cu
     csrc/gguf/q8_prepare.cu
@@ -60,6 +59,7 @@ endif()
 if(EP_BACKEND STREQUAL "cuda" AND CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90(-real)?(;|$)"
    AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.3)
   add_library(hopper OBJECT csrc/hopper/wgmma_convert_inputs.cu csrc/hopper/wgmma_matmul.cu)
+  target_sources(hopper PRIVATE csrc/decode/decode_experts.cu)
   set_target_properties(
     hopper PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
                       POSITION_INDEPENDENT_CODE ON)

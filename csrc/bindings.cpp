@@ -172,6 +172,7 @@ void bind_decode(py::module_& m) {
       .def(py::init([](Matrix gate, Matrix up, Matrix down, int inner, Address middle) {
         return DecodeExperts{gate, up, down, inner, at<uint16_t>(middle)};
       }));
+#if defined(EP_WITH_HOPPER) || defined(EP_PLATFORM_OVERRIDE)
   m.def(
       "decode_experts",
       [](DecodeExperts shared, DecodeExperts routed, Routing routing, Address weights, Address x,
@@ -193,6 +194,7 @@ void bind_decode(py::module_& m) {
       },
       "shared"_a, "routed"_a, "routing"_a, "weights"_a, "x"_a, "out"_a, "tokens"_a, "hidden"_a,
       "limit"_a, "span"_a, "route"_a, "units"_a, "format"_a, "stream"_a, WithoutGil());
+#endif
 }
 
 void bind_gguf(py::module_& m) {

@@ -74,13 +74,10 @@ EP_DEVICE void mma_bf16(float (&c)[4], const uint32_t* a, const uint32_t* b) {
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }
 
+// This needs sm_90.
 EP_DEVICE uint32_t times_bf16x2(uint32_t a, uint32_t b) {
   uint32_t product;
-#if __CUDA_ARCH__ >= 900
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-#else
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(product) : "r"(a), "r"(b), "r"(0x80008000));
-#endif
   return product;
 }
 
@@ -131,14 +128,12 @@ EP_DEVICE void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(Pending) : "memory");
 }
 
-// Into L2, in the background. Before Hopper there is no instruction for many bytes.
+// Into L2, in the background. The second needs sm_90.
 EP_DEVICE void prefetch_word(const void* word) {
   asm volatile("prefetch.global.L2 [%0];" : : "l"(word));
 }
 EP_DEVICE void prefetch_bytes(const void* source, int bytes) {
-#if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" : : "l"(source), "r"(bytes));
-#endif
 }
 
 // A block barrier that different teams may reach at different places in the code.

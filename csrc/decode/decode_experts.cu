@@ -1,4 +1,4 @@
-// A decode step's experts, on NVIDIA's matrix cores from sm_80 on. Its time is that of reading the
+// A decode step's experts, on Hopper's matrix cores. Its time is that of reading the
 // weights, so tiles are small enough to spread even one expert over the whole GPU.
 //
 // The instruction has a column for each token, so nothing is sorted: each expert that has a token
@@ -15,7 +15,7 @@
 namespace ep {
 namespace {
 
-[[maybe_unused]] constexpr int kResidentThreads = 768;  // of a unit, which leaves each 80 registers
+constexpr int kResidentThreads = 640;  // of a unit
 
 #ifdef EP_HAS_MMA
 
@@ -282,7 +282,6 @@ int team_bytes(int tokens) {
 template <class S>
 void launch_teams(void (*kernel)(DecodeArgs), int blocks, int teams, const DecodeArgs& args,
                   uintptr_t stream) {
-  require_mma(kernel);
   share_units_with_large_blocks(kernel, kUnitBytes - kBlockBytes);
   launch_early(kernel, blocks, teams * kTeam, stream, args, teams * team_bytes<S>(args.tokens));
 }
@@ -293,7 +292,7 @@ template <class S>
 void launch_swiglu(const DecodeArgs& args, uintptr_t stream) {
   const int teams = S::kInputs > 1 ? 4 : args.hidden > 4096 ? 12 : 8;
   const int fitting = kUnitBytes / (kBlockBytes + teams * team_bytes<S>(args.tokens));
-  launch_teams<S>(swiglu_kernel<S>, args.units * std::min(fitting, 20 / teams), teams, args,
+  launch_teams<S>(swiglu_kernel<S>, args.units * std::min(fitting, kResidentThreads / kTeam / teams), teams, args,
                   stream);
 }
 
