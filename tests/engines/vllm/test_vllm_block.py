@@ -225,3 +225,14 @@ def test_the_router_chooses_as_vllms_does(vllm_ranks, rule):
 def test_a_router_with_a_table_stays_vllms(vllm_ranks):
     rule = {"global_num_experts": 16, "top_k": 6, "hashed": True} | V4
     assert vllm_ranks(1, 1).run(agrees_with_vllms_router, rule) == ["it has hash_indices_table"]
+
+
+def compiled(worker):
+    block = Block(worker, False)
+    block.moe = torch.compile(block.moe, fullgraph=True, backend="eager")
+    block.check()
+
+
+@pytest.mark.gpu
+def test_a_compiled_model_adds_the_shared_expert_once(vllm_ranks):
+    vllm_ranks(1, 1).run(compiled)
