@@ -8,7 +8,12 @@ from matplotlib.figure import Figure
 from ep_plugin.tools.bench.experts.report import ExpertsReport
 from integration.speedups import SPEEDUPS, curves_of, read
 
-LOOKS = {"BF16": ("#0072b2", "o"), "FP8": ("#d55e00", "s"), "MXFP4": ("#009e73", "^")}
+LOOKS = {
+    "BF16": ("#0072b2", "o"),
+    "FP8": ("#d55e00", "s"),
+    "MXFP4": ("#009e73", "^"),
+    "MXFP4_FP8": ("#cc79a7", "v"),
+}
 COLUMNS = 3
 
 
