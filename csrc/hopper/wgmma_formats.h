@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/fp8_quantize.h"
+#include "hopper/wgmma_mxfp4_fp8.h"
 #include "hopper/wgmma_pipeline.h"
 
 namespace ep {
@@ -258,6 +259,7 @@ template <class Body>
 void with_format(WgmmaFormat format, Body body) {
   if (format == WgmmaFormat::dense) return body(Dense{});
   if (format == WgmmaFormat::fp8_block) return body(Fp8Block{});
+  if (format == WgmmaFormat::mxfp4_fp8) return body(Mxfp4Fp8{});
   body(Mxfp4{});
 }
 

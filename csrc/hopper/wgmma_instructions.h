@@ -155,6 +155,13 @@ EP_DEVICE uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsew
   return bits;
 }
 
+// Each of the four lowest nibbles picks one of eight bytes; with its top bit, that byte's sign.
+EP_DEVICE uint32_t look_up(uint32_t low, uint32_t high, uint32_t nibbles) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(nibbles));
+  return bytes;
+}
+
 // A NaN passes these two.
 EP_DEVICE float at_most(float value, float limit) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
@@ -261,6 +268,13 @@ template <int N>
 EP_DEVICE void fp8_product(Sums& sums, uint64_t a, uint64_t b, bool adds) {
   EP_WGMMA("{ .reg .pred adds; setp.ne.u32 adds, %66, 0; ", "k32.f32.e4m3.e4m3",
            "%64, %65, adds, 1, 1; }", "l"(a), "l"(b), "r"(int{adds}))
+}
+
+template <int N>
+EP_DEVICE void fp8_product(Sums& sums, const uint32_t (&a)[4], uint64_t b, bool adds) {
+  EP_WGMMA("{ .reg .pred adds; setp.ne.u32 adds, %69, 0; ", "k32.f32.e4m3.e4m3",
+           "{%64, %65, %66, %67}, %68, adds, 1, 1; }", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),
+           "l"(b), "r"(int{adds}))
 }
 
 }  // namespace ep

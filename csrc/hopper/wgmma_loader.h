@@ -40,7 +40,7 @@ class Loader {
         gather(job);
       } else if constexpr (std::is_same_v<Format, Fp8Block>) {
         copy_block_scales(job);
-      } else if constexpr (std::is_same_v<Format, Mxfp4>) {
+      } else if constexpr (kHasScales) {
         copy_row_scales(job);
       }
     }
@@ -166,20 +166,42 @@ class Loader {
     });
   }
 
+  // A row has a word for each 128 of a step's depth. In FP8 a pair has too.
   EP_DEVICE void copy_row_scales(const Job& job) {
+    constexpr int kWords = Format::kDepth / kFp8Block, kRowsAtOnce = kWave / kWords;
+    constexpr int kPasses = std::is_same_v<Format, Mxfp4Fp8> ? ceil_div(S::kPairs, kWave) : 0;
     const int lane = lane_index();
-    const char* sources[] = {scales_of(job, 0, job.row_of<S>(0) + lane),
-                             scales_of(job, 1, job.row_of<S>(1) + lane)};
-    for_each_step(job, [&](int) {
+    const Part& part = job.part(matmul_);
+    const char* sources[kHalves];
+    int strides[kHalves];
+#pragma unroll
+    for (int half = 0; half < kHalves; ++half) {
+      sources[half] = scales_of(job, half, job.row_of<S>(half) + lane / kWords) + lane % kWords * 4;
+      strides[half] = kRowsAtOnce * part.matrices[half].scales_row_stride;
+    }
+    const float* of_pairs[kPasses + 1];
+#pragma unroll
+    for (int i = 0; i < kPasses; ++i) {
+      of_pairs[i] = part.input_scales + input_row(job, i * kWave + lane) * part.steps * kWords;
+    }
+    for_each_step(job, [&](int step) {
+      const Shared target = ring_.scales() + 4 * lane;
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
+        const int stride = opaque(strides[half]);
 #pragma unroll
-        for (int row = 0; row < S::kHalfRows; row += kWave) {
-          copy_bytes<4>(
-              ring_.scales() + 4 * (stage_row(row / kGroupRows, half) + row % kGroupRows + lane),
-              sources[half] + row * job.part(matmul_).matrices[half].scales_row_stride, true);
+        for (int row = 0; row < S::kHalfRows; row += kRowsAtOnce) {
+          const int place = stage_row(row / kGroupRows, half) + row % kGroupRows;
+          copy_bytes<4>(target + 4 * kWords * place,
+                        sources[half] + int64_t{row / kRowsAtOnce} * stride, true);
         }
-        sources[half] += 4;
+        sources[half] += 4 * kWords;
+      }
+#pragma unroll
+      for (int i = 0; i < kPasses * kWords; ++i) {
+        copy_bytes<4>(target + 4 * (kWords * kHalves * S::kHalfRows + i * kWave),
+                      of_pairs[i / kWords] + kWords * step + i % kWords,
+                      i / kWords * kWave + lane < job.tile.num_rows);
       }
     });
   }

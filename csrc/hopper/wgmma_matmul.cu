@@ -95,7 +95,7 @@ CUtensorMap map_of(const WgmmaMatrix& matrix, const WgmmaPart& part, int experts
 template <class Format, class S>
 Part plan_part(const WgmmaPart& given, int experts, int64_t input_rows) {
   constexpr int kLeadSteps = 10;
-  if (given.rows % S::kJobRows || given.cols % kWgmmaStep || input_rows * given.cols >> 31) {
+  if (given.rows % S::kJobRows || given.cols % Format::kDepth || input_rows * given.cols >> 31) {
     throw std::invalid_argument("the wgmma kernel cannot take this shape");
   }
   Part part{given};
@@ -110,8 +110,7 @@ Part plan_part(const WgmmaPart& given, int experts, int64_t input_rows) {
 
 template <class Format, class S>
 void launch_matmul(const WgmmaArgs& args, uintptr_t stream) {
-  static_assert(kWgmmaStep % Format::kDepth == 0 &&
-                (S::kGated ? 1 : 2) * kWgmmaStep % S::kJobRows == 0);
+  static_assert((S::kGated ? 1 : 2) * kWgmmaStep % S::kJobRows == 0);
   constexpr int kMaxSharedBytes = 227 << 10;
   const GroupArgs& grouping = args.grouping;
   const bool sorts = !grouping.tiles;

@@ -76,9 +76,9 @@ class Stacked(NamedTuple):
         gate, up = both.chunk(2, dim=1)
         gate_scales, up_scales = (None, None) if scales is None else scales.chunk(2, dim=1)
         return (
-            ExpertMatrix(gate, self.format.name, gate_scales),
-            ExpertMatrix(up, self.format.name, up_scales),
-            ExpertMatrix(down, self.format.name, down_scales),
+            ExpertMatrix(gate, self.format, gate_scales),
+            ExpertMatrix(up, self.format, up_scales),
+            ExpertMatrix(down, self.format, down_scales),
         )
 
     def _parameters(self, layer: Any) -> Iterator[Weights]:

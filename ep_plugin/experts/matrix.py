@@ -24,8 +24,11 @@ class ExpertMatrix:
     scales: Tensor | None
     sources: tuple[Tensor, ...] = ()  # the given tensors that autograd may ask about
 
-    def __init__(self, data: Tensor, format: str = "dense", scales: Tensor | None = None) -> None:
-        self.weight_format = kind = formats.find(format)
+    def __init__(
+        self, data: Tensor, format: str | WeightFormat = "dense", scales: Tensor | None = None
+    ) -> None:
+        kind = format if isinstance(format, WeightFormat) else formats.find(format)
+        self.weight_format, format = kind, kind.name
         _check_data(data, kind)
         self._describe(data, data.shape[1], kind.cols(data.shape[2]))
         checked = self._checked_scales(scales, data.device)

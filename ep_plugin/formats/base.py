@@ -33,6 +33,7 @@ class WeightFormat(ABC):
     # These two choose the tolerance of a check. `activations` is what the kernels round those to.
     quantized = True
     activations: Literal["fp8", "q8_1"] | None = None
+    allows_fp8 = False  # a kernel may round them to FP8 where that is faster, though none has to
 
     @abstractmethod
     def dequantize(self, data: Tensor, scales: Tensor | None, rows: int, cols: int) -> Tensor:

@@ -46,4 +46,10 @@ class Mxfp4(WeightFormat):
         )
 
 
-FORMAT = Mxfp4()
+class Mxfp4WithFp8(Mxfp4):
+    """For models that are meant to run with FP8 activations. It is the same format to a profile."""
+
+    short_name, allows_fp8 = "mxfp4_fp8", True
+
+
+FORMAT, WITH_FP8 = Mxfp4(), Mxfp4WithFp8()

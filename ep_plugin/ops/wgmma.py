@@ -116,10 +116,12 @@ def wgmma_pairs(
     down. With `shared_rows` [T, hidden], those of a shared expert follow, whose results go there.
     `launch` has the fields of a tuning.table.WgmmaRow, with the whole GPU's blocks.
     """
-    native, (tile_rows, *settings) = extension.load(), launch
+    native, (rounds, tile_rows, *settings) = extension.load(), launch
     # Only weights with scales need their inputs converted.
     scaled = STORAGE[format].scales is not None
-    encoding = FORMATS[format] if STORAGE[format].fp8_inputs else torch.bfloat16
+    encoding = torch.float8_e4m3fn if STORAGE[format].fp8_inputs or rounds else torch.bfloat16
+    if x_scales is not None and not STORAGE[format].fp8_inputs:
+        raise ValueError(f"{format} weights take x in BF16, without scales")
     (tokens, topk), (experts, inner, _), hidden = ids.shape, matrices[0].shape, x.shape[1]
     pairs, wide = tokens * topk, tile_rows > WGMMA_NARROW_PAIRS  # with two multipliers
     if address("x", x, torch.bfloat16 if x_scales is None else encoding, tokens, hidden) % 16:
@@ -135,7 +137,7 @@ def wgmma_pairs(
     opening = native_grouping(*routing, groups, counters, place)
     grouping = opening if counters is None else native_grouping(*routing, groups, None, ())
     draws = ids.new_empty(2 + pairs + tokens)
-    common = (WGMMA_FORMATS.index(format), stream_of(x))
+    common = (WGMMA_FORMATS.index(f"{format}_fp8" if rounds else format), stream_of(x))
     sizes = (topk, inf if swiglu_limit is None else swiglu_limit)
     geometry = native.WgmmaLaunch(wide, *settings)
 

@@ -31,6 +31,7 @@ class WgmmaRow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     burst: Count
     reads_once: bool
     max_pairs_per_expert: float | None = None
+    rounds_to_fp8: bool = False  # the activations; for a format that allows that
     debug: int = 0
 
 

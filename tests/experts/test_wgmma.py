@@ -9,6 +9,7 @@ from ep_plugin import ExpertMatrix, fused_moe, last_route
 from ep_plugin.experts.backends import Batch, tiled, wgmma
 from ep_plugin.experts.operands import SwigluWeights
 from ep_plugin.experts.swiglu import Experts
+from ep_plugin.formats.mxfp4 import WITH_FP8
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.timers import UNTIMED
@@ -37,7 +38,12 @@ def held(request, hopper, monkeypatch):
     format, row = request.param
     launch = replace(wgmma.TABLE[format][row], max_pairs_per_expert=None)
     monkeypatch.setitem(wgmma.TABLE, format, (launch,))
-    return KINDS[format]
+    return "mxfp4_fp8" if launch.rounds_to_fp8 else KINDS[format]
+
+
+def steps(held, count):
+    """An intermediate size of so many steps."""
+    return count * (256 if held == "mxfp4_fp8" else 128)
 
 
 def layer(x, matrices, weights, ids, **options):
@@ -65,7 +71,7 @@ def test_every_fill_of_a_tile(held):
 @gpu
 @pytest.mark.parametrize("tokens", [1, 4, 5, 8, 9, 70])
 def test_masked_and_repeated_ids_on_both_sides_of_the_blocks_own_sort(held, tokens):
-    matrices = oracle.random_experts(3, 256, 384, held, "cuda")
+    matrices = oracle.random_experts(3, 256, steps(held, 3), held, "cuda")
     expert_map = torch.tensor([2, -1, 0, 1, -1], device="cuda")
     x, weights, ids = batch(tokens, 256, 8, 8)
     ids -= 1
@@ -82,12 +88,12 @@ def test_masked_and_repeated_ids_on_both_sides_of_the_blocks_own_sort(held, toke
 @gpu
 @pytest.mark.parametrize(
     ("tokens", "inner", "shared_inner"),
-    [(5, 128, 384), (9, 384, 128), (70, 256, 256), (1100, 384, 128)],
+    [(5, 1, 3), (9, 3, 1), (70, 2, 2), (1100, 3, 1)],
 )
 def test_a_shared_expert_runs_in_the_same_launches(held, tokens, inner, shared_inner, monkeypatch):
     """One token is padding, one has only an invalid id, and one only another rank's expert."""
-    matrices = oracle.random_experts(2, 512, inner, held, "cuda")
-    shared = oracle.random_experts(1, 512, shared_inner, held, "cuda")
+    matrices = oracle.random_experts(2, 512, steps(held, inner), held, "cuda")
+    shared = oracle.random_experts(1, 512, steps(held, shared_inner), held, "cuda")
     expert_map = torch.tensor([1, -1, 0], dtype=torch.int32, device="cuda")
     x, weights, ids = batch(tokens, 512, 3, 2)
     x[1], ids[1], ids[2], ids[3] = torch.nan, -1, 3, 1
@@ -104,7 +110,7 @@ def test_a_shared_expert_runs_in_the_same_launches(held, tokens, inner, shared_i
 
 @gpu
 def test_a_nan_stays_in_its_token(held):
-    matrices = oracle.random_experts(2, 256, 128, held, "cuda")
+    matrices = oracle.random_experts(2, 256, steps(held, 1), held, "cuda")
     x, weights, ids = batch(100, 256, 2, 2)
     wanted = layer(x, matrices, weights, ids, swiglu_limit=10.0)
     x[50, 200] = wanted[50] = torch.nan
@@ -114,7 +120,7 @@ def test_a_nan_stays_in_its_token(held):
 
 @gpu
 def test_jobs_of_one_step_go_round_the_board_many_times(held):
-    matrices = oracle.random_experts(4, 1024, 128, held, "cuda")
+    matrices = oracle.random_experts(4, 1024, steps(held, 1), held, "cuda")
     x, weights, ids = batch(64, 1024, 4, 4)
     wanted = layer(x, matrices, weights, ids)
     oracle.assert_rows_close(wanted, oracle.moe(x, *matrices, weights, ids), held)
@@ -122,30 +128,67 @@ def test_jobs_of_one_step_go_round_the_board_many_times(held):
     assert torch.equal(got, wanted.repeat(800, 1))
 
 
+def columns_of(down, tokens):
+    """SwiGLU gives a one in one column, so the layer's output is that column of down."""
+    hidden, inner = down.rows, down.cols
+    identity = torch.zeros((1, inner, hidden // 2), dtype=torch.uint8)
+    for row in range(inner):
+        identity[0, row, row // 2] = 2 << 4 * (row % 2)  # the code of one
+    scales = [identity.new_full((1, inner, hidden // 32), 127 + n).cuda() for n in (6, -6)]
+    gate, up = (ExpertMatrix(identity.cuda(), down.weight_format, own) for own in scales)
+    ids, columns = torch.zeros((tokens, 1), dtype=torch.int32).cuda(), []
+    for column in range(inner):
+        x = torch.zeros((tokens, hidden), dtype=BF16, device="cuda")
+        x[:, column] = 1
+        columns.append(layer(x, (gate, up, down), torch.ones_like(ids).float(), ids)[-1])
+    return torch.stack(columns, dim=1).cpu()
+
+
 @gpu
 @pytest.mark.parametrize("tokens", [1, 300])
 @pytest.mark.usefixtures("hopper")
 def test_every_mxfp4_scale_and_code(tokens):
-    """SwiGLU gives a one in one column, so the layer's output is that column of down."""
     codes = torch.randint(256, (1, 256, 64), generator=oracle.generator(0), dtype=torch.uint8)
     scales = torch.arange(256, dtype=torch.uint8)[None, :, None].repeat(1, 1, 4)
     down = ExpertMatrix(codes.cuda(), "mxfp4", scales.cuda())
-    wanted = oracle.dense(down)[0].bfloat16()
-    identity = torch.zeros((1, 128, 128), dtype=torch.uint8)
-    for row in range(128):
-        identity[0, row, row // 2] = 2 << 4 * (row % 2)  # the code of one
-    gate, up = (
-        ExpertMatrix(identity.cuda(), "mxfp4", identity.new_full((1, 128, 8), 127 + n).cuda())
-        for n in (6, -6)
-    )
+    got, wanted = columns_of(down, tokens), oracle.dense(down)[0].bfloat16()
     # An infinite weight turns the other columns' zeros into NaN.
-    finite, ids = wanted.isfinite().all(1), torch.zeros((tokens, 1), dtype=torch.int32).cuda()
-    for column in range(128):
-        x = torch.zeros((tokens, 256), dtype=BF16, device="cuda")
-        x[:, column] = 1
-        got = layer(x, (gate, up, down), torch.ones_like(ids).float(), ids)[-1].cpu()
-        assert torch.equal(got[finite], wanted[finite, column]), column
-        assert not got[~finite].isfinite().any()
+    finite = wanted.isfinite().all(1)
+    assert torch.equal(got[finite], wanted[finite]) and not got[~finite].isfinite().any()
+
+
+@gpu
+@pytest.mark.parametrize("row", [row for row in wgmma.TABLE["mxfp4"] if row.rounds_to_fp8])
+@pytest.mark.usefixtures("hopper")
+def test_mxfp4_scales_that_lie_far_apart_under_fp8(row, monkeypatch):
+    """A row's largest scale comes in either of two steps, and its others are up to 2^40 smaller."""
+    monkeypatch.setitem(wgmma.TABLE, "mxfp4", (replace(row, max_pairs_per_expert=None),))
+    codes = torch.randint(256, (1, 1024, 256), generator=oracle.generator(0), dtype=torch.uint8)
+    largest = torch.arange(1024)[:, None] // 4
+    below = torch.randint(41, (1024, 16), generator=oracle.generator(1)).minimum(largest)
+    below[range(1024), torch.arange(1024) * 5 % 16] = 0
+    down = ExpertMatrix(codes.cuda(), WITH_FP8, (largest - below).byte()[None].cuda())
+    got, wanted = columns_of(down, row.pairs).double(), oracle.dense(down)[0]
+
+    allowed = (below > 13).repeat_interleave(32, 1) * 2.0 ** (largest.double() - 127 - 15)
+    allowed += (largest < 32) * 2.0**-130  # BF16's subnormals
+    finite = (largest < 255) & wanted.bfloat16().isfinite()
+    assert ((got - wanted).abs() <= allowed)[finite].all()
+    assert not got[~finite].isfinite().any() and got[-4:].isnan().all()
+
+
+@gpu
+@pytest.mark.usefixtures("hopper")
+def test_only_mxfp4_that_allows_it_has_its_activations_rounded():
+    x, weights, ids = batch(600, 512, 4, 2)
+    exact, rounding = (
+        oracle.random_experts(4, 512, 256, k, "cuda") for k in ("mxfp4", "mxfp4_fp8")
+    )
+    wanted = layer(x, exact, weights, ids)
+    assert torch.equal(layer(x, [*rounding[:2], exact[2]], weights, ids), wanted)
+    assert 0.01 < (layer(x, rounding, weights, ids) - wanted).norm() / wanted.norm() < 0.05
+    odd = oracle.random_experts(4, 512, 384, "mxfp4_fp8", "cuda")
+    oracle.assert_rows_close(layer(x, odd, weights, ids), oracle.moe(x, *odd, weights, ids), BF16)
 
 
 @gpu

@@ -3,13 +3,14 @@
 import torch
 
 from ep_plugin import ExpertMatrix
+from ep_plugin.formats.mxfp4 import WITH_FP8
 from support import blocks
 
 # Relative L2 error of a row. FP8 is compared with exact activations, and has 3 mantissa bits.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2, "fp8": 0.08}
 # So is GGUF: Q8_1 costs about 0.005 in one product and 0.013 in a layer.
 TOLERANCE |= dict.fromkeys(("gguf", *blocks.NAMES), 0.03)
-TOLERANCE["mxfp4"] = TOLERANCE[torch.bfloat16]
+TOLERANCE |= {"mxfp4": TOLERANCE[torch.bfloat16], "mxfp4_fp8": TOLERANCE["fp8"]}
 VLLM_FP8 = 0.12  # of vLLM's FP8 kernels on a GPU
 
 
@@ -18,7 +19,7 @@ def generator(seed):
 
 
 def random_matrix(experts, rows, cols, kind, seed, device="cpu"):
-    """`kind` is a dtype, "fp8", "mxfp4" or a GGUF format. Scales are up to 4x apart."""
+    """`kind` is a dtype, or a word of --format other than "bf16". Scales are up to 4x apart."""
     if kind in blocks.NAMES:
         format = blocks.fitting(kind, cols)
         data = blocks.random_bytes(format, experts, rows, cols, seed)
@@ -26,11 +27,13 @@ def random_matrix(experts, rows, cols, kind, seed, device="cpu"):
         matrix.file_bytes = data
         return matrix
     rng = generator(seed)
-    if kind == "mxfp4":
+    if kind in ("mxfp4", "mxfp4_fp8"):
         data = torch.randint(256, (experts, rows, cols // 2), generator=rng, dtype=torch.uint8)
         scales = torch.randint(3, (experts, rows, cols // 32), generator=rng, dtype=torch.uint8)
         scales += 124 - cols.bit_length() // 2
-        return ExpertMatrix(data.to(device), "mxfp4", scales.to(device))
+        return ExpertMatrix(
+            data.to(device), kind if kind == "mxfp4" else WITH_FP8, scales.to(device)
+        )
     data = torch.randn(experts, rows, cols, generator=rng)
     if kind != "fp8":
         return ExpertMatrix((data / cols**0.5).to(device, kind))

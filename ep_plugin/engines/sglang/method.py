@@ -9,7 +9,7 @@ from sglang.srt.layers.quantization.base_config import FusedMoEMethodBase
 from sglang.srt.layers.quantization.fp8 import Fp8Config
 from sglang.srt.layers.quantization.utils import is_layer_skipped
 from sglang.srt.layers.utils.common import set_weight_attrs
-from sglang.srt.runtime_context import get_parallel
+from sglang.srt.runtime_context import get_exec, get_parallel
 from torch import Tensor
 
 from ep_plugin.abi import MAX_LOCAL_EXPERTS
@@ -53,6 +53,8 @@ def choose_format(layer: Mapping[str, Any]) -> WeightFormat | str:
     shard, block = layer["intermediate_size"] // parallel.moe_tp_size, max(format.block)
     if shard % block or layer["hidden_size"] % block:
         return f"a rank's share of {shard} cuts {format.word.upper()} blocks of {block}"
+    if config.is_fp4_experts and get_exec().moe.flashinfer_mxfp4_moe_precision == "fp8":
+        return mxfp4.WITH_FP8  # by default, SGLang's own have BF16 activations on Hopper
     return format.why_not(describe(torch.empty(0).device)) or format
 
 
@@ -72,7 +74,7 @@ class PluginMethod(FusedMoEMethodBase):
         sizes = (num_experts, hidden_size, intermediate_size_per_partition)
         load = partial(_load_unless_converted, layer, extra_weight_attrs["weight_loader"])
         for name, data, is_scales in self._stacked.allocate(*sizes, params_dtype):
-            if self.format is mxfp4.FORMAT:
+            if isinstance(self.format, mxfp4.Mxfp4):
                 data = data.view(_MXFP4_TYPES[is_scales])
             parameter = torch.nn.Parameter(data, requires_grad=False)
             layer.register_parameter(name, parameter)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from vllm import envs
+from vllm.config.quantization import QuantizationConfigArgs, QuantSpec
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 
@@ -62,7 +63,8 @@ def weight_format(prefix: str, quant_config: Any, moe: Any) -> WeightFormat:
     fix = "Use BF16, FP8 with 128x128 blocks, DeepSeek V4's MXFP4, or the path of a .gguf file"
     if type(quant_config) is not Fp8Config and not v4:
         raise _foreign(f"quantization {name}", fix)
-    if quant_config.online_quantization_config is not None:
+    fp4, online = v4 and quant_config.expert_dtype == "fp4", quant_config.online_quantization_config
+    if online is not None and not (fp4 and _only_asks_for_bf16(online.args)):
         raise _foreign("online quantization", fix)
     if is_layer_skipped(
         prefix=prefix,
@@ -77,18 +79,24 @@ def weight_format(prefix: str, quant_config: Any, moe: Any) -> WeightFormat:
         raise _foreign(f"storing experts as {stored}", fix)
     if tuple(block or ()) != fp8_block.FORMAT.block:
         raise _foreign(f"FP8 with weight_block_size {block}", fix)
-    if v4 and quant_config.expert_dtype == "fp4":
+    if fp4:
         algorithm, hidden = quant_config.moe_quant_algo, moe.hidden_dim
         if algorithm not in ("", "MXFP4"):
             raise _foreign(f"storing experts as {algorithm}", fix)
         if hidden % mxfp4.FORMAT.block[1]:
             raise _foreign(f"MXFP4 with a hidden size of {hidden}", fix)
         _check_shard(mxfp4.FORMAT, moe)
-        return mxfp4.FORMAT
+        return mxfp4.WITH_FP8 if online is None else mxfp4.FORMAT
     _check_shard(fp8_block.FORMAT, moe)
     if problem := fp8_block.FORMAT.why_not(describe(torch.device(moe.device))):
         raise ForeignFormat(f'{problem}. Use a BF16 checkpoint, or set "experts": "engine".')
     return fp8_block.FORMAT
+
+
+def _only_asks_for_bf16(args: QuantizationConfigArgs) -> bool:
+    """vLLM gives V4's MXFP4 experts FP8 activations, unless `moe.activation` is set to null."""
+    bf16 = QuantizationConfigArgs(moe=QuantSpec(activation=None))
+    return bool(args == bf16 and "activation" in args.moe.fields_set)
 
 
 def _check_shard(format: WeightFormat, moe: Any) -> None:

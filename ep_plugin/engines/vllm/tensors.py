@@ -31,7 +31,7 @@ class TensorMethod(PluginMethod):
     ) -> None:
         """In the checkpoint's own layout, under the names that vLLM's loader fills."""
         scales = {"quant_method": "block", "weight_loader": extra_weight_attrs["weight_loader"]}
-        if self._stacked.format is mxfp4.FORMAT:
+        if isinstance(self._stacked.format, mxfp4.Mxfp4):
             scales["weight_loader"] = Mxfp4MoEMethod.get_scale_weight_loader(
                 scales["weight_loader"]
             )

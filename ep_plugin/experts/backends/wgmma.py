@@ -44,20 +44,24 @@ class Wgmma(Backend):
         from ep_plugin.ops.wgmma import wgmma_pairs
 
         gate, shared, load = experts.gate, experts.shared, batch.pairs_per_expert
+        matrices = [
+            m for part in (experts, shared) if part for m in (part.gate, part.up, part.down)
+        ]
+        # The kernel for MXFP4 and FP8 takes two steps at a time.
+        allows_fp8 = all(m.weight_format.allows_fp8 and m.cols % (2 * STEP) == 0 for m in matrices)
         for row in TABLE[gate.format]:
-            if row.max_pairs_per_expert is None or load <= row.max_pairs_per_expert:
+            fits = row.max_pairs_per_expert is None or load <= row.max_pairs_per_expert
+            if fits and (allows_fp8 or not row.rounds_to_fp8):
                 break
         blocks = row.blocks_per_unit * gate.device_info.compute_units
         launch = [
+            int(row.rounds_to_fp8),
             row.pairs,
             row.stages,
             blocks,
             row.burst,
             int(row.reads_once),
             row.debug,
-        ]
-        matrices = [
-            m for part in (experts, shared) if part for m in (part.gate, part.up, part.down)
         ]
         pair_rows = chunk.out.new_empty((chunk.ids.numel(), gate.cols))
         shared_rows = None if shared is None else chunk.out.new_empty(chunk.out.shape)

@@ -2,10 +2,11 @@
 
 from ep_plugin import formats
 from ep_plugin.errors import InputError
+from ep_plugin.formats import mxfp4
 from ep_plugin.ops.packed import PANEL
 from ep_plugin.tools.workloads.models import Model
 
-FORMATS = {format.word: format for format in formats.FORMATS.values()}
+FORMATS = {format.word: format for format in (*formats.FORMATS.values(), mxfp4.WITH_FP8)}
 
 
 def default_format(model: Model) -> str:

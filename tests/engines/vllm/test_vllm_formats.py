@@ -101,11 +101,11 @@ def in_a_step(config, counts, engine=0):
     return set_forward_context(None, config, counts[engine], num_tokens_across_dp=across)
 
 
-def like_transformers(worker, name):
+def like_transformers(worker, name, **arguments):
     import transformers
 
     worker = replace(worker, model=worker.model.with_name(name))
-    config = worker.config(OURS)
+    config = worker.config(OURS, **arguments)
     config.parallel_config.enable_expert_parallel = worker.dp > 1
     engine, counts = worker.rank // worker.tp, [23, 1][: worker.dp]
     tokens = torch.arange(counts[engine]) + 100 * engine
@@ -126,7 +126,8 @@ def like_transformers(worker, name):
         wanted = exact(tokens[None]).last_hidden_state[0]
     # Rounding may send a token whose scores nearly tie to another expert.
     errors = (got.cpu() - wanted).norm(dim=1) / wanted.norm(dim=1)
-    assert errors.quantile(0.8) < {"flash": 0.012, "base": 0.06}[name], errors
+    may_round = name == "base" or (worker.device.type == "cuda" and not arguments)
+    assert errors.quantile(0.8) < (0.06 if may_round else 0.012), errors
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -134,9 +135,45 @@ def test_v4_loads_packed_and_agrees_with_transformers(in_worker, name):
     in_worker(like_transformers, name)
 
 
+def in_bf16(worker):
+    like_transformers(worker, "flash", quantization_config={"moe": {"activation": None}})
+
+
+def test_v4_agrees_closely_when_asked_for_bf16_activations(in_worker):
+    in_worker(in_bf16)
+
+
+def activations_of_v4(worker, quantization):
+    from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
+
+    config = worker.config(OURS, quantization_config=quantization)
+    with worker.building(config):
+        try:
+            layer = FusedMoEFactory(
+                4, 2, 256, 128, prefix="layers.1.experts", quant_config=config.quant_config
+            ).routed_experts
+        except LoadError as error:
+            return str(error).removeprefix("ep-plugin: ").partition(" is not")[0]
+    experts = layer.quant_method._experts(layer)
+    assert experts.format == "mxfp4" and experts.traits.input_encoding is None
+    return "fp8" if experts.down.weight_format.allows_fp8 else "bf16"
+
+
+@pytest.mark.parametrize(
+    ("quantization", "wanted"),
+    [
+        (None, "fp8"),
+        ({"moe": {"activation": None}}, "bf16"),
+        ({"moe": {"activation": "mxfp8"}}, "online quantization"),
+    ],
+)
+def test_v4_has_the_activations_that_vllm_gives_it(in_worker, quantization, wanted):
+    assert in_worker(activations_of_v4, quantization) == wanted
+
+
 def test_v4_with_dp_and_tp_and_a_step_of_one_token(tiny_v4, tmp_path):
     with Processes(4, become_worker, tiny_v4("flash"), tmp_path / "store", 2, 2) as workers:
-        workers.run(like_transformers, "flash")
+        workers.run(in_bf16)
 
 
 def in_tp_shards(worker):

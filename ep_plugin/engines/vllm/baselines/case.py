@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 
 from ep_plugin.experts.swiglu import Experts
-from ep_plugin.formats.mxfp4 import FORMAT as MXFP4
+from ep_plugin.formats.mxfp4 import Mxfp4
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # of x, weights and ids
 
@@ -30,7 +30,7 @@ class Case:
 
     @property
     def is_mxfp4(self) -> bool:
-        return self.experts.gate.weight_format is MXFP4
+        return isinstance(self.experts.gate.weight_format, Mxfp4)
 
     @property
     def device(self) -> torch.device:

@@ -114,7 +114,7 @@ class Share:
             else:
                 each = [None] * parts if own is None else own.chunk(parts, 1)
                 both = zip(stored[-1].chunk(parts, 1), each, strict=True)
-                matrices += [ExpertMatrix(w, format.name, s) for w, s in both]
+                matrices += [ExpertMatrix(w, format, s) for w, s in both]
 
         places = [e - held.start if e in held else -1 for e in range(self.model.num_experts)]
         expert_map = torch.tensor(places, dtype=torch.int32, device=device)
