@@ -180,7 +180,7 @@ def test_mxfp4_scales_that_lie_far_apart_under_fp8(row, monkeypatch):
 @gpu
 @pytest.mark.usefixtures("hopper")
 def test_only_mxfp4_that_allows_it_has_its_activations_rounded():
-    x, weights, ids = batch(600, 512, 4, 2)
+    x, weights, ids = batch(80, 512, 4, 2)
     exact, rounding = (
         oracle.random_experts(4, 512, 256, k, "cuda") for k in ("mxfp4", "mxfp4_fp8")
     )

@@ -57,9 +57,8 @@ class Exact:
     def judge(self, layer: Layer, baseline: bool = False) -> tuple[float, str | None]:
         """The layer's error, and what to say if that is too large."""
         tolerances = BASELINE_TOLERANCES if baseline and self._format.quantized else TOLERANCES
-        limit = (
-            self._slack * tolerances["fp8" if self._format.allows_fp8 else self._format.activations]
-        )
+        activations = "fp8" if self._format.allows_fp8 else self._format.activations
+        limit = self._slack * tolerances[activations]
         got = layer(self.batch)
         distance = (got[self._rows].float() - self._wanted).norm()
         error = float(distance / self._wanted.norm().clamp(min=1e-30))
