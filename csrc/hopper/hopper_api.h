@@ -30,7 +30,6 @@ struct WgmmaLaunch {
   int stages, blocks;
   int burst;        // so many steps' weights are asked for at once, which suits DRAM's pages
   bool reads_once;  // weights leave L2 first, even where other tiles need them
-  int debug;
 };
 
 // The routed experts, or the shared one. That has a pair for each token, in their order.

@@ -26,7 +26,7 @@ void bind_hopper(py::module_& m) {
                          cols};
       }));
   py::class_<WgmmaLaunch>(m, "WgmmaLaunch", py::module_local())
-      .def(py::init<bool, int, int, int, bool, int>());
+      .def(py::init<bool, int, int, int, bool>());
   m.def(
       "convert_inputs",
       [](const GroupArgs* grouping, Address x, Address out, Address scales, Address num_live,

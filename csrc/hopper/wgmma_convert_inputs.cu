@@ -1,6 +1,5 @@
 // Brings activations to the form in which wgmma multiplies them, and sorts the pairs beside that.
 #include <algorithm>
-#include <cstdlib>
 
 #include "hopper/wgmma_formats.h"
 #include "metrics/layer_timing.h"
@@ -70,15 +69,12 @@ EP_KERNEL void convert_kernel(ConvertArgs args) {
 }  // namespace
 
 void convert_inputs(ConvertArgs args, WgmmaFormat format, uintptr_t stream) {
-  constexpr int kFewRows = 512;
-  const auto env = [](const char* name, int value) {
-    return getenv(name) ? atoi(getenv(name)) : value;
-  };
-  const int kMaxThreads = env("X_MAX", 256) << 10;
+  constexpr int kFewRows = 512, kMaxThreads = 4 << 20;
   const bool sorts = args.grouping.tiles;
-  const int threads =
-      std::max(sorts ? std::min(sort_threads(args.grouping), env("X_THREADS", 1024)) : 0, 128);
-  args.segments = args.rows > kFewRows ? env("X_SEG", 4) : 1;
+  // With one block on a multiprocessor, no loads would be in flight while it gives way to the next.
+  const int most = args.rows ? kMaxBlockThreads / 2 : kMaxBlockThreads;
+  const int threads = std::max(sorts ? sort_threads(args.grouping, most) : 0, 128);
+  args.segments = args.rows > kFewRows ? 2 : 1;
   const int jobs = args.rows * ceil_div(args.cols / kFp8Unit, args.segments * kWave);
   args.sort_blocks = sorts ? sort_blocks(args.grouping) : 0;
   const int blocks = args.sort_blocks + std::min(ceil_div(jobs, threads / kWave),

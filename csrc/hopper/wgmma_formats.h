@@ -106,11 +106,15 @@ struct Fp8Block {
 
   // With runs of 64 pairs on wgmma's fixed side, and both halves on its free one. A lane then
   // needs two pairs' scales, and not a quarter of all.
-  template <bool Turns, int Runs>
-  static EP_DEVICE void multiply_runs(Sums (&sums)[Runs], StageRing& ring, int group, int steps) {
+  // The sums of a `Tail` of so many more pairs follow the runs', with the sides as in multiply().
+  template <int Runs, int Tail = 0>
+  static EP_DEVICE void multiply_runs(Sums* sums, StageRing& ring, int group, int steps) {
     constexpr int kRows = kHalves * kGroupRows;
     const int own = kPairScales + 4 * own_row();
-    Sums part = {};
+    // The tail's halves borrow the registers of a run's part.
+    float parts[kRows / 2 + Tail / 2] = {};
+    const auto part_from = [&](int i) -> Sums& { return reinterpret_cast<Sums&>(parts[i]); };
+    Sums& part = part_from(0);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.wait_until_full();
@@ -122,21 +126,47 @@ struct Fp8Block {
       }
 #pragma unroll
       for (int run = 0; run < Runs; ++run) {
-        if (Turns) take_turn(group);
         begin_products();
         start<kRows>(part, ring.inputs(0) + run * kGroupRows * kLine,
                      ring.weights() + stage_row(group, 0) * kLine, never(steps));
         commit_products();
-        if (Turns) pass_turn(group);
         wait_for_products<0>();
         pin<kRows>(part);
-        if (run == Runs - 1) release(ring.emptied());
+        if (run == Runs - 1 && !Tail) release(ring.emptied());
 #pragma unroll
         for (int i = 0; i < kRows / 2; ++i) {
           const float of_half = i < kRows / 4 ? of_halves.x : of_halves.y;
           sums[run][i] += part[i] * (of_pairs[run][i / 2 % 2] * of_half);
         }
         pin<kRows>(sums[run]);
+      }
+      if constexpr (Tail > 0) {
+        begin_products();
+#pragma unroll
+        for (int half = 0; half < kHalves; ++half) {
+          start<Tail>(part_from(half * Tail / 2), ring.weights() + stage_row(group, half) * kLine,
+                      ring.inputs(0) + kMaxPairs * kLine, never(steps));
+        }
+        commit_products();
+        float2 of_tail[Tail / 8];
+#pragma unroll
+        for (int i = 0; i < Tail / 8; ++i) {
+          const Shared first = ring.scales() + kPairScales + 4 * kMaxPairs;
+          of_tail[i] = from_shared<float2>(first)[4 * i + threadIdx.x % 4];
+        }
+        wait_for_products<0>();
+        pin<kHalves * Tail>(part);
+        release(ring.emptied());
+#pragma unroll
+        for (int half = 0; half < kHalves; ++half) {
+#pragma unroll
+          for (int i = 0; i < Tail / 2; ++i) {
+            const float of_pair = i % 2 ? of_tail[i / 4].y : of_tail[i / 4].x;
+            sums[Runs + half][i] +=
+                part[half * Tail / 2 + i] * (of_pair * (half ? of_halves.y : of_halves.x));
+          }
+          pin<Tail>(sums[Runs + half]);
+        }
       }
     }
   }

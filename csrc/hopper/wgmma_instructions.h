@@ -56,13 +56,6 @@ template <int Name, int Threads>
 EP_DEVICE void named_barrier() {
   asm volatile("bar.sync %0, %1;" : : "n"(Name), "n"(Threads) : "memory");
 }
-// Two groups take turns with these.
-EP_DEVICE void take_turn(int group) {
-  asm volatile("bar.sync %0, %1;" : : "r"(3 + group), "n"(2 * kGroup) : "memory");
-}
-EP_DEVICE void pass_turn(int group) {
-  asm volatile("bar.arrive %0, %1;" : : "r"(4 - group), "n"(2 * kGroup) : "memory");
-}
 // Orders ordinary writes to shared memory before the accesses of wgmma and of copy_box().
 EP_DEVICE void fence_for_async_units() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

@@ -22,7 +22,6 @@ class Multiplier {
 
   EP_DEVICE void run() {
     !S::kGated&& args_.progress ? see_ended_kernels() : wait_for_last_kernel();
-    if (S::kWide && std::is_same_v<Format, Fp8Block> && group_ == 1) pass_turn(group_);
     for (JobQueue queue(at_);;) {
       const Job job = queue.next();
       // Even where the tiles were waited for, this kernel must not end before the last.
@@ -48,8 +47,8 @@ class Multiplier {
 
   EP_DEVICE void work_on(const Job& job) {
     const int pairs = job.tile.num_rows;
-    if constexpr (S::kHasTail) {
-      if (pairs > S::kPairs) return work_with_tail<kTailPairs>(job);
+    if constexpr (S::kTail > 0) {
+      if (pairs > S::kPairs) return work_with_tail<S::kTail>(job);
     }
     if constexpr (S::kSplit) {
       work_on_half(job);
@@ -101,6 +100,7 @@ class Multiplier {
     if constexpr (Tail > 16) {
       if (job.tile.num_rows <= S::kPairs + Tail - 16) return work_with_tail<Tail - 16>(job);
     }
+    constexpr bool kInRuns = std::is_same_v<Format, Fp8Block>;
     Sums sums[2 * kHalves] = {};
     const auto pin_all = [&] {
 #pragma unroll
@@ -110,10 +110,14 @@ class Multiplier {
       }
     };
     pin_all();
-    Format::template multiply<S::kPairs, Tail>(sums, ring_, group_, steps_);
+    if constexpr (kInRuns) {
+      Format::template multiply_runs<2, Tail>(sums, ring_, group_, steps_);
+    } else {
+      Format::template multiply<S::kPairs, Tail>(sums, ring_, group_, steps_);
+    }
     pin_all();
     const int place = S::kGated ? 0 : find_place(job, S::kPairs);
-    finish_halves<S::kPairs>(sums, job);
+    kInRuns ? finish_runs<2>(sums, job) : finish_halves<S::kPairs>(sums, job);
     place_ = place;
     finish_halves<Tail>(sums + kHalves, from_pair(job, S::kPairs));
   }
@@ -144,11 +148,12 @@ class Multiplier {
   template <int Runs>
   EP_DEVICE void work_in_runs(const Job& job) {
     Sums sums[Runs] = {};
-    if (args_.launch.debug & 1) {
-      Format::template multiply_runs<true>(sums, ring_, group_, steps_);
-    } else {
-      Format::template multiply_runs<false>(sums, ring_, group_, steps_);
-    }
+    Format::template multiply_runs<Runs>(sums, ring_, group_, steps_);
+    finish_runs<Runs>(sums, job);
+  }
+
+  template <int Runs>
+  EP_DEVICE void finish_runs(const Sums* sums, const Job& job) const {
     static_assert(kTurnPairs == kGroupRows);
 #pragma unroll
     for (int run = 0; run < Runs; ++run) {

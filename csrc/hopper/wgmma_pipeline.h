@@ -11,9 +11,6 @@ namespace ep {
 constexpr int kHalves = 2;  // of a job's weight rows: gate and up, or two runs of down
 
 constexpr int kTurnPairs = 64;  // whose results a group turns at once
-// A tile that was just too small would be followed by one that reads all weights for a few pairs.
-// So the widest has a tail of up to so many more, with instructions of their own.
-constexpr int kTailPairs = 32;
 
 struct alignas(16) FewPairs {
   Tile tiles[kFewPairs];

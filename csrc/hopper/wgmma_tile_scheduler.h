@@ -41,8 +41,10 @@ struct Shape {
   static constexpr bool kGated = Gated, kWide = Groups > 1;
   static constexpr int kJobRows = Gated ? kHalfRows : kHalves * kHalfRows;
   static constexpr int kPairs = kWide ? kMaxPairs : kWgmmaNarrowPairs;
-  static constexpr bool kHasTail = kWide && !Format::kConverts;  // others lack the registers
-  static constexpr int kTilePairs = kPairs + (kHasTail ? kTailPairs : 0);
+  // A tile that was just too small would be followed by one that reads all weights for a few pairs.
+  // So the widest has a tail, of as many more as there are registers for.
+  static constexpr int kTail = !kWide || Format::kExpands ? 0 : Format::kConverts ? 16 : 32;
+  static constexpr int kTilePairs = kPairs + kTail;
   // Where expanding weights is most of the work, a narrow block has a multiplier for each half.
   static constexpr bool kSplit = !kWide && Format::kExpands;
   static constexpr int kMultipliers = kSplit ? kHalves : Groups;

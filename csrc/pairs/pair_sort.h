@@ -107,9 +107,10 @@ inline int sort_blocks(const GroupArgs& args) {
   return std::clamp(ceil_div(args.num_pairs, kShare), 1, kMaxBlocks);
 }
 
-inline int sort_threads(const GroupArgs& args) {
+inline int sort_threads(const GroupArgs& args, int most = kMaxBlockThreads) {
   constexpr int kWidestWave = 64;
-  const int wanted = std::max({args.num_local, std::min(args.num_pairs, kMaxLocalExperts), 1});
+  const int wanted =
+      std::max({args.num_local, std::min({args.num_pairs, kMaxLocalExperts, most}), 1});
   return ceil_div(wanted, kWidestWave) * kWidestWave;
 }
 

@@ -17,7 +17,7 @@ namespace ep {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kInFlight = 8;  // rows that a thread loads at once
+constexpr int kManyRows = 8;  // that a thread loads at once
 
 template <bool kFew>
 using Index = std::conditional_t<kFew, int, int64_t>;
@@ -66,7 +66,7 @@ EP_DEVICE Slots load_slots(const SumArgs& args, Index<kFew> token, int first) {
 // In the order of the slots, and then any shared expert. Rows of masked pairs were never written,
 // and are never read. All lanes call this, with the same token. With `kFew`, the column may be past
 // the row's end.
-template <class Type, int N, bool kFew>
+template <class Type, int N, bool kFew, int kInFlight>
 EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, Slots slots,
                                   bool has_shared, int column) {
   using Items = Pack<Type, N>;
@@ -127,8 +127,10 @@ EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, Slots 
 }
 
 // A job is one of the `parts` of a token's row.
-template <class Type, int N, bool kFew>
-EP_BOUNDED_KERNEL(kThreads, 6)
+template <class Type, int N, bool kFew, int kInFlight>
+EP_BOUNDED_KERNEL(kThreads, kInFlight == kManyRows ? 6
+                            : kInFlight == 4       ? 10
+                                                   : 12)
 void sum_kernel(SumArgs args) {
   using Items = Pack<Type, N>;
   const int width = args.hidden / N, parts = args.parts;
@@ -157,8 +159,8 @@ void sum_kernel(SumArgs args) {
     const bool has_shared = has_shared_row(args, token);
     for (int first = job % parts * blockDim.x; first < width; first += parts * blockDim.x) {
       const int column = first + threadIdx.x;
-      const Items sum = sum_slots<Type, N, kFew>(args, token, slots, has_shared,
-                                                 kFew ? column : min_of(column, width - 1));
+      const Items sum = sum_slots<Type, N, kFew, kInFlight>(
+          args, token, slots, has_shared, kFew ? column : min_of(column, width - 1));
       if (column < width) {
         static_cast<Items*>(args.out)[token * width + column] = sum;
         if (args.span.alone) nonfinite += count_nonfinite(sum);
@@ -176,21 +178,20 @@ void sum_kernel(SumArgs args) {
 bool is_few(const SumArgs& args, DType dtype) {
   const int64_t pairs = int64_t{args.num_tokens} * args.topk;
   return args.pair_weights && args.routing.ids && dtype == DType::bfloat16 && pairs > 0 &&
-         pairs <= kFewPairs && args.topk <= kInFlight;
+         pairs <= kFewPairs && args.topk <= kManyRows;
 }
 
-template <class Type, int N, bool kFew = false>
+template <class Type, int N, bool kFew = false, int kInFlight = kManyRows>
 void launch_sum(SumArgs args, uintptr_t stream) {
   constexpr int kManyTokens = 1024, kMaxBlocks = 8192, kMaxCountingBlocks = kFew ? 1 : 64;
   static_assert(kFewPairs < kManyTokens);
-  args.parts = args.num_tokens < kManyTokens ? ceil_div(args.hidden / N, kThreads)
-               : getenv("X_PARTS")           ? atoi(getenv("X_PARTS"))
-                                             : 1;
+  args.parts = args.num_tokens < kManyTokens ? ceil_div(args.hidden / N, kThreads) : 1;
   const int64_t jobs = int64_t{args.num_tokens} * args.parts;
   const auto blocks = static_cast<int>(kFew ? jobs : std::clamp<int64_t>(jobs, 1, kMaxBlocks));
   const int wanted = std::clamp(ceil_div(args.routing.num_pairs, kThreads), 1, kMaxCountingBlocks);
   args.counting_blocks = args.span.counters ? wanted : 0;
-  launch_early(sum_kernel<Type, N, kFew>, args.counting_blocks + blocks, kThreads, stream, args);
+  launch_early(sum_kernel<Type, N, kFew, kInFlight>, args.counting_blocks + blocks, kThreads,
+               stream, args);
 }
 
 }  // namespace
@@ -206,6 +207,10 @@ void sum_pairs(SumArgs args, DType dtype, uintptr_t stream) {
       launch_sum<Type, 1>(args, stream);
     } else if (is_few(args, dtype)) {
       launch_sum<BFloat16, 2, true>(args, stream);
+    } else if (getenv("X_ROWS") && atoi(getenv("X_ROWS")) == 2) {
+      launch_sum<Type, kSize, false, 2>(args, stream);
+    } else if (getenv("X_ROWS")) {
+      launch_sum<Type, kSize, false, 4>(args, stream);
     } else {
       launch_sum<Type, kSize>(args, stream);
     }

@@ -116,7 +116,7 @@ def wgmma_pairs(
     down. With `shared_rows` [T, hidden], those of a shared expert follow, whose results go there.
     `launch` has the fields of a tuning.table.WgmmaRow, with the whole GPU's blocks.
     """
-    native, (tile_rows, *settings) = extension.load(), launch
+    native, (tile_rows, stages, blocks, burst, reads_once) = extension.load(), launch
     # Only weights with scales need their inputs converted.
     scaled = STORAGE[format].scales is not None
     encoding = FORMATS[format] if STORAGE[format].fp8_inputs else torch.bfloat16
@@ -134,10 +134,10 @@ def wgmma_pairs(
     groups = (grouped_pairs, num_live, tiles if sorts else None)
     opening = native_grouping(*routing, groups, counters, place)
     grouping = opening if counters is None else native_grouping(*routing, groups, None, ())
-    draws = ids.new_empty(2 + pairs + tokens)
+    draws = ids.new_empty(2 + pairs + tokens)  # and after those two, the tiles' progress
     common = (WGMMA_FORMATS.index(format), stream_of(x))
     sizes = (topk, inf if swiglu_limit is None else swiglu_limit)
-    geometry = native.WgmmaLaunch(wide, *settings)
+    geometry = native.WgmmaLaunch(wide, stages, blocks, burst, bool(reads_once))
 
     inputs, converts = _Inputs(x, x_scales), scaled and x_scales is None
     if converts:
@@ -156,6 +156,7 @@ def wgmma_pairs(
     gated = middle = _Inputs.empty(x, ahead + pairs, inner, encoding)
     if scaled and not wide:  # a narrow block has only half of the values that share a scale
         gated = _Inputs.empty(x, ahead + pairs, inner, torch.bfloat16)
+    # Unless a kernel comes between them, down starts on each tile as gate and up finish it.
     progress = draws.data_ptr() + 8 if sorts and gated is middle else 0
     part, source = native.WgmmaPart, inputs.addresses()
     first = part(gate, up, *source, *gated.addresses(ahead), inner, hidden)

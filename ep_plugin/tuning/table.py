@@ -31,7 +31,6 @@ class WgmmaRow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     burst: Count
     reads_once: bool
     max_pairs_per_expert: float | None = None
-    debug: int = 0
 
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -87,7 +87,10 @@ def test_masked_and_repeated_ids_on_both_sides_of_the_blocks_own_sort(held, toke
 def test_a_shared_expert_runs_in_the_same_launches(held, tokens, inner, shared_inner, monkeypatch):
     """One token is padding, one has only an invalid id, and one only another rank's expert."""
     matrices = oracle.random_experts(2, 512, inner, held, "cuda")
-    shared = oracle.random_experts(1, 512, shared_inner, held, "cuda")
+    shapes = [(shared_inner, 512), (shared_inner, 512), (512, shared_inner)]
+    shared = [
+        oracle.random_matrix(1, *shape, held, 3 + i, "cuda") for i, shape in enumerate(shapes)
+    ]
     expert_map = torch.tensor([1, -1, 0], dtype=torch.int32, device="cuda")
     x, weights, ids = batch(tokens, 512, 3, 2)
     x[1], ids[1], ids[2], ids[3] = torch.nan, -1, 3, 1

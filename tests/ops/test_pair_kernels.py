@@ -65,6 +65,45 @@ def test_the_routing_that_needs_the_most_tiles_fits(kernel_device):
     assert [rows for _, _, rows, _ in tiles] == [16, 1] * 5
 
 
+@pytest.mark.parametrize(
+    ("pairs", "wanted"),
+    [(160, [160]), (161, [128, 33]), (257, [144, 113]), (320, [160, 160]), (384, [128] * 3)],
+)
+def test_a_tile_passes_a_power_of_two_only_to_save_a_tile(kernel_device, pairs, wanted):
+    *_, tiles = group(torch.zeros((pairs, 1), dtype=torch.int32), None, 1, 160, kernel_device)
+    assert [rows for _, _, rows, _ in tiles if rows] == wanted
+
+
+@pytest.mark.parametrize("num_global", [2, 64])
+@pytest.mark.parametrize(("tokens", "topk", "hidden"), [(4, 3, 264), (70, 8, 16), (4, 70, 6)])
+def test_the_sum_adds_a_shared_row_to_all_but_padding(
+    kernel_device, tokens, topk, hidden, num_global
+):
+    """Only expert 0 is here. The first tokens have no id, an invalid one, and another rank's."""
+    rng = generator(tokens)
+    places = torch.arange(num_global, dtype=torch.int32).clamp(max=1).neg()
+    ids = torch.randint(2, (tokens, topk), generator=rng, dtype=torch.int32)
+    ids[:3], ids[1, 0], ids[2, -1] = -1, num_global, 1
+    weights = torch.rand(tokens, topk, generator=rng)
+    rows = torch.randn(tokens, topk, hidden, generator=rng).bfloat16()
+    shared = torch.randn(tokens, hidden, generator=rng).bfloat16()
+    rows[ids != 0], shared[:2] = torch.nan, torch.nan
+    wanted = (rows.double().nan_to_num() * weights[..., None]).sum(1) + shared.nan_to_num()
+
+    given = (
+        rows.flatten(0, 1),
+        (ids == 0).int() - 1,
+        shared + torch.nan,
+        ids,
+        places,
+        weights,
+        shared,
+    )
+    rows, experts, out, ids, places, weights, shared = (t.to(kernel_device) for t in given)
+    sum_pairs(rows, experts, out, None, None, ids, places, 1, -1, weights, shared)
+    torch.testing.assert_close(out.cpu().double(), wanted, rtol=2**-8, atol=1e-6)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize(("hidden", "topk"), [(8, 1), (1032, 6), (133, 9), (16, 70)])
 def test_the_sum_is_fp32_in_slot_order_and_skips_masked_rows(kernel_device, dtype, hidden, topk):

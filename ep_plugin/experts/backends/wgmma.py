@@ -48,14 +48,7 @@ class Wgmma(Backend):
             if row.max_pairs_per_expert is None or load <= row.max_pairs_per_expert:
                 break
         blocks = row.blocks_per_unit * gate.device_info.compute_units
-        launch = [
-            row.pairs,
-            row.stages,
-            blocks,
-            row.burst,
-            int(row.reads_once),
-            row.debug,
-        ]
+        launch = [row.pairs, row.stages, blocks, row.burst, int(row.reads_once)]
         matrices = [
             m for part in (experts, shared) if part for m in (part.gate, part.up, part.down)
         ]
