@@ -4,7 +4,6 @@
 // weights were complete before the matmuls began, so all but one round of loads is done while the
 // last of those runs. Each thread then has one pack of the output, and each loop one pass.
 #include <algorithm>
-#include <cstdlib>
 #include <type_traits>
 
 #include "common/activation_types.h"
@@ -17,7 +16,9 @@ namespace ep {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kManyRows = 8;  // that a thread loads at once
+constexpr int kManyTokens = 1024;
+// That a thread loads at once. With many tokens, it is better to have room for more blocks.
+constexpr int kManyRows = 8, kFewerRows = 4;
 
 template <bool kFew>
 using Index = std::conditional_t<kFew, int, int64_t>;
@@ -128,9 +129,7 @@ EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, Slots 
 
 // A job is one of the `parts` of a token's row.
 template <class Type, int N, bool kFew, int kInFlight>
-EP_BOUNDED_KERNEL(kThreads, kInFlight == kManyRows ? 6
-                            : kInFlight == 4       ? 10
-                                                   : 12)
+EP_BOUNDED_KERNEL(kThreads, kInFlight == kManyRows ? 6 : 10)
 void sum_kernel(SumArgs args) {
   using Items = Pack<Type, N>;
   const int width = args.hidden / N, parts = args.parts;
@@ -183,7 +182,7 @@ bool is_few(const SumArgs& args, DType dtype) {
 
 template <class Type, int N, bool kFew = false, int kInFlight = kManyRows>
 void launch_sum(SumArgs args, uintptr_t stream) {
-  constexpr int kManyTokens = 1024, kMaxBlocks = 8192, kMaxCountingBlocks = kFew ? 1 : 64;
+  constexpr int kMaxBlocks = 8192, kMaxCountingBlocks = kFew ? 1 : 64;
   static_assert(kFewPairs < kManyTokens);
   args.parts = args.num_tokens < kManyTokens ? ceil_div(args.hidden / N, kThreads) : 1;
   const int64_t jobs = int64_t{args.num_tokens} * args.parts;
@@ -207,10 +206,8 @@ void sum_pairs(SumArgs args, DType dtype, uintptr_t stream) {
       launch_sum<Type, 1>(args, stream);
     } else if (is_few(args, dtype)) {
       launch_sum<BFloat16, 2, true>(args, stream);
-    } else if (getenv("X_ROWS") && atoi(getenv("X_ROWS")) == 2) {
-      launch_sum<Type, kSize, false, 2>(args, stream);
-    } else if (getenv("X_ROWS")) {
-      launch_sum<Type, kSize, false, 4>(args, stream);
+    } else if (args.num_tokens >= kManyTokens) {
+      launch_sum<Type, kSize, false, kFewerRows>(args, stream);
     } else {
       launch_sum<Type, kSize>(args, stream);
     }

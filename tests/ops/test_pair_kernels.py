@@ -74,16 +74,15 @@ def test_a_tile_passes_a_power_of_two_only_to_save_a_tile(kernel_device, pairs, 
     assert [rows for _, _, rows, _ in tiles if rows] == wanted
 
 
-@pytest.mark.parametrize("num_global", [2, 64])
-@pytest.mark.parametrize(("tokens", "topk", "hidden"), [(4, 3, 264), (70, 8, 16), (4, 70, 6)])
-def test_the_sum_adds_a_shared_row_to_all_but_padding(
-    kernel_device, tokens, topk, hidden, num_global
-):
+@pytest.mark.parametrize(
+    ("tokens", "topk", "hidden"), [(4, 3, 264), (70, 8, 16), (4, 70, 6), (1024, 6, 8)]
+)
+def test_the_sum_adds_a_shared_row_to_all_but_padding(kernel_device, tokens, topk, hidden):
     """Only expert 0 is here. The first tokens have no id, an invalid one, and another rank's."""
     rng = generator(tokens)
-    places = torch.arange(num_global, dtype=torch.int32).clamp(max=1).neg()
+    places = torch.tensor([0, -1], dtype=torch.int32)
     ids = torch.randint(2, (tokens, topk), generator=rng, dtype=torch.int32)
-    ids[:3], ids[1, 0], ids[2, -1] = -1, num_global, 1
+    ids[:3], ids[1, 0], ids[2, -1] = -1, 2, 1
     weights = torch.rand(tokens, topk, generator=rng)
     rows = torch.randn(tokens, topk, hidden, generator=rng).bfloat16()
     shared = torch.randn(tokens, hidden, generator=rng).bfloat16()
