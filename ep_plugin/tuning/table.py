@@ -32,7 +32,6 @@ class WgmmaRow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     reads_once: bool
     max_pairs_per_expert: float | None = None
     rounds_to_fp8: bool = False  # the activations; for a format that allows that
-    debug: int = 0
 
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -55,13 +55,12 @@ class Wgmma(Backend):
                 break
         blocks = row.blocks_per_unit * gate.device_info.compute_units
         launch = [
-            int(row.rounds_to_fp8),
             row.pairs,
             row.stages,
             blocks,
             row.burst,
             int(row.reads_once),
-            row.debug,
+            int(row.rounds_to_fp8),
         ]
         pair_rows = chunk.out.new_empty((chunk.ids.numel(), gate.cols))
         shared_rows = None if shared is None else chunk.out.new_empty(chunk.out.shape)
