@@ -296,6 +296,10 @@ void bind_peer(py::module_& m) {
         if (blocks < 1 || warps < 1) throw std::invalid_argument("a launch needs blocks and warps");
         return Geometry{static_cast<Family>(family), blocks, warps};
       }));
+  py::class_<Slots>(m, "Slots", py::module_local())
+      .def(py::init([](Address ids, Address weights, Address owners, int topk, int num_experts) {
+        return Slots{at<int32_t>(ids), at<float>(weights), at<int32_t>(owners), topk, num_experts};
+      }));
   m.def("resident_peer_blocks", [](int phase, int family, int dtype, bool quantized, int warps) {
     return resident_peer_blocks(static_cast<Exchange>(phase), static_cast<Family>(family),
                                 static_cast<DType>(dtype), quantized, warps);
@@ -315,13 +319,13 @@ void bind_peer(py::module_& m) {
       "stream"_a, WithoutGil());
   m.def(
       "peer_combine",
-      [](Round round, Address out, const std::vector<Address>& results, Traffic traffic, int dtype,
-         Geometry geometry, Address stream) {
-        CombineArgs args{round, at(out), {}, traffic};
+      [](Round round, Address out, const std::vector<Address>& results, Traffic traffic,
+         const Slots* slots, int dtype, Geometry geometry, Address stream) {
+        CombineArgs args{round, at(out), {}, traffic, slots ? *slots : Slots{}};
         for (int i = 0; i < round.num_ranks; ++i) args.results[i] = at<char>(results.at(i));
         peer_combine(args, static_cast<DType>(dtype), geometry, stream);
       },
-      "round"_a, "out"_a, "results"_a, "traffic"_a, "dtype"_a, "geometry"_a, "stream"_a,
+      "round"_a, "out"_a, "results"_a, "traffic"_a, "slots"_a, "dtype"_a, "geometry"_a, "stream"_a,
       WithoutGil());
 }
 

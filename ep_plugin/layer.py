@@ -19,6 +19,7 @@ class RoutedLayer:
     transport: Transport
     timers: Timers
     tuned: tuple[TileSpan, ...] = ()  # the profile's tiles, for the experts that it is called with
+    overlap_from: int | None = None  # from this bound on, the experts send their results back
 
     def __call__(
         self, experts: AnyExperts, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, bound: int
@@ -28,9 +29,12 @@ class RoutedLayer:
         `bound` is the largest T of any rank in this step. Every rank calls this with the same
         bound, also one that has no token.
         """
-        step, transport = Step(self.index, bound), self.transport
+        overlaps = self.overlap_from is not None and bound >= self.overlap_from
+        step, transport = Step(self.index, bound, overlaps), self.transport
         got = transport.dispatch(x, topk_weights, topk_ids, step, self.span("dispatch", step))
         span = self.span("experts", step)
+        if got.homes is not None:
+            experts = experts.with_homes(got.homes)
         experts.run(got.x, got.topk_weights, got.topk_ids, got.results, span, got.scales)
         return transport.combine(got, self.span("combine", step))
 

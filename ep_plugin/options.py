@@ -10,6 +10,7 @@ from ep_plugin.errors import LoadError
 
 KEY = "ep_plugin"
 LL_MAX_TOKENS = 512  # unless the option or a profile says otherwise
+OVERLAP_MIN_TOKENS = 256  # of a rank: smaller steps gain next to nothing
 
 _ADDRESS = re.compile(
     r"((\[(?P<v6>[\w.%]*:[\w:.%]*)\]|(?P<host>[\w.-]+)):)?(?P<port>\d{1,5})", re.ASCII
@@ -70,6 +71,7 @@ class Options(msgspec.Struct, frozen=True):
     wire: WireOption = "auto"
     family: FamilyOption = "auto"
     ll_max_tokens: Positive | None = None
+    overlap: bool = False
     experts: ExpertsOption = "auto"
     grouped_mmid: Literal["auto", "on", "off"] = "auto"
     profile: str | None = None
@@ -80,6 +82,10 @@ class Options(msgspec.Struct, frozen=True):
     startup_timeout_s: Seconds | None = None
     allow_untested: bool = False
     metrics: Metrics | bool = True
+
+    @property
+    def overlap_from(self) -> int | None:
+        return OVERLAP_MIN_TOKENS if self.overlap else None
 
     @property
     def metrics_settings(self) -> Metrics:

@@ -61,11 +61,20 @@ struct DispatchArgs {
   size_t x_offset, scales_offset, ids_offset, weights_offset;  // within an arena
 };
 
+// What this rank dispatched, where the experts have sent a result back for each slot.
+struct Slots {
+  const int32_t* ids;     // [num_tokens, topk]
+  const float* weights;   // [num_tokens, topk]
+  const int32_t* owners;  // [num_experts]
+  int topk, num_experts;
+};
+
 struct CombineArgs {
   Round round;
   void* out;                       // [num_tokens, row_bytes]
   const char* results[kMaxRanks];  // an allocation of each rank's, with the same rows as its arena
   Traffic traffic;
+  Slots slots;  // with a topk, this rank's own results are [num_tokens, topk, row_bytes], in BF16
 };
 
 struct Geometry {

@@ -3,6 +3,7 @@
 // Token t of rank s has row s * bound + t in every rank's arena, so each word has one writer and
 // nothing is counted. Dispatch reads the token once, and pushes it to the ranks that hold its
 // experts. Combine pulls their results from the same row, and sums them in rank order.
+// With overlap, the experts have pushed a row for each slot, and combine weights and sums its own.
 //
 // A job is one wave's part of a row. In `ll` it is as small as can be, and a phase is one launch.
 // In `ht` it is larger, and only a single wave ever waits for other ranks, so the GPU stays free.
@@ -55,7 +56,8 @@ struct Fp8Wire {
   }
 };
 
-EP_DEVICE int owner_of(const DispatchArgs& args, int id) {
+template <class Args>
+EP_DEVICE int owner_of(const Args& args, int id) {
   return id >= 0 && id < args.num_experts ? args.owners[id] : -1;
 }
 
@@ -185,6 +187,54 @@ EP_DEVICE Pack<Type> gather_pack(const CombineArgs& args, uint32_t route, size_t
   return pack;
 }
 
+// A bit for each of the token's slots that went to an expert. All lanes call this.
+EP_DEVICE uint32_t live_slots(const Slots& slots, int token) {
+  const int id = lane_index() < slots.topk ? slots.ids[token * slots.topk + lane_index()] : -1;
+  return static_cast<uint32_t>(wave_ballot(id >= 0 && id < slots.num_experts));
+}
+
+// In the order of the slots, as on one rank, so the bits do not depend on where the experts are.
+template <class Type>
+EP_DEVICE Pack<Type> weigh_pack(const CombineArgs& args, uint32_t live, int token, int column) {
+  constexpr int kInFlight = 8, kSize = Pack<Type>::kSize;
+  const int width = args.round.row_bytes / kPackBytes, topk = args.slots.topk;
+  float sum[kSize] = {};
+  Pack<Type> pack;
+  for (int first = 0; first < topk; first += kInFlight) {
+    const int pair = token * topk + first;
+    const auto* rows = reinterpret_cast<const Bytes16*>(args.results[args.round.rank]) +
+                       int64_t{pair} * width + column;
+    Bytes16 loaded[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (live >> (first + i) & 1) loaded[i] = rows[i * width];
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const float weight = live >> (first + i) & 1 ? args.slots.weights[pair + i] : 0.f;
+      __builtin_memcpy(&pack, &loaded[i], kPackBytes);
+#pragma unroll
+      for (int j = 0; j < kSize; ++j) sum[j] = fmaf(weight, Type::widen(pack.items[j]), sum[j]);
+    }
+  }
+#pragma unroll
+  for (int j = 0; j < kSize; ++j) pack.items[j] = Type::narrow(sum[j]);
+  return pack;
+}
+
+// The rows that other ranks' experts have pushed.
+EP_DEVICE void count_slots(const Round& round, const Slots& slots) {
+  int rows = 0;
+  for (int pair = blockIdx.x * blockDim.x + threadIdx.x; pair < round.num_tokens * slots.topk;
+       pair += gridDim.x * blockDim.x) {
+    const int owner = owner_of(slots, slots.ids[pair]);
+    rows += owner >= 0 && owner != round.rank;
+  }
+  Traffic traffic{};
+  traffic.row_back = round.row_bytes;
+  add_traffic(*round.span.counters, traffic, rows, false);
+}
+
 // From the end of the grid, whose teams have nothing to do while a block's first one signals.
 EP_DEVICE void count_routes(const Round& round, const Traffic& traffic) {
   const int threads = gridDim.x * blockDim.x;
@@ -208,7 +258,7 @@ EP_DEVICE PhaseStarts phase_starts_in_combine(const Counters& counters) {
   return starts;
 }
 
-template <class Type, int kPacks>
+template <class Type, int kPacks, bool kBySlot = false>
 EP_KERNEL void combine_kernel(CombineArgs args) {
   const Round& round = args.round;
   Counters* counters = round.span.counters;
@@ -217,18 +267,20 @@ EP_KERNEL void combine_kernel(CombineArgs args) {
   EP_SHARED(bool, last, 1);
   if (counters && timed == 0) starts[0] = phase_starts_in_combine(*counters);
   if (counters) count_routes(round, args.traffic);
-  rendezvous_for_combine(round);
+  if (counters && kBySlot) count_slots(round, args.slots);
+  if (!kBySlot) rendezvous_for_combine(round);
   int nonfinite = 0;
   const int width = round.row_bytes / kPackBytes, parts = ceil_div(width, kPacks * kWave);
   for (int job = grid_wave_index(); job < round.num_tokens * parts; job += grid_wave_count()) {
     const int token = job / parts, first = job % parts * kPacks * kWave;
-    const uint32_t route = round.routes[token];
+    const uint32_t sources = kBySlot ? live_slots(args.slots, token) : round.routes[token];
     const int64_t row = int64_t{round.rank} * round.bound + token;
     const int end = min_of(width, first + kPacks * kWave);
 #pragma unroll 1
     for (int column = first + lane_index(); column < end; column += kWave) {
       const size_t offset = (row * width + column) * kPackBytes;
-      const Pack<Type> sum = gather_pack<Type>(args, route, offset);
+      const Pack<Type> sum = kBySlot ? weigh_pack<Type>(args, sources, token, column)
+                                     : gather_pack<Type>(args, sources, offset);
       static_cast<Pack<Type>*>(args.out)[int64_t{token} * width + column] = sum;
       if (counters) nonfinite += count_nonfinite(sum);
     }
@@ -279,6 +331,11 @@ Kernel<CombineArgs> combine_for(Family family, DType dtype) {
   });
 }
 
+// It never waits, so its blocks need not all be resident.
+Kernel<CombineArgs> combine_by_slot() {
+  return {combine_kernel<BFloat16, kHighThroughputPacks, true>, kHighThroughputPacks};
+}
+
 // Launches no more blocks than the rows and slots give jobs for.
 template <class Args>
 void launch_jobs(Kernel<Args> kernel, int rows, int slots, Geometry geometry, uintptr_t stream,
@@ -294,6 +351,7 @@ void launch_jobs(Kernel<Args> kernel, int rows, int slots, Geometry geometry, ui
 
 void preload_peer_kernels() {
   preload(rendezvous_kernel);
+  preload(combine_by_slot().function);
   for (Family family : {Family::ll, Family::ht}) {
     for (DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
       for (bool quantized : {false, true}) preload(dispatch_for(family, dtype, quantized).function);
@@ -319,13 +377,14 @@ void peer_dispatch(DispatchArgs args, DType dtype, Geometry geometry, uintptr_t 
 
 void peer_combine(CombineArgs args, DType dtype, Geometry geometry, uintptr_t stream) {
   Round& round = args.round;
-  const bool receives = round.stages & kReceive;
-  if (geometry.family == Family::ht || !receives) {
+  const bool receives = round.stages & kReceive, by_slot = args.slots.topk > 0;
+  if (geometry.family == Family::ht || by_slot || !receives) {
     launch(rendezvous_kernel, 1, wave_size(), stream, round);
     round.stages = 0;
   }
   if (receives) {
-    launch_jobs(combine_for(geometry.family, dtype), round.num_tokens, 0, geometry, stream, args);
+    const auto kernel = by_slot ? combine_by_slot() : combine_for(geometry.family, dtype);
+    launch_jobs(kernel, round.num_tokens, 0, geometry, stream, args);
   }
 }
 

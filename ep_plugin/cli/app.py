@@ -11,7 +11,7 @@ import typer
 
 from ep_plugin.cli.audit import audit
 from ep_plugin.cli.bench_experts import experts
-from ep_plugin.cli.bench_ranks import dispatch, metrics
+from ep_plugin.cli.bench_ranks import dispatch, metrics, overlap
 from ep_plugin.cli.check import check
 from ep_plugin.cli.compare_servers import compare_servers
 from ep_plugin.cli.doctor import doctor
@@ -37,10 +37,11 @@ app.command()(tune)
 app.command()(compare)
 app.command()(compare_servers)
 app.command()(top)
-bench = typer.Typer(help="Time dispatch and combine, the experts, or the metrics.")
+bench = typer.Typer(help="Time dispatch and combine, the experts, the metrics, or overlap.")
 bench.command()(dispatch)
 bench.command()(experts)
 bench.command()(metrics)
+bench.command()(overlap)
 app.add_typer(bench, name="bench")
 profiles = typer.Typer(help="Inspect profiles, preview a load, and re-judge evidence.")
 profiles.command("list")(list_profiles)

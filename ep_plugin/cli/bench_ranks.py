@@ -1,4 +1,4 @@
-"""`ep-plugin bench dispatch` and `bench metrics`, the two benchmarks that start ranks."""
+"""`ep-plugin bench dispatch`, `bench metrics` and `bench overlap`, which start ranks."""
 
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
@@ -9,6 +9,7 @@ from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import parse_tokens
 from ep_plugin.cli.output import print_report, showing_progress
 from ep_plugin.cli.shared_flags import RankFlags, TimingFlags, with_shared_flags
+from ep_plugin.options import OVERLAP_MIN_TOKENS
 from ep_plugin.tools.bench.stats import NOISY
 from ep_plugin.tools.workloads.formats import default_format, in_format, read_format
 from ep_plugin.tools.workloads.models import find_model
@@ -16,8 +17,10 @@ from ep_plugin.tools.workloads.models import find_model
 if TYPE_CHECKING:
     from ep_plugin.tools.bench.dispatch import DispatchReport
     from ep_plugin.tools.bench.metrics.cost import MetricsReport
+    from ep_plugin.tools.bench.overlap import OverlapReport
 
 Tokens = Annotated[str, Option(help="Tokens per rank, a point for each count.")]
+Format = Annotated[str | None, Option(help="Of the experts' weights.", show_default="the model's")]
 
 
 @with_shared_flags
@@ -60,9 +63,7 @@ def _print_dispatch(report: "DispatchReport") -> None:
 def metrics(
     shared: RankFlags,
     tokens: Tokens = "1,64",
-    format: Annotated[
-        str | None, Option(help="Of the experts' weights.", show_default="the model's")
-    ] = None,
+    format: Format = None,
     stamped: Annotated[
         bool, Option("--stamped", help="Measure the experts as kernels that are not ours.")
     ] = False,
@@ -108,4 +109,41 @@ def _print_metrics(report: "MetricsReport") -> None:
         print(
             f"Of {soak.steps} steps {soak.counted} were counted. Memory grew by "
             f"{soak.host_growth_bytes} bytes on the host and {soak.device_growth_bytes} on the GPU."
+        )
+
+
+@with_shared_flags
+def overlap(
+    shared: RankFlags,
+    tokens: Tokens = "4,64,512,4096",
+    format: Format = None,
+    routing: flags.Routing = "uniform",
+    warmup: flags.Warmup = 1,
+    rounds: flags.Rounds = 7,
+) -> None:
+    """Check and then time dispatch, experts and combine, with and without overlap."""
+    counts, shape = parse_tokens(tokens), find_model(shared.model, "bfloat16")
+    format = read_format(format or default_format(shape), shape)
+    timing = TimingFlags(**vars(shared), routing=routing, warmup=warmup, rounds=rounds)
+    options = timing.options(None, experts="plugin", overlap=True)
+    setup = timing.set_up(options, in_format(shape, format), counts, max(counts))
+    from ep_plugin.tools.bench.overlap import time_overlap
+
+    with showing_progress() as show:
+        report = setup.launch(partial(time_overlap, setup, counts, format), show)
+    print_report(report, shared.as_json, _print_overlap)
+
+
+def _print_overlap(report: "OverlapReport") -> None:
+    where = report.provenance
+    print(
+        f"{report.model.name} in {report.format} on {report.ranks} ranks ({where.gpu}"
+        f"{', shared' if report.shared_gpus else ''}), {where.routing} routing; the median of "
+        f"{report.rounds} runs. A server overlaps from {OVERLAP_MIN_TOKENS} tokens, if asked to."
+    )
+    for row in report.rows:
+        print(
+            f"{row.tokens:>6} tokens: {row.off.us:.1f} us without overlap and {row.on.us:.1f} "
+            f"with it ({row.off.us / row.on.us:.3f}x); {row.off.returned_bytes / 1e6:.3g} and "
+            f"{row.on.returned_bytes / 1e6:.3g} MB come back to a rank"
         )

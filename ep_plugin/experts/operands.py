@@ -9,7 +9,9 @@ from torch import Tensor
 from ep_plugin import reference
 from ep_plugin.experts.matrix import ExpertMatrix
 from ep_plugin.experts.routes import Setting
-from ep_plugin.ops.pairs import sum_pairs
+from ep_plugin.metrics.on_host import Traffic
+from ep_plugin.metrics.routes import ROUTES
+from ep_plugin.ops.pairs import Homes, sum_pairs
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.tuning.settings import TileSpan
 
@@ -26,6 +28,7 @@ class SwigluWeights:
     # One expert of any intermediate size. Its result is added, with a weight of one, for each token
     # that has an expert on any rank. The other tokens are padding, and give zeros.
     shared: "SwigluWeights | None" = None
+    homes: Homes | None = None  # see AnyExperts.with_homes()
 
     def __post_init__(self) -> None:
         experts, inner, hidden = self.gate.shape
@@ -40,6 +43,8 @@ class SwigluWeights:
             raise ValueError("expert_map is empty; give an entry for each expert id, or None")
         if self.shared is not None and self.shared.gate.shape[::2] != [1, hidden]:
             raise ValueError(f"shared must be one expert of size {hidden}, not {self.shared.gate}")
+        if self.shared is not None and self.homes is not None:
+            raise ValueError("a shared expert has no slot in the homes; run it apart")
         limit: object = self.swiglu_limit
         if limit is not None:
             if isinstance(limit, bool) or not (isinstance(limit, Real) and float(limit) > 0):
@@ -82,6 +87,14 @@ class Chunk(NamedTuple):
     opening: Span = UNTIMED  # for the first kernel to open
     closing: Span = UNTIMED  # for the last kernel to count in
     route: int = -1  # in the call's last chunk, the place in ROUTES that the last kernel counts
+    homes: Homes | None = None  # from this chunk's first token on
+
+    def count_load(self, experts: SwigluWeights) -> None:
+        """Instead of sum_slots(), where the results have gone to their homes."""
+        routing = (self.ids, experts.expert_map, experts.gate.num_experts)
+        self.closing.count(routing, True, None, Traffic())
+        if self.route >= 0:
+            self.closing.count_route(ROUTES[self.route])
 
     def sum_slots(
         self,

@@ -14,6 +14,7 @@ from ep_plugin.experts.operands import Chunk, SwigluWeights
 from ep_plugin.experts.traits import AnyExperts, Scales, Traits
 from ep_plugin.metrics.routes import ROUTES, Route
 from ep_plugin.ops.fp8 import dequantize_wire
+from ep_plugin.ops.pairs import Homes
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.tuning.settings import TileSpan
 from ep_plugin.wording import NEUTRAL, Wording
@@ -56,11 +57,18 @@ class Experts(SwigluWeights, AnyExperts):
     def with_tiles(self, spans: Sequence[TileSpan]) -> Self:
         return replace(self, tuned=tuple(spans))
 
+    def takes_homes(self, dtype: torch.dtype) -> bool:
+        prefill = Batch(self.num_global << 10, 1, self.num_global)
+        return self.shared is None and self.choose(prefill, dtype)[0].takes_homes
+
+    def with_homes(self, homes: Homes) -> Self:
+        return replace(self, homes=homes)
+
     def _problem(self, dtype: torch.dtype) -> Problem:
         gate, shared, (formats, fits, _) = self.gate, self.shared, _kind(self)
         return Problem(
             gate.device_info, formats, gate.cols, gate.rows, str(dtype).removeprefix("torch."),
-            self.grouped_mmid, fits,
+            self.grouped_mmid, fits, has_homes=self.homes is not None,
             shared_inner=shared.gate.rows if shared and _kind(shared) == _kind(self) else 0,
         )  # fmt: skip
 
@@ -100,13 +108,16 @@ class Experts(SwigluWeights, AnyExperts):
                 factors, opening = None, UNTIMED
             ending = ROUTES.index(route) if start + step >= count else -1
             own = (tokens, factors, _cut(weights, rows), some_ids, _cut(out, rows))
-            backend.run(self, Chunk(*own, opening, span, ending), batch)
+            homes = self.homes and self.homes._replace(first=start)
+            backend.run(self, Chunk(*own, opening, span, ending, homes), batch)
             del own, tokens  # before the next chunk's are allocated
 
     def _chunk_rows(self, itemsize: int, topk: int) -> int:
         """A power of two, at least 16, so that every chunk is aligned as the first one is."""
         inner, hidden = self.gate.rows, self.gate.cols
-        row_bytes = topk * (hidden * itemsize + 2 * inner * itemsize) + 2 * hidden * itemsize
+        row_bytes = (2 * topk * inner + 2 * hidden) * itemsize
+        if self.homes is None:
+            row_bytes += topk * hidden * itemsize
         if self.shared is not None:
             row_bytes += (hidden + 2 * self.shared.gate.rows) * itemsize
         return max(16, 1 << (SCRATCH_BYTES // row_bytes).bit_length() >> 1)

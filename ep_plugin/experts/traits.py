@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ep_plugin.ops.matmul import num_blocks
+from ep_plugin.ops.pairs import Homes
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.tuning.settings import TileSpan
 from ep_plugin.wording import NEUTRAL, Wording
@@ -66,6 +67,13 @@ class AnyExperts(ABC):
     def with_tiles(self, spans: Sequence[TileSpan]) -> Self:
         """The spans count the rows of a call."""
         return self
+
+    def takes_homes(self, dtype: torch.dtype) -> bool:
+        return False
+
+    def with_homes(self, homes: Homes) -> Self:
+        """Whose run() writes each live pair's unweighted result there, and nothing to `out`."""
+        raise NotImplementedError(f"{type(self).__name__} takes no homes")
 
     def places(self) -> list[int]:
         """Of each global expert. It waits for the device."""

@@ -1,7 +1,7 @@
 """Ops over csrc/pairs. A pair is one (token, slot), numbered token * topk + slot."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,6 +11,14 @@ from ep_plugin.metrics.routes import ROUTES
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, dtype_code, kernel_op, optional_address, stream_of
 from ep_plugin.ops.stamps import native_routing, native_span
+
+
+class Homes(NamedTuple):
+    """Buffers on the ranks that the tokens came from, each with a row for each of their pairs."""
+
+    addresses: Sequence[int]
+    tokens: int  # of each rank, in the order of the addresses
+    first: int = 0  # the place among all those of the first token at hand
 
 
 def max_tiles(num_pairs: int, num_local: int, tile_rows: int) -> int:

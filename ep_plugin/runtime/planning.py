@@ -12,6 +12,7 @@ from ep_plugin.experts.backends.wgmma import WGMMA
 from ep_plugin.formats import WeightFormat, find
 from ep_plugin.options import Geometry, Options, plain_wire
 from ep_plugin.transports.facts import ALONE, Layer, Site
+from ep_plugin.transports.peer.spec import PEER, why_no_overlap
 from ep_plugin.transports.registry import LOCAL, candidates, find_transport, only_for
 from ep_plugin.transports.spec import TransportSpec
 from ep_plugin.tuning import Key, LaunchPlan, Profile, Tier, make_tiers, resolve_plans
@@ -84,6 +85,8 @@ def plan(layer: Layer, options: Options, site: Site, profile: Profile | None = N
     wire = _choose_wire(options.wire, layer, site)
     spec, reason = choose_transport(options.transport, layer, wire, site)
     _check_geometry_is_used(options.geometry or Geometry(), spec, reason)
+    if options.overlap:
+        _check_overlap(layer, spec, reason, site)
 
     topology, rules = site.topology, spec.launches
     key = Key(
@@ -117,6 +120,7 @@ def check_kept(options: Options, reason: str, dispatches: bool, wording: Wording
         '"experts": "plugin"': options.experts == "plugin",
         f'"transport": "{options.transport}"': dispatches and options.transport != "auto",
         f'"wire": "{options.wire}"': dispatches and options.wire != "auto",
+        '"overlap"': options.overlap,
         '"geometry"': dispatches and options.geometry not in (None, Geometry()),
         '"require_profile"': dispatches and options.require_profile,
     }
@@ -125,6 +129,16 @@ def check_kept(options: Options, reason: str, dispatches: bool, wording: Wording
             f"{' and '.join(names)} cannot take effect, as the MoE layers stay on "
             f"{wording.engine}'s own path ({reason}). Leave that out of the plugin's options."
         )
+
+
+def _check_overlap(layer: Layer, spec: TransportSpec, reason: str, site: Site) -> None:
+    problem = why_no_overlap(site.topology.size, layer.topk, layer.dtype)
+    if spec is not PEER:
+        problem = f"overlap needs the transport peer, and this load has {spec.name} ({reason})"
+    elif site.batch_invariant:
+        problem = "overlap sums large steps in another order, which is not batch-invariant"
+    if problem:
+        raise LoadError(f'{problem}. Leave "overlap" out.')
 
 
 def _choose_wire(wanted: str, layer: Layer, site: Site) -> str:

@@ -80,7 +80,8 @@ class Runtime:
                 spans = tuple(span for use in uses for span in use.tiles)
                 self._checked[variant] = self._prove(layer, experts, connection.transport, spans)
             timers = self._telemetry.add_layer(layer.index, experts, carrier, uses)
-        return RoutedLayer(layer.index, carrier.transport, timers, self._checked[variant])
+        tuned, overlap_from = self._checked[variant], self._options.overlap_from
+        return RoutedLayer(layer.index, carrier.transport, timers, tuned, overlap_from)
 
     def keep_layer(self, layer: KeptLayer) -> Meter | None:
         """Announces a layer that stays on the engine's path, and gives its meter unless the metrics
@@ -205,7 +206,8 @@ class Runtime:
         shape, buffers, size = transport.shape, transport.buffers(), ranks.size if ranks else 1
         replay, index, wording = engine.replays_graphs, layer.index, engine.wording
         experts.compile(shape.dtype, shape.topk, size * shape.capacity, buffers, size, shape.fp8)
-        self_check(index, experts, transport, ranks, replay, engine.batch_invariant, wording)
+        invariant, overlap_from = engine.batch_invariant, self._options.overlap_from
+        self_check(index, experts, transport, ranks, replay, invariant, wording, overlap_from)
         if self._options.profile is not None:
             file = profile_path(self._options.profile)
             prove_tiles(index, experts, spans, transport, ranks, file, wording)

@@ -64,16 +64,24 @@ def self_check(
     replay: bool = False,
     invariant: bool = False,
     wording: Wording = NEUTRAL,
+    overlap_from: int | None = None,
 ) -> None:
     """All ranks call this, and all raise LoadError if one is wrong. With `replay`, each family of a
     transport that dispatches also runs from a graph. With `invariant`, a token must have the same
     bits in every step."""
     device, size = experts.traits.device, 1 if ranks is None else ranks.size
     rows = _make_rows(experts, transport, ranks)  # the ranks meet here, after their compilers
-    trial = Trial(RoutedLayer(index, transport, Timers(device, enabled=False)), experts)
+    layer = RoutedLayer(index, transport, Timers(device, enabled=False), overlap_from=overlap_from)
+    trial, bounds = Trial(layer, experts), _bounds(experts, transport, size)
+    if overlap_from is not None and ranks is not None:
+        if not all(ranks.share(experts.takes_homes(transport.shape.dtype))):
+            raise LoadError(
+                f"overlap needs the plugin's Hopper kernels, and layer {index} has others. "
+                'Leave "overlap" out.'
+            )
+        bounds.append(min(overlap_from, transport.shape.capacity))
 
     # Every step runs whatever the last one gave, so that the ranks stay in step.
-    bounds = _bounds(experts, transport, size)
     faults = [trial.step(rows.repeated(bound)) for bound in bounds]
     if invariant:
         faults += trial.same_bits(rows, bounds)

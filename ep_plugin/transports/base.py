@@ -13,6 +13,7 @@ from ep_plugin.abi import PHASES, Phase
 from ep_plugin.health.policy import Policy
 from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.ops.matmul import num_blocks
+from ep_plugin.ops.pairs import Homes
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.options import plain_wire
 from ep_plugin.ranks import Ranks
@@ -59,6 +60,7 @@ class Shape:
 class Step(NamedTuple):
     layer: int
     bound: int  # the largest token count of any rank; the same on all of them
+    overlaps: bool = False  # asks for Delivery.homes, on all ranks or on none
 
 
 @dataclass(frozen=True)
@@ -112,6 +114,7 @@ class Delivery:
     num_tokens: int  # that this rank sent
     scales: Tensor | None = None  # FP32 [rows, num_scales] if x is FP8
     handle: object = None  # the transport's own
+    homes: Homes | None = None  # if given, unweighted results go there, and none to `results`
 
 
 class Transport(ABC):
@@ -137,7 +140,7 @@ class Transport(ABC):
 
     @abstractmethod
     def combine(self, delivery: Delivery, span: Span = UNTIMED) -> Tensor:
-        """[T, hidden]: for each token, the FP32 sum of its results in rank order."""
+        """[T, hidden]: for each token, the FP32 sum of its results, in rank or slot order."""
 
     def buffers(self) -> tuple[Tensor, Tensor, Tensor | None] | None:
         """What a delivery's x, weights and scales are the first rows of, if they are views."""

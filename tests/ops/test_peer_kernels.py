@@ -1,13 +1,11 @@
 """The peer kernels with many ranks in one process: all sends, and then all receives."""
 
-from contextlib import contextmanager
-
 import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import oracle
-from support.cluster import deadline
+from support.peers import batches_of, linked
 
 from ep_plugin import abi
 from ep_plugin.abi import FAMILIES, RECEIVE, SEND
@@ -16,28 +14,9 @@ from ep_plugin.ops.library import FLOAT_TYPES
 from ep_plugin.transports.base import Shape, Step
 from ep_plugin.transports.peer.arena import arena_layout
 from ep_plugin.transports.peer.spec import most_blocks
-from ep_plugin.transports.peer.transport import PeerTransport
-from ep_plugin.tuning import Bucket, Launch, LaunchPlan, Resolved, Settings
 
 BF16, OCP, FNUZ = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e4m3fnuz
 GUARD = 0xA5
-
-
-@contextmanager
-def linked(device, shape, size, owners, family="ll", launch=(3, 2), ranks_per_gpu=1):
-    geometry = Settings((Bucket(Launch(*launch), Launch(*launch)),))
-    plans = [LaunchPlan(family, shape.capacity, Resolved(geometry, "override", "a test"))]
-    made = [
-        PeerTransport(shape, rank, size, owners, plans, deadline(5), device, ranks_per_gpu)
-        for rank in range(size)
-    ]
-    for transport in made:
-        transport.link([other.addresses for other in made])
-    try:
-        yield made
-    finally:
-        for transport in made:
-            transport.close()
 
 
 def exchange(transports, owners, batches, bound):
@@ -73,23 +52,6 @@ def exchange(transports, owners, batches, bound):
         transport.combine(delivery, stages=SEND)
     for transport, delivery, total in zip(transports, deliveries, wanted, strict=True):
         assert torch.equal(transport.combine(delivery, stages=RECEIVE), total.to(shape.dtype))
-
-
-def batches_of(shape, counts, seed, device):
-    """Ids run from -1 to one past the last expert."""
-    batches = []
-    for rank, tokens in enumerate(counts):
-        x, weights, ids = oracle.random_batch(
-            tokens,
-            shape.hidden,
-            shape.num_experts + 2,
-            shape.topk,
-            shape.dtype,
-            seed + rank,
-            device,
-        )
-        batches.append((x, weights, ids - 1))
-    return batches
 
 
 @pytest.mark.parametrize("family", FAMILIES)

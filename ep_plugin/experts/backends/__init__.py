@@ -27,6 +27,8 @@ def choose(problem: Problem, batch: Batch) -> tuple[Backend, Route]:
             reasons.append("it has no code for them")
         elif problem.one_matrix and not backend.has_mul_mat_id:
             reasons.append("it runs only whole layers")
+        elif problem.has_homes and not backend.takes_homes:
+            reasons.append("it sends no results to other ranks")
         elif reason := backend.why_not(problem, batch):
             reasons.append(reason)
         else:

@@ -27,6 +27,7 @@ class Problem(NamedTuple):
     grouped_mmid: Setting = "auto"
     fits_wgmma: bool = True  # as ExpertMatrix finds it. A plan has no tensors, and assumes so
     one_matrix: bool = False  # for mul_mat_id
+    has_homes: bool = False  # the results go to the ranks that the tokens came from
     # The intermediate size of a shared expert with the others' formats, alignment and limit.
     shared_inner: int = 0
 
@@ -51,6 +52,7 @@ class Backend(ABC):
     # If set, a call comes in chunks that bound the scratch memory, and the kernels take the chunk's
     # spans and route. If not, it comes whole and never in FP8, and is timed and counted around it.
     measures_itself = False
+    takes_homes = False  # whether run() sends the pairs' results to any chunk.homes
 
     @abstractmethod
     def why_not(self, problem: Problem, batch: Batch) -> str | None:

@@ -20,7 +20,7 @@ class Wgmma(Backend):
     name, routes = "wgmma", (Route("wgmma", "hopper"),)
     formats = frozenset(TABLE)
     no_tiles = "these experts run the Hopper kernels, which have no tiles"
-    measures_itself = True
+    measures_itself = takes_homes = True
 
     def why_not(self, problem: Problem, batch: Batch) -> str | None:
         if problem.gpu.arch != "sm_90":

@@ -35,6 +35,13 @@ def why_no_peer(ranks: int, topk: int, capacity: int, hidden: int, itemsize: int
     return None
 
 
+def why_no_overlap(ranks: int, topk: int, dtype: str) -> str | None:
+    """A token's slots take the rows that its ranks have without overlap."""
+    if topk > ranks:
+        return f"overlap needs a rank for each of a token's {topk} experts, and there are {ranks}"
+    return None if dtype == "bfloat16" else f"overlap needs bfloat16 activations, not {dtype}"
+
+
 def _why_not(layer: Layer, wire: str, site: Site) -> str | None:
     topology = site.topology
     if topology.num_hosts > 1:

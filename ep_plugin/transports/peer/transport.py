@@ -1,7 +1,7 @@
 """Our own dispatch and combine, over peer-mapped memory on one host (csrc/comm)."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -12,11 +12,12 @@ from ep_plugin.errors import LoadError
 from ep_plugin.metrics.on_host import Traffic
 from ep_plugin.ops import extension, fp8
 from ep_plugin.ops.library import FLOAT_TYPES, address, on_device, stream_of, synchronize
+from ep_plugin.ops.pairs import Homes
 from ep_plugin.ops.stamps import native_span
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.transports.base import Deadline, Delivery, Shape, Step, Transport
 from ep_plugin.transports.peer.arena import Arena, arena_layout
-from ep_plugin.transports.peer.spec import most_blocks, why_no_peer
+from ep_plugin.transports.peer.spec import most_blocks, why_no_overlap, why_no_peer
 from ep_plugin.transports.peer.watchdog import Watchdog, tag_of
 from ep_plugin.tuning import Launch, LaunchPlan, plan_for
 
@@ -55,6 +56,8 @@ class PeerTransport(Transport):
                     _check_launch(bucket.combine, "combine", plan, shape, ranks_per_gpu)
         self.plans = tuple(plans)
         self._rank, self._num_ranks = rank, num_ranks
+        dtype = str(shape.dtype).removeprefix("torch.")
+        self._why_no_overlap = why_no_overlap(num_ranks, shape.topk, dtype)
         self._wait_for_all = wait_for_all
         self._all_arenas: list[int] = []
         self._all_results: list[int] = []
@@ -97,6 +100,8 @@ class PeerTransport(Transport):
         self.check(x, topk_weights, topk_ids, step)
         if x.data_ptr() % abi.PACK_BYTES:
             raise ValueError(f"token rows must start on multiples of {abi.PACK_BYTES} bytes")
+        if step.overlaps and (problem := self._why_no_overlap):
+            raise ValueError(problem)
         with on_device(self.device):
             extension.load().peer_dispatch(
                 x=address("x", x, x.dtype, *x.shape),
@@ -115,7 +120,8 @@ class PeerTransport(Transport):
         rows = slice(self._num_ranks * step.bound)
         return Delivery(
             self._x[rows], self._weights[rows], self._ids[rows], self._results[rows], step, len(x),
-            None if self._scales is None else self._scales[rows],
+            None if self._scales is None else self._scales[rows], (topk_ids, topk_weights),
+            Homes(self._all_results, step.bound) if step.overlaps else None,
         )  # fmt: skip
 
     def combine(
@@ -125,11 +131,17 @@ class PeerTransport(Transport):
         out = self._results.new_empty((delivery.num_tokens, shape.hidden))
         slots = (self._num_ranks - 1) * step.bound * shape.topk * 8  # all get each id and weight
         traffic = Traffic(slots, 0, shape.token_bytes, shape.combined_bytes)
+        by_slot = None
+        if step.overlaps:
+            sent = (*cast(tuple[Tensor, Tensor], delivery.handle), self._owners)
+            by_slot = extension.load().Slots(*map(Tensor.data_ptr, sent), shape.topk, len(sent[2]))
+            traffic = traffic._replace(row_back=0)  # the kernel counts the slots instead
         with on_device(self.device):
             extension.load().peer_combine(
                 out=out.data_ptr(),
                 results=self._all_results,
                 traffic=extension.load().Traffic(*traffic),
+                slots=by_slot,
                 **self._launch("combine", out, step, span, stages),
             )
         return out

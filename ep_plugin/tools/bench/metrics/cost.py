@@ -9,14 +9,10 @@ import psutil
 import torch
 
 from ep_plugin.abi import WHOLE_LAYER
-from ep_plugin.experts.swiglu import Experts
 from ep_plugin.metrics import directory
 from ep_plugin.metrics.exporter import Exporter
-from ep_plugin.runtime.connect import Connection
-from ep_plugin.tools.bench.experts.batches import DTYPE
-from ep_plugin.tools.bench.experts.weights import Share
 from ep_plugin.tools.bench.metrics import export
-from ep_plugin.tools.bench.metrics.layers import LAYERS, TimedLayers
+from ep_plugin.tools.bench.metrics.layers import LAYERS, TimedLayers, make_experts
 from ep_plugin.tools.bench.traffic import BenchTraffic
 from ep_plugin.tools.provenance import RunReport
 from ep_plugin.tools.ranks.local_ranks import LocalRanks
@@ -65,7 +61,7 @@ def time_metrics(setup: BenchSetup, request: MetricsRequest, world: CommWorld) -
     with local.build() as built, TemporaryDirectory() as folder:
         os.environ[directory.VARIABLE] = folder
         world.show(str(built[0]))
-        experts = [_experts(local, built, i, request.format) for i in range(len(built))]
+        experts = [make_experts(local, built, i, request.format) for i in range(len(built))]
         for done, tokens in enumerate(request.counts):
             world.show(f"{tokens} tokens", done, len(request.counts))
             BenchTraffic(local, tokens).check(built)  # which also loads the transport's kernels
@@ -77,16 +73,6 @@ def time_metrics(setup: BenchSetup, request: MetricsRequest, world: CommWorld) -
         scrape = export.time_scrape()
     asked = {"format": request.format, "stamped": request.stamped}
     return MetricsReport.of(local, built[0], **asked, rows=rows, scrape=scrape, soak=soak)
-
-
-def _experts(local: LocalRanks, built: list[Connection], index: int, format: str) -> list[Experts]:
-    setup, model = local.setup, local.setup.workload.model
-    share = Share(model, format, setup.ranks, local.ranks[index])
-    copies = [weights.experts for weights in share.make(setup.workload.seed, local.world.device)]
-    rows = setup.ranks * setup.capacity
-    copies[0].compile(DTYPE, model.topk, rows, built[index].transport.buffers())
-    local.world.keep_alive()
-    return copies
 
 
 def _compare(local: LocalRanks, layers: TimedLayers, tokens: int) -> MetricsRow:
