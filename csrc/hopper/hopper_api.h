@@ -43,6 +43,12 @@ struct WgmmaPart {
   int rows, cols;
 };
 
+// Down may write to the ranks that the tokens came from. Each has `pairs` consecutive ones.
+struct WgmmaHomes {
+  char* out[kMaxRanks];  // where this call's pair 0 would lie in each one's buffer
+  int pairs, first;      // `first` is that pair's number among all ranks'
+};
+
 struct WgmmaArgs {
   GroupArgs grouping;        // without tiles, blocks sort for themselves
   WgmmaPart routed, shared;  // without a shared expert, the second has no rows
@@ -56,6 +62,7 @@ struct WgmmaArgs {
   int32_t* progress;
   bool follows_routing;  // the kernel just before this one may still be writing ids or tiles
   WgmmaLaunch launch;
+  WgmmaHomes homes;  // with any pairs, instead of routed.out
 };
 
 void convert_inputs(ConvertArgs args, WgmmaFormat format, uintptr_t stream);

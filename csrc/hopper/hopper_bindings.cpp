@@ -25,6 +25,15 @@ void bind_hopper(py::module_& m) {
                          rows,
                          cols};
       }));
+  py::class_<WgmmaHomes>(m, "WgmmaHomes", py::module_local())
+      .def(py::init([](const py::list& buffers, int pairs, int first, int64_t row_bytes) {
+        if (buffers.size() > kMaxRanks) throw std::invalid_argument("too many ranks");
+        WgmmaHomes homes{{}, pairs, first};
+        for (int i = 0; i < static_cast<int>(buffers.size()); ++i) {
+          homes.out[i] = at<char>(buffers[i].cast<Address>() + (first - i * pairs) * row_bytes);
+        }
+        return homes;
+      }));
   py::class_<WgmmaLaunch>(m, "WgmmaLaunch", py::module_local())
       .def(py::init<bool, int, int, int, bool, int>());
   m.def(
@@ -41,13 +50,14 @@ void bind_hopper(py::module_& m) {
       "wgmma_matmul",
       [](GroupArgs grouping, WgmmaPart routed, const WgmmaPart* shared, bool gated, int topk,
          float limit, Address draws, Address progress, bool follows_routing, WgmmaLaunch launch,
-         int format, Address stream) {
+         int format, Address stream, const WgmmaHomes* homes) {
         wgmma_matmul({grouping, routed, shared ? *shared : WgmmaPart{}, gated, topk, limit,
-                      at<int32_t>(draws), at<int32_t>(progress), follows_routing, launch},
+                      at<int32_t>(draws), at<int32_t>(progress), follows_routing, launch,
+                      homes ? *homes : WgmmaHomes{}},
                      static_cast<WgmmaFormat>(format), stream);
       },
       "grouping"_a, "routed"_a, "shared"_a, "gated"_a, "topk"_a, "limit"_a, "draws"_a, "progress"_a,
-      "follows_routing"_a, "launch"_a, "format"_a, "stream"_a, WithoutGil());
+      "follows_routing"_a, "launch"_a, "format"_a, "stream"_a, "homes"_a = nullptr, WithoutGil());
 }
 
 }  // namespace ep

@@ -141,6 +141,7 @@ void launch_matmul(const WgmmaArgs& args, uintptr_t stream) {
   }
   const int tokens = grouping.num_pairs / args.topk;
   Matmul matmul{{}, args, layout, Divisor::of(args.topk), tokens, std::min(tile_rows, S::kPairs)};
+  if (args.homes.pairs) matmul.home_pairs = Divisor::of(args.homes.pairs);
   matmul.parts[0] = plan_part<Format, S>(args.routed, grouping.num_local,
                                          S::kGated ? tokens : grouping.num_pairs);
   if (args.shared.rows) {

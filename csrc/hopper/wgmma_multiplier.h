@@ -253,18 +253,25 @@ class Multiplier {
   template <int N>
   EP_DEVICE void store_lines(const Part& part, const Places<N>& places, int row) const {
     const int piece = me() % 8;
-    char* out = part.out + 2 * (row + group_ * kGroupRows) + 16 * piece;
+    const int within = 2 * (row + group_ * kGroupRows) + 16 * piece;
     const char* own = lines(group_) + swizzled(me() / 8, piece);
     Bytes16 pieces[N / 16] = {};
 #pragma unroll
     for (int i = 0; i < N / 16; ++i) {
       if (places.rows[i] >= 0) pieces[i] = *reinterpret_cast<const Bytes16*>(own + 16 * i * kLine);
     }
+    const auto store = [&](auto out_of) {
 #pragma unroll
-    for (int i = 0; i < N / 16; ++i) {
-      if (places.rows[i] < 0) continue;
-      *reinterpret_cast<Bytes16*>(out + int64_t{places.rows[i]} * (2 * part.rows)) = pieces[i];
-    }
+      for (int i = 0; i < N / 16; ++i) {
+        const int place = places.rows[i];
+        if (place < 0) continue;
+        *reinterpret_cast<Bytes16*>(out_of(place) + within + int64_t{place} * (2 * part.rows)) =
+            pieces[i];
+      }
+    };
+    const WgmmaHomes& homes = args_.homes;
+    if (S::kGated || !homes.pairs) return store([out = part.out](int) { return out; });
+    store([&](int pair) { return homes.out[matmul_.home_pairs.divide(homes.first + pair)]; });
   }
 
   EP_DEVICE void barrier() const {

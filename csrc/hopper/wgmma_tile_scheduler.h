@@ -32,6 +32,7 @@ struct Matmul {
   Layout layout;
   Divisor topk;
   int tokens, shared_tile_rows, shared_tiles, shared_jobs;
+  Divisor home_pairs;
 };
 
 // Gate and up give a job's halves the same rows, and down consecutive ones.

@@ -103,11 +103,14 @@ def wgmma_pairs(
     format: str,
     swiglu_limit: float | None,
     launch: list[int],
-    pair_rows: Tensor,
+    pair_rows: Tensor | None,
     shared_rows: Tensor | None,
     pair_expert: Tensor,
     counters: Tensor | None,
     place: Sequence[int],
+    homes: Sequence[int] | None = None,
+    home_tokens: int = 0,
+    first_token: int = 0,
 ) -> None:
     """Writes each live pair's unweighted result to pair_rows [pairs, hidden], and each pair's local
     expert or -1 to pair_expert [T, k]. Opens the span.
@@ -115,6 +118,7 @@ def wgmma_pairs(
     x is BF16, or with `x_scales` the FP8 that "fp8_block" multiplies. `matrices` are gate, up and
     down. With `shared_rows` [T, hidden], those of a shared expert follow, whose results go there.
     `launch` has the fields of a tuning.table.WgmmaRow, with the whole GPU's blocks.
+    The last three are an ops.pairs.Homes, which stands in for pair_rows.
     """
     native, (tile_rows, *settings) = extension.load(), launch
     # Only weights with scales need their inputs converted.
@@ -125,7 +129,14 @@ def wgmma_pairs(
     if address("x", x, torch.bfloat16 if x_scales is None else encoding, tokens, hidden) % 16:
         x = x.clone()
     gate, up, down = _native_matrices(matrices[:3], scales[:3], format, experts, hidden)
-    out = address("pair_rows", pair_rows, torch.bfloat16, pairs, hidden)
+    out = optional_address("pair_rows", pair_rows, torch.bfloat16, pairs, hidden)
+    if (pair_rows is None) == (homes is None) or (homes and shared_rows is not None):
+        raise ValueError("give pair_rows, or else homes and no shared expert")
+    native_homes = None
+    if homes is not None:
+        if not 0 <= first_token <= len(homes) * home_tokens - tokens:
+            raise ValueError(f"the homes have no room for {tokens} tokens from {first_token}")
+        native_homes = native.WgmmaHomes(homes, home_tokens * topk, first_token * topk, 2 * hidden)
 
     # A few pairs are sorted by each block that multiplies, which saves a kernel's latency.
     sorts = wide or pairs > FEW_PAIRS
@@ -178,5 +189,5 @@ def wgmma_pairs(
         )  # fmt: skip
     native.wgmma_matmul(
         grouping, second, shared_second, False, *sizes, draws.data_ptr() + 4, progress, False,
-        geometry, *common,
+        geometry, *common, native_homes,
     )  # fmt: skip

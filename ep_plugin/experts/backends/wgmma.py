@@ -59,15 +59,17 @@ class Wgmma(Backend):
         matrices = [
             m for part in (experts, shared) if part for m in (part.gate, part.up, part.down)
         ]
-        pair_rows = chunk.out.new_empty((chunk.ids.numel(), gate.cols))
+        pair_rows = None if chunk.homes else chunk.out.new_empty((chunk.ids.numel(), gate.cols))
         shared_rows = None if shared is None else chunk.out.new_empty(chunk.out.shape)
         pair_expert = chunk.ids.new_empty(chunk.ids.shape)
         wgmma_pairs(
             chunk.x, chunk.scales, chunk.ids, experts.expert_map,
             [m.data for m in matrices], [m.scales for m in matrices], gate.format,
             experts.swiglu_limit, launch, pair_rows, shared_rows, pair_expert,
-            chunk.opening.counters, chunk.opening.place,
+            chunk.opening.counters, chunk.opening.place, *chunk.homes or (),
         )  # fmt: skip
+        if pair_rows is None:
+            return chunk.count_load(experts)
         chunk.sum_slots(experts, pair_rows, pair_expert, weighted=False, shared_rows=shared_rows)
 
 
