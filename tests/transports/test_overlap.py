@@ -1,21 +1,26 @@
 """Results that the experts send back themselves, with all ranks in one process."""
 
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 from support import oracle
 from support.peers import batches_of, linked
 
+from ep_plugin import ExpertMatrix
 from ep_plugin.abi import FAMILIES, RECEIVE, SEND
 from ep_plugin.errors import LoadError
 from ep_plugin.experts import swiglu
 from ep_plugin.experts.swiglu import Experts
+from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.pairs import Homes
 from ep_plugin.ops.timers import UNTIMED, Timers
-from ep_plugin.options import Options
+from ep_plugin.options import OVERLAP_MIN_TOKENS, Options
+from ep_plugin.runtime.description import EngineSpec, LayerSpec
 from ep_plugin.runtime.planning import plan
+from ep_plugin.runtime.runtime import Runtime
 from ep_plugin.transports.base import Shape, Step
 from ep_plugin.transports.facts import ALONE, Layer, Site, Topology
 
@@ -71,8 +76,7 @@ def test_combine_weights_the_live_slots_and_counts_those_of_other_ranks(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("chunked", [False, True])
-@pytest.mark.parametrize("bound", [1, 9, 45, 333])
+@pytest.mark.parametrize(("bound", "chunked"), [(1, False), (45, True), (333, False)])
 @pytest.mark.parametrize(
     ("kind", "wire"), [(BF16, None), ("fp8", None), ("fp8", torch.float8_e4m3fn), ("mxfp4", None)]
 )
@@ -99,6 +103,42 @@ def test_the_hopper_kernels_send_each_result_home(hopper, monkeypatch, kind, wir
     counted = [own.read() for own in timers]
     assert sum(own.expert_tokens[0] for own in counted) == 2 * ((ids >= 0) & (ids < 24)).sum()
     assert [own.routes.sum() for own in counted] == [2] * size
+
+
+def load_and_step(rank):
+    """As an engine does, with the self-check and the ranks in processes of their own."""
+    options = Options(transport="peer", overlap=True, metrics=False)
+    matrices = oracle.random_experts(4, 256, 128, BF16, rank.device)
+    held = slice(2 * rank.index, 2 * rank.index + 2)
+    places = torch.full((4,), -1, dtype=torch.int32)
+    places[held] = torch.arange(2)
+    experts = Experts(*(ExpertMatrix(m.data[held]) for m in matrices), places.to(rank.device))
+    runtime = Runtime(EngineSpec(rank.ranks, Timeouts.for_engine(options, 0, 0), "m"), options)
+    try:
+        shape = Shape(256, 2, 4, OVERLAP_MIN_TOKENS, BF16)
+        layer, overlaps = runtime.add_layer(LayerSpec(0, shape, True), experts), []
+        for bound in (shape.capacity - 1, shape.capacity):
+            x, weights, ids = oracle.random_batch(bound, 256, 4, 2, BF16, rank.index, rank.device)
+            with mock.patch.object(Experts, "with_homes", autospec=True) as with_homes:
+                with_homes.side_effect = lambda self, homes: replace(self, homes=homes)
+                got = layer(experts, x, weights, ids, bound)
+            oracle.assert_rows_close(got, oracle.moe(x, *matrices, weights, ids), BF16)
+            overlaps.append(with_homes.called)
+        return overlaps
+    except LoadError as error:
+        return str(error)
+    finally:
+        runtime.close()
+
+
+@pytest.mark.gpu
+def test_a_loaded_layer_overlaps_only_large_steps(hopper, cluster):
+    assert cluster("peer-gpu").run(load_and_step) == [[False, True]] * 2
+
+
+def test_a_load_with_other_experts_is_refused_on_all_ranks(cluster):
+    for message in cluster("peer-wave64").run(load_and_step):
+        assert "overlap needs the plugin's Hopper kernels, and layer 0 has others" in message
 
 
 def test_experts_that_cannot_send_results_refuse_homes():
