@@ -44,7 +44,8 @@ struct WgmmaPart {
 };
 
 // Down may write to the ranks that the tokens came from. Each has `pairs` consecutive ones.
-struct WgmmaHomes {
+// Aligned, as ptxas serializes the FP8 products if the arguments after it shift by 8 bytes.
+struct alignas(16) WgmmaHomes {
   char* out[kMaxRanks];  // where this call's pair 0 would lie in each one's buffer
   int pairs, first;      // `first` is that pair's number among all ranks'
 };
