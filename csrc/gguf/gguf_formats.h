@@ -86,9 +86,12 @@ struct Traits {
   using Scales = ScalesType;
 };
 
-// Calls `body` with the traits type of `format`.
+// Calls `body` with the traits type of `format`, on the side where `body` can run.
+#ifdef __NVCC__
+#pragma nv_exec_check_disable
+#endif
 template <class Body>
-EP_DEVICE void with_format(GgufFormat format, Body body) {
+[[gnu::always_inline]] EP_ANYWHERE inline void with_format(GgufFormat format, Body body) {
   switch (format) {
     case GgufFormat::q4_0:
       return body(Traits<4, HalfScales>{});
@@ -142,7 +145,6 @@ class Panel {
     return packed;
   }
 
- private:
   EP_DEVICE const uint8_t* codes(int step) const { return codes_ + step * kCodeBytes; }
   EP_DEVICE const uint8_t* records(int step) const {
     return codes_ + (records_ + step * kRecordBytes);
@@ -151,6 +153,7 @@ class Panel {
     return codes_ + (headers_ + step / 2 * kHeaderBytes);
   }
 
+ private:
   const uint8_t* codes_;
   int records_, headers_;  // offsets from there
 };

@@ -57,7 +57,14 @@ struct WgmmaArgs {
   WgmmaLaunch launch;
 };
 
+// GGUF's formats come last, in their own order.
+inline bool is_gguf(WgmmaFormat format) { return format >= WgmmaFormat::q4_0; }
+inline GgufFormat as_gguf(WgmmaFormat format) {
+  return static_cast<GgufFormat>(static_cast<int>(format) - static_cast<int>(WgmmaFormat::q4_0));
+}
+
 void convert_inputs(ConvertArgs args, WgmmaFormat format, uintptr_t stream);
 void wgmma_matmul(WgmmaArgs args, WgmmaFormat format, uintptr_t stream);
+void wgmma_gguf_matmul(const WgmmaArgs& args, GgufFormat format, uintptr_t stream);
 
 }  // namespace ep

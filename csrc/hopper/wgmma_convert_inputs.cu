@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "hopper/wgmma_formats.h"
+#include "hopper/wgmma_gguf.h"
 #include "metrics/layer_timing.h"
 #include "pairs/pair_sort.h"
 
@@ -79,6 +80,9 @@ void convert_inputs(ConvertArgs args, WgmmaFormat format, uintptr_t stream) {
   args.sort_blocks = sorts ? sort_blocks(args.grouping) : 0;
   const int blocks = args.sort_blocks + std::min(ceil_div(jobs, threads / kWave),
                                                  kMaxThreads / threads - args.sort_blocks);
+  if (is_gguf(format)) {
+    return launch_early(convert_kernel<GgufInputs>, blocks, threads, stream, args);
+  }
   with_format(format, [&](auto traits) {
     launch_early(convert_kernel<decltype(traits)>, blocks, threads, stream, args);
   });

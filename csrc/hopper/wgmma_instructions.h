@@ -126,6 +126,17 @@ EP_DEVICE void copy_box(Shared target, const CUtensorMap* map, int byte, int row
       : "memory");
 }
 
+// Both ends and the size are multiples of 16 bytes.
+EP_DEVICE void copy_run(Shared target, const void* source, int bytes, Shared barrier,
+                        uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;"
+      :
+      : "r"(target), "l"(source), "r"(bytes), "r"(barrier), "l"(policy)
+      : "memory");
+}
+
 // Lane 8 * i + j points at 16 bytes, which get column j of the 8 x 8 matrix in words[i].
 EP_DEVICE void store_transposed(Shared piece, const uint32_t (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
@@ -139,6 +150,14 @@ EP_DEVICE void store_straight(Shared piece, const uint32_t (&words)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                :
                : "r"(piece), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
+// And back: words[i] is the place-th word of what lane 8 * i + quad points at.
+EP_DEVICE void load_straight(uint32_t (&words)[4], Shared piece) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(piece)
                : "memory");
 }
 
@@ -181,6 +200,21 @@ EP_DEVICE uint32_t times_bf16x2(uint32_t a, uint32_t b) {
   uint32_t product;
   asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
   return product;
+}
+
+EP_DEVICE uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t sum;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  return sum;
+}
+// One half of a word in both. Written so, it costs the product that reads it nothing.
+template <int Half>
+EP_DEVICE uint32_t twice(uint32_t word) {
+  uint32_t both;
+  asm("{ .reg .b16 h<2>; mov.b32 {h0, h1}, %1; mov.b32 %0, {h%2, h%2}; }"
+      : "=r"(both)
+      : "r"(word), "n"(Half));
+  return both;
 }
 
 template <int Count>

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "hopper/wgmma_formats.h"
+#include "hopper/wgmma_gguf.h"
 #include "hopper/wgmma_tile_scheduler.h"
 
 namespace ep {
@@ -40,6 +41,9 @@ class Loader {
         gather(job);
       } else if constexpr (std::is_same_v<Format, Fp8Block>) {
         copy_block_scales(job);
+      } else if constexpr (kIsGguf<Format>) {
+        const auto panels = panels_of(job);
+        for_each_step(job, [&](int step) { panels.copy_scales(ring_, step); });
       } else if constexpr (kHasScales) {
         copy_row_scales(job);
       }
@@ -82,13 +86,23 @@ class Loader {
         last.wait_until_empty();
       }
       arrive_expecting(ring_.filled(), S::kGroups * kHalves * kBoxBytes);
+      if constexpr (kIsGguf<Format>) {
+        panels_of(job).copy_codes(ring_, step, policy);
+      } else {
 #pragma unroll
-      for (int box = 0; box < S::kGroups * kHalves; ++box) {
-        const int half = box % kHalves, row = job.row_of<S>(half) + box / kHalves * kGroupRows;
-        copy_box(ring_.weights() + box * kBoxBytes, &part.maps[half], step * Format::kRowBytes, row,
-                 job.expert(), ring_.filled(), policy);
+        for (int box = 0; box < S::kGroups * kHalves; ++box) {
+          const int half = box % kHalves, row = job.row_of<S>(half) + box / kHalves * kGroupRows;
+          copy_box(ring_.weights() + box * kBoxBytes, &part.maps[half], step * Format::kRowBytes,
+                   row, job.expert(), ring_.filled(), policy);
+        }
       }
     }
+  }
+
+  template <class Packed = Format>
+  EP_DEVICE auto panels_of(const Job& job) const {
+    return typename Packed::Source(job.part(matmul_), job.expert(),
+                                   {job.row_of<S>(0), job.row_of<S>(1)});
   }
 
   template <class Copy>

@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "hopper/wgmma_formats.h"
+#include "hopper/wgmma_gguf.h"
 #include "hopper/wgmma_tile_scheduler.h"
 
 namespace ep {
@@ -62,8 +63,8 @@ class Multiplier {
   // With the narrowest instruction that holds the tile's pairs.
   template <int N>
   EP_DEVICE void work(const Job& job) {
-    if constexpr (N > 16) {
-      if (job.tile.num_rows <= N - 16) return work<N - 16>(job);
+    if constexpr (constexpr int kNarrower = N - kPairsApart<Format>; kNarrower > 0) {
+      if (job.tile.num_rows <= kNarrower) return work<kNarrower>(job);
     }
     Sums sums[kHalves] = {};
     for (Sums& half : sums) pin<N>(half);

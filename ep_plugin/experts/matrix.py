@@ -39,10 +39,7 @@ class ExpertMatrix:
             for given, used in ((data, self.data), (scales, self.scales))
             if given is not None and (given is used or given.requires_grad)
         )
-        self.data = self.data.detach()
-        self.scales = None if self.scales is None else self.scales.detach()
-        # Found now, because torch.compile cannot trace the addresses that it depends on.
-        self.fits_wgmma = self.device_info.sm == 90 and wgmma.takes(self.data, format, self.scales)
+        self._hold(self.data, self.scales)
 
     @classmethod
     def from_packed(cls, data: Tensor, format: str, rows: int, cols: int) -> Self:
@@ -59,8 +56,13 @@ class ExpertMatrix:
         matrix = cls.__new__(cls)
         matrix.weight_format = kind
         matrix._describe(data, rows, cols)
-        matrix.data, matrix.scales, matrix.fits_wgmma = data.detach(), None, False
+        matrix._hold(data, None)
         return matrix
+
+    def _hold(self, data: Tensor, scales: Tensor | None) -> None:
+        self.data, self.scales = data.detach(), None if scales is None else scales.detach()
+        # Found now, because torch.compile cannot trace the addresses that it depends on.
+        self.fits_wgmma = self.device_info.sm == 90 and wgmma.takes(data, self.format, scales)
 
     def _describe(self, data: Tensor, rows: int, cols: int) -> None:
         self.format = self.weight_format.name

@@ -10,13 +10,15 @@ from torch import Tensor
 from ep_plugin.abi import FEW_PAIRS, FP8_BLOCK, WGMMA_FORMATS, WGMMA_NARROW_PAIRS
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, kernel_op, optional_address, stream_of
-from ep_plugin.ops.matmul import STORAGE
+from ep_plugin.ops.matmul import STORAGE, Storage
+from ep_plugin.ops.packed import LAYOUTS, PANEL
 from ep_plugin.ops.pairs import empty_groups, native_grouping
 
 NOT_BUILT = "the Hopper kernels are not in this build, so slower ones run"
 TO_BUILD = "Reinstall ep-plugin with CUDA 12.3 or later, and 9.0 in any TORCH_CUDA_ARCH_LIST."
 
 FORMATS = {"dense": torch.bfloat16, "fp8_block": torch.float8_e4m3fn, "mxfp4": torch.uint8}
+FORMATS |= dict.fromkeys(LAYOUTS, torch.uint8)
 
 
 def is_built() -> bool:
@@ -42,6 +44,8 @@ def _lies_on(unit: int, tensor: Tensor) -> bool:
 
 def _native_matrix(data: Tensor, scales: Tensor | None, format: str, *shape: int) -> Any:
     """An ep::WgmmaMatrix."""
+    if format in LAYOUTS:
+        return _native_panels(data, format, *shape)
     (experts, rows, cols), (per_item, scales_dtype, block, _) = shape, STORAGE[format]
     wanted = [
         (FORMATS[format], (experts, rows, cols // per_item)),
@@ -59,15 +63,31 @@ def _native_matrix(data: Tensor, scales: Tensor | None, format: str, *shape: int
     return extension.load().WgmmaMatrix(*place(data), *place(scales))
 
 
+def _native_panels(data: Tensor, format: str, experts: int, rows: int, cols: int) -> Any:
+    LAYOUTS[format].check(data, format, rows, cols)
+    if len(data) != experts or not _is_aligned(data, None):
+        raise ValueError(f"the packed weights must be aligned, and those of {experts} experts")
+    _, panels, size = data.shape
+    return extension.load().WgmmaMatrix(data.data_ptr(), panels * size, size // PANEL, 0, 0, 0)
+
+
+def _rows(data: Tensor, format: str) -> int:
+    return data.shape[1] * (PANEL if format in LAYOUTS else 1)
+
+
 def _native_matrices(
-    matrices: list[Tensor], scales: list[Tensor | None], format: str, experts: int, hidden: int
+    matrices: list[Tensor],
+    scales: list[Tensor | None],
+    formats: list[str],
+    experts: int,
+    hidden: int,
 ) -> list[Any]:
     """Of gate, up and down."""
-    inner = matrices[0].shape[1]
+    inner = _rows(matrices[0], formats[0])
     shapes = ((inner, hidden), (inner, hidden), (hidden, inner))
     return [
         _native_matrix(data, own, format, experts, *shape)
-        for data, own, shape in zip(matrices, scales, shapes, strict=True)
+        for data, own, format, shape in zip(matrices, scales, formats, shapes, strict=True)
     ]
 
 
@@ -114,19 +134,24 @@ def wgmma_pairs(
 
     x is BF16, or with `x_scales` the FP8 that "fp8_block" multiplies. `matrices` are gate, up and
     down. With `shared_rows` [T, hidden], those of a shared expert follow, whose results go there.
+    With GGUF weights down may have a `format` of its own, as in "q4_k+q8_0".
     `launch` has the fields of a tuning.table.WgmmaRow, with the whole GPU's blocks.
     """
     native, (tile_rows, stages, blocks, burst, reads_once, rounds) = extension.load(), launch
+    format, _, of_down = format.partition("+")
+    formats = [format, format, of_down or format]
+    storage = Storage() if format in LAYOUTS else STORAGE[format]
     # Only weights with scales need their inputs converted.
-    scaled = STORAGE[format].scales is not None
-    encoding = torch.float8_e4m3fn if STORAGE[format].fp8_inputs or rounds else torch.bfloat16
-    if x_scales is not None and not STORAGE[format].fp8_inputs:
+    scaled = format in LAYOUTS or storage.scales is not None
+    encoding = torch.float8_e4m3fn if storage.fp8_inputs or rounds else torch.bfloat16
+    if x_scales is not None and not storage.fp8_inputs:
         raise ValueError(f"{format} weights take x in BF16, without scales")
-    (tokens, topk), (experts, inner, _), hidden = ids.shape, matrices[0].shape, x.shape[1]
+    (tokens, topk), hidden = ids.shape, x.shape[1]
+    experts, inner = len(matrices[0]), _rows(matrices[0], format)
     pairs, wide = tokens * topk, tile_rows > WGMMA_NARROW_PAIRS  # with two multipliers
     if address("x", x, torch.bfloat16 if x_scales is None else encoding, tokens, hidden) % 16:
         x = x.clone()
-    gate, up, down = _native_matrices(matrices[:3], scales[:3], format, experts, hidden)
+    gate, up, down = _native_matrices(matrices[:3], scales[:3], formats, experts, hidden)
     out = address("pair_rows", pair_rows, torch.bfloat16, pairs, hidden)
 
     # A few pairs are sorted by each block that multiplies, which saves a kernel's latency.
@@ -153,7 +178,7 @@ def wgmma_pairs(
 
     # SwiGLU's results of the shared expert fill some rows ahead of the pairs', whatever their own
     # width, so that one launch converts both.
-    shared_inner = 0 if shared_rows is None else matrices[3].shape[1]
+    shared_inner = 0 if shared_rows is None else _rows(matrices[3], format)
     ahead = -(-tokens * shared_inner // inner)
     gated = middle = _Inputs.empty(x, ahead + pairs, inner, encoding)
     if scaled and not wide:  # a narrow block has only half of the values that share a scale
@@ -165,7 +190,7 @@ def wgmma_pairs(
     second = part(down, down, *middle.addresses(ahead), out, 0, hidden, inner)
     shared_first = shared_second = None
     if shared_rows is not None:
-        gate, up, down = _native_matrices(matrices[3:], scales[3:], format, 1, hidden)
+        gate, up, down = _native_matrices(matrices[3:], scales[3:], formats, 1, hidden)
         out = address("shared_rows", shared_rows, torch.bfloat16, tokens, hidden)
         shared_first = part(gate, up, *source, *gated.addresses(), shared_inner, hidden)
         shared_second = part(down, down, *middle.addresses(), out, 0, hidden, shared_inner)
@@ -174,6 +199,8 @@ def wgmma_pairs(
         opening, first, shared_first, True, *sizes, draws.data_ptr(), progress,
         sorts or not converts, geometry, *common,
     )  # fmt: skip
+    if of_down:
+        common = (WGMMA_FORMATS.index(of_down), stream_of(x))
     if gated is not middle:
         native.convert_inputs(
             None, gated.values.data_ptr(), *middle.addresses(), num_live.data_ptr(), 0,

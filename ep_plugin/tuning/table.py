@@ -36,7 +36,7 @@ class WgmmaRow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 class Table(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     transports: tuple[TableEntry, ...]
-    wgmma: dict[str, tuple[WgmmaRow, ...]]  # by format
+    wgmma: dict[str, tuple[WgmmaRow, ...]]  # by format, and one for all of GGUF's
     tile_limits: tuple[float, ...]  # on the mean number of pairs for each expert
     tiles: dict[str, dict[str, tuple[Tiles, ...]]]  # Triton's, by kind of GPU, format and limit
 

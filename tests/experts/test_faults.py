@@ -146,7 +146,7 @@ def test_batches_on_both_sides_of_each_switch_of_kernels(layer):
         assert_rows_close(got, wanted[:tokens], layer.kind)
 
 
-@layers(*GPU_ALL, "gpu-q4_k-grouped", "gpu-q4_k-per_pair", "gpu-q4_k-triton")
+@layers(*GPU_ALL, "gpu-q4_k-grouped", "gpu-q4_k-per_pair", "gpu-q4_k-mma", "gpu-q4_k-triton")
 def test_more_pairs_than_a_grids_second_dimension_holds(layer):
     """That is 65,535. All tokens but the first 64 are copies, so that every row has an answer."""
     batch = layer.build(16).batch(64, topk=8)

@@ -65,6 +65,12 @@ def test_the_default_route_on_hopper(check, format):
 
 
 @gpu
+@pytest.mark.usefixtures("hopper")
+def test_the_default_gguf_routes_on_hopper(check):
+    assert check("q8_0", "cuda") == {"per_pair", "grouped", "wgmma"}
+
+
+@gpu
 @pytest.mark.parametrize("format", ["bf16", "fp8", "mxfp4"])
 def test_the_portable_route(check, format, request, monkeypatch):
     monkeypatch.setattr(tiled, "HOPPER", tiled.PORTABLE)

@@ -16,15 +16,17 @@ from ep_plugin.ops.timers import UNTIMED
 from ep_plugin.tuning.settings import TileSpan
 
 BF16 = torch.bfloat16
-KINDS = {"dense": BF16, "fp8_block": "fp8", "mxfp4": "mxfp4"}
+KINDS = {"dense": BF16, "fp8_block": "fp8", "mxfp4": "mxfp4", "gguf": "q4_k"}
 LAUNCHES = [(format, row) for format, rows in wgmma.TABLE.items() for row in range(len(rows))]
 gpu = pytest.mark.gpu
 
 
 @pytest.fixture(autouse=True)
 def also_with_few_tokens(monkeypatch):
-    """As when the FP8 wire brings them."""
+    """As when the FP8 wire brings them, or a GGUF batch gives this rank few."""
     monkeypatch.setattr("ep_plugin.experts.backends.decode.Decode.why_not", lambda *_: "it is off")
+    monkeypatch.setattr(wgmma, "DECODE_TOKENS", 0)
+    monkeypatch.setattr(wgmma, "GGUF_CROSSOVER", 0)
 
 
 @pytest.fixture(params=KINDS)

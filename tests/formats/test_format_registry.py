@@ -60,10 +60,10 @@ def test_the_kernels_tables_agree_with_the_formats():
     assert abi.FP8_BLOCK == packed.STEP
     assert formats.gguf_formats().keys() == packed.LAYOUTS.keys() == set(abi.GGUF_FORMATS)
     assert tiled.Tiled.formats == {*matmul.STORAGE, *packed.LAYOUTS} == formats.FORMATS.keys()
-    assert wgmma.Wgmma.formats == wgmma_op.FORMATS.keys()
+    assert wgmma.Wgmma.formats | wgmma.WgmmaGguf.formats == wgmma_op.FORMATS.keys()
     launches = [(name, row) for name, rows in wgmma.TABLE.items() for row in rows]
     kernels = {name + "_fp8" * row.rounds_to_fp8 for name, row in launches}
-    assert kernels == set(abi.WGMMA_FORMATS)
+    assert kernels - {"gguf"} | packed.LAYOUTS.keys() == set(abi.WGMMA_FORMATS)
     for name, storage in matmul.STORAGE.items():
         format = formats.find(name)
         per_item, fp8 = format.unit[0] // format.unit[1], format.activations == "fp8"

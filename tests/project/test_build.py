@@ -16,6 +16,8 @@ from support.toolchains import (
     run,
 )
 
+from ep_plugin import abi
+
 pytestmark = pytest.mark.build
 AMD = ["gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"]
 KERNELS = {"dispatch", "combine", "group", "sum", "stamp", "count_layer", "prepare"}
@@ -60,7 +62,8 @@ def test_nvcc_is_detected_and_spills_next_to_nothing(tmp_path):
     assert "ep-plugin: back end: cuda (found" in output
     assert "warning" not in output
     assert {"80", "90"} <= set(re.findall(r"dispatch_kernel\S* for 'sm_(\d+)'", output))
-    assert len(re.findall(r"wgmma_kernel\S* for 'sm_90a'", output)) == 12
+    shapes = sum(2 if name in abi.GGUF_FORMATS else 4 for name in abi.WGMMA_FORMATS)
+    assert len(re.findall(r"wgmma_kernel\S* for 'sm_90a'", output)) == shapes
     assert "serialized" not in output  # ptxas only remarks on it, and the kernel runs far slower
     frames = re.findall(r"Function properties for (\S+) (\d+) bytes stack frame", output)
     assert len(frames) > len(KERNELS)

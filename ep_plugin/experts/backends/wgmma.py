@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 from ep_plugin.abi import FEW_PAIRS
 from ep_plugin.abi import WGMMA_STEP as STEP
 from ep_plugin.experts.backends.base import Backend, Batch, Problem
+from ep_plugin.experts.backends.q8 import DECODE_TOKENS, Q8
 from ep_plugin.metrics.routes import Route
+from ep_plugin.ops.packed import LAYOUTS
 from ep_plugin.tuning.table import load_table
 
 if TYPE_CHECKING:
@@ -15,10 +17,14 @@ if TYPE_CHECKING:
 
 TABLE = dict(load_table().wgmma)  # for each format, its launches from the smallest batch up
 
+# The mean number of pairs for each expert above which GGUF weights are faster here than in the
+# integer kernels. It was measured on an H200, for the format that gains last.
+GGUF_CROSSOVER = 16
+
 
 class Wgmma(Backend):
     name, routes = "wgmma", (Route("wgmma", "hopper"),)
-    formats = frozenset(TABLE)
+    formats = frozenset(TABLE) - {"gguf"}
     no_tiles = "these experts run the Hopper kernels, which have no tiles"
     measures_itself = True
 
@@ -49,7 +55,7 @@ class Wgmma(Backend):
         ]
         # The kernel for MXFP4 and FP8 takes two steps at a time.
         allows_fp8 = all(m.weight_format.allows_fp8 and m.cols % (2 * STEP) == 0 for m in matrices)
-        for row in TABLE[gate.format]:
+        for row in TABLE["gguf" if gate.format in LAYOUTS else gate.format]:
             fits = row.max_pairs_per_expert is None or load <= row.max_pairs_per_expert
             if fits and (allows_fp8 or not row.rounds_to_fp8):
                 break
@@ -67,12 +73,28 @@ class Wgmma(Backend):
         pair_expert = chunk.ids.new_empty(chunk.ids.shape)
         wgmma_pairs(
             chunk.x, chunk.scales, chunk.ids, experts.expert_map,
-            [m.data for m in matrices], [m.scales for m in matrices], gate.format,
+            [m.data for m in matrices], [m.scales for m in matrices], experts.format,
             experts.swiglu_limit, launch, pair_rows, shared_rows, pair_expert,
             chunk.opening.counters, chunk.opening.place,
         )  # fmt: skip
         chunk.sum_slots(experts, pair_rows, pair_expert, weighted=False, shared_rows=shared_rows)
 
 
+class WgmmaGguf(Wgmma):
+    """Large batches only. The weights are widened to BF16, and the activations are not rounded."""
+
+    name, formats, no_tiles = "wgmma_gguf", Q8.formats, Q8.no_tiles
+
+    def why_not(self, problem: Problem, batch: Batch) -> str | None:
+        if batch.tokens <= DECODE_TOKENS or batch.pairs_per_expert <= GGUF_CROSSOVER:
+            return "the integer kernels suit this batch"
+        if len(set(problem.formats[:-1])) > 1:
+            return "it needs one format for gate and up"
+        return super().why_not(problem._replace(formats=problem.formats[:1]), batch)
+
+    def token_limits(self, topk: int, num_experts: int) -> list[float]:
+        return [DECODE_TOKENS, GGUF_CROSSOVER * num_experts / topk]
+
+
 WGMMA = Wgmma()
-BACKENDS = (WGMMA,)
+BACKENDS = (WGMMA, WgmmaGguf())

@@ -91,6 +91,8 @@ def test_a_gguf_agrees_with_transformers(tiny_gguf, tmp_path, model, ranks, argu
     # Under graphs these steps are replays, which must be counted too.
     for rank in range(ranks):
         ran = {route for where, route in at_end - at_start if where == rank}
+        if "wgmma" in ran:  # which takes the largest batches on Hopper
+            ran.add("tiled")
         assert ran >= expected_routes(setting)
         assert setting != "off" or "grouped" not in ran
         steps = sum(count for (where, _), count in alone.items() if where == rank)

@@ -1,6 +1,8 @@
 // The grouped matmul on Hopper: resident blocks, each with a loader and one or two multipliers.
 // No block waits for another of its kernel, and each sum is taken in one order whatever the tile or
 // the launch.
+#pragma once
+
 #include <algorithm>
 
 #include "hopper/wgmma_loader.h"
@@ -8,7 +10,6 @@
 #include "metrics/layer_timing.h"
 
 namespace ep {
-namespace {
 
 constexpr int kLoaderRegisters = 56, kMultiplierRegisters = 224;  // of a wide block's threads
 
@@ -35,7 +36,7 @@ __global__ __launch_bounds__(S::kThreads, S::kWide ? 1 : 2) void wgmma_kernel(
     }
     if (lane_index() < kJobSlots) JobQueue(matmul.layout).init(lane_index());
     fence_for_async_units();
-    if (lane_index() < kHalves)
+    if (!kIsGguf<Format> && lane_index() < kHalves)
       prefetch_map(&matmul.parts[blockIdx.x < matmul.shared_jobs].maps[lane_index()]);
   }
   if (args.follows_routing) wait_for_last_kernel();
@@ -60,7 +61,7 @@ __global__ __launch_bounds__(S::kThreads, S::kWide ? 1 : 2) void wgmma_kernel(
 }
 
 // The driver is reached through the runtime, so that the module loads where there is none.
-auto* find_encoder() {
+inline auto* find_encoder() {
   void* function = nullptr;
   constexpr const char* kName = "cuTensorMapEncodeTiled";
   cudaDriverEntryPointQueryResult found;
@@ -76,6 +77,7 @@ auto* find_encoder() {
 
 template <class Format, class S>
 CUtensorMap map_of(const WgmmaMatrix& matrix, const WgmmaPart& part, int experts) {
+  if (kIsGguf<Format>) return {};  // panels are copied as they lie
   static auto* const encode = find_encoder();
   using Size = cuuint64_t;
   const Size sizes[] = {Size(part.cols / Format::kDepth * Format::kRowBytes), Size(part.rows),
@@ -151,22 +153,6 @@ void launch_matmul(const WgmmaArgs& args, uintptr_t stream) {
       matmul.shared_jobs + int64_t{grouping.max_tiles} * matmul.parts[0].jobs_per_tile.value;
   const auto blocks = static_cast<int>(std::min<int64_t>(jobs, args.launch.blocks));
   launch_early(kernel, blocks, S::kThreads, stream, matmul, layout.total);
-}
-
-}  // namespace
-
-void wgmma_matmul(WgmmaArgs args, WgmmaFormat format, uintptr_t stream) {
-  with_format(format, [&](auto traits) {
-    using Format = decltype(traits);
-    const bool wide = args.launch.wide;
-    if (!args.gated) {
-      (wide ? launch_matmul<Format, Shape<Format, 2, false>>
-            : launch_matmul<Format, Shape<Format, 1, false>>)(args, stream);
-    } else {
-      (wide ? launch_matmul<Format, Shape<Format, 2, true>>
-            : launch_matmul<Format, Shape<Format, 1, true>>)(args, stream);
-    }
-  });
 }
 
 }  // namespace ep
