@@ -22,7 +22,7 @@ void require_mma(void (*kernel)(Args)) {
       "compute capability in TORCH_CUDA_ARCH_LIST");
 }
 
-#if !defined(__HIP__) && __CUDA_ARCH__ >= 800
+#if !defined(__HIP__) && (!defined(__CUDA_ARCH__) || __CUDA_ARCH__ >= 800)
 #define EP_HAS_MMA
 
 EP_DEVICE uint32_t shared_address(const void* pointer) {

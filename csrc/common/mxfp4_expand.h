@@ -3,8 +3,6 @@
 
 #include "common/mma_instructions.h"
 
-#ifdef EP_HAS_MMA
-
 namespace ep {
 
 // `codes(row, i)` is the i-th word of one of a lane's two rows, and `scales` has the one scale of
@@ -44,5 +42,3 @@ EP_DEVICE void expand_mxfp4(uint32_t (&fragments)[Count][4], const uint32_t (&sc
 }
 
 }  // namespace ep
-
-#endif  // EP_HAS_MMA

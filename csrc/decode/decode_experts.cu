@@ -17,8 +17,6 @@ namespace {
 
 constexpr int kResidentThreads = 640;  // of a unit
 
-#ifdef EP_HAS_MMA
-
 // The first visit is the shared expert's, and has no steps if there is none.
 struct Visits {
   int count;
@@ -183,8 +181,6 @@ class Totals {
   const int size_;
 };
 
-#endif  // EP_HAS_MMA
-
 // Shared memory starts with two sets of Totals, which take turns, and then has the rings.
 EP_ANYWHERE constexpr int totals_bytes(int teams, int tokens) {
   return ceil_div<int>(teams * tokens * kTileRows * sizeof(float), kLineBytes) * kLineBytes;
@@ -193,7 +189,6 @@ EP_ANYWHERE constexpr int totals_bytes(int teams, int tokens) {
 template <class S>
 EP_BOUNDED_KERNEL(kResidentThreads, 1)
 void swiglu_kernel(const EP_IN_PLACE DecodeArgs args) {
-#ifdef EP_HAS_MMA
   EP_SHARED(Visits, visits, 1);
   const int teams = blockDim.x / kTeam, set = totals_bytes(teams, args.tokens);
   if (team_index() == teams - 1) read_ahead(args);
@@ -227,14 +222,12 @@ void swiglu_kernel(const EP_IN_PLACE DecodeArgs args) {
     middle_of(args, visit)[token * args.parts[visit > 0].inner + first + row] =
         BFloat16::narrow(value * weight_of(args, *visits, visit, token));
   }
-#endif
 }
 
 // The ids were complete before the first kernel let this one start.
 template <class S>
 EP_BOUNDED_KERNEL(kResidentThreads, 1)
 void down_kernel(const EP_IN_PLACE DecodeArgs args) {
-#ifdef EP_HAS_MMA
   EP_SHARED(Visits, visits, 1);
   EP_SHARED(PhaseStarts, starts, 1);
   const int teams = blockDim.x / kTeam, set = totals_bytes(teams, args.tokens);
@@ -267,7 +260,6 @@ void down_kernel(const EP_IN_PLACE DecodeArgs args) {
     if (span.alone) add_if_any(&span.counters->nonfinite, count_nonfinite(value));
   }
   if (finishes && threadIdx.x < kTimed) record_layer(span, time_layer(span, *starts));
-#endif
 }
 
 // The sizes of the launches were measured on an H200.
@@ -292,7 +284,8 @@ template <class S>
 void launch_swiglu(const DecodeArgs& args, uintptr_t stream) {
   const int teams = S::kInputs > 1 ? 4 : args.hidden > 4096 ? 12 : 8;
   const int fitting = kUnitBytes / (kBlockBytes + teams * team_bytes<S>(args.tokens));
-  launch_teams<S>(swiglu_kernel<S>, args.units * std::min(fitting, kResidentThreads / kTeam / teams), teams, args,
+  launch_teams<S>(swiglu_kernel<S>,
+                  args.units * std::min(fitting, kResidentThreads / kTeam / teams), teams, args,
                   stream);
 }
 

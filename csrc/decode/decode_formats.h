@@ -11,8 +11,6 @@
 #include "common/mxfp4_expand.h"
 #include "common/thread_utils.h"
 
-#ifdef EP_HAS_MMA
-
 namespace ep {
 
 // Each format's add() gets a piece of each of the two rows, their words of scales, and the
@@ -84,5 +82,3 @@ using RowsOf = std::conditional_t<Inputs == 1, DenseRows,
                                   std::conditional_t<Inputs == 2, Fp8BlockRows, Mxfp4Rows>>;
 
 }  // namespace ep
-
-#endif  // EP_HAS_MMA

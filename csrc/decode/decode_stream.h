@@ -26,8 +26,6 @@ struct Step {
   static EP_ANYWHERE constexpr int bytes(int tokens) { return kInputsAt + tokens * kTokenBytes; }
 };
 
-#ifdef EP_HAS_MMA
-
 struct Run {
   const Matrix* halves[2];
   int expert, rows[2];     // the first of each half
@@ -190,7 +188,5 @@ class Stream {
   const Bytes16* inputs_;
   uint32_t live_ = 0;
 };
-
-#endif  // EP_HAS_MMA
 
 }  // namespace ep

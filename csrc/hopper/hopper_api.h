@@ -3,6 +3,7 @@
 #pragma once
 
 #include "abi.h"
+#include "common/matrix.h"
 #include "pairs/pairs_api.h"
 
 namespace ep {
@@ -19,12 +20,6 @@ struct ConvertArgs {
   int segments, sort_blocks;  // set by convert_inputs()
 };
 
-// Strides are in bytes.
-struct WgmmaMatrix {
-  const char *data, *scales;
-  int64_t expert_stride, row_stride, scales_expert_stride, scales_row_stride;
-};
-
 struct WgmmaLaunch {
   bool wide;  // a block takes 256 weight rows at a time, and not 128
   int stages, blocks;
@@ -34,8 +29,8 @@ struct WgmmaLaunch {
 
 // The routed experts, or the shared one. That has a pair for each token, in their order.
 struct WgmmaPart {
-  WgmmaMatrix matrices[2];  // gate and up, or down twice
-  const char* inputs;       // tokens for gate and up; for down, what those wrote
+  Matrix matrices[2];  // gate and up, or down twice
+  const char* inputs;  // tokens for gate and up; for down, what those wrote
   const float* input_scales;
   char* out;
   float* out_scales;

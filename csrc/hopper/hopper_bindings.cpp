@@ -8,14 +8,8 @@ using namespace py::literals;
 namespace ep {
 
 void bind_hopper(py::module_& m) {
-  py::class_<WgmmaMatrix>(m, "WgmmaMatrix", py::module_local())
-      .def(py::init([](Address data, int64_t expert_stride, int64_t row_stride, Address scales,
-                       int64_t scales_expert_stride, int64_t scales_row_stride) {
-        return WgmmaMatrix{at<char>(data), at<char>(scales),     expert_stride,
-                           row_stride,     scales_expert_stride, scales_row_stride};
-      }));
   py::class_<WgmmaPart>(m, "WgmmaPart", py::module_local())
-      .def(py::init([](WgmmaMatrix first, WgmmaMatrix second, Address inputs, Address input_scales,
+      .def(py::init([](Matrix first, Matrix second, Address inputs, Address input_scales,
                        Address out, Address out_scales, int rows, int cols) {
         return WgmmaPart{{first, second},
                          at<char>(inputs),

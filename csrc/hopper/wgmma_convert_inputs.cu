@@ -32,7 +32,7 @@ EP_DEVICE void convert_rows(const ConvertArgs& args, int wave, int waves) {
     const auto* pieces = static_cast<const Bytes16*>(args.x) + int64_t{row} * width * 2;
     const int end = min_of(start + length, width);
     if (const int later = start + kWave + 4 * lane_index(); later < end) {
-      prefetch_line(pieces + 2 * later);
+      prefetch_word(pieces + 2 * later);
     }
     for (int first = start; first < end; first += kWave) {
       const int index = first + lane_index(), within = index % kUnitsPerScale;

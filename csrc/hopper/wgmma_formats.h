@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/fp8_quantize.h"
+#include "common/mxfp4_expand.h"
 #include "hopper/wgmma_mxfp4_fp8.h"
 #include "hopper/wgmma_pipeline.h"
 
@@ -242,46 +243,21 @@ struct Mxfp4 {
   }
 
  private:
-  static EP_DEVICE uint32_t twice_bf16(uint32_t exponent_field) {
-    return exponent_field * 0x00800080;
-  }
-
-  // The bits of an E2M1, at BF16's sign and around its point, are the value times 2^-126. One
-  // product mends that and applies a scale of up to 2, and larger scales take a second.
   template <int Run>
   static EP_DEVICE void expand(uint32_t (&fragments)[Run][4], const StageRing& ring, int own,
                                int first) {
-    constexpr uint32_t kTwo = 128, kNaN = 255;
     struct alignas(2 * Run) Codes {
       uint32_t words[Run / 2];
     };
+    Codes codes[2];
     uint32_t scales[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int block = own + 4 * 8 * i;
-      const Codes codes = *from_shared<Codes>(ring.weights() + 16 * block + 2 * first);
+      codes[i] = *from_shared<Codes>(ring.weights() + 16 * block + 2 * first);
       scales[i] = from_shared<uint8_t>(ring.scales())[block];
-      const uint32_t factor = twice_bf16(min(scales[i], kTwo) + 126);
-#pragma unroll
-      for (int k = 0; k < Run; ++k) {
-        // Of each 16 bits, one byte: its signs at bits 15 and 11, the rest 7 to 9 bits lower.
-        const uint32_t word = codes.words[k / 2];
-        const uint32_t two = k % 2 ? select_bits(0x88008800, word, word >> 6)
-                                   : select_bits(0x88008800, word << 8, word << 2);
-        fragments[k][i] = times_bf16x2(two << 4 & 0x81C081C0, factor);
-        fragments[k][i + 2] = times_bf16x2(two & 0x81C081C0, factor);
-      }
     }
-    if (!__any_sync(~0u, max(scales[0], scales[1]) > kTwo)) return;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const uint32_t rest = scales[i] == kNaN ? 0x7FC07FC0 : twice_bf16(max(scales[i], kTwo) - 1);
-#pragma unroll
-      for (auto& fragment : fragments) {
-        fragment[i] = times_bf16x2(fragment[i], rest);
-        fragment[i + 2] = times_bf16x2(fragment[i + 2], rest);
-      }
-    }
+    expand_mxfp4(fragments, scales, [&](int row, int word) { return codes[row].words[word]; });
   }
 };
 

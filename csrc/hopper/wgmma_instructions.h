@@ -7,7 +7,7 @@
 
 #include <cuda.h>
 
-#include "common/platform.h"
+#include "common/mma_instructions.h"
 
 namespace ep {
 
@@ -16,10 +16,6 @@ constexpr int kGroupRows = 64;  // of one instruction
 constexpr int kLine = 128;      // bytes of a swizzled row
 
 using Shared = uint32_t;  // an address in shared memory
-
-EP_DEVICE Shared to_shared(const void* pointer) {
-  return static_cast<Shared>(__cvta_generic_to_shared(pointer));
-}
 
 // The first of the two rows of a lane's sums.
 EP_DEVICE int own_row() { return threadIdx.x % kGroup / kWave * 16 + threadIdx.x % kWave / 4; }
@@ -102,16 +98,11 @@ EP_DEVICE void copy_bytes(Shared target, const void* source, bool wanted) {
   }
 }
 
-EP_DEVICE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
-
 EP_DEVICE uint64_t cache_policy(bool read_once) {
   uint64_t once, again;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
   asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(again));
   return read_once ? once : again;
-}
-EP_DEVICE void prefetch_line(const void* line) {
-  asm volatile("prefetch.global.L2 [%0];" : : "l"(line));
 }
 EP_DEVICE void prefetch_map(const CUtensorMap* map) {
   asm volatile("prefetch.tensormap [%0];" : : "l"(map) : "memory");
@@ -161,19 +152,6 @@ EP_DEVICE void load_straight(uint32_t (&words)[4], Shared piece) {
                : "memory");
 }
 
-EP_DEVICE uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
-  uint32_t bits;
-  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(bits) : "r"(where_set), "r"(elsewhere), "r"(mask));
-  return bits;
-}
-
-// Each of the four lowest nibbles picks one of eight bytes; with its top bit, that byte's sign.
-EP_DEVICE uint32_t look_up(uint32_t low, uint32_t high, uint32_t nibbles) {
-  uint32_t bytes;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(nibbles));
-  return bytes;
-}
-
 // A NaN passes these two.
 EP_DEVICE float at_most(float value, float limit) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));
@@ -195,11 +173,6 @@ EP_DEVICE uint32_t to_bf16x2(float low, float high) {
   uint32_t both;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
   return both;
-}
-EP_DEVICE uint32_t times_bf16x2(uint32_t a, uint32_t b) {
-  uint32_t product;
-  asm("mul.rn.bf16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
-  return product;
 }
 
 EP_DEVICE uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {

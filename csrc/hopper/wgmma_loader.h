@@ -154,7 +154,7 @@ class Loader {
   }
 
   EP_DEVICE const char* scales_of(const Job& job, int half, int row) const {
-    const WgmmaMatrix& matrix = job.part(matmul_).matrices[half];
+    const Matrix& matrix = job.part(matmul_).matrices[half];
     return matrix.scales + job.expert() * matrix.scales_expert_stride +
            int64_t{row} * matrix.scales_row_stride;
   }

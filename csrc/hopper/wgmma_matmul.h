@@ -76,7 +76,7 @@ inline auto* find_encoder() {
 }
 
 template <class Format, class S>
-CUtensorMap map_of(const WgmmaMatrix& matrix, const WgmmaPart& part, int experts) {
+CUtensorMap map_of(const Matrix& matrix, const WgmmaPart& part, int experts) {
   if (kIsGguf<Format>) return {};  // panels are copied as they lie
   static auto* const encode = find_encoder();
   using Size = cuuint64_t;

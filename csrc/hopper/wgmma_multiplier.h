@@ -136,7 +136,7 @@ class Multiplier {
         job, First, [&](int half, int i) { return sums[half][First / 2 + i]; },
         [&](auto value) {
           const int lane = lane_index();
-          const Shared target = to_shared(lines(group_)) +
+          const Shared target = shared_address(lines(group_)) +
                                 swizzled(lane / 16 * 8 + lane % 8, me() / kWave * 2 + lane / 8 % 2);
 #pragma unroll
           for (int first = 0; first < kCount; first += 16) {
@@ -164,7 +164,7 @@ class Multiplier {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const int offset = swizzled(line, 2 * i + lane_index() / 16);
-          store_straight(to_shared(lines(group_)) + offset, pack(value, 8 * i).words);
+          store_straight(shared_address(lines(group_)) + offset, pack(value, 8 * i).words);
         }
       });
     }

@@ -121,7 +121,7 @@ struct Mxfp4Fp8 {
       const uint32_t small = __shfl_sync(~0u, small_, lane), large = __shfl_sync(~0u, large_, lane);
       // Four codes, negated. Where a code's sign is set, its lookup among ones gives zero.
       const auto four = [&](uint32_t with_signs, uint32_t without) {
-        return look_up(ones_, ones_, with_signs) * 0x80 + look_up(small, large, without);
+        return pick_bytes(ones_, ones_, with_signs) * 0x80 + pick_bytes(small, large, without);
       };
       const uint32_t words[] = {codes.x, codes.y, codes.z, codes.w};
 #pragma unroll

@@ -64,7 +64,7 @@ class StageRing {
  public:
   // For a whole warp. Without the shuffle, every step would ask the hardware for the address anew.
   EP_DEVICE explicit StageRing(const Layout& at)
-      : at_(at), start_(team_uniform(to_shared(shared_memory()))) {}
+      : at_(at), start_(team_uniform(shared_address(shared_memory()))) {}
 
   EP_DEVICE Shared weights() const { return start_ + stage_ * at_.stage_bytes; }
   EP_DEVICE Shared inputs(int slab) const { return weights() + at_.inputs + slab * at_.slab_bytes; }

@@ -75,18 +75,18 @@ class JobQueue {
   EP_DEVICE explicit JobQueue(const Layout& at)
       : slots_(reinterpret_cast<JobSlot*>(shared_memory() + at.queue)) {}
 
-  EP_DEVICE void init(int slot) const { init_barrier(to_shared(&slots_[slot].posted), 1); }
+  EP_DEVICE void init(int slot) const { init_barrier(shared_address(&slots_[slot].posted), 1); }
 
   EP_DEVICE void post(const Job& job) {
     JobSlot& slot = slots_[count_++ % kJobSlots];
     slot.job = {job.tile.expert, job.tile.first_row, job.tile.num_rows, job.row};
-    arrive(to_shared(&slot.posted));
+    arrive(shared_address(&slot.posted));
   }
 
   // For a whole warp. The shuffles tell the compiler that it branches as one.
   EP_DEVICE Job next() {
     const JobSlot& slot = slots_[count_ % kJobSlots];
-    wait_for_phase(to_shared(&slot.posted), count_++ / kJobSlots % 2);
+    wait_for_phase(shared_address(&slot.posted), count_++ / kJobSlots % 2);
     const int4 job = slot.job;
     return {{team_uniform(job.x), team_uniform(job.y), team_uniform(job.z)}, team_uniform(job.w)};
   }

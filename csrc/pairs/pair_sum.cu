@@ -129,7 +129,7 @@ EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, Slots 
 
 // A job is one of the `parts` of a token's row.
 template <class Type, int N, bool kFew, int kInFlight>
-EP_BOUNDED_KERNEL(kThreads, kInFlight == kManyRows ? 6 : 10)
+EP_BOUNDED_KERNEL(kThreads, kInFlight == kManyRows ? 6 : 8)
 void sum_kernel(SumArgs args) {
   using Items = Pack<Type, N>;
   const int width = args.hidden / N, parts = args.parts;

@@ -11,15 +11,7 @@ from ep_plugin.abi import PACK_BYTES, WGMMA_FORMATS
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, kernel_op, stream_of
 from ep_plugin.ops.stamps import native_routing, native_span
-
-
-def _native_matrix(data, scales):
-    def place(tensor):
-        if tensor is None:
-            return 0, 0, 0
-        return tensor.data_ptr(), *(stride * tensor.itemsize for stride in tensor.stride()[:2])
-
-    return extension.load().Matrix(*place(data), *place(scales))
+from ep_plugin.ops.wgmma import native_matrices
 
 
 @kernel_op("out", "counters")
@@ -48,7 +40,8 @@ def decode_experts(
     for part, first in enumerate(range(0, len(matrices), 3)):
         experts, inner, _ = matrices[first].shape
         scratch.append(x.new_empty((min(experts, tokens * topk), tokens, inner)))
-        own = map(_native_matrix, matrices[first : first + 3], scales[first : first + 3])
+        three = slice(first, first + 3)
+        own = native_matrices(matrices[three], scales[three], [format] * 3, experts, hidden)
         parts[part] = native.DecodeExperts(*own, inner, scratch[-1].data_ptr())
     native.decode_experts(
         routed=parts[0],

@@ -43,7 +43,7 @@ def _lies_on(unit: int, tensor: Tensor) -> bool:
 
 
 def _native_matrix(data: Tensor, scales: Tensor | None, format: str, *shape: int) -> Any:
-    """An ep::WgmmaMatrix."""
+    """An ep::Matrix."""
     if format in LAYOUTS:
         return _native_panels(data, format, *shape)
     (experts, rows, cols), (per_item, scales_dtype, block, _) = shape, STORAGE[format]
@@ -60,7 +60,7 @@ def _native_matrix(data: Tensor, scales: Tensor | None, format: str, *shape: int
             return 0, 0, 0
         return tensor.data_ptr(), *(stride * tensor.itemsize for stride in tensor.stride()[:2])
 
-    return extension.load().WgmmaMatrix(*place(data), *place(scales))
+    return extension.load().Matrix(*place(data), *place(scales))
 
 
 def _native_panels(data: Tensor, format: str, experts: int, rows: int, cols: int) -> Any:
@@ -68,14 +68,14 @@ def _native_panels(data: Tensor, format: str, experts: int, rows: int, cols: int
     if len(data) != experts or not _is_aligned(data, None):
         raise ValueError(f"the packed weights must be aligned, and those of {experts} experts")
     _, panels, size = data.shape
-    return extension.load().WgmmaMatrix(data.data_ptr(), panels * size, size // PANEL, 0, 0, 0)
+    return extension.load().Matrix(data.data_ptr(), panels * size, size // PANEL, 0, 0, 0)
 
 
 def _rows(data: Tensor, format: str) -> int:
     return data.shape[1] * (PANEL if format in LAYOUTS else 1)
 
 
-def _native_matrices(
+def native_matrices(
     matrices: list[Tensor],
     scales: list[Tensor | None],
     formats: list[str],
@@ -155,7 +155,7 @@ def wgmma_pairs(
     pairs, wide = tokens * topk, tile_rows > WGMMA_NARROW_PAIRS  # with two multipliers
     if address("x", x, torch.bfloat16 if x_scales is None else encoding, tokens, hidden) % 16:
         x = x.clone()
-    gate, up, down = _native_matrices(matrices[:3], scales[:3], formats, experts, hidden)
+    gate, up, down = native_matrices(matrices[:3], scales[:3], formats, experts, hidden)
     out = optional_address("pair_rows", pair_rows, torch.bfloat16, pairs, hidden)
     if (pair_rows is None) == (homes is None) or (homes and shared_rows is not None):
         raise ValueError("give pair_rows, or else homes and no shared expert")
@@ -201,7 +201,7 @@ def wgmma_pairs(
     second = part(down, down, *middle.addresses(ahead), out, 0, hidden, inner)
     shared_first = shared_second = None
     if shared_rows is not None:
-        gate, up, down = _native_matrices(matrices[3:], scales[3:], formats, 1, hidden)
+        gate, up, down = native_matrices(matrices[3:], scales[3:], formats, 1, hidden)
         out = address("shared_rows", shared_rows, torch.bfloat16, tokens, hidden)
         shared_first = part(gate, up, *source, *gated.addresses(), shared_inner, hidden)
         shared_second = part(down, down, *middle.addresses(), out, 0, hidden, shared_inner)

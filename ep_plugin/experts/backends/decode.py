@@ -1,11 +1,10 @@
-"""The kernels for a decode step of a few tokens, which spread even one expert over the whole GPU."""
+"""The kernels for a decode step of a few tokens. They spread even one expert over the GPU."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
 from ep_plugin.abi import FEW_PAIRS, FEW_TOKENS
-from ep_plugin.abi import WGMMA_STEP as STEP
 from ep_plugin.experts.backends.base import Backend, Batch, Problem
 from ep_plugin.experts.backends.wgmma import WGMMA
 from ep_plugin.metrics.routes import Route
@@ -25,7 +24,7 @@ class Decode(Backend):
         return WGMMA.why_not(problem, batch)  # so that a layer has both, or neither
 
     def takes_shared(self, problem: Problem) -> bool:
-        return problem.shared_inner > 0 and problem.shared_inner % STEP == 0
+        return WGMMA.takes_shared(problem)
 
     def token_limits(self, topk: int, num_experts: int) -> list[float]:
         return [min(FEW_TOKENS, FEW_PAIRS // topk)]
