@@ -69,8 +69,10 @@ def test_nvcc_is_detected_and_spills_next_to_nothing(tmp_path):
     assert len(frames) > len(KERNELS)
     for name, size in frames:
         # The GGUF kernels are held to the registers of three resident blocks, which is faster
-        # although a few words then live on the stack.
-        assert int(size) <= (64 if re.search(r"\d(matvec|mma)_[a-z]+_kernel", name) else 0), name
+        # although a few words then live on the stack. MXFP4's wide tiles with FP8 activations need
+        # a few more words than a block can have.
+        tight = re.search(r"\d(matvec|mma)_[a-z]+_kernel|wgmma_kernel\w+Mxfp4Fp8\w+Li2E", name)
+        assert int(size) <= (64 if tight else 0), name
     unpack_extension(wheel, "cuda")
 
 

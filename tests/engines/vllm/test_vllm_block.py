@@ -42,6 +42,9 @@ class Block:
         self.bias = torch.rand(EXPERTS, generator=random) / 4
         self.routed = oracle.random_experts(EXPERTS, HIDDEN, INNER, kind)
         self.shared = oracle.random_experts(1, HIDDEN, SHARED * INNER, kind)
+        for matrix in self.shared if kind == "fp8" else ():
+            # vLLM's DeepGEMM layers round other scales to powers of two, and the weights again.
+            matrix.scales.log2_().round_().exp2_()
         with worker.building(self.config), torch.no_grad():
             self.moe = moe = DeepseekV2MoE(
                 deepseek_v3(), self.config.parallel_config, block_fp8() if kind == "fp8" else None,
