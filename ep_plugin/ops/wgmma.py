@@ -1,6 +1,7 @@
 """The op over csrc/hopper: all of a layer's experts but the sum over slots."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import inf
 from typing import Any, NamedTuple
 
@@ -25,28 +26,53 @@ def is_built() -> bool:
     return hasattr(extension.load(), "wgmma_matmul")
 
 
+class _Layout(NamedTuple):
+    address: int
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @staticmethod
+    def of(tensor: Tensor) -> "_Layout":
+        return _Layout(tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
+
+    @property
+    def place(self) -> tuple[int, ...]:
+        """The address, and in bytes the strides of an expert and of a row."""
+        return self.address, *(stride * self.dtype.itemsize for stride in self.strides[:-1])
+
+    def lies_on(self, unit: int) -> bool:
+        is_dense = self.strides[-1] == 1 and all(self.strides)
+        return is_dense and not any(offset % unit for offset in self.place)
+
+
+def _layouts(data: Tensor, scales: Tensor | None) -> tuple[_Layout, _Layout | None]:
+    return _Layout.of(data), None if scales is None else _Layout.of(scales)
+
+
 def takes(data: Tensor, format: str, scales: Tensor | None) -> bool:
     """Of weights on an sm_90 GPU."""
     known = data.dtype == FORMATS.get(format)
-    return known and data.is_cuda and is_built() and _is_aligned(data, scales)
+    return known and data.is_cuda and is_built() and _is_aligned(*_layouts(data, scales))
 
 
-def _is_aligned(data: Tensor, scales: Tensor | None) -> bool:
+def _is_aligned(data: _Layout, scales: _Layout | None) -> bool:
     """Whether the copy engine can read these weights, and four bytes at a time their scales."""
-    return _lies_on(16, data) and (scales is None or _lies_on(4, scales))
-
-
-def _lies_on(unit: int, tensor: Tensor) -> bool:
-    *strides, last = tensor.stride()
-    offsets = (tensor.data_ptr(), *(stride * tensor.itemsize for stride in strides))
-    return last == 1 and all(strides) and not any(offset % unit for offset in offsets)
+    return data.lies_on(16) and (scales is None or scales.lies_on(4))
 
 
 def _native_matrix(data: Tensor, scales: Tensor | None, format: str, *shape: int) -> Any:
     """An ep::Matrix."""
     if format in LAYOUTS:
         return _native_panels(data, format, *shape)
-    (experts, rows, cols), (per_item, scales_dtype, block, _) = shape, STORAGE[format]
+    return extension.load().Matrix(*_checked_places(*_layouts(data, scales), format, *shape))
+
+
+@lru_cache(maxsize=4096)  # every step of a model asks about the same matrices
+def _checked_places(
+    data: _Layout, scales: _Layout | None, format: str, experts: int, rows: int, cols: int
+) -> tuple[int, ...]:
+    per_item, scales_dtype, block, _ = STORAGE[format]
     wanted = [
         (FORMATS[format], (experts, rows, cols // per_item)),
         scales_dtype and (scales_dtype, (experts, rows // block[0], cols // block[1])),
@@ -54,18 +80,12 @@ def _native_matrix(data: Tensor, scales: Tensor | None, format: str, *shape: int
     given = [None if t is None else (t.dtype, t.shape) for t in (data, scales)]
     if given != wanted or not _is_aligned(data, scales):
         raise ValueError(f"the weights and their scales must be aligned {wanted}, not {given}")
-
-    def place(tensor: Tensor | None) -> tuple[int, ...]:
-        if tensor is None:
-            return 0, 0, 0
-        return tensor.data_ptr(), *(stride * tensor.itemsize for stride in tensor.stride()[:2])
-
-    return extension.load().Matrix(*place(data), *place(scales))
+    return *data.place, *(scales.place if scales else (0, 0, 0))
 
 
 def _native_panels(data: Tensor, format: str, experts: int, rows: int, cols: int) -> Any:
     LAYOUTS[format].check(data, format, rows, cols)
-    if len(data) != experts or not _is_aligned(data, None):
+    if len(data) != experts or not _Layout.of(data).lies_on(16):
         raise ValueError(f"the packed weights must be aligned, and those of {experts} experts")
     _, panels, size = data.shape
     return extension.load().Matrix(data.data_ptr(), panels * size, size // PANEL, 0, 0, 0)

@@ -101,10 +101,10 @@ def test_what_came_before_the_start_is_left_out_but_its_routes_are_listed():
     worker.refresh()
     counted = [s for s in samples() if s.name.endswith(("_total", "_count", "_sum", "_bucket"))]
     assert counted and not any(sample.value for sample in counted)
-    assert totals(counted, "expert_routes_total", "reason") == {"hopper": 0}
+    assert totals(counted, "expert_routes_total", "reason") == {"few_tokens": 0}
     worker.counters.routes[0] += 2
     worker.refresh()
-    assert totals(samples(), "expert_routes_total", "reason") == {"cpu": 2, "hopper": 0}
+    assert totals(samples(), "expert_routes_total", "reason") == {"cpu": 2, "few_tokens": 0}
 
 
 def test_each_counter_reaches_its_own_series():

@@ -149,6 +149,7 @@ def assert_each_once(found, *fragments):
 
 
 FUSED = f"{AITER} VLLM_ROCM_USE_AITER_FUSION_SHARED_EXPERTS=1"
+R1 = """--hf-overrides '{"moe_intermediate_size": 2048}'"""
 WIDE = "-dp 16 -dpl 8 -ep"
 DEEP_EP, MORI = "deepep_low_latency", "mori_low_latency"
 
@@ -159,8 +160,9 @@ DEEP_EP, MORI = "deepep_low_latency", "mori_low_latency"
     ("gpu", "before", "arguments", "parts", "reason"),
     [
         (H200, "", "-dp 8 -ep --enable-sleep-mode", "peer plugin plugin", "on one GPU host"),
-        (H200, "", "-pp 2 -tp 8 --nnodes 2", "local plugin plugin", "nothing is dispatched"),
-        (H200, "", "-dp 8", f"{GATHER} plugin plugin", "without EP every rank needs"),
+        (H200, "", f"-pp 2 -tp 8 --nnodes 2 {R1}", "local plugin plugin", "nothing is dispatched"),
+        (H200, "", "-tp 8", "local engine engine", "the Hopper kernel does not take this layer"),
+        (H200, "", f"-dp 8 {R1}", f"{GATHER} plugin plugin", "without EP every rank needs"),
         (H200, "", WIDE, f"{GATHER} plugin plugin", "between NVIDIA hosts"),
         (H200, "", f"{WIDE} --moe-backend triton", f"{GATHER} engine engine", "--moe-backend"),
         (H200, "", "-tp 2 --enable-lora", "local engine engine", "LoRA"),

@@ -19,6 +19,7 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from ep_plugin.engines.stacked import Stacked
 from ep_plugin.engines.vllm import patches
 from ep_plugin.engines.vllm.router import RunnersRouter
+from ep_plugin.engines.vllm.support import offloads
 from ep_plugin.engines.vllm.worker import state_of
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ops.timers import UNTIMED
@@ -62,6 +63,11 @@ class Block:
         runner._forward_entry = runner._select_forward()
         patches.COMPILE_FACTORS.wrap(_with_taken_layers)
 
+    @property
+    def linears(self) -> tuple[Any, ...]:
+        """The layers whose parameters complete() reads."""
+        return () if self._mlp is None else (self._mlp.gate_up_proj, self._mlp.down_proj)
+
     def complete(self, experts: Experts) -> Experts:
         """With the shared expert, as its parameters are now, if that is ours."""
         return experts if self._mlp is None else self._with_shared(experts, self._mlp)
@@ -72,14 +78,14 @@ class Block:
         return replace(experts, shared=self._stacked.mlp(mlp.gate_up_proj, mlp.down_proj, limit))
 
     def _why_not(self) -> str | None:
-        runner, offload = self._runner, self._config.offload_config
+        runner = self._runner
         if type(runner) is not MoERunner:
             return f"the layer is a {type(runner).__name__}"
         if runner.shared_expert_gate is not None:
             return "it also weighs the shared expert"
         if self._config.lora_config is not None:
             return "LoRA"
-        if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:
+        if offloads(self._config):
             return "offloading"
         return None
 

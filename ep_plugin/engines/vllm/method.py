@@ -12,6 +12,7 @@ from ep_plugin.engines.stacked import Stacked
 from ep_plugin.engines.vllm.attachment import Attachment
 from ep_plugin.engines.vllm.block import Block
 from ep_plugin.engines.vllm.declaration import declare_kernel
+from ep_plugin.engines.vllm.support import offloads
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.options import Options
 from ep_plugin.tuning.settings import TileSpan
@@ -23,13 +24,14 @@ class PluginMethod(FusedMoEMethodBase):
     _tuned: tuple[TileSpan, ...] = ()
     _block: Block | None = None
     _stacked: Stacked | None = None  # where the parameters have a checkpoint's layout
+    _kept: tuple[object, Experts] | None = None  # views, after the addresses that they were made of
 
     def __init__(
         self, config: VllmConfig, options: Options, moe: FusedMoEConfig, weight_format: str
     ) -> None:
         super().__init__(moe)
         self.attachment = Attachment(config, options, moe)
-        self._format = weight_format
+        self._format, self._offloads = weight_format, offloads(config)
 
     @property
     def supports_eplb(self) -> bool:
@@ -42,6 +44,7 @@ class PluginMethod(FusedMoEMethodBase):
         return weights
 
     def process_weights_after_loading(self, layer: Any) -> None:
+        self._kept = None
         if self.moe_kernel is None:  # not again when weights are reloaded
             self._tuned = self.attachment.open(layer, self._experts(layer), self._format)
             self.moe_kernel = declare_kernel(self.moe, self.attachment.output_is_reduced)
@@ -63,10 +66,21 @@ class PluginMethod(FusedMoEMethodBase):
         shared_experts: Any,
         shared_experts_input: Tensor | None,
     ) -> Tensor:
+        return self.attachment.run(self._current(layer), x, topk_weights, topk_ids)
+
+    def _current(self, layer: Any) -> Experts:
+        """Making the views costs the host as much as launching the kernels, which a step outside a
+        graph waits for. They hold their memory, so those of offloaded weights are not kept."""
+        modules = (layer, *(self._block.linears if self._block else ()))
+        tensors = (layer.expert_map, *(p for own in modules for p in own._parameters.values()))
+        addresses = [tensor.data_ptr() for tensor in tensors if tensor is not None]
+        if self._kept is not None and self._kept[0] == addresses:
+            return self._kept[1]
         experts = self._experts(layer)
         if self._block is not None:
             experts = self._block.complete(experts)
-        return self.attachment.run(experts, x, topk_weights, topk_ids)
+        self._kept = None if self._offloads else (addresses, experts)
+        return experts
 
     @abstractmethod
     def _experts(self, layer: Any) -> Experts:

@@ -76,10 +76,10 @@ class RunnersRouter:
         """Offloading and reloading replace the parameters' data."""
         router, weight = self._router, self._gate.weight
         grouped = getattr(router, "use_grouped_topk", hasattr(router, "topk_group"))
+        groups, kept = (router.num_expert_group, router.topk_group) if grouped else (1, 1)
         return Router(
             weight, router.top_k, router.scoring_func,
-            getattr(router, "e_score_correction_bias", None),
-            *((router.num_expert_group, router.topk_group) if grouped else (1, 1)),
+            getattr(router, "e_score_correction_bias", None), groups, kept,
             router.renormalize, getattr(router, "routed_scaling_factor", 1.0) * self.output_scale,
             getattr(self._gate, "out_dtype", None) or weight.dtype,
         )  # fmt: skip

@@ -42,11 +42,14 @@ def check_model(config: VllmConfig) -> None:
         )
 
 
+def offloads(config: VllmConfig) -> bool:
+    offload = config.offload_config
+    return bool(offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size)
+
+
 def check_offloading(config: VllmConfig) -> None:
     """EPLB would write to a copy of the weights that the next step replaces."""
-    offload = config.offload_config
-    offloads = offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size
-    if offloads and versions.eplb_moves_experts(config.parallel_config):
+    if offloads(config) and versions.eplb_moves_experts(config.parallel_config):
         raise unsupported(
             "EPLB with offloaded weights",
             "Remove --enable-eplb, or --cpu-offload-gb and --offload-group-size",

@@ -145,6 +145,20 @@ def hooks_padding_and_new_weights(worker):
     assert [tuple(tensor.shape) for tensor in seen] == [(5, EXPERTS), (5, 3)]
 
 
+def replaced_storage(worker):
+    block = Block(worker, False)
+    block.check()
+    routed, shared = block.moe.experts.routed_experts, block.moe.shared_experts.down_proj
+    for parameter, own in ((routed.w2_weight, block.routed), (shared.weight, block.shared)):
+        parameter.data = -parameter.data
+        own[2].data.neg_()
+        block.check()
+
+
+def test_a_parameter_may_get_other_memory_between_steps(vllm_ranks):
+    vllm_ranks(1, 1).run(replaced_storage)
+
+
 def test_hooks_see_the_choices_padding_is_skipped_and_reloads_count(vllm_ranks):
     vllm_ranks(1, 1).run(hooks_padding_and_new_weights)
 
