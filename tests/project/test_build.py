@@ -21,7 +21,7 @@ from ep_plugin import abi
 pytestmark = pytest.mark.build
 AMD = ["gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"]
 KERNELS = {"dispatch", "combine", "group", "sum", "stamp", "count_layer", "prepare"}
-KERNELS |= {"rendezvous", "mark", "quantize", "dequantize"}
+KERNELS |= {"rendezvous", "mark", "quantize", "dequantize", "gate", "choice"}
 KERNELS |= {f"{unit}_{job}" for unit in ("matvec", "mma") for job in ("swiglu", "product")}
 
 
