@@ -110,7 +110,7 @@ def test_a_shared_gpu_matches_only_a_shared_gpu(say, tuned):
     assert (hit["dispatch"]["blocks"], hit["tiles"]) == (24, None)
     assert "run the Hopper kernels" in hit["reason"]
     in_fp16 = f"{line} --ranks-per-gpu 2 --tokens 8 --dtype float16 --json"
-    assert "the Hopper kernel does not take this layer" in say(in_fp16)["reason"]
+    assert "the Hopper kernel does not take this layer" in say(in_fp16)["experts_reason"]
     in_triton = say(f"{in_fp16} --experts plugin")
     assert in_triton["tiles"]["down"]["features"] == 64
     beside = say(f"{line} --ranks-per-gpu 2 --tokens 9 --format fp8 --json")
