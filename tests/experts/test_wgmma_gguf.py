@@ -57,6 +57,8 @@ def test_activations_beyond_fp16_in_packed_experts_past_4_gib():
         ({}, 1024, "wgmma_gguf"),
         ({"formats": ("q8_0",) * 3, "grouped_mmid": "off"}, 1024, "wgmma_gguf"),
         ({}, 16, "q8_grouped"),
+        ({}, 512, "q8_tiled"),
+        ({"has_homes": True}, 512, "wgmma_gguf"),
         ({"formats": ("q4_k", "q5_k", "q6_k")}, 1024, "q8_tiled"),
         ({"formats": ("q4_k", "q4_k", "dense")}, 1024, "triton"),
         ({"formats": ("q4_k",), "one_matrix": True}, 1024, "q8_tiled"),

@@ -88,7 +88,8 @@ class WgmmaGguf(Wgmma):
     name, formats, no_tiles = "wgmma_gguf", Q8.formats, Q8.no_tiles
 
     def why_not(self, problem: Problem, batch: Batch) -> str | None:
-        if batch.tokens <= DECODE_TOKENS or batch.pairs_per_expert <= GGUF_CROSSOVER:
+        is_small = batch.tokens <= DECODE_TOKENS or batch.pairs_per_expert <= GGUF_CROSSOVER
+        if is_small and not problem.has_homes:  # which only these kernels write to
             return "the integer kernels suit this batch"
         if len(set(problem.formats[:-1])) > 1:
             return "it needs one format for gate and up"
