@@ -131,6 +131,10 @@ EP_DEVICE Pack<Type, N> sum_slots(const SumArgs& args, Index<kFew> token, Slots 
 template <class Type, int N, bool kFew, int kInFlight>
 EP_BOUNDED_KERNEL(kThreads, kInFlight == kManyRows ? 6 : 8)
 void sum_kernel(SumArgs args) {
+#ifdef __HIP_DEVICE_COMPILE__
+  // Into vector registers, as the scalar ones would spill.
+  asm("" : "+v"(args.pair_rows), "+v"(args.pair_expert), "+v"(args.out));
+#endif
   using Items = Pack<Type, N>;
   const int width = args.hidden / N, parts = args.parts;
   const int block = blockIdx.x - args.counting_blocks, blocks = gridDim.x - args.counting_blocks;

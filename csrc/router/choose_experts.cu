@@ -76,7 +76,9 @@ EP_DEVICE bool is_in_kept_group(const ChoiceArgs& args, const int (&keys)[N]) {
   }
   const int own = args.bias ? key_of(value_of(best) + value_of(second)) : best;
   int better = 0;
+#ifndef __HIP__  // which cannot unroll a loop of shuffles by an unknown count
 #pragma unroll 8
+#endif
   for (int group = 0; group < args.groups; ++group) {
     const int other = team_read(own, group * args.group_lanes);
     better += (other > own) | ((other == own) & ((group + 1) * args.group_lanes <= team_lane()));
