@@ -131,8 +131,9 @@ class Rank:
         replays = [replay(), replay()] if replay else []
         self.load(seed=1)
         updated = [self._step(self.case["steps"][0]), *([replay()] if replay else [])]
+        calls = (len(errors) + 1) * (2 if self.case["change"] == "two batches" else 1)
         return dict(
-            errors=errors, replays=replays, updated=updated, scrape=scrape(len(errors) + 1),
+            errors=errors, replays=replays, updated=updated, scrape=scrape(calls),
             method=type(self.model.experts.quant_method).__name__,
             shares_counts=dp_attn.require_mlp_tp_gather(),
         )  # fmt: skip
