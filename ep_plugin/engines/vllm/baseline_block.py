@@ -1,16 +1,14 @@
 """What vLLM's MoERunner runs around the experts of DeepseekV2MoE, for `bench experts --block`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.distributed import parallel_state
 from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.router.router_factory import create_fused_moe_router
@@ -18,14 +16,11 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import (
     SharedExperts,
     SharedExpertsOrder,
 )
-from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLP
 from vllm.utils.torch_utils import current_stream, set_default_torch_dtype
 
-from ep_plugin.abi import FP8_BLOCK
+from ep_plugin.engines.vllm.baselines.case import Kernel, block_fp8, unsliced
 from ep_plugin.experts.router import Router
-
-Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # of x, weights and ids
 
 _WARM_UP_TOKENS = 8192  # a server's first call is its largest, and inductor sizes kernels by it
 
@@ -86,10 +81,9 @@ class VllmBlock:
 
 @contextmanager
 def _as_in_a_worker(like: Tensor, fp8: bool) -> Iterator[None]:
-    """The weights are already this rank's slice, so the layers are told of one rank."""
     with (
         set_current_vllm_config(_default_config(like.dtype, fp8)),
-        patch.object(parallel_state, "_TP", SimpleNamespace(rank_in_group=0, world_size=1)),
+        unsliced(),
         set_default_torch_dtype(like.dtype),
         like.device,
     ):
@@ -98,7 +92,7 @@ def _as_in_a_worker(like: Tensor, fp8: bool) -> Iterator[None]:
 
 @cache
 def _default_config(dtype: torch.dtype, fp8: bool) -> Any:
-    config = VllmConfig(quant_config=_quantization() if fp8 else None)
+    config = VllmConfig(quant_config=block_fp8() if fp8 else None)
     config.model_config = SimpleNamespace(
         dtype=dtype,
         hf_text_config=SimpleNamespace(model_type="deepseek_v3"),
@@ -107,13 +101,9 @@ def _default_config(dtype: torch.dtype, fp8: bool) -> Any:
     return config
 
 
-def _quantization() -> Any:
-    return Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[FP8_BLOCK] * 2)
-
-
 def _mlp(stored: Sequence[Tensor], scales: Sequence[Tensor]) -> Any:
     _, hidden, inner = stored[1].shape
-    mlp = DeepseekV2MLP(hidden, inner, "silu", _quantization() if scales else None, False)
+    mlp = DeepseekV2MLP(hidden, inner, "silu", block_fp8() if scales else None, False)
     for index, linear in enumerate((mlp.gate_up_proj, mlp.down_proj)):
         if scales:
             linear.weight_scale_inv.data.copy_(scales[index][0])

@@ -2,19 +2,34 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from types import SimpleNamespace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
+from vllm.distributed import parallel_state
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
+from ep_plugin.abi import FP8_BLOCK
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.formats.mxfp4 import Mxfp4
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # of x, weights and ids
 
 SILU = MoEActivation.SILU
+
+
+def block_fp8() -> Any:
+    return Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[FP8_BLOCK] * 2)
+
+
+def unsliced() -> AbstractContextManager[object]:
+    """The weights are already this rank's slice, so the layers are told of one rank."""
+    return patch.object(parallel_state, "_TP", SimpleNamespace(rank_in_group=0, world_size=1))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,28 +1,23 @@
 """Baselines that vLLM's quantization methods choose, convert the weights for, and call."""
 
 from importlib.util import find_spec
-from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torch import Tensor
 from vllm.config import get_current_vllm_config
-from vllm.distributed import parallel_state
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
-from vllm.model_executor.layers.quantization.fp8 import Fp8Config, Fp8MoEMethod
+from vllm.model_executor.layers.quantization.fp8 import Fp8MoEMethod
 from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
 
-from ep_plugin.abi import FP8_BLOCK
-from ep_plugin.engines.vllm.baselines.case import SILU, Case, Kernel
+from ep_plugin.engines.vllm.baselines.case import SILU, Case, Kernel, block_fp8, unsliced
 
 # Without these, vLLM blames the device.
 _PACKAGES = {"flashinfer": "flashinfer-python", "humming": "humming-kernels"}
-_UNSLICED = SimpleNamespace(rank_in_group=0, world_size=1)  # the weights are already a slice
 
 
 class _Layer(torch.nn.Module):
@@ -66,7 +61,7 @@ def by_method(case: Case, backend: str, fp8_activations: bool = True) -> Kernel 
         return problem
 
     suffix = "_scale" if case.is_mxfp4 else "_scale_inv"
-    with case.device, patch.object(parallel_state, "_TP", _UNSLICED):
+    with case.device, unsliced():
         method.create_weights(layer, num_local, hidden, inner, torch.bfloat16, weight_loader=None)
         for tensors, end in ((case.stored, ""), (case.scales, suffix)):
             for name, tensor in zip(("w13_weight", "w2_weight"), tensors, strict=False):
@@ -87,6 +82,5 @@ def _method(case: Case, layer: _Layer, fp8_activations: bool) -> Any:
     if case.is_mxfp4:
         return Mxfp4MoEMethod(layer.moe_config, kMxfp8Dynamic if fp8_activations else None)
     if case.scales:
-        blocks = Fp8Config(is_checkpoint_fp8_serialized=True, weight_block_size=[FP8_BLOCK] * 2)
-        return Fp8MoEMethod(blocks, layer)
+        return Fp8MoEMethod(block_fp8(), layer)
     return UnquantizedFusedMoEMethod(layer.moe_config)
