@@ -64,7 +64,8 @@ if(EP_BACKEND STREQUAL "cuda" AND CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90(-rea
   set_target_properties(
     hopper PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
                       POSITION_INDEPENDENT_CODE ON)
-  target_sources(_C PRIVATE csrc/hopper/hopper_bindings.cpp $<TARGET_OBJECTS:hopper>)
+  target_sources(_C PRIVATE csrc/hopper/hopper_bindings.cpp csrc/hopper/wgmma_layer.cpp
+                            $<TARGET_OBJECTS:hopper>)
   target_compile_definitions(_C PRIVATE EP_WITH_HOPPER)
 elseif(EP_BACKEND STREQUAL "cuda")
   message(STATUS "ep-plugin: leaving out the Hopper kernels, which need 9.0 and CUDA 12.3")

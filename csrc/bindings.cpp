@@ -167,33 +167,33 @@ void bind_decode(py::module_& m) {
         return Matrix{at<char>(data), at<char>(scales),     expert_stride,
                       row_stride,     scales_expert_stride, scales_row_stride};
       }));
-  py::class_<DecodeExperts>(m, "DecodeExperts", py::module_local())
+  py::class_<ExpertMatrices>(m, "ExpertMatrices", py::module_local())
       .def(py::init<>())
-      .def(py::init([](Matrix gate, Matrix up, Matrix down, int inner, Address middle) {
-        return DecodeExperts{gate, up, down, inner, at<uint16_t>(middle)};
-      }));
+      .def(py::init<Matrix, Matrix, Matrix, int>());
 #if defined(EP_WITH_HOPPER) || defined(EP_PLATFORM_OVERRIDE)
   m.def(
       "decode_experts",
-      [](DecodeExperts shared, DecodeExperts routed, Routing routing, Address weights, Address x,
-         Address out, int tokens, int hidden, float limit, Span span, int route, int units,
-         int format, Address stream) {
-        decode_experts({{shared, routed},
-                        routing,
-                        at<float>(weights),
-                        at<uint16_t>(x),
-                        at<uint16_t>(out),
-                        tokens,
-                        hidden,
-                        limit,
-                        span,
-                        route,
-                        units,
-                        false},
-                       static_cast<WgmmaFormat>(format), stream);
+      [](ExpertMatrices routed, ExpertMatrices shared, Address routed_middle, Address shared_middle,
+         Routing routing, Address weights, Address x, Address out, int tokens, int hidden,
+         float limit, Span span, int route, int units, int format, Address stream) {
+        decode_experts(
+            {{{shared, at<uint16_t>(shared_middle)}, {routed, at<uint16_t>(routed_middle)}},
+             routing,
+             at<float>(weights),
+             at<uint16_t>(x),
+             at<uint16_t>(out),
+             tokens,
+             hidden,
+             limit,
+             span,
+             route,
+             units,
+             false},
+            static_cast<WgmmaFormat>(format), stream);
       },
-      "shared"_a, "routed"_a, "routing"_a, "weights"_a, "x"_a, "out"_a, "tokens"_a, "hidden"_a,
-      "limit"_a, "span"_a, "route"_a, "units"_a, "format"_a, "stream"_a, WithoutGil());
+      "routed"_a, "shared"_a, "routed_middle"_a, "shared_middle"_a, "routing"_a, "weights"_a, "x"_a,
+      "out"_a, "tokens"_a, "hidden"_a, "limit"_a, "span"_a, "route"_a, "units"_a, "format"_a,
+      "stream"_a, WithoutGil());
 #endif
 }
 

@@ -11,4 +11,9 @@ struct Matrix {
   int64_t expert_stride, row_stride, scales_expert_stride, scales_row_stride;
 };
 
+struct ExpertMatrices {
+  Matrix gate, up, down;
+  int inner;  // zero for a shared expert that a layer lacks
+};
+
 }  // namespace ep

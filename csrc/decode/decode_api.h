@@ -7,9 +7,7 @@
 
 namespace ep {
 
-struct DecodeExperts {
-  Matrix gate, up, down;
-  int inner;
+struct DecodeExperts : ExpertMatrices {
   uint16_t* middle;  // scratch [experts with a token, tokens, inner]
 };
 

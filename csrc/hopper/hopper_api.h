@@ -1,4 +1,4 @@
-// What the bindings call of the Hopper kernels. They are built only for sm_90a.
+// The host's side of the Hopper kernels. They are built only for sm_90a.
 // A WgmmaFormat is that of the weights. Activations are BF16 with each.
 #pragma once
 
@@ -60,11 +60,33 @@ struct WgmmaArgs {
   WgmmaHomes homes;  // with any pairs, instead of routed.out
 };
 
+// All of a layer's experts for some tokens. It opens the span if asked, and with no homes it ends
+// as sum_pairs() does.
+struct WgmmaLayer {
+  ExpertMatrices routed, shared;
+  WgmmaFormat format, format_of_down;
+  int hidden;
+  float limit;
+  Routing routing;
+  const char* x;          // [tokens, hidden]
+  const float* x_scales;  // if x is in FP8 already
+  const float* weights;   // [tokens, topk]
+  void* out;              // [tokens, hidden]
+  Span span;
+  bool opens;
+  int route, tile_rows;
+  WgmmaLaunch launch;
+  WgmmaHomes homes;  // with any pairs, their unweighted results go there, and nothing to `out`
+};
+
 // GGUF's formats come last, in their own order.
 inline bool is_gguf(WgmmaFormat format) { return format >= WgmmaFormat::q4_0; }
 inline GgufFormat as_gguf(WgmmaFormat format) {
   return static_cast<GgufFormat>(static_cast<int>(format) - static_cast<int>(WgmmaFormat::q4_0));
 }
+
+int64_t wgmma_scratch_bytes(const WgmmaLayer& layer);
+void wgmma_experts(const WgmmaLayer& layer, uintptr_t scratch, uintptr_t stream);
 
 void convert_inputs(ConvertArgs args, WgmmaFormat format, uintptr_t stream);
 void wgmma_matmul(WgmmaArgs args, WgmmaFormat format, uintptr_t stream);

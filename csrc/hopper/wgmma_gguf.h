@@ -165,14 +165,15 @@ struct Gguf : GgufInputs {
     return factors;
   }
 
-  // `pointed` is what this lane names to load_straight(), and `own` is its first row.
+  // `pointed` is what this lane names to load_fragments(), and `own` is its first row.
   static EP_DEVICE void expand(uint32_t (&fragments)[kRun][4], Shared pointed, Shared own,
                                const Factors& factors, uint32_t signs, int half, int slab) {
     constexpr int kPerGroup = F::kBits == 8 ? 2 : 1, kExtras = F::kBits == 8 ? 0 : F::kBits - 4;
     uint32_t words[kPerGroup][4];  // of a piece: for each row, then for the next piece
 #pragma unroll
     for (int i = 0; i < kPerGroup; ++i) {
-      load_straight(words[i], pointed + 2 * (kPerGroup * slab + i) * kPieceBytes);
+      load_fragments(words[i],
+                     from_shared<char>(pointed + 2 * (kPerGroup * slab + i) * kPieceBytes));
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {

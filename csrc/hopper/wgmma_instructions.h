@@ -144,14 +144,6 @@ EP_DEVICE void store_straight(Shared piece, const uint32_t (&words)[4]) {
                : "memory");
 }
 
-// And back: words[i] is the place-th word of what lane 8 * i + quad points at.
-EP_DEVICE void load_straight(uint32_t (&words)[4], Shared piece) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "r"(piece)
-               : "memory");
-}
-
 // A NaN passes these two.
 EP_DEVICE float at_most(float value, float limit) {
   asm("min.NaN.f32 %0, %0, %1;" : "+f"(value) : "f"(limit));

@@ -58,6 +58,11 @@ class SwigluWeights:
         return self.gate.num_experts if self.expert_map is None else len(self.expert_map)
 
     @property
+    def matrices(self) -> tuple[ExpertMatrix, ...]:
+        """Gate, up and down, and then those of any shared expert."""
+        return self.gate, self.up, self.down, *(self.shared.matrices if self.shared else ())
+
+    @property
     def format(self) -> str:
         """As a profile names it: such as "dense" or, where they differ, "q4_k+q8_0"."""
         return "+".join(dict.fromkeys(m.format for m in (self.gate, self.up, self.down)))
@@ -96,18 +101,10 @@ class Chunk(NamedTuple):
         if self.route >= 0:
             self.closing.count_route(ROUTES[self.route])
 
-    def sum_slots(
-        self,
-        experts: SwigluWeights,
-        pair_rows: Tensor,
-        pair_expert: Tensor,
-        weighted: bool = True,
-        shared_rows: Tensor | None = None,
-    ) -> None:
-        """The last kernel of a back end that leaves a row for each pair, [pairs, hidden], and each
-        pair's local expert or -1. `shared_rows` are the shared expert's, [tokens, hidden]."""
+    def sum_slots(self, experts: SwigluWeights, pair_rows: Tensor, pair_expert: Tensor) -> None:
+        """The last kernel of a back end that leaves a weighted row for each pair, [pairs, hidden],
+        and each pair's local expert or -1."""
         sum_pairs(
             pair_rows, pair_expert, self.out, self.closing.counters, self.closing.place,
-            self.ids, experts.expert_map, experts.gate.num_experts,
-            self.route, None if weighted else self.weights, shared_rows,
+            self.ids, experts.expert_map, experts.gate.num_experts, self.route,
         )  # fmt: skip

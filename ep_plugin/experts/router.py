@@ -48,7 +48,7 @@ class Router:
 
     def has_kernel_for(self, x: Tensor) -> bool:
         """Whether logits() runs a kernel of ours. With more tokens a library's matmul is faster."""
-        return describe(x.device).arch != "cpu" and ops.gate_takes(x, self.gate)
+        return ops.gate_takes(x, self.gate) and describe(x.device).arch != "cpu"
 
     def logits(self, x: Tensor) -> Tensor:
         if not self.has_kernel_for(x):

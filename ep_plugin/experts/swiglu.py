@@ -65,11 +65,12 @@ class Experts(SwigluWeights, AnyExperts):
         return replace(self, homes=homes)
 
     def _problem(self, dtype: torch.dtype) -> Problem:
-        gate, shared, (formats, fits, _) = self.gate, self.shared, _kind(self)
+        gate, shared, kind = self.gate, self.shared, _kind(self)
+        formats, fits, _ = kind
         return Problem(
             gate.device_info, formats, gate.cols, gate.rows, str(dtype).removeprefix("torch."),
             self.grouped_mmid, fits, has_homes=self.homes is not None,
-            shared_inner=shared.gate.rows if shared and _kind(shared) == _kind(self) else 0,
+            shared_inner=shared.gate.rows if shared and _kind(shared) == kind else 0,
         )  # fmt: skip
 
     def run(
@@ -80,8 +81,9 @@ class Experts(SwigluWeights, AnyExperts):
             return
         count, topk = ids.shape
         batch = Batch(count, topk, self.num_global, scales is not None)
-        backend, route = self.choose(batch, out.dtype)
-        if self.shared is not None and not backend.takes_shared(self._problem(out.dtype)):
+        problem = self._problem(out.dtype)
+        backend, route = backends.choose(problem, batch)
+        if self.shared is not None and not backend.takes_shared(problem):
             of_shared, shared = torch.empty_like(out), Experts(**vars(self.shared))
             shared.run(x, *self.shared_routing(ids), of_shared, UNTIMED, scales)
             replace(self, shared=None).run(x, weights, ids, out, span, scales)

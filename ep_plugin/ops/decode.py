@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from math import inf
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from ep_plugin.abi import PACK_BYTES, WGMMA_FORMATS
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, kernel_op, stream_of
 from ep_plugin.ops.stamps import native_routing, native_span
-from ep_plugin.ops.wgmma import native_matrices
+from ep_plugin.ops.wgmma import native_experts
 
 
 @kernel_op("out", "counters")
@@ -35,17 +34,16 @@ def decode_experts(
     native, (tokens, topk), hidden = extension.load(), ids.shape, x.shape[1]
     if address("x", x, torch.bfloat16, tokens, hidden) % PACK_BYTES:
         x = x.clone()
-    parts: list[Any] = [native.DecodeExperts()] * 2
-    scratch = []
-    for part, first in enumerate(range(0, len(matrices), 3)):
-        experts, inner, _ = matrices[first].shape
-        scratch.append(x.new_empty((min(experts, tokens * topk), tokens, inner)))
-        three = slice(first, first + 3)
-        own = native_matrices(matrices[three], scales[three], [format] * 3, experts, hidden)
-        parts[part] = native.DecodeExperts(*own, inner, scratch[-1].data_ptr())
+    routed, shared = native_experts(matrices, scales, format, format, hidden)
+    middles = [
+        x.new_empty((min(len(gate), tokens * topk), tokens, gate.shape[1]))
+        for gate in matrices[::3]
+    ]
     native.decode_experts(
-        routed=parts[0],
-        shared=parts[1],
+        routed=routed,
+        shared=shared,
+        routed_middle=middles[0].data_ptr(),
+        shared_middle=middles[-1].data_ptr(),
         routing=native_routing(ids, expert_map, len(matrices[0])),
         weights=address("weights", weights, torch.float32, tokens, topk),
         x=x.data_ptr(),

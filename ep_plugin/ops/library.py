@@ -3,11 +3,11 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
-from itertools import chain
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ep_plugin.abi import DTYPES
 from ep_plugin.ops import extension
@@ -21,29 +21,44 @@ _library = torch.library.Library("ep_plugin", "FRAGMENT")
 
 
 def kernel_op(*mutates: str) -> Callable[[Callable[P, None]], Callable[P, None]]:
-    """Replaces a launcher by the op of the same name. Its first argument is a tensor, whose device
-    is made current and must be that of all the others."""
+    """Registers a launcher as the op of the same name. Its first argument is a tensor, whose device
+    is made current and must be that of all the others.
+
+    The dispatcher costs the host more than a launch, so only a call that is traced goes through it.
+    """
 
     def register(launcher: Callable[P, None]) -> Callable[P, None]:
         name = launcher.__name__
 
-        @wraps(launcher)
         def run(*args: Any, **kwargs: Any) -> None:
             device = args[0].device
             if device.type != extension.load().DEVICE_TYPE:
                 raise ValueError(f"{name} runs on a GPU, and was given a {device.type} tensor")
-            for arg in chain(args, *(arg for arg in args if isinstance(arg, list))):
-                if isinstance(arg, Tensor) and arg.device != device:
-                    raise ValueError(f"{name} was given tensors on {device} and on {arg.device}")
+            for arg in args:
+                for item in arg if type(arg) is list else (arg,):
+                    if isinstance(item, Tensor) and item.device != device:
+                        raise ValueError(
+                            f"{name} was given tensors on {device} and on {item.device}"
+                        )
             with on_device(device):
                 launcher(*args, **kwargs)
 
         _library.define(name + torch.library.infer_schema(launcher, mutates_args=mutates))
         _library.impl(name, run, "CompositeExplicitAutograd")
         torch.library.register_fake(f"ep_plugin::{name}", lambda *_, **__: None, lib=_library)
-        return cast(Callable[P, None], getattr(torch.ops.ep_plugin, name).default)
+        op = getattr(torch.ops.ep_plugin, name).default
+
+        @wraps(launcher)
+        def call(*args: P.args, **kwargs: P.kwargs) -> None:
+            (op if _is_traced() else run)(*args, **kwargs)
+
+        return call
 
     return register
+
+
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing()
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:

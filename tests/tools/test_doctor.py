@@ -57,7 +57,7 @@ def by_check(outcome):
 
 def built(monkeypatch, backend, architectures):
     module = SimpleNamespace(BACKEND=backend, RUNTIME_MAJOR=7, ARCHITECTURES=architectures)
-    module.wgmma_matmul = None
+    module.wgmma_experts = None
     monkeypatch.setattr(extension, "_module", module)
 
 
@@ -179,7 +179,7 @@ def test_the_extension_against_the_gpus(monkeypatch, gpu, backend, record, statu
 def test_a_build_without_the_hopper_kernels_is_named(monkeypatch):
     built(monkeypatch, "cuda", "90-real")
     assert finding("extension", host(H200)).status == "ok"
-    del extension._module.wgmma_matmul
+    del extension._module.wgmma_experts
     found = finding("extension", host(H200))
     assert found.status == "warning" and "Hopper" in found.text and "CUDA 12.3" in found.fix
 

@@ -78,7 +78,8 @@ def test_combine_weights_the_live_slots_and_counts_those_of_other_ranks(
 @pytest.mark.gpu
 @pytest.mark.parametrize(("bound", "chunked"), [(1, False), (45, True), (333, False)])
 @pytest.mark.parametrize(
-    ("kind", "wire"), [(BF16, None), ("fp8", None), ("fp8", torch.float8_e4m3fn), ("mxfp4", None)]
+    ("kind", "wire"),
+    [(BF16, None), ("fp8", None), ("fp8", torch.float8_e4m3fn), ("mxfp4", None), ("q4_k", None)],
 )
 def test_the_hopper_kernels_send_each_result_home(hopper, monkeypatch, kind, wire, bound, chunked):
     """Every rank has all the weights, and is sent only the ids that it owns."""

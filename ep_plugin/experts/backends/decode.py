@@ -32,8 +32,7 @@ class Decode(Backend):
     def run(self, experts: SwigluWeights, chunk: Chunk, batch: Batch) -> None:
         from ep_plugin.ops.decode import decode_experts
 
-        parts = filter(None, (experts, experts.shared))
-        matrices = [matrix for part in parts for matrix in (part.gate, part.up, part.down)]
+        matrices = experts.matrices
         decode_experts(
             chunk.x, chunk.weights, chunk.ids, experts.expert_map,
             [matrix.data for matrix in matrices], [matrix.scales for matrix in matrices],

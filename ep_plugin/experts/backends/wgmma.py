@@ -47,12 +47,9 @@ class Wgmma(Backend):
         return [FEW_PAIRS // topk, *(limit * num_experts / topk for limit in limits if limit)]
 
     def run(self, experts: SwigluWeights, chunk: Chunk, batch: Batch) -> None:
-        from ep_plugin.ops.wgmma import wgmma_pairs
+        from ep_plugin.ops.wgmma import wgmma_experts
 
-        gate, shared, load = experts.gate, experts.shared, batch.pairs_per_expert
-        matrices = [
-            m for part in (experts, shared) if part for m in (part.gate, part.up, part.down)
-        ]
+        gate, matrices, load = experts.gate, experts.matrices, batch.pairs_per_expert
         # The kernel for MXFP4 and FP8 takes two steps at a time.
         allows_fp8 = all(m.weight_format.allows_fp8 and m.cols % (2 * STEP) == 0 for m in matrices)
         for row in TABLE["gguf" if gate.format in LAYOUTS else gate.format]:
@@ -60,26 +57,16 @@ class Wgmma(Backend):
             if fits and (allows_fp8 or not row.rounds_to_fp8):
                 break
         blocks = row.blocks_per_unit * gate.device_info.compute_units
-        launch = [
-            row.pairs,
-            row.stages,
-            blocks,
-            row.burst,
-            int(row.reads_once),
-            int(row.rounds_to_fp8),
-        ]
-        pair_rows = None if chunk.homes else chunk.out.new_empty((chunk.ids.numel(), gate.cols))
-        shared_rows = None if shared is None else chunk.out.new_empty(chunk.out.shape)
-        pair_expert = chunk.ids.new_empty(chunk.ids.shape)
-        wgmma_pairs(
-            chunk.x, chunk.scales, chunk.ids, experts.expert_map,
-            [m.data for m in matrices], [m.scales for m in matrices], experts.format,
-            experts.swiglu_limit, launch, pair_rows, shared_rows, pair_expert,
-            chunk.opening.counters, chunk.opening.place, *chunk.homes or (),
+        wgmma_experts(
+            chunk.x, chunk.scales, chunk.weights, chunk.ids, experts.expert_map,
+            [m.data for m in matrices], [m.scales for m in matrices],
+            gate.format, experts.down.format, experts.swiglu_limit,
+            (row.pairs, row.stages, blocks, row.burst, int(row.reads_once)), row.rounds_to_fp8,
+            chunk.out, chunk.closing.counters, chunk.closing.place,
+            chunk.opening.counters is not None, chunk.route, *chunk.homes or (),
         )  # fmt: skip
-        if pair_rows is None:
-            return chunk.count_load(experts)
-        chunk.sum_slots(experts, pair_rows, pair_expert, weighted=False, shared_rows=shared_rows)
+        if chunk.homes:
+            chunk.count_load(experts)
 
 
 class WgmmaGguf(Wgmma):
