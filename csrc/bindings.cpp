@@ -125,9 +125,10 @@ void bind_pairs(py::module_& m) {
       [](Address pair_rows, Address pair_expert, Address out, int num_tokens, int topk, int hidden,
          int dtype, Span span, Routing routing, int route, Address pair_weights,
          Address shared_rows, Address stream) {
-        sum_pairs({at(pair_rows), at<int32_t>(pair_expert), at(out), num_tokens, topk, hidden, span,
-                   routing, route, at<float>(pair_weights), at(shared_rows), 0, 0},
-                  static_cast<DType>(dtype), stream);
+        sum_pairs(
+            {at(pair_rows), at<int32_t>(pair_expert), at(out), num_tokens, topk, hidden, hidden,
+             span, routing, true, route, at<float>(pair_weights), at(shared_rows), 0, 0},
+            static_cast<DType>(dtype), stream);
       },
       "pair_rows"_a, "pair_expert"_a, "out"_a, "num_tokens"_a, "topk"_a, "hidden"_a, "dtype"_a,
       "span"_a, "routing"_a, "route"_a, "pair_weights"_a = 0, "shared_rows"_a = 0, "stream"_a,

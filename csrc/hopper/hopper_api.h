@@ -14,7 +14,8 @@ struct ConvertArgs {
   void* out;                // [rows, cols], as the format multiplies them
   float* scales;            // [rows, cols / 128] in FP8
   const int32_t* num_live;  // or null: only so many rows count
-  int32_t* draws;           // out with tiles: zero, for each matmul and then for `progress`
+  int32_t* counters;        // out: zeros, for WgmmaArgs' draws and progress
+  int num_counters;
   int rows, cols;
   int shared_rows;            // the first so many are a shared expert's, and count besides
   int segments, sort_blocks;  // set by convert_inputs()
@@ -74,7 +75,9 @@ struct WgmmaLayer {
   void* out;              // [tokens, hidden]
   Span span;
   bool opens;
-  int route, tile_rows;
+  int route;
+  int64_t scratch_limit;  // in bytes; it is kept if there is room for a slab of down's results
+  int tile_rows;
   WgmmaLaunch launch;
   WgmmaHomes homes;  // with any pairs, their unweighted results go there, and nothing to `out`
 };

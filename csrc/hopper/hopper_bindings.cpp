@@ -11,7 +11,8 @@ void bind_hopper(py::module_& m) {
       .def(py::init([](ExpertMatrices routed, ExpertMatrices shared, int format, int format_of_down,
                        int hidden, float limit, Routing routing, Address x, Address x_scales,
                        Address weights, Address out, Span span, bool opens, int route,
-                       int tile_rows, int stages, int blocks, int burst, bool reads_once) {
+                       int64_t scratch_limit, int tile_rows, int stages, int blocks, int burst,
+                       bool reads_once) {
         if (routing.num_local > kMaxLocalExperts) {
           throw std::invalid_argument("too many local experts");
         }
@@ -30,6 +31,7 @@ void bind_hopper(py::module_& m) {
                           span,
                           opens,
                           route,
+                          scratch_limit,
                           tile_rows,
                           launch};
       }))

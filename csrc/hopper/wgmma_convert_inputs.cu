@@ -56,9 +56,9 @@ EP_KERNEL void convert_kernel(ConvertArgs args) {
     wait_for_last_kernel();
   }
   if (blockIdx.x == 0 && threadIdx.x == 0) open_span(grouping.span);
-  const int counts = grouping.tiles ? 2 + grouping.num_pairs + args.shared_rows : 0;
-  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < counts; i += gridDim.x * blockDim.x) {
-    args.draws[i] = 0;
+  const int threads = gridDim.x * blockDim.x;
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < args.num_counters; i += threads) {
+    args.counters[i] = 0;
   }
   const int sorting = args.sort_blocks * blockDim.x / kWave;
   if (grid_wave_index() < sorting) return sort_pairs(grouping, args.sort_blocks);

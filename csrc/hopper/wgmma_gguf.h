@@ -81,8 +81,9 @@ struct Gguf : GgufInputs {
                   kPanelRows * sizeof(Header) <= 16 * kWave);
 
     static EP_DEVICE Panel<F> panel_at(const WgmmaPart& part, int half, int expert, int row) {
-      return {reinterpret_cast<const uint8_t*>(part.matrices[half].data),
-              (int64_t{expert} * part.rows + row) / kPanelRows, part.cols / kStepCols};
+      const Matrix& matrix = part.matrices[half];
+      return {reinterpret_cast<const uint8_t*>(matrix.data + expert * matrix.expert_stride),
+              row / kPanelRows, part.cols / kStepCols};
     }
 
     // Groups take turns with their halves, each of which is two panels.

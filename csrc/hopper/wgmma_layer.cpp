@@ -11,12 +11,12 @@ int64_t pieces(int64_t size, int64_t piece) { return (size + piece - 1) / piece;
 
 // Hands out consecutive parts of one buffer. With none, it only adds up their sizes.
 struct Scratch {
+  static constexpr int kAlignment = 512;
   uintptr_t start;
   int64_t bytes = 0;
 
   template <class T>
   T* take(int64_t count) {
-    constexpr int kAlignment = 512;
     const auto part = reinterpret_cast<T*>(start + bytes);
     bytes += pieces(count * sizeof(T), kAlignment) * kAlignment;
     return part;
@@ -70,15 +70,29 @@ class Call {
                  layer.tile_rows,
                  max_tiles(routing, layer.tile_rows)};
     if (sorts_) grouping_.tiles = scratch_.take<Tile>(grouping_.max_tiles);
-    draws_ = scratch_.take<int32_t>(2 + pairs + tokens);  // and then the tiles' progress
+    // One for each matmul, and then the tiles' progress.
+    matmuls_ = 1 + pieces(layer.hidden, kWgmmaSlab);
+    counters_ = matmuls_ + pairs + (layer.shared.inner ? tokens : 0);
+    draws_ = scratch_.take<int32_t>(counters_);
     inputs_ = converts_ ? Rows::take(scratch_, tokens * layer.hidden, in_fp8)
                         : Rows{const_cast<char*>(layer.x), const_cast<float*>(layer.x_scales)};
     ahead_ = pieces(tokens * layer.shared.inner, layer.routed.inner);
     const int64_t values = (ahead_ + pairs) * layer.routed.inner;
     middle_ = Rows::take(scratch_, values, in_fp8);
     gated_ = converts_between_ ? Rows::take(scratch_, values, false) : middle_;
-    if (!layer.homes.pairs) pair_rows_ = Rows::take(scratch_, pairs * layer.hidden, false);
-    if (layer.shared.inner) shared_rows_ = Rows::take(scratch_, tokens * layer.hidden, false);
+
+    // Any pair may be live, so down's results would need most of the memory. Summing them a slab of
+    // columns at a time reads no weight twice, as chunks of tokens would.
+    slab_ = layer.hidden;
+    if (layer.homes.pairs) return;
+    const int64_t shared_rows = layer.shared.inner ? tokens : 0;
+    const int64_t room = layer.scratch_limit - scratch_.bytes - 2 * Scratch::kAlignment;
+    const int64_t fitting = room / (2 * (pairs + shared_rows));
+    if (fitting < slab_ && slab_ > kWgmmaSlab) {
+      slab_ = std::max<int64_t>(fitting / kWgmmaSlab, 1) * kWgmmaSlab;
+    }
+    pair_rows_ = Rows::take(scratch_, pairs * slab_, false);
+    if (shared_rows) shared_rows_ = Rows::take(scratch_, shared_rows * slab_, false);
   }
 
   int64_t scratch_bytes() const { return scratch_.bytes; }
@@ -90,13 +104,14 @@ class Call {
     if (layer_.opens) opening.span = layer_.span;
     if (converts_ || sorts_) {
       convert_inputs({opening, layer_.x, inputs_.values, inputs_.scales, nullptr, draws_,
-                      converts_ ? tokens_ : 0, layer_.hidden, shared.inner ? tokens_ : 0},
+                      sorts_ ? counters_ : 0, converts_ ? tokens_ : 0, layer_.hidden,
+                      shared.inner ? tokens_ : 0},
                      layer_.format, stream);
       opening = grouping_;
     }
 
     // Unless a kernel comes between them, down starts on each tile as gate and up finish it.
-    int32_t* progress = sorts_ && !converts_between_ ? draws_ + 2 : nullptr;
+    int32_t* progress = sorts_ && !converts_between_ ? draws_ + matmuls_ : nullptr;
     const int topk = layer_.routing.topk;
     wgmma_matmul({opening, gate_and_up(routed, gated_.after(ahead)), gate_and_up(shared, gated_),
                   true, topk, layer_.limit, draws_, progress, sorts_ || !converts_, layer_.launch},
@@ -108,20 +123,21 @@ class Call {
                       middle_.scales,
                       grouping_.num_live,
                       nullptr,
+                      0,
                       ahead_ + grouping_.num_pairs,
                       routed.inner,
                       ahead_},
                      layer_.format_of_down, stream);
     }
-    wgmma_matmul({grouping_, down(routed, middle_.after(ahead), pair_rows_),
-                  down(shared, middle_, shared_rows_), false, topk, layer_.limit, draws_ + 1,
-                  progress, false, layer_.launch, layer_.homes},
-                 layer_.format_of_down, stream);
-
-    if (layer_.homes.pairs) return;
-    sum_pairs({pair_rows_.values, grouping_.pair_expert, layer_.out, tokens_, topk, layer_.hidden,
-               layer_.span, layer_.routing, layer_.route, layer_.weights, shared_rows_.values},
-              DType::bfloat16, stream);
+    for (int first = 0, index = 1; first < layer_.hidden; first += slab_, ++index) {
+      const int width = std::min(slab_, layer_.hidden - first);
+      // A later slab waits for the whole sum before it, whose rows it overwrites.
+      wgmma_matmul({grouping_, down(routed, middle_.after(ahead), pair_rows_, first, width),
+                    down(shared, middle_, shared_rows_, first, width), false, topk, layer_.limit,
+                    draws_ + index, first ? nullptr : progress, false, layer_.launch, layer_.homes},
+                   layer_.format_of_down, stream);
+      if (!layer_.homes.pairs) sum(first, width, stream);
+    }
   }
 
  private:
@@ -131,15 +147,27 @@ class Call {
             out.scales,       of.inner,       layer_.hidden};
   }
 
-  WgmmaPart down(const ExpertMatrices& of, Rows inputs, Rows out) const {
+  // For so many columns of the result, from the `first`.
+  WgmmaPart down(const ExpertMatrices& of, Rows inputs, Rows out, int first, int width) const {
     if (!of.inner) return {};
-    return {{of.down, of.down}, inputs.values, inputs.scales, out.values, nullptr,
-            layer_.hidden,      of.inner};
+    const int rows_of_a_scale = layer_.format_of_down == WgmmaFormat::fp8_block ? kFp8Block : 1;
+    Matrix rest = of.down;
+    rest.data += first * rest.row_stride;
+    rest.scales += first / rows_of_a_scale * rest.scales_row_stride;
+    return {{rest, rest}, inputs.values, inputs.scales, out.values, nullptr, width, of.inner};
+  }
+
+  void sum(int first, int width, uintptr_t stream) const {
+    const bool is_last = first + width == layer_.hidden;
+    sum_pairs({pair_rows_.values, grouping_.pair_expert, static_cast<uint16_t*>(layer_.out) + first,
+               tokens_, layer_.routing.topk, width, layer_.hidden, layer_.span, layer_.routing,
+               is_last, is_last ? layer_.route : -1, layer_.weights, shared_rows_.values},
+              DType::bfloat16, stream);
   }
 
   const WgmmaLayer& layer_;
   Scratch scratch_;
-  int tokens_;
+  int tokens_, matmuls_, counters_, slab_;
   // SwiGLU's results of the shared expert fill so many rows ahead of the pairs', whatever their own
   // width, so that one launch converts both.
   int ahead_;

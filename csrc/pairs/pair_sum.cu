@@ -165,7 +165,7 @@ void sum_kernel(SumArgs args) {
       const Items sum = sum_slots<Type, N, kFew, kInFlight>(
           args, token, slots, has_shared, kFew ? column : min_of(column, width - 1));
       if (column < width) {
-        static_cast<Items*>(args.out)[token * width + column] = sum;
+        static_cast<Items*>(args.out)[token * (args.out_stride / N) + column] = sum;
         if (args.span.alone) nonfinite += count_nonfinite(sum);
       }
       if (kFew) break;
@@ -192,7 +192,7 @@ void launch_sum(SumArgs args, uintptr_t stream) {
   const int64_t jobs = int64_t{args.num_tokens} * args.parts;
   const auto blocks = static_cast<int>(kFew ? jobs : std::clamp<int64_t>(jobs, 1, kMaxBlocks));
   const int wanted = std::clamp(ceil_div(args.routing.num_pairs, kThreads), 1, kMaxCountingBlocks);
-  args.counting_blocks = args.span.counters ? wanted : 0;
+  args.counting_blocks = args.span.counters && args.counts ? wanted : 0;
   launch_early(sum_kernel<Type, N, kFew, kInFlight>, args.counting_blocks + blocks, kThreads,
                stream, args);
 }
@@ -206,7 +206,7 @@ void sum_pairs(SumArgs args, DType dtype, uintptr_t stream) {
     const auto addresses = reinterpret_cast<uintptr_t>(args.pair_rows) |
                            reinterpret_cast<uintptr_t>(args.out) |
                            reinterpret_cast<uintptr_t>(args.shared_rows);
-    if (args.hidden % kSize || addresses % kPackBytes) {
+    if ((args.hidden | args.out_stride) % kSize || addresses % kPackBytes) {
       launch_sum<Type, 1>(args, stream);
     } else if (is_few(args, dtype)) {
       launch_sum<BFloat16, 2, true>(args, stream);

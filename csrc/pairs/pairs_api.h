@@ -33,8 +33,10 @@ struct SumArgs {
   const int32_t* pair_expert;  // [num_tokens * topk]
   void* out;                   // [num_tokens, hidden]
   int num_tokens, topk, hidden;
+  int out_stride;  // of its rows; above `hidden` where this call has only some columns
   Span span;
-  Routing routing;  // what pair_expert came from; is counted, and may stand in for it
+  Routing routing;  // what pair_expert came from; may stand in for it
+  bool counts;      // the routing, in the span
   int route;        // in a call's last chunk, which counts it and may end the layer; else -1
   const float* pair_weights;   // [num_tokens * topk], or null where the rows are weighted
   const void* shared_rows;     // [num_tokens, hidden] or null: added where a token has a valid id

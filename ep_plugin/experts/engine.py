@@ -7,7 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ep_plugin.experts.swiglu import DENSE_TOLERANCE, SCRATCH_BYTES
+from ep_plugin.experts.operands import SCRATCH_BYTES
+from ep_plugin.experts.swiglu import DENSE_TOLERANCE
 from ep_plugin.experts.traits import AnyExperts, Scales, Traits
 from ep_plugin.ops.fp8 import dequantize
 from ep_plugin.ops.screen import keep_live_rows, screen_input

@@ -15,6 +15,8 @@ from ep_plugin.ops.pairs import Homes, sum_pairs
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.tuning.settings import TileSpan
 
+SCRATCH_BYTES = 1536 << 20  # a larger call is worked through in chunks
+
 
 @dataclass(frozen=True)
 class SwigluWeights:
@@ -93,6 +95,7 @@ class Chunk(NamedTuple):
     closing: Span = UNTIMED  # for the last kernel to count in
     route: int = -1  # in the call's last chunk, the place in ROUTES that the last kernel counts
     homes: Homes | None = None  # from this chunk's first token on
+    scratch_bytes: int = SCRATCH_BYTES  # that the back end may take
 
     def count_load(self, experts: SwigluWeights) -> None:
         """Instead of sum_slots(), where the results have gone to their homes."""

@@ -10,7 +10,7 @@ from torch import Tensor
 from ep_plugin import reference
 from ep_plugin.experts import backends, routes
 from ep_plugin.experts.backends import Backend, Batch, Problem, token_counts_for_every_kernel
-from ep_plugin.experts.operands import Chunk, SwigluWeights
+from ep_plugin.experts.operands import SCRATCH_BYTES, Chunk, SwigluWeights
 from ep_plugin.experts.traits import AnyExperts, Scales, Traits
 from ep_plugin.metrics.routes import ROUTES, Route
 from ep_plugin.ops.fp8 import dequantize_wire
@@ -18,8 +18,6 @@ from ep_plugin.ops.pairs import Homes
 from ep_plugin.ops.timers import UNTIMED, Span
 from ep_plugin.tuning.settings import TileSpan
 from ep_plugin.wording import NEUTRAL, Wording
-
-SCRATCH_BYTES = 1536 << 20  # a larger call is worked through in chunks
 
 # Of a row's L2 norm. BF16 costs about 0.005, and Q8_1 or FP8 activations about 0.02.
 DENSE_TOLERANCE, QUANTIZED_TOLERANCE = 0.03, 0.08
@@ -98,7 +96,11 @@ class Experts(SwigluWeights, AnyExperts):
             span.count_route(route)
             return
 
-        step = self._chunk_rows(out.itemsize, topk)
+        # A power of two, at least 16, so that every chunk is aligned as the first one is.
+        copy_bytes = problem.hidden * out.itemsize  # of a token that has to leave FP8
+        fitting = SCRATCH_BYTES // (copy_bytes + backend.token_bytes(problem, topk, out.itemsize))
+        step = max(16, 1 << fitting.bit_length() >> 1)
+        room = SCRATCH_BYTES - min(count, step) * copy_bytes
         for start in range(0, count, step):
             rows = None if count <= step else slice(start, start + step)
             opening = span if start == 0 else UNTIMED
@@ -111,18 +113,8 @@ class Experts(SwigluWeights, AnyExperts):
             ending = ROUTES.index(route) if start + step >= count else -1
             own = (tokens, factors, _cut(weights, rows), some_ids, _cut(out, rows))
             homes = self.homes and self.homes._replace(first=start)
-            backend.run(self, Chunk(*own, opening, span, ending, homes), batch)
+            backend.run(self, Chunk(*own, opening, span, ending, homes, room), batch)
             del own, tokens  # before the next chunk's are allocated
-
-    def _chunk_rows(self, itemsize: int, topk: int) -> int:
-        """A power of two, at least 16, so that every chunk is aligned as the first one is."""
-        inner, hidden = self.gate.rows, self.gate.cols
-        row_bytes = (2 * topk * inner + 2 * hidden) * itemsize
-        if self.homes is None:
-            row_bytes += topk * hidden * itemsize
-        if self.shared is not None:
-            row_bytes += (hidden + 2 * self.shared.gate.rows) * itemsize
-        return max(16, 1 << (SCRATCH_BYTES // row_bytes).bit_length() >> 1)
 
     def warm_up_rows(self, topk: int, max_rows: int, num_ranks: int) -> list[int]:
         return token_counts_for_every_kernel(topk, self.num_global, max_rows)

@@ -140,6 +140,7 @@ def wgmma_experts(
     place: Sequence[int],
     opens: bool,
     route: int,
+    scratch_limit: int,
     homes: Sequence[int] | None = None,
     home_tokens: int = 0,
     first_token: int = 0,
@@ -172,6 +173,7 @@ def wgmma_experts(
         native_span(counters, place),
         opens,
         route,
+        scratch_limit,
         *launch,
     )
     if homes is not None:

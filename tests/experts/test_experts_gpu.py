@@ -197,6 +197,6 @@ def test_a_long_r1_batch_stays_within_the_scratch_limit():
     before = torch.cuda.memory_allocated()
     got = fused_moe(x, *matrices, weights, ids)
     assert torch.cuda.max_memory_allocated() - before - got.nbytes < 1536 << 20
-    rows = [0, 8191, 8192, 37449]
+    rows = [0, 16383, 16384, 37449]
     wanted = oracle.moe(x[rows], *matrices, weights[rows], ids[rows])
     oracle.assert_rows_close(got[rows], wanted, "fp8")

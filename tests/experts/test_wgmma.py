@@ -7,12 +7,12 @@ from support import oracle
 
 from ep_plugin import ExpertMatrix, fused_moe, last_route
 from ep_plugin.experts.backends import Batch, tiled, wgmma
-from ep_plugin.experts.operands import SwigluWeights
+from ep_plugin.experts.operands import Chunk, SwigluWeights
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.formats.mxfp4 import WITH_FP8
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.fp8 import quantize
-from ep_plugin.ops.timers import UNTIMED
+from ep_plugin.ops.timers import UNTIMED, Timers
 from ep_plugin.tuning.settings import TileSpan
 
 BF16 = torch.bfloat16
@@ -112,6 +112,34 @@ def test_a_shared_expert_runs_in_the_same_launches(held, tokens, inner, shared_i
     experts.run(x, weights, ids, got, UNTIMED, None)
     assert last_route() == ("wgmma", "hopper")
     oracle.assert_rows_close(got, wanted, held)
+
+
+@gpu
+@pytest.mark.parametrize(("tokens", "room"), [(5, 0), (300, 0), (300, 4_300_000)])
+def test_slabs_of_columns_change_no_bit_and_no_count(held, tokens, room):
+    """The last slab of the 2,304 columns is a narrow one."""
+    matrices = oracle.random_experts(4, 2304, 256, held, "cuda")
+    shared = SwigluWeights(*oracle.random_experts(1, 2304, 256, held, "cuda"))
+    experts, (x, weights, ids) = Experts(*matrices, shared=shared), batch(tokens, 2304, 4, 2)
+    ids, size = ids.int(), Batch(tokens, 2, 4)
+    x[1], ids[1], weights[2] = torch.nan, -1, torch.inf
+
+    def run(room):
+        timers, out = Timers(x.device), torch.zeros_like(x)
+        span = timers.span("experts", tokens, 0, alone=True)
+        torch.cuda.reset_peak_memory_stats()
+        wgmma.WGMMA.run(experts, Chunk(x, None, weights, ids, out, span, span, 0, None, room), size)
+        scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        torch.cuda.synchronize()
+        counted = timers.read()
+        counts = (counted.tokens, counted.expert_tokens[0], counted.nonfinite, counted.routes[0])
+        assert counts == (tokens - 1, 2 * (tokens - 1), 2304, 1)
+        assert counted.buckets[-1].sum() == 1
+        return out.view(torch.int16), scratch
+
+    (whole, most), (in_slabs, less) = run(1 << 30), run(room)
+    assert torch.equal(in_slabs, whole)
+    assert less < most
 
 
 @gpu

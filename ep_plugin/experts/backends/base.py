@@ -67,6 +67,10 @@ class Backend(ABC):
         """Whether run() adds experts.shared. If not, it is given experts that have none."""
         return False
 
+    def token_bytes(self, problem: Problem, topk: int, itemsize: int) -> int:
+        """The scratch memory that run() needs for each token, if it measures itself."""
+        return (topk * (2 * problem.inner + problem.hidden) + problem.hidden) * itemsize
+
     def mul_mat_id(
         self, matrix: ExpertMatrix, x: Tensor, ids: Tensor, batch: Batch, out: Tensor
     ) -> None:

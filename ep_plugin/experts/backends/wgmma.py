@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from ep_plugin.abi import FEW_PAIRS
+from ep_plugin.abi import FEW_PAIRS, WGMMA_SLAB
 from ep_plugin.abi import WGMMA_STEP as STEP
 from ep_plugin.experts.backends.base import Backend, Batch, Problem
 from ep_plugin.experts.backends.q8 import DECODE_TOKENS, Q8
@@ -42,6 +42,12 @@ class Wgmma(Backend):
     def takes_shared(self, problem: Problem) -> bool:
         return problem.shared_inner > 0 and problem.shared_inner % STEP == 0
 
+    def token_bytes(self, problem: Problem, topk: int, itemsize: int) -> int:
+        """Small batches keep SwiGLU's results twice, and are far from any limit."""
+        results = 0 if problem.has_homes else min(problem.hidden, WGMMA_SLAB)
+        shared = problem.shared_inner and problem.shared_inner + results
+        return (problem.hidden + topk * (problem.inner + results) + shared) * itemsize + topk * 16
+
     def token_limits(self, topk: int, num_experts: int) -> list[float]:
         limits = (row.max_pairs_per_expert for rows in TABLE.values() for row in rows)
         return [FEW_PAIRS // topk, *(limit * num_experts / topk for limit in limits if limit)]
@@ -63,7 +69,8 @@ class Wgmma(Backend):
             gate.format, experts.down.format, experts.swiglu_limit,
             (row.pairs, row.stages, blocks, row.burst, int(row.reads_once)), row.rounds_to_fp8,
             chunk.out, chunk.closing.counters, chunk.closing.place,
-            chunk.opening.counters is not None, chunk.route, *chunk.homes or (),
+            chunk.opening.counters is not None, chunk.route, chunk.scratch_bytes,
+            *chunk.homes or (),
         )  # fmt: skip
         if chunk.homes:
             chunk.count_load(experts)

@@ -80,7 +80,7 @@ def buffers(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
 
 
 def size_buffers(check: Check, model: str, found: Preview, ranks: int, facts: Facts) -> Findings:
-    from ep_plugin.experts.swiglu import SCRATCH_BYTES
+    from ep_plugin.experts.operands import SCRATCH_BYTES
     from ep_plugin.transports.peer.arena import arena_layout
 
     layer, planned = found.parts.layer, found.plan
