@@ -125,7 +125,7 @@ class Panel {
   static constexpr int kHeaderBytes = kPanelRows * kSizeOf<Header>;
 
  public:
-  // `index` counts the panels of all experts.
+  // `index` counts the panels from `data` on.
   EP_DEVICE Panel(const uint8_t* data, int64_t index, int steps)
       : codes_(data + index * (steps * (kCodeBytes + kRecordBytes) + steps / 2 * kHeaderBytes)),
         records_(steps * kCodeBytes),

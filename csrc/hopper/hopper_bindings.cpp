@@ -13,8 +13,8 @@ void bind_hopper(py::module_& m) {
                        Address weights, Address out, Span span, bool opens, int route,
                        int64_t scratch_limit, int tile_rows, int stages, int blocks, int burst,
                        bool reads_once) {
-        if (routing.num_local > kMaxLocalExperts) {
-          throw std::invalid_argument("too many local experts");
+        if (routing.num_pairs < 1 || routing.num_local > kMaxLocalExperts) {
+          throw std::invalid_argument("there are no pairs, or too many local experts");
         }
         const WgmmaLaunch launch{tile_rows > kWgmmaNarrowPairs, stages, blocks, burst, reads_once};
         return WgmmaLayer{routed,

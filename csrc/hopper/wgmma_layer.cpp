@@ -95,7 +95,10 @@ class Call {
     if (shared_rows) shared_rows_ = Rows::take(scratch_, shared_rows * slab_, false);
   }
 
-  int64_t scratch_bytes() const { return scratch_.bytes; }
+  // An engine measures its largest batch, so no smaller one may ask for more.
+  int64_t scratch_bytes() const {
+    return std::max(scratch_.bytes, slab_ < layer_.hidden ? layer_.scratch_limit : 0);
+  }
 
   void launch(uintptr_t stream) const {
     const ExpertMatrices &routed = layer_.routed, &shared = layer_.shared;

@@ -100,7 +100,7 @@ class Experts(SwigluWeights, AnyExperts):
         copy_bytes = problem.hidden * out.itemsize  # of a token that has to leave FP8
         fitting = SCRATCH_BYTES // (copy_bytes + backend.token_bytes(problem, topk, out.itemsize))
         step = max(16, 1 << fitting.bit_length() >> 1)
-        room = SCRATCH_BYTES - min(count, step) * copy_bytes
+        room = SCRATCH_BYTES - step * copy_bytes
         for start in range(0, count, step):
             rows = None if count <= step else slice(start, start + step)
             opening = span if start == 0 else UNTIMED

@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.jit._trace import is_tracing
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from ep_plugin.abi import DTYPES
@@ -34,7 +35,7 @@ def kernel_op(*mutates: str) -> Callable[[Callable[P, None]], Callable[P, None]]
             device = args[0].device
             if device.type != extension.load().DEVICE_TYPE:
                 raise ValueError(f"{name} runs on a GPU, and was given a {device.type} tensor")
-            for arg in args:
+            for arg in (*args, *kwargs.values()):
                 for item in arg if type(arg) is list else (arg,):
                     if isinstance(item, Tensor) and item.device != device:
                         raise ValueError(
@@ -58,7 +59,7 @@ def kernel_op(*mutates: str) -> Callable[[Callable[P, None]], Callable[P, None]]
 
 
 def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or torch.jit.is_tracing()
+    return torch.compiler.is_compiling() or is_in_torch_dispatch_mode() or is_tracing()
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:

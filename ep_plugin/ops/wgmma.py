@@ -153,7 +153,7 @@ def wgmma_experts(
     unweighted result goes there instead, and nothing is counted.
     """
     native, (tokens, topk), hidden = extension.load(), ids.shape, x.shape[1]
-    if x_scales is not None and format != "fp8_block":
+    if x_scales is not None and not (format in STORAGE and STORAGE[format].fp8_inputs):
         raise ValueError(f"{format} weights take x in BF16, without scales")
     dtype = torch.bfloat16 if x_scales is None else FORMATS[format]
     if address("x", x, dtype, tokens, hidden) % PACK_BYTES:

@@ -190,6 +190,21 @@ def test_offsets_past_32_bits():
     oracle.assert_rows_close(got, wanted.cpu(), torch.float16)
 
 
+@pytest.mark.parametrize(("kind", "hidden", "inner"), [("fp8", 7168, 2048), (BF16, 2048, 768)])
+def test_no_batch_needs_more_scratch_than_a_larger_one(kind, hidden, inner):
+    """An engine sizes its cache by what its largest batch leaves."""
+    matrices = oracle.random_experts(2, hidden, inner, kind, "cuda")
+    x = torch.zeros((32768, hidden), dtype=BF16, device="cuda")
+    weights = torch.ones((len(x), 8), device="cuda")
+    ids, peaks = -weights.int(), []
+    for rows in (4096, 8192, 10496, 16000, 16384, 26880, 32704, 32768):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        size = fused_moe(x[:rows], *matrices, weights[:rows], ids[:rows]).nbytes
+        peaks.append(torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - size)
+    assert peaks == sorted(peaks) and peaks[-1] <= 1536 << 20
+
+
 def test_a_long_r1_batch_stays_within_the_scratch_limit():
     matrices = oracle.random_experts(2, 7168, 2048, "fp8", "cuda")
     x, weights, ids = batch(37450, hidden=7168, experts=2, topk=8)

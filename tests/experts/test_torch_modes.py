@@ -6,6 +6,7 @@ import pytest
 import torch
 from support import kernels, oracle
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import Parameter
 
 from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id, reference
@@ -161,6 +162,22 @@ def test_other_ways_to_differentiate_are_refused():
         torch.func.jvp(residual, (x,), (torch.ones_like(x),))
     with pytest.raises(RuntimeError):
         torch.func.grad(residual)(x)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::torch.jit.TracerWarning")
+@pytest.mark.parametrize(
+    "trace", [lambda f, x: make_fx(f)(x), torch.jit.trace], ids=["make_fx", "jit"]
+)
+def test_a_tracer_of_real_tensors_records_the_kernels(kernel_device, trace):
+    """An untraced call skips the dispatcher, and would leave no node in the graph."""
+
+    def total(rows):
+        out = rows.new_zeros((1, 8))
+        pairs.sum_pairs(rows, rows.new_zeros((1, 2), dtype=torch.int32), out)
+        return out
+
+    rows = torch.ones((2, 8), device=kernel_device)
+    assert trace(total, rows)(3 * rows).tolist() == [[6] * 8]
 
 
 @pytest.mark.parametrize("place", ["wave64", pytest.param("gpu", marks=gpu)])
