@@ -49,7 +49,7 @@ Q8_STEP_BYTES = 160  # of ep::Q8Step
 MATVEC_TILE_ROWS, MMA_TILE_ROWS = 16, 64
 WGMMA_NARROW_PAIRS = 16  # a narrow block's tile
 WGMMA_STEP = 128  # of the intermediate size; the hidden size is a multiple of two steps
-WGMMA_SLAB = 1024  # the fewest columns of down's results that are summed at a time
+WGMMA_SLAB = 1024  # columns of down's results that a chunk always has room for
 
 # csrc/router and csrc/decode
 FEW_TOKENS = 8  # up to this many, a matmul only reads its weights, and has a kernel of its own

@@ -78,6 +78,7 @@ struct WgmmaLayer {
   int route;
   int64_t scratch_limit;  // in bytes; it is kept if there is room for a slab of down's results
   int tile_rows;
+  bool even_tiles;
   WgmmaLaunch launch;
   WgmmaHomes homes;  // with any pairs, their unweighted results go there, and nothing to `out`
 };

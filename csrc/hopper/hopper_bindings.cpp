@@ -12,7 +12,7 @@ void bind_hopper(py::module_& m) {
                        int hidden, float limit, Routing routing, Address x, Address x_scales,
                        Address weights, Address out, Span span, bool opens, int route,
                        int64_t scratch_limit, int tile_rows, int stages, int blocks, int burst,
-                       bool reads_once) {
+                       bool reads_once, bool even_tiles) {
         if (routing.num_pairs < 1 || routing.num_local > kMaxLocalExperts) {
           throw std::invalid_argument("there are no pairs, or too many local experts");
         }
@@ -33,6 +33,7 @@ void bind_hopper(py::module_& m) {
                           route,
                           scratch_limit,
                           tile_rows,
+                          even_tiles,
                           launch};
       }))
       .def("send_home",

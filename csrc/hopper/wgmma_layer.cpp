@@ -69,6 +69,7 @@ class Call {
                  routing.num_local,
                  layer.tile_rows,
                  max_tiles(routing, layer.tile_rows)};
+    grouping_.even_tiles = layer.even_tiles;
     if (sorts_) grouping_.tiles = scratch_.take<Tile>(grouping_.max_tiles);
     // One for each matmul, and then the tiles' progress.
     matmuls_ = 1 + pieces(layer.hidden, kWgmmaSlab);
@@ -87,10 +88,10 @@ class Call {
     if (layer.homes.pairs) return;
     const int64_t shared_rows = layer.shared.inner ? tokens : 0;
     const int64_t room = layer.scratch_limit - scratch_.bytes - 2 * Scratch::kAlignment;
-    const int64_t fitting = room / (2 * (pairs + shared_rows));
-    if (fitting < slab_ && slab_ > kWgmmaSlab) {
-      slab_ = std::max<int64_t>(fitting / kWgmmaSlab, 1) * kWgmmaSlab;
-    }
+    constexpr int kUnit = 2 * kWgmmaStep;
+    const int64_t fitting = std::max<int64_t>(room / (2 * (pairs + shared_rows)), kWgmmaSlab);
+    const int64_t slabs = pieces(layer.hidden, fitting / kUnit * kUnit);
+    slab_ = pieces(layer.hidden, slabs * kUnit) * kUnit;
     pair_rows_ = Rows::take(scratch_, pairs * slab_, false);
     if (shared_rows) shared_rows_ = Rows::take(scratch_, shared_rows * slab_, false);
   }

@@ -76,10 +76,13 @@ EP_DEVICE void sort_pairs(const GroupArgs& args, int blocks) {
   const int first_row = exclusive_sum(rows, row_scratch);
   const int first_tile = exclusive_sum(tiles, tile_scratch);
   cursors[me] += first_row;
-  // Rows past a power of two cost more, so a tile has them only where that saves a tile.
+  // Rows past a power of two cost more, so a tile has them only where that saves a tile. Even
+  // tiles are shared out in the same way.
   int size = 1;
   while (2 * size <= args.tile_rows) size *= 2;
-  if (size * tiles < rows) size = min_of(ceil_div(rows, 16 * tiles) * 16, args.tile_rows);
+  if (size * (args.even_tiles ? 1 : tiles) < rows) {
+    size = min_of(ceil_div(rows, 16 * tiles) * 16, args.tile_rows);
+  }
   for (int i = blockIdx.x; i < tiles; i += blocks) {
     const int done = i * size;
     const int left = rows - done;

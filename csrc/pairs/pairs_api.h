@@ -25,7 +25,8 @@ struct GroupArgs {
   int32_t* num_live;          // out [1]
   Tile* tiles;                // out [max_tiles]
   int num_pairs, num_global, num_local, tile_rows, max_tiles;
-  Span span;  // opened
+  Span span;        // opened
+  bool even_tiles;  // an expert's are of about one size, for where a small one costs much
 };
 
 struct SumArgs {

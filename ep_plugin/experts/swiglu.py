@@ -96,9 +96,10 @@ class Experts(SwigluWeights, AnyExperts):
             span.count_route(route)
             return
 
-        # A power of two, at least 16, so that every chunk is aligned as the first one is.
-        copy_bytes = problem.hidden * out.itemsize  # of a token that has to leave FP8
+        leaves_fp8 = scales is not None and x.dtype != self._input_encoding
+        copy_bytes = leaves_fp8 * problem.hidden * out.itemsize
         fitting = SCRATCH_BYTES // (copy_bytes + backend.token_bytes(problem, topk, out.itemsize))
+        # A power of two, at least 16, so that every chunk is aligned as the first one is.
         step = max(16, 1 << fitting.bit_length() >> 1)
         room = SCRATCH_BYTES - step * copy_bytes
         for start in range(0, count, step):
@@ -106,7 +107,7 @@ class Experts(SwigluWeights, AnyExperts):
             opening = span if start == 0 else UNTIMED
             tokens, some_ids = _cut(x, rows), _cut(ids, rows)
             factors = None if scales is None else _cut(scales, rows)
-            if factors is not None and x.dtype != self._input_encoding:
+            if factors is not None and leaves_fp8:
                 codes, tokens = tokens, torch.empty_like(tokens, dtype=out.dtype)
                 dequantize_wire(codes, factors, some_ids, tokens, opening.counters, opening.place)
                 factors, opening = None, UNTIMED

@@ -30,6 +30,7 @@ class WgmmaRow(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     blocks_per_unit: Count
     burst: Count
     reads_once: bool
+    even_tiles: bool = False  # an expert's pairs are shared out evenly, and not to full tiles first
     max_pairs_per_expert: float | None = None
     rounds_to_fp8: bool = False  # the activations; for a format that allows that
 

@@ -117,7 +117,7 @@ def test_a_shared_expert_runs_in_the_same_launches(held, tokens, inner, shared_i
 @gpu
 @pytest.mark.parametrize(("tokens", "room"), [(5, 0), (300, 0), (300, 4_300_000)])
 def test_slabs_of_columns_change_no_bit_and_no_count(held, tokens, room):
-    """The last slab of the 2,304 columns is a narrow one."""
+    """The 2,304 columns make three equal slabs, or with more room two unequal ones."""
     matrices = oracle.random_experts(4, 2304, 256, held, "cuda")
     shared = SwigluWeights(*oracle.random_experts(1, 2304, 256, held, "cuda"))
     experts, (x, weights, ids) = Experts(*matrices, shared=shared), batch(tokens, 2304, 4, 2)
@@ -129,7 +129,8 @@ def test_slabs_of_columns_change_no_bit_and_no_count(held, tokens, room):
         span = timers.span("experts", tokens, 0, alone=True)
         torch.cuda.reset_peak_memory_stats()
         wgmma.WGMMA.run(experts, Chunk(x, None, weights, ids, out, span, span, 0, None, room), size)
-        scratch = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        stats = torch.cuda.memory_stats()
+        scratch = stats["requested_bytes.all.peak"] - stats["requested_bytes.all.current"]
         torch.cuda.synchronize()
         counted = timers.read()
         counts = (counted.tokens, counted.expert_tokens[0], counted.nonfinite, counted.routes[0])

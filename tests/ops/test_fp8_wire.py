@@ -4,7 +4,7 @@ import pytest
 import torch
 from support import oracle
 
-from ep_plugin import reference
+from ep_plugin import last_route, reference
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ops.fp8 import dequantize_wire, quantize, quantize_wire
 from ep_plugin.ops.library import FLOAT_TYPES
@@ -93,6 +93,7 @@ def test_experts_take_quantized_tokens(device, tokens, kind, encoding):
     experts.run(codes, weights, ids, got, UNTIMED, scales)
     wanted = oracle.moe(oracle.through_fp8(x, encoding), *matrices, weights, ids)
     oracle.assert_rows_close(got, wanted, kind)
-    if encoding == experts.traits.input_encoding:  # then the wire changes nothing
-        experts.run(x, weights, ids, plain, UNTIMED, None)
+    experts.run(x, weights, ids, plain, UNTIMED, None)
+    # The wire changes nothing where the kernels would round in the same way. Decode's do not round.
+    if encoding == experts.traits.input_encoding and last_route().name != "decode":
         assert torch.equal(got, plain)

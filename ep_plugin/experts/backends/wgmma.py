@@ -63,11 +63,19 @@ class Wgmma(Backend):
             if fits and (allows_fp8 or not row.rounds_to_fp8):
                 break
         blocks = row.blocks_per_unit * gate.device_info.compute_units
+        launch = (
+            row.pairs,
+            row.stages,
+            blocks,
+            row.burst,
+            int(row.reads_once),
+            int(row.even_tiles),
+        )
         wgmma_experts(
             chunk.x, chunk.scales, chunk.weights, chunk.ids, experts.expert_map,
             [m.data for m in matrices], [m.scales for m in matrices],
             gate.format, experts.down.format, experts.swiglu_limit,
-            (row.pairs, row.stages, blocks, row.burst, int(row.reads_once)), row.rounds_to_fp8,
+            launch, row.rounds_to_fp8,
             chunk.out, chunk.closing.counters, chunk.closing.place,
             chunk.opening.counters is not None, chunk.route, chunk.scratch_bytes,
             *chunk.homes or (),
