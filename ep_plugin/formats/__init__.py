@@ -28,6 +28,16 @@ def gguf_formats() -> dict[str, GgufFormat]:
     return {name: format for name, format in FORMATS.items() if isinstance(format, GgufFormat)}
 
 
+def ggml_types() -> dict[str, WeightFormat]:
+    """The format of experts that a GGUF file stores in each of these types."""
+    packed = {format.ggml_type: format for format in gguf_formats().values()}
+    return packed | dict.fromkeys(("F16", "BF16", "F32"), FORMATS["dense"])
+
+
+def of_ggml_type(name: str) -> WeightFormat | None:
+    return ggml_types().get(name)
+
+
 def is_gguf(names: str) -> bool:
     """Of a layer's formats as a profile names them, such as "q4_k+q8_0"."""
     return set(names.split("+")) <= gguf_formats().keys()

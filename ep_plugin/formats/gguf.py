@@ -32,6 +32,7 @@ class GgufFormat(WeightFormat):
         the header. `factors` has the place of a block's FP16 factors, and values for them that make
         random weights about 1. `layout` is for a format that the kernels do not list."""
         self.name, self.unit, self.block = name, unit, (1, unit[0])
+        self.ggml_type = name.removeprefix("ggml_").upper()
         self._read, self._factors, self.layout = read, factors, layout or LAYOUTS[name]
 
     def pack(self, data: Tensor, scales: Tensor | None, device: Device) -> tuple[Tensor, None]:
