@@ -23,6 +23,8 @@ SCORINGS: tuple[Scoring, ...] = get_args(Scoring)
 MAX_BLOCK_THREADS = 1024
 PACK_BYTES = 16  # a thread loads this many at once, so rows start on multiples of it
 FP8_BLOCK, MXFP4_BLOCK = 128, 32  # values under one scale
+NVFP4_BLOCK = 16
+RECORD_ROWS = 8  # of a panel of INT4's or NVFP4's scales
 FP8_UNIT = 16  # a thread converts this many values, so rows are multiples of it
 FP8_MIN_AMAX = 1e-10  # keeps the scale of an all-zero group above zero
 

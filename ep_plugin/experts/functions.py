@@ -5,8 +5,9 @@ from torch import Tensor
 
 from ep_plugin.experts import backends, routes
 from ep_plugin.experts.backends import Batch, Problem
-from ep_plugin.experts.matrix import ExpertMatrix, show
+from ep_plugin.experts.matrix import ExpertMatrix
 from ep_plugin.experts.swiglu import Experts
+from ep_plugin.formats.base import show
 from ep_plugin.ops.library import FLOAT_TYPES
 from ep_plugin.ops.no_gradient import without_gradient
 from ep_plugin.ops.timers import UNTIMED

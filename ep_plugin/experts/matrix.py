@@ -8,6 +8,7 @@ from torch import Tensor
 from ep_plugin import formats
 from ep_plugin.abi import MAX_LOCAL_EXPERTS
 from ep_plugin.formats import GgufFormat, WeightFormat
+from ep_plugin.formats.base import show
 from ep_plugin.ops import extension, wgmma
 from ep_plugin.ops.device import describe
 
@@ -17,7 +18,8 @@ class ExpertMatrix:
 
     `format` names one of ep_plugin.formats, which says what `data` and `scales` must be. They are
     used in place, so later changes to them are seen, unless the format repacks them as GGUF's do,
-    or the weights of a row or the scales of an expert are not contiguous.
+    or the weights of a row or the scales of an expert are not contiguous. The scales of INT4 and
+    NVFP4 are repacked, together with `zero_points` or `global_scales`.
     """
 
     data: Tensor
@@ -25,13 +27,23 @@ class ExpertMatrix:
     sources: tuple[Tensor, ...] = ()  # the given tensors that autograd may ask about
 
     def __init__(
-        self, data: Tensor, format: str | WeightFormat = "dense", scales: Tensor | None = None
+        self,
+        data: Tensor,
+        format: str | WeightFormat = "dense",
+        scales: Tensor | None = None,
+        *,
+        zero_points: Tensor | None = None,
+        global_scales: Tensor | None = None,
     ) -> None:
         kind = format if isinstance(format, WeightFormat) else formats.find(format)
         self.weight_format, format = kind, kind.name
         _check_data(data, kind)
         self._describe(data, data.shape[1], kind.cols(data.shape[2]))
-        checked = self._checked_scales(scales, data.device)
+        named = {"zero_points": zero_points, "global_scales": global_scales}
+        extras = {name: tensor for name, tensor in named.items() if tensor is not None}
+        for name in extras.keys() - kind.extras:
+            raise ValueError(f"{format} data has no {name}; leave them out, or name the format")
+        checked = kind.checked_scales(scales, self.shape, data, extras)
         self.data, self.scales = kind.pack(data, checked, self.device_info)
         # A tensor that was copied is let go, unless it requires a gradient.
         self.sources = tuple(
@@ -73,28 +85,6 @@ class ExpertMatrix:
         if data.is_cuda:
             extension.load()
 
-    def _checked_scales(self, scales: Tensor | None, device: torch.device) -> Tensor | None:
-        kind = self.weight_format
-        if (dtype := kind.torch_scales_dtype) is None:
-            if scales is not None:
-                raise ValueError(
-                    f"{self.format} data has no scales to pass; leave them out, or name the format"
-                )
-            return None
-        shape = kind.scales_shape(self.num_experts, self.rows, self.cols)
-        if not (
-            isinstance(scales, Tensor)
-            and (scales.dtype, list(scales.shape)) == (dtype, shape)
-            and scales.device == device
-        ):
-            rows, cols = kind.block
-            covered = f"{cols} columns" if rows == 1 else f"{rows}x{cols} block"
-            raise ValueError(
-                f"{self.format} scales must be {dtype} {shape} on {device}, one for "
-                f"each {covered}, not {show(scales)}"
-            )
-        return scales if scales[0].is_contiguous() else scales.contiguous()
-
     @property
     def shape(self) -> list[int]:
         return [self.num_experts, self.rows, self.cols]
@@ -127,10 +117,3 @@ def _check_data(data: object, kind: WeightFormat) -> None:
         raise ValueError(
             f"data has {len(data)} experts; split it, as a matrix holds at most {MAX_LOCAL_EXPERTS}"
         )
-
-
-def show(value: object) -> str:
-    """A tensor's type, shape and device, for messages."""
-    if isinstance(value, Tensor):
-        return f"{value.dtype} {list(value.shape)} on {value.device}"
-    return "None" if value is None else f"a {type(value).__name__}"

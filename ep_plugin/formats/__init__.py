@@ -43,5 +43,17 @@ def is_gguf(names: str) -> bool:
     return set(names.split("+")) <= gguf_formats().keys()
 
 
-for _file in ("dense", "fp8_block", "mxfp4", "q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k"):
+for _file in (
+    "dense",
+    "fp8_block",
+    "mxfp4",
+    "int4",
+    "nvfp4",
+    "q4_0",
+    "q5_0",
+    "q8_0",
+    "q4_k",
+    "q5_k",
+    "q6_k",
+):
     register(import_module(f"{__name__}.{_file}").FORMAT)

@@ -30,6 +30,8 @@ class WeightFormat(ABC):
     tile_depth: int | None = None  # if a tile can have only that one
     scales_dtype: str | None = None  # None if no scales are given beside the data
     scales_suffix = "_scale"  # what a checkpoint adds to the name of the weights, for their scales
+    extras: tuple[str, ...] = ()  # what else ExpertMatrix may be given, by its keyword
+    fast_dtypes: tuple[str, ...] = ("bfloat16",)  # of activations, to which codes are widened
     # These two choose the tolerance of a check. `activations` is what the kernels round those to.
     quantized = True
     activations: Literal["fp8", "q8_1"] | None = None
@@ -38,6 +40,30 @@ class WeightFormat(ABC):
     @abstractmethod
     def dequantize(self, data: Tensor, scales: Tensor | None, rows: int, cols: int) -> Tensor:
         """One expert's part of what pack() gave, as FP32 [rows, cols]."""
+
+    def checked_scales(
+        self, scales: Tensor | None, shape: list[int], data: Tensor, extras: dict[str, Tensor]
+    ) -> Tensor | None:
+        """For pack(), from those that are given for weights of `shape`."""
+        if self.scales_dtype is None:
+            if scales is not None:
+                raise ValueError(
+                    f"{self.name} data has no scales to pass; leave them out, or name the format"
+                )
+            return None
+        own = self.scales_shape(*shape)
+        if scales is None or not is_like(scales, (self.scales_dtype,), own, data):
+            rows, cols = self.block
+            covered = f"{cols} columns" if rows == 1 else f"{rows}x{cols} block"
+            raise ValueError(
+                f"{self.name} scales must be {self.torch_scales_dtype} {own} on {data.device}, one "
+                f"for each {covered}, not {show(scales)}"
+            )
+        return scales if scales[0].is_contiguous() else scales.contiguous()
+
+    def pack_scales(self, scales: Tensor, cols: int, **extras: Tensor) -> Tensor:
+        """One tensor for a checkpoint's scales and extras, which ExpertMatrix uses in place."""
+        return scales
 
     def pack(
         self, data: Tensor, scales: Tensor | None, device: Device
@@ -125,3 +151,35 @@ class WeightFormat(ABC):
 
     def random_scales(self, experts: int, rows: int, cols: int, random: Generator) -> Tensor | None:
         return None
+
+    def random_extras(
+        self, experts: int, rows: int, cols: int, random: Generator
+    ) -> dict[str, Tensor]:
+        return {}
+
+
+def codes_of(data: Tensor) -> Tensor:
+    """The two 4-bit codes of each byte, the low one first."""
+    import torch
+
+    return torch.stack([data & 15, data >> 4], dim=-1).flatten(-2)
+
+
+def is_like(value: object, dtypes: tuple[str, ...], shape: list[int], beside: Tensor) -> bool:
+    """Whether it is a tensor of one of these types and this shape, on the other's device."""
+    import torch
+
+    return (
+        isinstance(value, torch.Tensor)
+        and str(value.dtype).removeprefix("torch.") in dtypes
+        and (list(value.shape), value.device) == (shape, beside.device)
+    )
+
+
+def show(value: object) -> str:
+    """A tensor's type, shape and device, for messages."""
+    import torch
+
+    if isinstance(value, torch.Tensor):
+        return f"{value.dtype} {list(value.shape)} on {value.device}"
+    return "None" if value is None else f"a {type(value).__name__}"

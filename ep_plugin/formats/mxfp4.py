@@ -6,13 +6,20 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ep_plugin.abi import MXFP4_BLOCK as GROUP
-from ep_plugin.formats.base import WeightFormat
+from ep_plugin.formats.base import WeightFormat, codes_of
 from ep_plugin.tuning.settings import Tile
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+def e2m1_values(data: Tensor) -> Tensor:
+    import torch
+
+    values = data.new_tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32)
+    return values[codes_of(data).int()]
 
 
 class Mxfp4(WeightFormat):
@@ -25,12 +32,10 @@ class Mxfp4(WeightFormat):
         import torch
 
         assert scales is not None
-        values = data.new_tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32)
-        codes = torch.stack([data & 15, data >> 4], dim=-1).view(*scales.shape, GROUP)
         # 2^-127 is a subnormal, so it is not its exponent field alone.
         factors = (scales.int() << 23).clamp(min=1 << 22).view(torch.float32)
         factors = factors.masked_fill(scales == 255, torch.nan)
-        return (values[codes.int()] * factors[..., None]).flatten(1)
+        return (e2m1_values(data).view(*scales.shape, GROUP) * factors[..., None]).flatten(1)
 
     def tile_flaws(self, tile: Tile) -> Iterator[tuple[str, str]]:
         if tile.depth < GROUP:

@@ -23,7 +23,7 @@ GOOD = dict(
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ((DENSE, "int4"), "'int4' is unknown; use one of dense, fp8_block, mxfp4, q4_0, q5_0"),
+        ((DENSE, "int3"), "'int3' is unknown; use one of dense, fp8_block"),
         ((BYTES, "mxfp4"), "mxfp4 scales must be torch.uint8"),
         ((BYTES, "mxfp4", BYTES[..., :9].float()), "one for each 32 columns, not torch.float32"),
         ((BYTES[..., :24], "mxfp4"), "whole blocks of 16 bytes, and 24 bytes are not"),

@@ -59,7 +59,7 @@ for format in ("fp8_block", "q4_k+q8_0"):
 def test_the_kernels_tables_agree_with_the_formats():
     assert abi.FP8_BLOCK == packed.STEP
     assert formats.gguf_formats().keys() == packed.LAYOUTS.keys() == set(abi.GGUF_FORMATS)
-    assert tiled.Tiled.formats == {*matmul.STORAGE, *packed.LAYOUTS} == formats.FORMATS.keys()
+    assert tiled.Tiled.formats == {*matmul.STORAGE, *packed.LAYOUTS} <= formats.FORMATS.keys()
     assert wgmma.Wgmma.formats | wgmma.WgmmaGguf.formats == wgmma_op.FORMATS.keys()
     launches = [(name, row) for name, rows in wgmma.TABLE.items() for row in rows]
     kernels = {name + "_fp8" * row.rounds_to_fp8 for name, row in launches}

@@ -2,11 +2,12 @@
 
 from ep_plugin import formats
 from ep_plugin.errors import InputError
-from ep_plugin.formats import mxfp4
+from ep_plugin.formats import int4, mxfp4
 from ep_plugin.ops.packed import PANEL
 from ep_plugin.tools.workloads.models import Model
 
-FORMATS = {format.word: format for format in (*formats.FORMATS.values(), mxfp4.WITH_FP8)}
+_VARIANTS = (mxfp4.WITH_FP8, *int4.VARIANTS)
+FORMATS = {format.word: format for format in (*formats.FORMATS.values(), *_VARIANTS)}
 
 
 def default_format(model: Model) -> str:
@@ -34,7 +35,9 @@ def check_format(format: str, model: Model) -> None:
     if format not in FORMATS:
         raise InputError(f"--format {format!r} is unknown. Use one of {', '.join(FORMATS)}.")
     # Gate and up are cut from one tensor. Down has a format with short blocks where it must.
-    (rows, _), (weights, _) = FORMATS[format].block, FORMATS[format].unit
+    (rows, group), (weights, _) = FORMATS[format].block, FORMATS[format].unit
+    if FORMATS[format].extras:  # whose groups are equal
+        rows = weights = group
     for name, size, block in (
         ("a hidden", model.hidden, weights),
         ("an intermediate", model.intermediate, max(rows, min(weights, PANEL))),

@@ -31,11 +31,13 @@ USABLE = 0.8  # of the free memory; the rest is for scratch memory and the check
 
 @dataclass(frozen=True)
 class RandomExperts:
-    """`stored` has gate with up, and down, as a checkpoint does, and `scales` theirs, if any."""
+    """`stored` has gate with up, and down, as a checkpoint does, and `scales` theirs, if any.
+    `extras` has for each its zero points or global scales, as ExpertMatrix names them."""
 
     experts: Experts
     stored: list[Tensor]
     scales: list[Tensor]
+    extras: list[dict[str, Tensor]]
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,13 @@ class Share:
     def one(self, seed: int, device: torch.device, for_baselines: bool = False) -> RandomExperts:
         random = Generator(device).manual_seed(seed_of("experts", seed, self.rank))
         hidden, inner, held = self.model.hidden, self.model.intermediate, self.held
-        matrices, stored, scales, gpu = [], [], [], describe(device)
+        matrices, stored, scales, extras, gpu = [], [], [], [], describe(device)
         shapes = ((2, inner, hidden), (1, hidden, inner))
         for format, (parts, rows, cols) in zip(self.formats, shapes, strict=True):
             pool = format.random_rows(parts * rows + PANEL * len(held), cols, random)
             own = format.random_scales(len(held), parts * rows, cols, random)
             scales += [] if own is None else [own]
+            extras.append(format.random_extras(len(held), parts * rows, cols, random))
             if for_baselines or not isinstance(format, GgufFormat):
                 data = _windows(pool, len(held), parts * rows, PANEL)
                 stored.append(format.adapt_in_place(data, own, gpu))  # for the baselines too
@@ -112,6 +115,7 @@ class Share:
                     packed = _windows(panels[part * count :], len(held), count, 1)
                     matrices.append(ExpertMatrix.from_packed(packed, format.name, rows, cols))
             else:
+                own = None if own is None else format.pack_scales(own, cols, **extras[-1])
                 each = [None] * parts if own is None else own.chunk(parts, 1)
                 both = zip(stored[-1].chunk(parts, 1), each, strict=True)
                 matrices += [ExpertMatrix(w, format, s) for w, s in both]
@@ -122,7 +126,7 @@ class Share:
         experts = Experts(
             gate, up, down, expert_map if self.num_ranks > 1 else None, grouped_mmid=_setting()
         )
-        return RandomExperts(experts, stored, scales)
+        return RandomExperts(experts, stored, scales, extras)
 
 
 def sliced(model: Model, ways: int) -> Model:
