@@ -10,7 +10,7 @@ from typing import Literal, get_args
 DTYPES = ("bfloat16", "float16", "float32")
 ENCODINGS = ("plain", "float8_e4m3fn", "float8_e4m3fnuz")  # of a token on the wire
 GGUF_FORMATS = ("q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k")
-WGMMA_FORMATS = ("dense", "fp8_block", "mxfp4", "mxfp4_fp8", *GGUF_FORMATS)
+WGMMA_FORMATS = ("dense", "fp8_block", "fp8_channel", "mxfp4", "mxfp4_fp8", *GGUF_FORMATS)
 Family = Literal["ll", "ht"]  # low latency, and high throughput
 FAMILIES: tuple[Family, ...] = get_args(Family)
 Exchange = Literal["dispatch", "combine"]

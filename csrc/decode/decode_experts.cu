@@ -297,13 +297,13 @@ void launch_down(const DecodeArgs& args, uintptr_t stream) {
   launch_teams<S>(down_kernel<S>, blocks, std::max(std::min(fitting, 16 / each), 2), args, stream);
 }
 
-template <int Inputs>
+template <class Rows>
 void launch_both(DecodeArgs args, uintptr_t stream) {
-  using Short = Step<Inputs, 1>;
-  using Long = Step<Inputs, Inputs == 1 ? 1 : 2>;
+  using Short = Step<Rows, 1>;
+  using Long = Step<Rows, Rows::kInputs == 1 ? 1 : 2>;
   // Blocks that start early crowd onto the units with room, which costs more than it saves unless
   // there are few of them or the weights are few bytes.
-  args.down_starts_early = Inputs == 4 || args.hidden / kTileRows <= args.units;
+  args.down_starts_early = Rows::kInputs == 4 || args.hidden / kTileRows <= args.units;
   launch_swiglu<Long>(args, stream);
   const int inners = args.parts[0].inner | args.parts[1].inner;
   (inners % Long::kCols ? launch_down<Short> : launch_down<Long>)(args, stream);
@@ -316,9 +316,10 @@ void decode_experts(DecodeArgs args, WgmmaFormat format, uintptr_t stream) {
       args.hidden % (2 * kWgmmaStep) || (args.parts[0].inner | args.parts[1].inner) % kWgmmaStep) {
     throw std::invalid_argument("the decode kernels cannot take this shape");
   }
-  if (format == WgmmaFormat::dense) return launch_both<1>(args, stream);
-  if (format == WgmmaFormat::fp8_block) return launch_both<2>(args, stream);
-  launch_both<4>(args, stream);
+  if (format == WgmmaFormat::dense) return launch_both<DenseRows>(args, stream);
+  if (format == WgmmaFormat::fp8_block) return launch_both<Fp8BlockRows>(args, stream);
+  if (format == WgmmaFormat::fp8_channel) return launch_both<Fp8ChannelRows>(args, stream);
+  launch_both<Mxfp4Rows>(args, stream);
 }
 
 }  // namespace ep

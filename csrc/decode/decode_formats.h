@@ -5,8 +5,6 @@
 // expects.
 #pragma once
 
-#include <type_traits>
-
 #include "common/mma_instructions.h"
 #include "common/mxfp4_expand.h"
 #include "common/thread_utils.h"
@@ -14,11 +12,12 @@
 namespace ep {
 
 // Each format's add() gets a piece of each of the two rows, their words of scales, and the
-// kInputs pieces of a token that go with them.
+// kInputs pieces of a token that go with them. kScaleRows rows share a word of scales, and that of
+// the next 128 columns lies kScaleStride words further.
 using Sums = float[4];
 
 struct DenseRows {
-  static constexpr int kInputs = 1, kScaleRows = 0;
+  static constexpr int kInputs = 1, kScaleRows = 0, kScaleStride = 0;
 
   static EP_DEVICE void add(Sums& sums, const Bytes16 (&rows)[2], const uint32_t (&)[2],
                             const Bytes16* inputs) {
@@ -34,7 +33,7 @@ struct DenseRows {
 };
 
 struct Fp8BlockRows {
-  static constexpr int kInputs = 2, kScaleRows = kFp8Block;
+  static constexpr int kInputs = 2, kScaleRows = kFp8Block, kScaleStride = 1;
 
   static EP_DEVICE void add(Sums& sums, const Bytes16 (&rows)[2], const uint32_t (&)[2],
                             const Bytes16* inputs) {
@@ -58,8 +57,12 @@ struct Fp8BlockRows {
   }
 };
 
+struct Fp8ChannelRows : Fp8BlockRows {
+  static constexpr int kScaleRows = 1, kScaleStride = 0;
+};
+
 struct Mxfp4Rows {
-  static constexpr int kInputs = 4, kScaleRows = 1;
+  static constexpr int kInputs = 4, kScaleRows = 1, kScaleStride = 1;
 
   static EP_DEVICE void add(Sums& sums, const Bytes16 (&rows)[2], const uint32_t (&scales)[2],
                             const Bytes16* inputs) {
@@ -76,9 +79,5 @@ struct Mxfp4Rows {
   }
   static EP_DEVICE float factor(uint32_t) { return 1; }
 };
-
-template <int Inputs>
-using RowsOf = std::conditional_t<Inputs == 1, DenseRows,
-                                  std::conditional_t<Inputs == 2, Fp8BlockRows, Mxfp4Rows>>;
 
 }  // namespace ep

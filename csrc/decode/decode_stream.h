@@ -17,10 +17,11 @@ constexpr int kHalfRows = 8, kTileRows = 2 * kHalfRows, kStages = 2;
 constexpr int kLineBytes = 128;
 
 // A stage has the weights, a word of scales for each row and slab, and each token's inputs.
-template <int Inputs, int Slabs>
+template <class Rows, int Slabs>
 struct Step {
-  static constexpr int kInputs = Inputs, kSlabs = Slabs, kCols = Slabs * kWgmmaStep;
-  static constexpr int kTokenBytes = 2 * kCols, kRowBytes = kTokenBytes / Inputs;
+  using Format = Rows;
+  static constexpr int kInputs = Rows::kInputs, kSlabs = Slabs, kCols = Slabs * kWgmmaStep;
+  static constexpr int kTokenBytes = 2 * kCols, kRowBytes = kTokenBytes / kInputs;
   static constexpr int kScalesAt = kTileRows * kRowBytes, kInputsAt = kScalesAt + kLineBytes;
 
   static EP_ANYWHERE constexpr int bytes(int tokens) { return kInputsAt + tokens * kTokenBytes; }
@@ -37,7 +38,7 @@ struct Run {
 // `Runs` has `count`, `cols(index)` and `operator[](index)`.
 template <class S, class Runs>
 class Stream {
-  using Format = RowsOf<S::kInputs>;
+  using Format = typename S::Format;
   static constexpr int kPieces = S::kRowBytes / kPackBytes,
                        kTokenPieces = S::kTokenBytes / kPackBytes;
 
@@ -110,7 +111,7 @@ class Stream {
       const unsigned row = (second ? run.rows[1] : run.rows[0]) + lane % kHalfRows;
       const char* scales = matrix.scales + run.expert * matrix.scales_expert_stride +
                            row / Format::kScaleRows * matrix.scales_row_stride;
-      scales_ = reinterpret_cast<const uint32_t*>(scales) + lane / kTileRows;
+      scales_ = reinterpret_cast<const uint32_t*>(scales) + lane / kTileRows * Format::kScaleStride;
     }
     inputs_ = reinterpret_cast<const Bytes16*>(run.inputs) + lane % kTokenPieces;
     width_ = run.cols / Pack<BFloat16>::kSize;
@@ -129,7 +130,7 @@ class Stream {
     }
     if (Format::kScaleRows > 0 && lane < S::kSlabs * kTileRows) {
       start_cached_copy(reinterpret_cast<uint32_t*>(stage + S::kScalesAt) + lane,
-                        scales_ + step_ * S::kSlabs);
+                        scales_ + step_ * S::kSlabs * Format::kScaleStride);
     }
   }
 

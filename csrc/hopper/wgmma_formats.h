@@ -2,6 +2,8 @@
 // a group multiplies all steps into the sums of its 64 rows of each half.
 #pragma once
 
+#include <type_traits>
+
 #include "common/fp8_quantize.h"
 #include "common/mxfp4_expand.h"
 #include "hopper/wgmma_mxfp4_fp8.h"
@@ -52,8 +54,10 @@ struct Dense {
   }
 };
 
-// A stage's scales are those of the two halves, and from byte 16 those of the pairs.
-struct Fp8Block {
+// A stage's scales are those of the two halves, and from byte 16 those of the pairs. Weights with a
+// scale for each row have none there, as the multiplier applies those to the finished sums.
+template <bool ByRow>
+struct Fp8 {
   static constexpr int kDepth = kFp8Block, kRowBytes = kLine, kSlabs = 1, kPairScales = 16;
   static constexpr bool kConverts = true, kExpands = false;
   static int scale_bytes(int, int pairs) { return kPairScales + 4 * pairs; }
@@ -79,7 +83,7 @@ struct Fp8Block {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.wait_until_full();
-      const float2 of_halves = *from_shared<float2>(ring.scales());
+      const float2 of_halves = scales_of_halves(ring);
       float2 of_pairs[N / 8];
 #pragma unroll
       for (int i = 0; i < N / 8; ++i) {
@@ -120,7 +124,7 @@ struct Fp8Block {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.wait_until_full();
-      const float2 of_halves = *from_shared<float2>(ring.scales());
+      const float2 of_halves = scales_of_halves(ring);
       float of_pairs[Runs][2];
 #pragma unroll
       for (int i = 0; i < 2 * Runs; ++i) {
@@ -174,6 +178,10 @@ struct Fp8Block {
   }
 
  private:
+  static EP_DEVICE float2 scales_of_halves(const StageRing& ring) {
+    return ByRow ? float2{1, 1} : *from_shared<float2>(ring.scales());
+  }
+
   // False. If ptxas knew that, it would give each part new registers, and spill.
   static EP_DEVICE bool never(int steps) { return steps >> 30; }
 
@@ -184,6 +192,14 @@ struct Fp8Block {
     for (int k = 0; k < 8; k += 2) fp8_product<N>(part, a + k, b + k, k > 0 || adds);
   }
 };
+
+using Fp8Block = Fp8<false>;
+using Fp8Channel = Fp8<true>;
+
+template <>
+inline constexpr bool kHasRowScales<Fp8Channel> = true;
+template <class Format>
+constexpr bool kIsFp8 = std::is_same_v<Format, Fp8<kHasRowScales<Format>>>;
 
 // A lane expands one block of 32 weights, under one scale, in the order that is cheapest. The
 // inputs are shuffled to match: of 128, place 32 * word + 8 * p + 2 * block + e gets the value at
@@ -265,6 +281,7 @@ template <class Body>
 void with_format(WgmmaFormat format, Body body) {
   if (format == WgmmaFormat::dense) return body(Dense{});
   if (format == WgmmaFormat::fp8_block) return body(Fp8Block{});
+  if (format == WgmmaFormat::fp8_channel) return body(Fp8Channel{});
   if (format == WgmmaFormat::mxfp4_fp8) return body(Mxfp4Fp8{});
   body(Mxfp4{});
 }

@@ -51,7 +51,8 @@ class Call {
     const int64_t pairs = routing.num_pairs, tokens = tokens_ = pairs / routing.topk;
     const WgmmaFormat format = layer.format;
     const bool scaled = format != WgmmaFormat::dense;  // only those need their inputs converted
-    const bool in_fp8 = format == WgmmaFormat::fp8_block || format == WgmmaFormat::mxfp4_fp8;
+    const bool in_fp8 = format == WgmmaFormat::fp8_block || format == WgmmaFormat::fp8_channel ||
+                        format == WgmmaFormat::mxfp4_fp8;
     // A few pairs are sorted by each block that multiplies, which saves a kernel's latency.
     sorts_ = layer.launch.wide || pairs > kFewPairs;
     converts_ = scaled && !layer.x_scales;

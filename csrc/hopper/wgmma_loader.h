@@ -39,7 +39,7 @@ class Loader {
       if (follows_tiles) wait_for_count(jobs_.progress_of(job), job.part(matmul_).cols);
       if (warp < 2) {
         gather(job);
-      } else if constexpr (std::is_same_v<Format, Fp8Block>) {
+      } else if constexpr (kIsFp8<Format>) {
         copy_block_scales(job);
       } else if constexpr (kIsGguf<Format>) {
         const auto panels = panels_of(job);
@@ -171,7 +171,8 @@ class Loader {
     }
     for_each_step(job, [&](int step) {
       const Shared target = ring_.scales() + 4 * lane;
-      copy_bytes<4>(target, of_half + 4 * step, lane < kHalves);
+      if constexpr (!kHasRowScales<Format>)
+        copy_bytes<4>(target, of_half + 4 * step, lane < kHalves);
 #pragma unroll
       for (int i = 0; i < kPasses; ++i) {
         copy_bytes<4>(target + Format::kPairScales + 4 * kWave * i, of_pairs[i] + step,

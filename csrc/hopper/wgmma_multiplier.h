@@ -2,8 +2,6 @@
 // so a tile costs what it holds. The results are turned in shared memory, to a line for each pair.
 #pragma once
 
-#include <type_traits>
-
 #include "hopper/wgmma_formats.h"
 #include "hopper/wgmma_gguf.h"
 #include "hopper/wgmma_tile_scheduler.h"
@@ -29,6 +27,7 @@ class Multiplier {
       if (!job.tile.num_rows) return wait_for_last_kernel();
       steps_ = job.part(matmul_).steps;
       if constexpr (!S::kGated) place_ = find_place(job, 0);
+      if constexpr (kHasRowScales<Format>) copy_row_scale(job);
       work_on(job);
       if (S::kGated && args_.progress && (!S::kSplit || group_ == 0)) {
         barrier();
@@ -53,7 +52,7 @@ class Multiplier {
     }
     if constexpr (S::kSplit) {
       work_on_half(job);
-    } else if constexpr (S::kWide && std::is_same_v<Format, Fp8Block>) {
+    } else if constexpr (S::kWide && kIsFp8<Format>) {
       pairs <= 48 ? work<48>(job) : pairs <= 64 ? work_in_runs<1>(job) : work_in_runs<2>(job);
     } else {
       work<S::kPairs>(job);
@@ -101,7 +100,7 @@ class Multiplier {
     if constexpr (Tail > 16) {
       if (job.tile.num_rows <= S::kPairs + Tail - 16) return work_with_tail<Tail - 16>(job);
     }
-    constexpr bool kInRuns = std::is_same_v<Format, Fp8Block>;
+    constexpr bool kInRuns = kIsFp8<Format>;
     Sums sums[2 * kHalves] = {};
     const auto pin_all = [&] {
 #pragma unroll
@@ -133,7 +132,10 @@ class Multiplier {
   EP_DEVICE void finish_halves(const Sums* sums, const Job& job) const {
     constexpr int kCount = N - First < kTurnPairs ? N - First : kTurnPairs;
     finish<kCount>(
-        job, First, [&](int half, int i) { return sums[half][First / 2 + i]; },
+        job, First,
+        [&](int half, int i) {
+          return scaled(sums[half][First / 2 + i], half, own_row() + i / 2 % 2 * 8);
+        },
         [&](auto value) {
           const int lane = lane_index();
           const Shared target = shared_address(lines(group_)) +
@@ -158,7 +160,9 @@ class Multiplier {
     static_assert(kTurnPairs == kGroupRows);
 #pragma unroll
     for (int run = 0; run < Runs; ++run) {
-      const auto sum = [&](int half, int i) { return sums[run][32 * half + i]; };
+      const auto sum = [&](int half, int i) {
+        return scaled(sums[run][32 * half + i], half, i / 4 * 8 + lane_index() % 4 * 2 + i % 2);
+      };
       finish<kTurnPairs>(job, run * kTurnPairs, sum, [&](auto value) {
         const int line = me() / kWave * 16 + lane_index() % 16;
 #pragma unroll
@@ -188,6 +192,7 @@ class Multiplier {
   // each `value(i)` to the lines.
   template <int N, class Sum, class Turn>
   EP_DEVICE void finish(const Job& job, int first, Sum sum, Turn turn) const {
+    if constexpr (kHasRowScales<Format>) finish_copies();
     if constexpr (S::kGated) {
       barrier();
       turn([&](int i) { return swiglu(sum(0, i), sum(1, i), args_.limit); });
@@ -207,6 +212,24 @@ class Multiplier {
         store_lines(job.part(matmul_), places, job.row_of<S>(half));
       }
     }
+  }
+
+  // A thread copies one while the products run, which needs no register. The barriers of finish()
+  // stand between that and each reading.
+  EP_DEVICE void copy_row_scale(const Job& job) const {
+    const int half = me() / kGroupRows;
+    const int row = job.row_of<S>(half) + group_ * kGroupRows + me() % kGroupRows;
+    const Matrix& matrix = job.part(matmul_).matrices[half];
+    copy_bytes<4>(
+        shared_address(row_scales() + me()),
+        matrix.scales + job.expert() * matrix.scales_expert_stride + row * matrix.scales_row_stride,
+        true);
+  }
+  EP_DEVICE float scaled(float sum, int half, int row) const {
+    return kHasRowScales<Format> ? sum * row_scales()[half * kGroupRows + row] : sum;
+  }
+  EP_DEVICE float* row_scales() const {
+    return reinterpret_cast<float*>(shared_memory() + at_.row_scales) + stage_row(group_, 0);
   }
 
   static EP_DEVICE float swiglu(float gate, float up, float limit) {

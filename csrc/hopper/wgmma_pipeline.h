@@ -25,11 +25,16 @@ struct JobSlot {
   uint64_t posted;
 };
 
+// Whether a float for each row multiplies its finished sums.
+template <class Format>
+constexpr bool kHasRowScales = false;
+
 // Offsets from the start of shared memory. A stage has weights and then inputs; its scales are
 // apart, as they would break the stages' alignment.
 struct Layout {
   int stages, inputs, slab_bytes, stage_bytes;
   int results, result_bytes, second_half, scales, scale_bytes, few_pairs, queue, barriers, total;
+  int row_scales;
 
   template <class Format, class Shape>
   static Layout of(int tile_rows, int stages, bool sorts) {
@@ -44,7 +49,8 @@ struct Layout {
     at.few_pairs = at.scales + stages * at.scale_bytes;
     at.queue = at.few_pairs + (sorts ? sizeof(FewPairs) : 0);
     at.barriers = at.queue + kJobSlots * sizeof(JobSlot);
-    at.total = at.barriers + stages * 16;
+    at.row_scales = at.barriers + stages * 16;
+    at.total = at.row_scales + (kHasRowScales<Format> ? 4 * rows : 0);
     return at;
   }
 };

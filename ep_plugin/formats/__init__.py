@@ -46,6 +46,7 @@ def is_gguf(names: str) -> bool:
 for _file in (
     "dense",
     "fp8_block",
+    "fp8_channel",
     "mxfp4",
     "int4",
     "nvfp4",

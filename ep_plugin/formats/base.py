@@ -26,7 +26,7 @@ class WeightFormat(ABC):
     dtypes: tuple[str, ...] = ("uint8",)  # of the data; the first is the usual one
     unit = (1, 1)  # so many weights of a row take so many items of data, and rows are whole units
     unit_hint = "check the format"
-    block = (1, 1)  # the rows and columns that share a scale
+    block = (1, 1)  # the rows and columns that share a scale; 0 columns stand for all
     tile_depth: int | None = None  # if a tile can have only that one
     scales_dtype: str | None = None  # None if no scales are given beside the data
     scales_suffix = "_scale"  # what a checkpoint adds to the name of the weights, for their scales
@@ -54,7 +54,7 @@ class WeightFormat(ABC):
         own = self.scales_shape(*shape)
         if scales is None or not is_like(scales, (self.scales_dtype,), own, data):
             rows, cols = self.block
-            covered = f"{cols} columns" if rows == 1 else f"{rows}x{cols} block"
+            covered = f"{rows}x{cols} block" if rows > 1 else f"{cols} columns" if cols else "row"
             raise ValueError(
                 f"{self.name} scales must be {self.torch_scales_dtype} {own} on {data.device}, one "
                 f"for each {covered}, not {show(scales)}"
@@ -125,7 +125,7 @@ class WeightFormat(ABC):
         return cols // self.unit[0] * self.unit[1]
 
     def scales_shape(self, experts: int, rows: int, cols: int) -> list[int]:
-        return [experts, -(-rows // self.block[0]), -(-cols // self.block[1])]
+        return [experts, -(-rows // self.block[0]), -(-cols // (self.block[1] or cols))]
 
     def allocate(
         self, experts: int, rows: int, cols: int, dtype: torch.dtype

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Fp8Block(WeightFormat):
     name, short_name = "fp8_block", "fp8"
     dtypes = ("float8_e4m3fn", "float8_e4m3fnuz")
-    block = (FP8_BLOCK, FP8_BLOCK)
+    block: tuple[int, int] = (FP8_BLOCK, FP8_BLOCK)
     scales_dtype, scales_suffix = "float32", "_scale_inv"
     activations, tile_depth = "fp8", FP8_BLOCK
 
@@ -69,7 +69,7 @@ class Fp8Block(WeightFormat):
 
     def tile_flaws(self, tile: Tile) -> Iterator[tuple[str, str]]:
         yield from super().tile_flaws(tile)
-        if tile.features > FP8_BLOCK:
+        if tile.features > self.block[0] > 1:
             yield "features", f"is {tile.features}, and an FP8 scale covers only {FP8_BLOCK}"
 
     def random_rows(self, rows: int, cols: int, random: Generator) -> Tensor:

@@ -17,13 +17,14 @@ class Storage(NamedTuple):
 
     per_item: int = 1  # weights. Two are e2m1 codes
     scales: torch.dtype | None = None
-    block: tuple[int, int] = (1, 1)  # rows and columns under a scale
+    block: tuple[int, int] = (1, 1)  # rows and columns under a scale; 0 columns stand for all
     fp8_inputs: bool = False
 
 
 STORAGE = {
     "dense": Storage(),
     "fp8_block": Storage(1, torch.float32, (FP8_BLOCK, FP8_BLOCK), fp8_inputs=True),
+    "fp8_channel": Storage(1, torch.float32, (1, 0), fp8_inputs=True),
     "mxfp4": Storage(2, torch.uint8, (1, MXFP4_BLOCK)),
 }
 _PACKED = Storage(block=(1, STEP))
@@ -64,7 +65,7 @@ def _operands(
     """One matrix and its input, as the kernel takes them."""
     x, x_scales, w, w_scales = factors or (None,) * 4
     if w is None or format is None:
-        return (None, None, None, None, 0, 0, 0, None, None, None)
+        return (None, None, None, None, None, 0, 0, 0, None, None, None)
     layout, (_, features, depth, *_) = LAYOUTS.get(format), tiling
     per_item, scales_dtype, block, fp8 = _PACKED if layout else STORAGE[format]
     if x is not None:
@@ -73,23 +74,29 @@ def _operands(
             raise ValueError("FP8 weights and FP8 inputs go together, in one encoding")
         if x_scales is not None:
             address("x_scales", x_scales, torch.float32, len(x), num_blocks(cols))
-    if depth % block[1] or ((fp8 or layout) and depth != block[1]) or (fp8 and block[0] % features):
+    step = FP8_BLOCK if fp8 else block[1]
+    if (
+        depth % step
+        or ((fp8 or layout) and depth != step)
+        or (block[0] > 1 and block[0] % features)
+    ):
         raise ValueError(f"tiling {tiling} cuts across the blocks of {format} weights")
     if layout:
         layout.check(w, format, rows, cols)
         words = w.view(torch.int32)
         strides = (*words.stride()[:2], 0)
-        return (x, None, words, None, *strides, layout.bits, int(layout.scales), False)
+        return (x, None, words, None, None, *strides, layout.bits, int(layout.scales), False)
     width = cols // per_item
     if w.shape[1:] != (rows, width) or (width > 1 and w.stride(2) != 1):
         raise ValueError(f"the weights must be [experts, {rows}, {width}], with contiguous rows")
     if (w_scales is None) != (scales_dtype is None):
         raise ValueError("FP8 and MXFP4 weights have scales, and dense ones do not")
     if w_scales is not None and scales_dtype is not None:
-        shape = num_blocks(rows, block[0]), num_blocks(cols, block[1])
+        shape = num_blocks(rows, block[0]), num_blocks(cols, block[1] or cols)
         address("an expert's scales", w_scales[w.shape[0] - 1], scales_dtype, *shape)
     strides = w.stride(0), w.stride(1), 0 if w_scales is None else w_scales.stride(0)
-    return (x, x_scales, w, w_scales, *strides, None, None, per_item == 2)
+    scales = (w_scales, None) if block[1] else (None, w_scales)
+    return (x, x_scales, w, *scales, *strides, None, None, per_item == 2)
 
 
 @kernel_op("out")

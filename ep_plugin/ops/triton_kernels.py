@@ -130,8 +130,10 @@ def _accumulate(
     else:
         left, right = x, tl.trans(w)
 
-    if weight_scales is not None and not E2M1:
-        scale = x_scale * tl.load(weight_scales + scale_offset + step)
+    if x.dtype.is_fp8():
+        scale = x_scale
+        if weight_scales is not None:
+            scale *= tl.load(weight_scales + scale_offset + step)
         total += tl.dot(left, right) * tl.expand_dims(scale, 0 if TRANSPOSED else 1)
     else:
         total = tl.dot(left, right, total, input_precision="ieee")
@@ -146,6 +148,7 @@ def grouped_matmul_kernel(
     x_scales: tl.tensor,
     w: tl.tensor,
     w_scales: tl.tensor,
+    w_row_scales: tl.tensor,  # or None; they cover whole rows, so they are applied last
     w_expert_stride: tl.tensor,
     w_row_stride: tl.tensor,
     w_scales_expert_stride: tl.tensor,
@@ -157,6 +160,7 @@ def grouped_matmul_kernel(
     up_x_scales: tl.tensor,
     up: tl.tensor,
     up_scales: tl.tensor,
+    up_row_scales: tl.tensor,
     up_expert_stride: tl.tensor,
     up_row_stride: tl.tensor,
     up_scales_expert_stride: tl.tensor,
@@ -220,6 +224,12 @@ def grouped_matmul_kernel(
                 UP_BITS, UP_SCALES, UP_E2M1, COLS, BLOCK_K, TRANSPOSED,
             )  # fmt: skip
 
+    if w_row_scales is not None:
+        of_rows = tl.load(w_row_scales + expert * w_scales_expert_stride + read)
+        total *= tl.expand_dims(of_rows, 1 if TRANSPOSED else 0)
+    if up_row_scales is not None:
+        of_rows = tl.load(up_row_scales + expert * up_scales_expert_stride + read)
+        up_total *= tl.expand_dims(of_rows, 1 if TRANSPOSED else 0)
     if up is not None:
         if swiglu_limit is not None:
             total = tl.where(total > swiglu_limit, swiglu_limit, total)

@@ -19,6 +19,7 @@ NOT_BUILT = "the Hopper kernels are not in this build, so slower ones run"
 TO_BUILD = "Reinstall ep-plugin with CUDA 12.3 or later, and 9.0 in any TORCH_CUDA_ARCH_LIST."
 
 FORMATS = {"dense": torch.bfloat16, "fp8_block": torch.float8_e4m3fn, "mxfp4": torch.uint8}
+FORMATS["fp8_channel"] = FORMATS["fp8_block"]
 FORMATS |= dict.fromkeys(LAYOUTS, torch.uint8)
 
 
@@ -70,7 +71,7 @@ def _place(
     per_item, scales_dtype, block, _ = STORAGE[format]
     wanted = [
         (FORMATS[format], (experts, rows, cols // per_item)),
-        scales_dtype and (scales_dtype, (experts, rows // block[0], cols // block[1])),
+        scales_dtype and (scales_dtype, (experts, rows // block[0], cols // (block[1] or cols))),
     ]
     given = [None if t is None else (t.dtype, t.shape) for t in (data, scales)]
     if given != wanted or not _is_aligned(data, scales):
@@ -147,7 +148,7 @@ def wgmma_experts(
 ) -> None:
     """Writes out [T, hidden], and counts in the span as sum_pairs() does.
 
-    x is BF16, or with `x_scales` the FP8 that "fp8_block" multiplies. Only GGUF weights may have
+    x is BF16, or with `x_scales` the FP8 that FP8 weights multiply. Only GGUF weights may have
     another format for down. `launch` has the first fields of a tuning.table.WgmmaRow, with the
     whole GPU's blocks. The last three are an ops.pairs.Homes. With that, each live pair's
     unweighted result goes there instead, and nothing is counted.

@@ -120,7 +120,14 @@ def test_the_default_format_is_the_models(small, tmp_path, config, format):
 
 
 def test_all_gguf_formats_are_offered():
-    assert set(formats.FORMATS) == {"bf16", "fp8", "mxfp4", "mxfp4_fp8", *gguf_formats()}
+    assert set(formats.FORMATS) == {
+        "bf16",
+        "fp8",
+        "fp8_channel",
+        "mxfp4",
+        "mxfp4_fp8",
+        *gguf_formats(),
+    }
 
 
 @pytest.mark.parametrize("format", formats.FORMATS)

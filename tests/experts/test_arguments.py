@@ -37,6 +37,7 @@ GOOD = dict(
         ((DENSE.numpy(),), "not a ndarray"),
         ((FP8,), "pass format='fp8_block' and scales"),
         ((DENSE, "fp8_block"), "must be torch.float8_e4m3fn"),
+        ((FP8, "fp8_channel", torch.ones(2)), "on cpu, one for each row, not torch.float32 [2]"),
         ((FP8, "fp8_block"), "scales must be torch.float32 [2, 2, 1] on cpu"),
         ((FP8, "fp8_block", torch.ones(2, 1, 1)), "not torch.float32 [2, 1, 1]"),
         ((DENSE, "dense", torch.ones(2, 1, 1)), "dense data has no scales"),

@@ -12,7 +12,7 @@ from ep_plugin.metrics.routes import ROUTES
 from ep_plugin.ops.timers import UNTIMED, Timers
 
 BF16 = torch.bfloat16
-KINDS = [BF16, "fp8", "mxfp4"]
+KINDS = [BF16, "fp8", "fp8_channel", "mxfp4"]
 
 
 @pytest.fixture(params=["wave32", pytest.param("gpu", marks=pytest.mark.gpu)])

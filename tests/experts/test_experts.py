@@ -48,6 +48,7 @@ def on(place, kind, dtype, family=None):
         on("cpu", BF16, BF16),
         on("cpu", FP32, FP32),
         on("cpu", "fp8", BF16),
+        on("cpu", "fp8_channel", BF16),
         on("cpu", "mxfp4", BF16),
         on("cpu", "q4_k", BF16),
         on("wave64", FP16, FP16, "triton"),
@@ -59,6 +60,7 @@ def on(place, kind, dtype, family=None):
         on("gpu", FP16, FP16),
         on("gpu", FP32, FP32),
         on("gpu", "fp8", BF16),
+        on("gpu", "fp8_channel", BF16),
         on("gpu", "mxfp4", BF16),
         on("gpu", "mxfp4", BF16, "triton"),
         on("gpu", "mxfp4", FP16),
@@ -206,6 +208,7 @@ def test_random_routings(case):
         (FP32, BF16, FP16),
         ("mxfp4", "fp8", "mxfp4"),
         (BF16, "mxfp4", "fp8"),
+        ("fp8", "fp8_channel", "fp8_channel"),
     ],
     ids=str,
 )

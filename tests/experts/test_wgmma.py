@@ -17,6 +17,7 @@ from ep_plugin.tuning.settings import TileSpan
 
 BF16 = torch.bfloat16
 KINDS = {"dense": BF16, "fp8_block": "fp8", "mxfp4": "mxfp4", "gguf": "q4_k"}
+KINDS["fp8_channel"] = "fp8_channel"
 LAUNCHES = [(format, row) for format, rows in wgmma.TABLE.items() for row in range(len(rows))]
 gpu = pytest.mark.gpu
 

@@ -92,10 +92,10 @@ def fp8_values(encoding):
 def on_arch(monkeypatch):
     """Matrices are built as that GPU builds them, and then multiplied in plain torch."""
 
-    def build(arch, data, scales):
+    def build(arch, data, scales, format="fp8_block"):
         with monkeypatch.context() as patch:
             patch.setattr("ep_plugin.experts.matrix.describe", lambda _: Device("", arch))
-            matrix = ExpertMatrix(data, "fp8_block", scales)
+            matrix = ExpertMatrix(data, format, scales)
         matrix.device_info = Device("cpu", "cpu")
         return matrix
 
@@ -123,8 +123,9 @@ def test_fnuz_is_refused_on_other_gpus(on_arch):
 
 
 @pytest.mark.parametrize("place", ["gfx942", "gfx950", pytest.param("gpu", marks=gpu)])
-def test_fp8_experts_with_negative_zero_448_and_rows_of_zeros(on_arch, place):
-    given = oracle.random_experts(3, 256, 128, "fp8")
+@pytest.mark.parametrize("kind", ["fp8", "fp8_channel"])
+def test_fp8_experts_with_negative_zero_448_and_rows_of_zeros(on_arch, kind, place):
+    given = oracle.random_experts(3, 256, 128, kind)
     for matrix in given:
         codes = matrix.data.view(torch.uint8)
         codes[:, :, 1::8] = 0x80
@@ -137,7 +138,9 @@ def test_fp8_experts_with_negative_zero_448_and_rows_of_zeros(on_arch, place):
         matrices = [ExpertMatrix(m.data.cuda(), m.format, m.scales.cuda()) for m in given]
         got = fused_moe(x.cuda(), *matrices, weights.cuda(), ids.cuda())
     else:
-        got = fused_moe(x, *(on_arch(place, m.data, m.scales) for m in given), weights, ids)
+        got = fused_moe(
+            x, *(on_arch(place, m.data, m.scales, m.format) for m in given), weights, ids
+        )
     oracle.assert_rows_close(got, oracle.moe(x, *given, weights, ids), "fp8")
 
 

@@ -99,6 +99,7 @@ TRITON_CASES = [  # with the most shared memory in KiB, and the matrix instructi
     ("gfx942", "bfloat16", 64, r"v_mfma_f32_\w+_bf16"),
     ("gfx942", "float32", 64, r"v_mfma_f32_\w+_f32"),
     ("gfx942", "fp8", 64, r"v_mfma_f32_\w+_fp8_fp8"),
+    ("gfx942", "fp8_channel", 64, r"v_mfma_f32_\w+_fp8_fp8"),
     ("gfx950", "fp8", 160, r"v_mfma_\w+_(fp8_fp8|f8f6f4)"),
     ("gfx1151", "bfloat16", 64, r"v_wmma_f32_\w+_bf16"),
     ("gfx1201", "fp8", 64, r"v_wmma_f32_\w+_fp8_fp8"),
@@ -145,10 +146,10 @@ def test_triton_kernels_compile_ahead_of_time(
     kernels = compile_triton(triton, arch, kind, tmp_path)
     matmuls = [kernel for kernel in kernels if kernel["name"] == "grouped_matmul_kernel"]
     assert len(matmuls) >= 4
-    assert (len(kernels) > len(matmuls)) == (kind == "fp8")
+    assert (len(kernels) > len(matmuls)) == kind.startswith("fp8")
     assert all(kernel["shared"] <= shared_kib << 10 and not kernel["spills"] for kernel in kernels)
     assert all(re.search(instruction, " ".join(kernel["matrix"])) for kernel in matmuls), matmuls
-    if kind == "fp8":
+    if kind.startswith("fp8"):
         encoding, most = ("f8E4M3FNUZ", 240) if arch == "gfx942" else ("f8E4M3FN", 448)
         for kernel in kernels:
             assert kernel["fp8_types"] == [encoding]

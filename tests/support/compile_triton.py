@@ -70,10 +70,11 @@ def make(kind, rows, cols):
     if kind == "mxfp4":
         data, scales = (torch.empty(EXPERTS, rows, cols // n, dtype=torch.uint8) for n in (2, 32))
         return ExpertMatrix(data, kind, scales)
-    if kind != "fp8":
+    if not kind.startswith("fp8"):
         return ExpertMatrix(torch.empty(EXPERTS, rows, cols, dtype=getattr(torch, kind)))
     data = torch.empty(EXPERTS, rows, cols, dtype=torch.float8_e4m3fn)
-    return ExpertMatrix(data, "fp8_block", torch.empty(EXPERTS, rows // 128, cols // 128))
+    format = find("fp8_block" if kind == "fp8" else kind)
+    return ExpertMatrix(data, format, torch.empty(format.scales_shape(EXPERTS, rows, cols)))
 
 
 def compile_screens():

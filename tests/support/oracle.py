@@ -11,6 +11,7 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2, "
 # So is GGUF: Q8_1 costs about 0.005 in one product and 0.013 in a layer.
 TOLERANCE |= dict.fromkeys(("gguf", *blocks.NAMES), 0.03)
 TOLERANCE |= {"mxfp4": TOLERANCE[torch.bfloat16], "mxfp4_fp8": TOLERANCE["fp8"]}
+TOLERANCE["fp8_channel"] = TOLERANCE["fp8"]
 VLLM_FP8 = 0.12  # of vLLM's FP8 kernels on a GPU
 
 
@@ -35,11 +36,15 @@ def random_matrix(experts, rows, cols, kind, seed, device="cpu"):
             data.to(device), kind if kind == "mxfp4" else WITH_FP8, scales.to(device)
         )
     data = torch.randn(experts, rows, cols, generator=rng)
-    if kind != "fp8":
+    if kind not in ("fp8", "fp8_channel"):
         return ExpertMatrix((data / cols**0.5).to(device, kind))
-    spread = 4 ** torch.rand(experts, -(-rows // 128), -(-cols // 128), generator=rng)
+    if kind == "fp8":
+        format = "fp8_block"
+        spread = 4 ** torch.rand(experts, -(-rows // 128), -(-cols // 128), generator=rng)
+    else:  # further apart, a few rows would outweigh the rest, and rounding would not average out
+        format, spread = kind, 1.5 + 1.5 * torch.rand(experts, rows, 1, generator=rng)
     data = (data * 64).clamp(-448, 448).to(torch.float8_e4m3fn)
-    return ExpertMatrix(data.to(device), "fp8_block", (spread / 128 / cols**0.5).to(device))
+    return ExpertMatrix(data.to(device), format, (spread / 128 / cols**0.5).to(device))
 
 
 def random_experts(experts, hidden, inner, kind, device="cpu"):
@@ -87,6 +92,8 @@ def dense(matrix):
     data = matrix.data.cpu().float().double()
     if matrix.scales is None:
         return data
+    if matrix.format == "fp8_channel":
+        return data * matrix.scales.cpu().double()
     rows, cols = torch.arange(matrix.rows) // 128, torch.arange(matrix.cols) // 128
     return data * matrix.scales.cpu().double()[:, rows][:, :, cols]
 

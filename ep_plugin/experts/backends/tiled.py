@@ -38,7 +38,7 @@ GENERAL = Tiles(Tile(16, 32, 128, 4, 1), Tile(16, 32, 128, 4, 1))
 
 class Tiled(Backend):
     name, routes = "triton", tuple(route for route in ROUTES if route.name == "tiled")
-    formats = frozenset(("dense", "fp8_block", "mxfp4", *LAYOUTS))
+    formats = frozenset(("dense", "fp8_block", "fp8_channel", "mxfp4", *LAYOUTS))
     has_mul_mat_id = measures_itself = True
     no_tiles = None
 

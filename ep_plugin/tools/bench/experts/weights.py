@@ -67,8 +67,8 @@ class Share:
 
     @property
     def expert_bytes(self) -> int:
-        first, second = map(_bytes_per_weight, self.formats)
-        return round(self.model.hidden * self.model.intermediate * (2 * first + second))
+        (first, second), hidden, inner = self.formats, self.model.hidden, self.model.intermediate
+        return 2 * _bytes(first, inner, hidden) + _bytes(second, hidden, inner)
 
     @property
     def pair_flops(self) -> int:
@@ -158,10 +158,10 @@ def _setting() -> routes.Setting:
         raise InputError(str(error)) from None
 
 
-def _bytes_per_weight(format: WeightFormat) -> float:
-    (weights, items), scales = format.unit, format.torch_scales_dtype
-    of_scales = 0 if scales is None else scales.itemsize / prod(format.block)
-    return format.torch_dtypes[0].itemsize * items / weights + of_scales
+def _bytes(format: WeightFormat, rows: int, cols: int) -> int:
+    scales = format.torch_scales_dtype
+    of_scales = 0 if scales is None else scales.itemsize * prod(format.scales_shape(1, rows, cols))
+    return format.torch_dtypes[0].itemsize * rows * format.width(cols) + of_scales
 
 
 def _windows(pool: Tensor, count: int, length: int, step: int) -> Tensor:
