@@ -350,7 +350,9 @@ def test_a_folder_stands_for_its_one_model(small, tmp_path):
         assert Checkpoint.open(folder).tensors == Checkpoint.open(shards[0]).tensors
 
     other = shutil.copy(small, tmp_path / "Q8_0.gguf")
-    assert f"2 GGUF models. Give the path of one: {shards[0]}, {other}." in refusal(tmp_path)
+    assert refusal(tmp_path).endswith("behind its name: Q4_K_M, Q8_0.")
+    named = tmp_path.with_name(f"{tmp_path.name}:q8_0")
+    assert is_gguf(named) and Checkpoint.open(named) == Checkpoint.open(other)
     shards[0].unlink()
     assert f"lacks {shards[0].name}" in refusal(shards[0].parent)
     (tmp_path / "model.safetensors").touch()

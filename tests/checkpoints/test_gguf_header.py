@@ -47,6 +47,15 @@ def test_it_reads_what_the_gguf_package_reads(tmp_path, alignment):
     ]
 
 
+def test_a_vocabulary_that_takes_many_reads(tmp_path):
+    draw = random.Random(0)
+    tokens = ["专家ab"[: draw.randrange(5)] * draw.randrange(9) for _ in range(160_000)]
+    tokens[1000] = "long" * (1 << 20)
+    texts = array(Type.STRING, len(tokens)) + b"".join(text(token.encode()) for token in tokens)
+    (tmp_path / "large.gguf").write_bytes(start(keys=2) + texts + number(b"last", 7))
+    assert Checkpoint.open(tmp_path / "large.gguf").metadata == {"k": tokens, "last": 7}
+
+
 def refusal(path):
     with pytest.raises(LoadError) as error:
         Checkpoint.open(path)
@@ -90,6 +99,8 @@ DAMAGED = {
     "tensor t is [], not whole": start(1) + tensor([]),
     "tensor t is [100], not whole q8_0": start(1) + tensor([100], kind=8),
     "tensor t has type 999": start(1) + tensor([1], kind=999),
+    "tensor t has type 137 (IQ2_K in ik_llama.cpp)": start(1) + tensor([256], kind=137),
+    "key k has text that is not UTF-8": start(keys=1) + array(8, 2) + text(b"a") + text(b"\xff"),
     "tensor t ends at byte": start(1) + tensor([2**63] * 4),
     "tensor t comes twice": start(2) + tensor([8]) + tensor([8], offset=32),
     "tensor u does not start where": start(2) + tensor([8]) + tensor([8], name=b"u"),

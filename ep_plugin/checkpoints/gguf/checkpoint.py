@@ -1,6 +1,7 @@
 """The metadata and the tensors of a GGUF file, or of all its shards."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,11 +14,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ep_plugin.checkpoints.gguf.errors import FETCH_AGAIN, FileError
-from ep_plugin.checkpoints.gguf.header import damaged, read_header
+from ep_plugin.checkpoints.gguf.header import Header, damaged, read_header
 from ep_plugin.checkpoints.gguf.keys import Keys, between
 from ep_plugin.checkpoints.gguf.paths import shard_paths
 
 _DEQUANTIZED_AT_ONCE = 1 << 22  # weights
+# Those of that fork's types that files are published in.
+_IK_TYPES = {
+    133: "Q6_0", 137: "IQ2_K", 138: "IQ3_K", 139: "IQ4_K", 140: "IQ5_K", 141: "IQ6_K",
+    144: "IQ4_KS", 145: "IQ2_KS", 146: "IQ4_KSS", 152: "IQ5_KS", 153: "IQ2_KT", 154: "IQ3_KT",
+    155: "IQ4_KT", 156: "IQ3_KS", 157: "IQ2_KL", 158: "IQ1_KT", 219: "IQ1_S_R4", 229: "IQ1_M_R4",
+    337: "IQ2_K_R4", 338: "IQ3_K_R4", 339: "IQ4_K_R4", 340: "IQ5_K_R4", 344: "IQ4_KS_R4",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -76,12 +84,16 @@ class Checkpoint:
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint":
-        """`path` is any of the shards, or their folder. Every tensor must be there in full."""
-        paths = shard_paths(path.absolute())
-        first = _read_shard(paths[0])
+        """`path` is any of the shards, their folder, or folder:quant."""
+        return cls.of_shards(shard_paths(path.absolute()), read_header)
+
+    @classmethod
+    def of_shards(cls, paths: list[Path], header_of: Callable[[Path], Header]) -> "Checkpoint":
+        """Every tensor must be there in full."""
+        first = _shard(paths[0], header_of(paths[0]))
         tensors: dict[str, StoredTensor] = {}
         for number, shard_path in enumerate(paths):
-            shard = _read_shard(shard_path) if number else first
+            shard = _shard(shard_path, header_of(shard_path)) if number else first
             split = Keys(shard.metadata, "split", f"Download or copy {shard_path} again.")
             if (count := split.get("count", between(0), 0) or 1) != len(paths):
                 raise FileError(
@@ -99,16 +111,16 @@ class Checkpoint:
         return cls(first.metadata, tensors)
 
 
-def _read_shard(path: Path) -> Checkpoint:
+def _shard(path: Path, header: Header) -> Checkpoint:
     """As llama.cpp does, this wants each tensor right behind the last. So a damaged offset or type
     is found, where it would otherwise give other weights."""
-    header = read_header(path)
     tensors, start = {}, header.data_start
     for name, shape, kind, offset in header.tensors:
         if kind not in gguf.GGML_QUANT_SIZES:
+            known = f" ({_IK_TYPES[kind]} in ik_llama.cpp)" if kind in _IK_TYPES else ""
             raise FileError(
-                f"tensor {name} has type {kind}, which the gguf package does not know. Use a file "
-                "that llama.cpp has quantized, such as a Q4_K_M."
+                f"tensor {name} has type {kind}{known}, which the gguf package does not know. "
+                "Use a file that llama.cpp has quantized, such as a Q4_K_M."
             )
         tensor = StoredTensor(name, GGMLQuantizationType(kind), shape, path, start)
         if name in tensors:

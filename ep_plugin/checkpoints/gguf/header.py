@@ -15,6 +15,8 @@ from ep_plugin.checkpoints.gguf.errors import FETCH_AGAIN, FileError, brief
 # DeepSeek V3 has about 5 MiB, 400,000 array elements, 60 keys and 1,100 tensors.
 MAX_BYTES, MAX_ELEMENTS, MAX_ENTRIES = 128 << 20, 1 << 22, 1 << 16
 _MAX_DIMENSIONS, _MAX_NAME_BYTES, _MAX_KEY_BYTES = 4, 64, 65535  # the format's own
+_READ_AT_ONCE = 1 << 20  # bytes. From the hub, each read is a request.
+_LENGTH = struct.Struct("<Q")
 
 _NUMBERS = {
     GGUFValueType.UINT8: "B", GGUFValueType.INT8: "b", GGUFValueType.BOOL: "?",
@@ -46,14 +48,19 @@ def damaged(path: Path, why: str) -> FileError:
 def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            return _Parser(file, path).header()
+            return parse_header(file, path, path.stat().st_size)
     except OSError as error:
         raise FileError(f"{path} cannot be read: {error.strerror}.") from None
 
 
+def parse_header(file: BinaryIO, name: Path, size: int) -> Header:
+    return _Parser(file, name, size).header()
+
+
 class _Parser:
-    def __init__(self, file: BinaryIO, path: Path) -> None:
-        self._file, self._path, self._size = file, path, path.stat().st_size
+    def __init__(self, file: BinaryIO, path: Path, size: int) -> None:
+        self._file, self._path, self._size = file, path, size
+        self._data = bytearray()  # what has been read, from the file's start
         self._position = self._elements = 0
         self._place = "the start"  # what is being read
 
@@ -109,10 +116,29 @@ class _Parser:
 
     def _values(self, kind: GGUFValueType, count: int) -> list[Any]:
         if kind == GGUFValueType.STRING:
-            return [self._text(MAX_BYTES) for _ in range(count)]
+            return self._texts(count)
         if kind not in _NUMBERS:  # which includes arrays of arrays, as in llama.cpp
             raise self._damaged(f"has values of type {kind}, which are neither numbers nor text")
         return list(self._numbers(_NUMBERS[kind], count))
+
+    def _texts(self, count: int) -> list[str]:
+        """Nearly all of a header. Only a text that is damaged or not yet read is checked."""
+        texts: list[str] = []
+        data, position, length_at = self._data, self._position, _LENGTH.unpack_from
+        for _ in range(count):
+            try:
+                start = position + _LENGTH.size
+                if (end := start + length_at(data, position)[0]) <= len(data):
+                    texts.append(data[start:end].decode())
+                    position = end
+                    continue
+            except (struct.error, UnicodeDecodeError):
+                pass
+            self._position = position
+            texts.append(self._text(MAX_BYTES))
+            position = self._position
+        self._position = position
+        return texts
 
     def _text(self, most: int) -> str:
         try:
@@ -135,11 +161,14 @@ class _Parser:
 
     def _bytes(self, count: int) -> bytes:
         self._position += count
-        if self._position > self._size:
+        if len(self._data) < self._position <= self._size:
+            if self._position > MAX_BYTES:
+                raise self._damaged(f"takes the header past its limit of {MAX_BYTES >> 20} MiB")
+            end = min(self._position + _READ_AT_ONCE, self._size, MAX_BYTES)
+            self._data += self._file.read(end - len(self._data))
+        if self._position > len(self._data):
             raise FileError(f"{self._path} ends within its header, at {self._place}. {FETCH_AGAIN}")
-        if self._position > MAX_BYTES:
-            raise self._damaged(f"takes the header past its limit of {MAX_BYTES >> 20} MiB")
-        return self._file.read(count)
+        return bytes(self._data[self._position - count : self._position])
 
     def _damaged(self, why: str) -> FileError:
         return damaged(self._path, f"{self._place} {why}")

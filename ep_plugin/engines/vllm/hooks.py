@@ -17,9 +17,19 @@ _front_end_pid: int | None = None  # of the process that made the configuration
 
 def install() -> None:
     patches.CREATE_CONFIG.wrap_if_loaded(_create_config)
+    patches.OFFLINE_PATH.wrap_if_loaded(_offline_path)
     patches.SERVE_COMMAND.wrap_if_loaded(server_exit.serve)
     patches.EXECUTOR_INIT.wrap_if_loaded(_init_executor)
     patches.WORKER_INIT.wrap_if_loaded(_init_worker)
+
+
+def _offline_path(stock: Callable[..., Any], model: Any, /, *rest: Any, **more: Any) -> Any:
+    try:
+        return stock(model, *rest, **more)
+    except (OSError, ValueError):
+        if is_gguf(Path(model)):
+            return model
+        raise
 
 
 def _create_config(stock: Callable[..., Any], args: Any, /, *rest: Any, **more: Any) -> Any:

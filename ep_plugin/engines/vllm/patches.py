@@ -1,7 +1,7 @@
 """Every patch of vLLM, with its reason. No other file replaces anything of vLLM's, and a load with
 the flag on checks that each target is still there.
 
-With the flag off, the first four only pass their calls on, and the others are not applied.
+With the flag off, the first five only pass their calls on, and the others are not applied.
 """
 
 from ep_plugin.engines.seam import Patch, patches_among
@@ -16,6 +16,9 @@ _LAUNCHERS = "vllm.entrypoints.launchers"
 # The first place that sees both the flag and the model's path. It reads a GGUF's header, and opens
 # the metrics' directory and port. vllm-gguf-plugin wraps a method that this one calls.
 CREATE_CONFIG = Patch("vllm.engine.arg_utils:EngineArgs.create_engine_config")
+# With HF_HUB_OFFLINE, vLLM looks for the model in the cache before that, and fails on repo:quant.
+# That error is held back, flag or not, as this call does not see the flag.
+OFFLINE_PATH = Patch("vllm.engine.arg_utils:get_model_path")
 # By itself the command takes up to 10 s to find a dead engine, and then mostly exits with 0.
 SERVE_COMMAND = Patch("vllm.entrypoints.cli.serve:ServeSubcommand.cmd")
 # The one call that every engine core makes after plugins have loaded and before it starts workers.

@@ -5,12 +5,15 @@ import json
 import os
 import pickle
 import shutil
+from functools import partial
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from support import gguf_files, serving
+from support import hub as hubs
 from support.in_vllm import balance, become_worker
 from support.processes import Processes, shared_process
 
@@ -317,6 +320,37 @@ def test_a_worker_gets_the_folder_with_its_configuration(in_worker):
     in_worker(on_a_host_without_the_folder)
 
 
+def from_the_hub(worker, path, folder):
+    from ep_plugin.engines.vllm.gguf import arguments
+
+    integers = {"blk.2.ffn_up_exps.weight": np.zeros((5, 512, 256), np.int8)}
+    files = {
+        "T-Q4_K_M.gguf": path,
+        "T-I8.gguf": gguf_files.change(path, folder / "b", {}, integers),
+    }
+    name = f"{hubs.REPOSITORY}:Q4_K_M"
+    given = {"revision": "v1", "download_dir": str(folder / "mine"), "hf_token": "made-up"}
+    with hubs.serve({"v1": files}, folder / "hub", "made-up") as hub:
+        assert "ffn_up_exps.weight is I8" in refusal(worker, f"{hubs.REPOSITORY}:I8", given)
+        with mock.patch.object(
+            arguments, "configure", partial(arguments.configure, download=False)
+        ):
+            worker.build_model(configure(worker, name, **given))  # as `doctor` does
+        assert not hub.downloaded
+        assert configure(worker, name, **given).model_config.served_model_name == name
+        assert hub.downloaded == ["T-Q4_K_M.gguf"]
+        with hubs.offline():
+            config = configure(worker, name, **given)
+    assert config.model_config.served_model_name == name
+    layer = load(worker, config).model.layers[1].mlp.experts.routed_experts
+    wanted = load_file(path.parent / "dequantized" / WEIGHTS)
+    assert len(experts_of(worker, layer, "model.layers.1.mlp.experts", wanted, False)) == 5
+
+
+def test_a_file_on_the_hub_is_checked_then_downloaded_then_found_offline(in_worker, tmp_path):
+    in_worker(from_the_hub, tmp_path)
+
+
 def unusable_cache(worker, path):
     with mock.patch.dict(os.environ, VLLM_CACHE_ROOT=str(path)):
         assert "Not a directory. Set VLLM_CACHE_ROOT" in refusal(worker, path)
@@ -332,8 +366,7 @@ def without_a_package(worker, path):
 
 def not_a_file(worker, path):
     for name in ("absent.gguf", "DeepSeek-R1-GGUF:UD-Q4_K_XL"):
-        with mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", False):  # or vLLM looks first
-            assert "Give the path of a GGUF file" in refusal(worker, path.with_name(name))
+        assert "Give the path of a GGUF file" in refusal(worker, path.with_name(name))
 
 
 def changed_kernels(worker, path):

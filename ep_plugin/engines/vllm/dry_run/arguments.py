@@ -103,4 +103,4 @@ def make_config(given: Namespace, options: Options, other_gpu: Gpu | None) -> An
             return create(args)
         with compatibility.known_gguf_packages(options):
             from ep_plugin.engines.vllm.gguf.arguments import configure
-        return configure(args, create)
+        return configure(args, create, download=False)

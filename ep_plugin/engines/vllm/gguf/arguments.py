@@ -14,7 +14,9 @@ from ep_plugin.checkpoints.gguf.config import check_architecture, check_groups, 
 from ep_plugin.checkpoints.gguf.errors import FileError, naming_settings
 from ep_plugin.checkpoints.gguf.folder import write_model_folder
 from ep_plugin.checkpoints.gguf.generation import generation_config
+from ep_plugin.checkpoints.gguf.hub import HubModel
 from ep_plugin.checkpoints.gguf.original import original_config, original_generation_config
+from ep_plugin.checkpoints.gguf.paths import on_hub
 from ep_plugin.checkpoints.gguf.weights import find_weights
 from ep_plugin.engines.vllm.compatibility import GGUF_FORMAT
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
@@ -26,15 +28,20 @@ logger = logging.getLogger(__name__)
 
 
 @naming_settings("--tokenizer", "--hf-config-path", "--hf-overrides")
-def configure(given: Any, create_engine_config: Callable[[Any], Any]) -> Any:
-    """Whatever is wrong with the file is found here, before any worker starts."""
+def configure(given: Any, create_engine_config: Callable[[Any], Any], download: bool = True) -> Any:
+    """Whatever is wrong with the file is found here, before any worker starts and before any weight
+    is downloaded."""
     _check(given)
     log_as_vllm_does()
     logger.info("ep-plugin: reading the header of %s", given.model)
-    checkpoint = Checkpoint.open(Path(given.model))
+    named = on_hub(Path(given.model))
+    hub = HubModel(*named, given.revision, given.download_dir, given.hf_token) if named else None
+    checkpoint = hub.headers() if hub else Checkpoint.open(Path(given.model))
     check_architecture(checkpoint)
 
     args = copy.copy(given)
+    if hub:  # vLLM would also ask for this revision of a tokenizer or a configuration
+        args.revision = None
     if args.tokenizer == args.model:
         args.tokenizer = None
     args.hf_overrides = _with_float_scale(args.hf_overrides)
@@ -61,6 +68,8 @@ def configure(given: Any, create_engine_config: Callable[[Any], Any]) -> Any:
     check_groups(hf_config)
     config.quant_config.weights = find_weights(checkpoint.tensors, hf_config)
     config.quant_config.folder = folder
+    if hub and download:
+        config.quant_config.weights = find_weights(hub.download().tensors, hf_config)
     return config
 
 
