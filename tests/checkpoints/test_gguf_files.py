@@ -17,8 +17,9 @@ from safetensors.torch import load_file
 from support import gguf_files, llama_cpp
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
+from ep_plugin.checkpoints.gguf.architectures.parts import check_groups
 from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint
-from ep_plugin.checkpoints.gguf.config import check_architecture, check_groups, model_config
+from ep_plugin.checkpoints.gguf.config import model_config
 from ep_plugin.checkpoints.gguf.errors import naming_settings
 from ep_plugin.checkpoints.gguf.folder import write_model_folder
 from ep_plugin.checkpoints.gguf.generation import generation_config
@@ -34,10 +35,8 @@ as_in_vllm = naming_settings("--tokenizer", "--hf-config-path", "--hf-overrides"
 @as_in_vllm
 def weights_of(path, overrides=None):
     checkpoint = Checkpoint.open(path)
-    check_architecture(checkpoint)
     config = SimpleNamespace(**model_config(checkpoint, overrides) | (overrides or {}))
-    check_groups(config)
-    return find_weights(checkpoint.tensors, config)
+    return find_weights(checkpoint, config)
 
 
 @as_in_vllm
@@ -137,10 +136,11 @@ NO_BIAS = {f"blk.{layer}.exp_probs_b.bias": None for layer in (1, 2)}
         ((61, 7168, 256, 129280), 2, (8, 4, "noaux_tc")),
         ((60, 5120, 160, 102400), None, (8, 3, "group_limited_greedy")),
         ((27, 2048, 64, 102400), None, (1, 1, "greedy")),
+        ((61, 7168, 384, 163840), 2, (1, 1, "noaux_tc")),
     ],
-    ids=["v3", "v2", "v2-lite"],
+    ids=["v3", "v2", "v2-lite", "kimi-k2"],
 )
-def test_an_old_file_of_deepseeks_gets_its_published_values(
+def test_an_old_file_of_a_known_model_gets_its_published_values(
     changed, caplog, shape, gating, routing
 ):
     names = ("block_count", "embedding_length", "expert_count", "vocab_size")
@@ -153,8 +153,9 @@ def test_an_old_file_of_deepseeks_gets_its_published_values(
     with caplog.at_level("INFO"):
         found = config(expert_gating_func=gating)
     assert (found["n_group"], found["topk_group"], found["topk_method"]) == routing
-    assert (found["rope_parameters"]["beta_fast"], found["rope_parameters"]["beta_slow"]) == (32, 1)
-    assert f"n_group {routing[0]}, topk_group {routing[1]}, beta_fast 32" in caplog.text
+    rope, fast = found["rope_parameters"], 1 if shape[2] == 384 else 32
+    assert (rope["beta_fast"], rope["beta_slow"]) == (fast, 1)
+    assert f"n_group {routing[0]}, topk_group {routing[1]}, beta_fast {fast}" in caplog.text
     with pytest.raises(LoadError, match=r"has no deepseek2\.expert_group_count"):
         config(expert_gating_func=gating, vocab_size=128256)  # someone else's model
 
@@ -230,10 +231,10 @@ def test_an_impossible_value_names_its_key(changed, key, value):
 @pytest.mark.parametrize(("groups", "chosen"), [(4, 0), (4, 5), (8, 1), (3, 2), (None, 1)])
 def test_groups_from_which_no_token_can_choose(groups, chosen):
     config = SimpleNamespace(n_routed_experts=16, num_experts_per_tok=4, n_group=4, topk_group=1)
-    check_groups(config)
+    check_groups(config, "deepseek2")
     config.n_group, config.topk_group = groups, chosen
     with pytest.raises(LoadError, match=f"4 of 16 experts from {chosen} of {groups} equal groups"):
-        check_groups(config)
+        check_groups(config, "deepseek2")
 
 
 @pytest.mark.parametrize(
@@ -377,12 +378,12 @@ def test_what_does_not_fit_the_model_is_named(changed, keys, tensors, message):
 
 
 def test_another_architecture_is_named(changed):
-    assert "architecture is qwen3moe, not deepseek2" in refusal(changed(architecture="qwen3moe"))
+    assert "architecture is llama, not one of deepseek2," in refusal(changed(architecture="llama"))
 
 
 def test_another_tokenizer_is_refused_only_where_it_is_needed(changed, tmp_path):
-    path = changed({"tokenizer.ggml.pre": "kimi-k2"})
-    with pytest.raises(LoadError, match=r"kimi-k2.*--tokenizer"):
+    path = changed({"tokenizer.ggml.pre": "tekken"})
+    with pytest.raises(LoadError, match=r"tekken.*--tokenizer"):
         folder_of(path, tmp_path)
     assert (folder_of(path, tmp_path, tokenizer=False) / "config.json").exists()
 

@@ -1,1 +1,1 @@
-"""Reads DeepSeek from GGUF files, for any engine. All but `paths` needs the `gguf` extra."""
+"""Reads models from GGUF files, for any engine. All but `paths` needs the `gguf` extra."""

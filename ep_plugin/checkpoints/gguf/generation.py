@@ -12,9 +12,10 @@ _FIX = (
     f"generation_config.json, to {CONFIG} and {TOKENIZER}."
 )
 # A file has room for only one eos_token_id, so llama.cpp also knows such tokens by their text.
-# These are the ones of DeepSeek, Kimi and GLM.
+# These are the ones of DeepSeek, Kimi, Qwen, GLM and Granite.
 _STOP_TEXTS = (
     "<\uff5cend\u2581of\u2581sentence\uff5c>", "<|im_end|>", "[EOS]", "[EOT]", "<|endoftext|>",
+    "<|end_of_text|>",
 )  # fmt: skip
 _SAMPLING = {
     "temp": ("temperature", between(0.0)),
@@ -35,7 +36,8 @@ def token_id(metadata: dict[str, Any], role: str) -> int | None:
 
 def vocabulary_size(metadata: dict[str, Any]) -> int:
     tokens = Keys(metadata, "tokenizer.ggml", _FIX).get("tokens", list[str], ())
-    return len(tokens) or Keys(metadata, "deepseek2", _FIX).get("vocab_size", between(1))
+    architecture = metadata["general.architecture"]
+    return len(tokens) or Keys(metadata, architecture, _FIX).get("vocab_size", between(1))
 
 
 def stop_tokens(metadata: dict[str, Any]) -> list[int]:

@@ -6,12 +6,15 @@ import msgspec
 
 from ep_plugin.checkpoints.gguf.errors import FileError, brief
 
-_REQUIRED: Any = object()
+REQUIRED: Any = object()
 
 
 def between(least: float, most: float = 2**31 - 1) -> Any:
     """The type of the numbers in this range, which are whole if `least` is an int."""
     return Annotated[type(least), msgspec.Meta(ge=least, le=most)]
+
+
+SIZE, POSITIVE = between(1), between(1e-30, 1e30)
 
 
 class Keys:
@@ -20,11 +23,14 @@ class Keys:
     def __init__(self, metadata: dict[str, Any], prefix: str, fix: str) -> None:
         self._metadata, self._prefix, self._fix = metadata, prefix, fix
 
-    def get(self, key: str, kind: Any, default: Any = _REQUIRED) -> Any:
-        value = self._metadata.get(f"{self._prefix}.{key}")
+    def full(self, key: str) -> str:
+        return f"{self._prefix}.{key}"
+
+    def get(self, key: str, kind: Any, default: Any = REQUIRED) -> Any:
+        value = self._metadata.get(self.full(key))
         if value is None:
-            if default is _REQUIRED:
-                raise FileError(f"the GGUF's metadata has no {self._prefix}.{key}. {self._fix}")
+            if default is REQUIRED:
+                raise FileError(f"the GGUF's metadata has no {self.full(key)}. {self._fix}")
             return default
         if isinstance(value, float):
             value = float(f"{value:.7g}")  # it was an FP32
@@ -34,4 +40,4 @@ class Keys:
             raise self.wrong(key, f"is {brief(repr(value))} ({error})") from None
 
     def wrong(self, key: str, why: str) -> FileError:
-        return FileError(f"the GGUF's {self._prefix}.{brief(key)} {why}. {self._fix}")
+        return FileError(f"the GGUF's {self.full(brief(key))} {why}. {self._fix}")

@@ -1,7 +1,7 @@
-"""DeepSeek's tokenizer from a GGUF's metadata.
+"""A tokenizer from a GGUF's metadata.
 
-transformers builds one too, but knows neither of DeepSeek's ways to split text, and drops control
-tokens that are not spelt in the byte alphabet, as DeepSeek's are not.
+transformers builds one too, but knows few of the ways to split text, and drops control tokens that
+are not spelt in the byte alphabet, as DeepSeek's are not.
 """
 
 import re
@@ -14,50 +14,21 @@ from transformers import PreTrainedTokenizerFast
 from ep_plugin.checkpoints.gguf.errors import TOKENIZER, FileError, brief
 from ep_plugin.checkpoints.gguf.generation import stop_tokens, token_id
 from ep_plugin.checkpoints.gguf.keys import Keys
+from ep_plugin.checkpoints.gguf.splitting import RULES
 
 _FIX = f"Name the original model's tokenizer with {TOKENIZER}."
-
-# V2 takes the cased letters, less some blocks.
-_V2_LETTER = (
-    r"[\p{Lu}\p{Ll}\p{Lt}&&[^\x{560}-\x{588}\x{10c7}-\x{10ff}\x{1c80}-\x{1c8f}\x{2d00}-\x{2d2d}"
-    r"\x{a790}-\x{ab68}\x{10570}-\x{105bc}\x{10d40}-\x{10d8f}\x{16e40}-\x{1dfff}]]"
-)
-
-# A file names its rule for splitting text before merging. Each pattern splits what the last left.
-_SPLITS = {
-    "deepseek-llm": (
-        r"[\r\n]",
-        rf"\s?{_V2_LETTER}+",
-        r"\s?[!-/:-~\x{ff01}-\x{ff0f}\x{ff1a}-\x{ff5e}\x{2018}-\x{201f}\x{3000}-\x{3002}]+",
-        r"\s+$",
-        r"[\x{800}-\x{9fa5}\x{ac00}-\x{d7ff}]+",
-        r"\p{N}+",
-    ),
-    "deepseek-v3": (
-        r"\p{N}{1,3}",
-        r"[\x{4e00}-\x{9fa5}\x{3040}-\x{30ff}]+",
-        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
-        r"|\s*[\r\n]+|\s+(?!\S)|\s+",
-    ),
-}
-
-# llama.cpp's converter makes a control token of every added token between these brackets. To
-# DeepSeek they are text, such as the tool and search markers that a client looks for in an answer.
-# Only the marks of a sequence's ends, the padding and the placeholders are left out of answers.
-_TEXT_MARKER = re.compile(
-    r"<\uff5c(?!(begin|end)\u2581of\u2581sentence|\u2581pad|place\u2581holder\u2581no).*\uff5c>"
-)
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding"}
 
 
 def build_tokenizer(metadata: dict[str, Any]) -> Any:
     keys = Keys(metadata, "tokenizer.ggml", _FIX)
-    model, rule = keys.get("model", str, None), keys.get("pre", str, None)
-    if model != "gpt2" or rule not in _SPLITS:
+    model, name = keys.get("model", str, None), keys.get("pre", str, None)
+    if model != "gpt2" or name not in RULES:
         raise FileError(
-            f"the GGUF's tokenizer ({brief(model)}, {brief(rule)}) is not {' or '.join(_SPLITS)}. "
+            f"the GGUF's tokenizer ({brief(model)}, {brief(name)}) is not one of {', '.join(RULES)}. "
             + _FIX
         )
+    rule = RULES[name]
     tokens, kinds = keys.get("tokens", list[str]), keys.get("token_type", list[int])
     if len(kinds) != len(tokens):
         raise keys.wrong("token_type", f"has {len(kinds)} entries for {len(tokens)} tokens")
@@ -65,11 +36,11 @@ def build_tokenizer(metadata: dict[str, Any]) -> Any:
     with_role = {*ids.values(), *stop_tokens(metadata)}
 
     def is_special(index: int) -> bool:
-        is_text = _TEXT_MARKER.fullmatch(tokens[index]) and index not in with_role
+        is_text = re.fullmatch(rule.text_markers, tokens[index]) and index not in with_role
         return kinds[index] == TokenType.CONTROL and not is_text
 
-    tokenizer = Tokenizer(_merger(keys, tokens))
-    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in _SPLITS[rule]]
+    tokenizer = Tokenizer(_merger(keys, tokens, rule.whole_words))
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rule.splits]
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()
@@ -94,7 +65,7 @@ def build_tokenizer(metadata: dict[str, Any]) -> Any:
     return built
 
 
-def _merger(keys: Keys, tokens: list[str]) -> Any:
+def _merger(keys: Keys, tokens: list[str], whole_words: bool) -> Any:
     vocabulary = {token: index for index, token in enumerate(tokens)}
     for index, token in enumerate(tokens):
         if vocabulary[token] != index:
@@ -103,7 +74,7 @@ def _merger(keys: Keys, tokens: list[str]) -> Any:
     for left, right in merges:
         if not (left in vocabulary and right in vocabulary and left + right in vocabulary):
             raise keys.wrong("merges", f"has {brief(f'{left} {right}')}, which its tokens lack")
-    return models.BPE(vocabulary, merges)
+    return models.BPE(vocabulary, merges, ignore_merges=whole_words)
 
 
 def _chat_templates(metadata: dict[str, Any]) -> str | dict[str, str] | None:

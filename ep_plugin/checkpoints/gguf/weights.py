@@ -1,20 +1,37 @@
-"""Which tensor of a deepseek2 GGUF is which weight of the transformers model."""
+"""Which tensor of a GGUF is which weight of the transformers model."""
 
+import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import gguf
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from ep_plugin.checkpoints.gguf.checkpoint import StoredTensor
+from ep_plugin.checkpoints.gguf.architectures import architecture_of
+from ep_plugin.checkpoints.gguf.architectures.table import KvB, Qkv, Renamed, Routed, Tensors
+from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint, StoredTensor
 from ep_plugin.checkpoints.gguf.errors import CONFIG, OVERRIDES, FileError
 from ep_plugin.formats import gguf_formats
 
 _FIX = f"Check {CONFIG} and {OVERRIDES} if you gave them, or convert the model again."
+
+
+@dataclass(frozen=True)
+class PairedRows(StoredTensor):
+    """Q or K, where the converter has interleaved the two halves of each head."""
+
+    heads: int
+
+    def map(self) -> NDArray[np.uint8]:
+        """A copy in the original order. Blocks lie within rows, so they stay whole."""
+        stored = super().map()
+        by_pair = stored.reshape(self.heads, -1, 2, stored.shape[-1])
+        return by_pair.swapaxes(1, 2).reshape(stored.shape)
 
 
 @dataclass(frozen=True)
@@ -49,17 +66,18 @@ class GgufWeights:
             yield name, by_head.flatten(0, 1)
 
 
-def find_weights(tensors: dict[str, StoredTensor], config: Any) -> GgufWeights:
+def find_weights(checkpoint: Checkpoint, config: Any) -> GgufWeights:
     """Refuses a tensor that is missing, left over, of another shape, or of an unusable format."""
-    finder = _Finder(tensors, config)
-    finder.add("model.embed_tokens", "token_embd", config.vocab_size, config.hidden_size)
-    for index in range(config.num_hidden_layers):
-        finder.add_layer(index)
-    finder.add("model.norm", "output_norm", config.hidden_size)
-    finder.add("lm_head", "output", config.vocab_size, config.hidden_size)
+    architecture, layers = architecture_of(checkpoint), config.num_hidden_layers
+    if architecture.check:
+        architecture.check(config, architecture.name)
+    finder = _Finder(checkpoint.tensors, architecture.name)
+    for index in range(layers):
+        finder.add(architecture.layer(config, index), architecture.layer_prefix, index)
+    finder.add(architecture.ends(config))
 
     # Multi-token prediction layers follow the model's own, and are not loaded.
-    drafts = {name.partition("nextn.")[0] for name in tensors if ".nextn." in name}
+    drafts = {name.partition("nextn.")[0] for name in checkpoint.tensors if ".nextn." in name}
     for name in finder.left:
         if re.sub(r"(?<=\d\.).*", "", name) not in drafts:
             raise FileError(f"tensor {name} has no place in the model. {_FIX}")
@@ -67,75 +85,79 @@ def find_weights(tensors: dict[str, StoredTensor], config: Any) -> GgufWeights:
 
 
 class _Finder:
-    def __init__(self, tensors: dict[str, StoredTensor], config: Any) -> None:
-        self.left = dict(tensors)
+    def __init__(self, tensors: dict[str, StoredTensor], architecture: str) -> None:
+        self._tensors, self.left = tensors, dict(tensors)
         self.weights = GgufWeights()
-        self._config = config
+        known = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
+        self._first_layers_names = gguf.get_tensor_name_map(known[architecture], 1)
 
-    def add(self, module: str, stored: str, *shape: int) -> None:
-        self.weights.plain[f"{module}.weight"] = self._take(f"{stored}.weight", *shape)
+    def add(self, tensors: Tensors, prefix: str = "", layer: int | None = None) -> None:
+        block = "" if layer is None else f"blk.{layer}."
+        for name, entry in tensors.items():
+            full = prefix.format(layer) + name
+            match entry:
+                case Routed():
+                    self._add_experts(full, block, entry)
+                case Qkv():
+                    self._add_qkv(full, block, entry)
+                case KvB():
+                    self._add_kv_b(full, block, entry)
+                case Renamed(shape, names):
+                    stored = next((n for n in names if block + n in self._tensors), names[0])
+                    self.weights.plain[full] = self._take(block + stored, *shape)
+                case shape:
+                    stored = self._stored_name(prefix.format(0) + name)
+                    self.weights.plain[full] = self._take(block + stored, *shape)
 
-    def add_layer(self, index: int) -> None:
-        config, layer, block = self._config, f"model.layers.{index}", f"blk.{index}"
-        self.add(f"{layer}.input_layernorm", f"{block}.attn_norm", config.hidden_size)
-        self._add_attention(f"{layer}.self_attn", f"{block}.attn")
-        self.add(f"{layer}.post_attention_layernorm", f"{block}.ffn_norm", config.hidden_size)
-        if index < config.first_k_dense_replace:
-            self._add_mlp(f"{layer}.mlp", f"{block}.ffn_{{}}", config.intermediate_size)
-        else:
-            self._add_moe(f"{layer}.mlp", block)
+    def _stored_name(self, name: str) -> str:
+        module, suffix = name.rsplit(".", 1)
+        return f"{self._first_layers_names[module].removeprefix('blk.0.')}.{suffix}"
 
-    def _add_attention(self, module: str, stored: str) -> None:
-        config = self._config
-        hidden, heads = config.hidden_size, config.num_attention_heads
-        q_rank, rank = config.q_lora_rank, config.kv_lora_rank
-        nope, rope, value = config.qk_nope_head_dim, config.qk_rope_head_dim, config.v_head_dim
-        if q_rank is None:
-            self.add(f"{module}.q_proj", f"{stored}_q", heads * (nope + rope), hidden)
-        else:
-            self.add(f"{module}.q_a_proj", f"{stored}_q_a", q_rank, hidden)
-            self.add(f"{module}.q_a_layernorm", f"{stored}_q_a_norm", q_rank)
-            self.add(f"{module}.q_b_proj", f"{stored}_q_b", heads * (nope + rope), q_rank)
-        self.add(f"{module}.kv_a_proj_with_mqa", f"{stored}_kv_a_mqa", rank + rope, hidden)
-        self.add(f"{module}.kv_a_layernorm", f"{stored}_kv_a_norm", rank)
-        self.add(f"{module}.o_proj", f"{stored}_output", hidden, heads * value)
+    def _add_qkv(self, module: str, block: str, qkv: Qkv) -> None:
+        heads = {"q": qkv.heads, "k": qkv.kv_heads, "v": qkv.kv_heads}
+        for suffix, cols in [("weight", (qkv.hidden,)), ("bias", ())][: 1 + qkv.bias]:
+            fused, start = f"{block}attn_qkv.{suffix}", 0
+            for role, count in heads.items():
+                shape = (count * qkv.head_dim, *cols)
+                if fused in self._tensors:
+                    whole = self._take(fused, sum(heads.values()) * qkv.head_dim, *cols)
+                    tensor = replace(whole, shape=shape, offset=whole.offset + start)
+                    start += whole.bytes_of(math.prod(shape))
+                else:
+                    tensor = self._take(f"{block}attn_{role}.{suffix}", *shape)
+                if qkv.paired and role != "v":
+                    tensor = PairedRows(**vars(tensor), heads=count)
+                self.weights.plain[f"{module}.{role}_proj.{suffix}"] = tensor
 
-        keys, values = f"{stored}_k_b.weight", f"{stored}_v_b.weight"
-        if f"{stored}_kv_b.weight" in self.left:
-            self.add(f"{module}.kv_b_proj", f"{stored}_kv_b", heads * (nope + value), rank)
+    def _add_kv_b(self, name: str, block: str, kv_b: KvB) -> None:
+        heads, rank = kv_b.heads, kv_b.rank
+        whole, keys, values = (f"{block}attn_{part}_b.weight" for part in ("kv", "k", "v"))
+        if whole in self._tensors:
+            rows = heads * (kv_b.key_dim + kv_b.value_dim)
+            self.weights.plain[name] = self._take(whole, rows, rank)
             for copy in (keys, values):  # some files have both forms
                 self.left.pop(copy, None)
         else:
-            halves = self._take(keys, heads, rank, nope), self._take(values, heads, value, rank)
-            self.weights.split_kv_b[f"{module}.kv_b_proj.weight"] = halves
+            self.weights.split_kv_b[name] = (
+                self._take(keys, heads, rank, kv_b.key_dim),
+                self._take(values, heads, kv_b.value_dim, rank),
+            )
 
-    def _add_mlp(self, module: str, stored: str, inner: int) -> None:
-        hidden = self._config.hidden_size
-        self.add(f"{module}.gate_proj", stored.format("gate"), inner, hidden)
-        self.add(f"{module}.up_proj", stored.format("up"), inner, hidden)
-        self.add(f"{module}.down_proj", stored.format("down"), hidden, inner)
-
-    def _add_moe(self, module: str, block: str) -> None:
-        config = self._config
-        hidden, inner = config.hidden_size, config.moe_intermediate_size
-        self.add(f"{module}.gate", f"{block}.ffn_gate_inp", config.n_routed_experts, hidden)
-        if getattr(config, "topk_method", None) == "noaux_tc":
-            bias = self._take(f"{block}.exp_probs_b.bias", config.n_routed_experts)
-            self.weights.plain[f"{module}.gate.e_score_correction_bias"] = bias
-        if shared := config.n_shared_experts:
-            self._add_mlp(f"{module}.shared_experts", f"{block}.ffn_{{}}_shexp", shared * inner)
-
-        if f"{block}.ffn_gate_up_exps.weight" in self.left:
-            both = self._take_experts(block, "gate_up", 2 * inner, hidden)
-            gate, up = (ExpertWeight(both.tensor, range(at, at + inner)) for at in (0, inner))
+    def _add_experts(self, module: str, block: str, routed: Routed) -> None:
+        count, inner, hidden = routed.count, routed.inner, routed.hidden
+        if f"{block}ffn_gate_up_exps.weight" in self._tensors:
+            both = self._take_experts(block, "gate_up", count, 2 * inner, hidden)
+            gate, up = (replace(both, rows=range(at, at + inner)) for at in (0, inner))
         else:
-            gate, up = (self._take_experts(block, role, inner, hidden) for role in ("gate", "up"))
-        down = self._take_experts(block, "down", hidden, inner)
-        self.weights.experts[f"{module}.experts"] = {"gate": gate, "up": up, "down": down}
+            gate, up = (self._take_experts(block, r, count, inner, hidden) for r in ("gate", "up"))
+        down = self._take_experts(block, "down", count, hidden, inner)
+        self.weights.experts[module] = {"gate": gate, "up": up, "down": down}
 
-    def _take_experts(self, block: str, role: str, rows: int, cols: int) -> ExpertWeight:
-        name = f"{block}.ffn_{role}_exps.weight"
-        tensor = self._take(name, self._config.n_routed_experts, rows, cols)
+    def _take_experts(
+        self, block: str, role: str, count: int, rows: int, cols: int
+    ) -> ExpertWeight:
+        name = f"{block}ffn_{role}_exps.weight"
+        tensor = self._take(name, count, rows, cols)
         if tensor.format not in gguf_formats():
             raise FileError(
                 f"tensor {name} is {tensor.type.name}, and routed experts must be one of "
@@ -145,7 +167,8 @@ class _Finder:
         return ExpertWeight(tensor, range(rows))
 
     def _take(self, name: str, *shape: int) -> StoredTensor:
-        tensor = self.left.pop(name, None)
+        tensor = self._tensors.get(name)
+        self.left.pop(name, None)
         if tensor is None:
             raise FileError(f"the GGUF has no tensor {name}. {_FIX}")
         if tensor.shape != shape:

@@ -1,4 +1,4 @@
-"""Serves a deepseek2 GGUF.
+"""Serves a GGUF.
 
 Importing this registers the format with vLLM. A front end does so only for a GGUF with the flag
 on, and its workers when they unpickle their configuration, which holds a GgufConfig.

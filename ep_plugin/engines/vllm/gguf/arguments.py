@@ -9,8 +9,9 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 from vllm import envs
 
+from ep_plugin.checkpoints.gguf.architectures import architecture_of
 from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint
-from ep_plugin.checkpoints.gguf.config import check_architecture, check_groups, model_config
+from ep_plugin.checkpoints.gguf.config import model_config
 from ep_plugin.checkpoints.gguf.errors import FileError, naming_settings
 from ep_plugin.checkpoints.gguf.folder import write_model_folder
 from ep_plugin.checkpoints.gguf.generation import generation_config
@@ -37,7 +38,6 @@ def configure(given: Any, create_engine_config: Callable[[Any], Any], download: 
     named = on_hub(Path(given.model))
     hub = HubModel(*named, given.revision, given.download_dir, given.hf_token) if named else None
     checkpoint = hub.headers() if hub else Checkpoint.open(Path(given.model))
-    check_architecture(checkpoint)
 
     args = copy.copy(given)
     if hub:  # vLLM would also ask for this revision of a tokenizer or a configuration
@@ -62,14 +62,13 @@ def configure(given: Any, create_engine_config: Callable[[Any], Any], download: 
             "that in --hf-overrides or --hf-config-path."
         ) from None
     hf_config = config.model_config.hf_config
-    if not hf_config.n_shared_experts:
+    if getattr(hf_config, "n_shared_experts", None) == 0:
         # vLLM builds shared experts unless this is None, which transformers refuses to set.
         vars(hf_config)["n_shared_experts"] = None
-    check_groups(hf_config)
-    config.quant_config.weights = find_weights(checkpoint.tensors, hf_config)
+    config.quant_config.weights = find_weights(checkpoint, hf_config)
     config.quant_config.folder = folder
     if hub and download:
-        config.quant_config.weights = find_weights(hub.download().tensors, hf_config)
+        config.quant_config.weights = find_weights(hub.download(), hf_config)
     return config
 
 
@@ -79,7 +78,8 @@ def _configs(args: Any, checkpoint: Checkpoint) -> tuple[dict[str, Any], dict[st
         overrides = None if callable(args.hf_overrides) else args.hf_overrides
         return model_config(checkpoint, overrides), generation_config(checkpoint.metadata)
     source, hub = str(args.hf_config_path), {"revision": args.revision, "token": args.hf_token}
-    model, generation = original_config(source, **hub), original_generation_config(source, **hub)
+    model = original_config(source, architecture_of(checkpoint), **hub)
+    generation = original_generation_config(source, **hub)
     if "eos_token_id" not in generation:
         generation = generation_config(checkpoint.metadata, model.get("eos_token_id")) | generation
     return _with_float_scale(model), generation

@@ -78,8 +78,9 @@ class PackedLinearMethod(LinearMethodBase):
         if isinstance(layer, VocabParallelEmbedding):
             indices = layer.shard_indices
             return stored[indices.org_vocab_start_index : indices.org_vocab_end_index]
-        if rows < len(stored):
-            return stored[layer.tp_rank * rows :][:rows]
+        if rows < len(stored):  # with more ranks than KV heads, neighbours hold the same one
+            shard = layer.tp_rank * (len(stored) // rows) // layer.tp_size
+            return stored[shard * rows :][:rows]
         if self._cols < tensor.shape[-1]:
             width = tensor.bytes_of(self._cols)
             return stored[:, layer.tp_rank * width :][:, :width]
