@@ -193,7 +193,12 @@ def tiny_v4(made_once):
 @pytest.fixture(scope="session")
 def tiny_gguf(made_once):
     """tiny_gguf(name) is the folder that support.gguf_files.make() fills: v3, v2-lite, small (a V3
-    with five experts) or old (a small V2-Lite with attn_kv_b in one piece)."""
-    from support import gguf_files
+    with five experts), old (a small V2-Lite with attn_kv_b in one piece), kimi-k2, or one of
+    support.gguf_models.TINY."""
+    from support import gguf_files, gguf_models
 
-    return lambda name: made_once(f"gguf-{name}", lambda folder: gguf_files.make(name, folder))
+    def get(name):
+        module = gguf_models if name in gguf_models.TINY else gguf_files
+        return made_once(f"gguf-{name}", lambda folder: module.make(name, folder))
+
+    return get

@@ -301,7 +301,7 @@ def test_text_from_the_file_stays_short_text(changed, tmp_path):
         assert message.isprintable() and r"\x1b]0;title" in message and len(message) < 400
 
 
-@pytest.mark.parametrize("kind", ["q3_k", "q4_1", "iq4_nl", "f16"])
+@pytest.mark.parametrize("kind", ["tq1_0", "tq2_0"])
 def test_another_expert_format_is_named(small, tmp_path, kind):
     path = tmp_path / "other.gguf"
     llama_cpp.quantize(small.with_name("f32.gguf"), path, "Q8_0", **{UP: kind})

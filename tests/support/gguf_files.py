@@ -150,7 +150,7 @@ def write(path, metadata, tensors, architecture="deepseek2"):
 def read(path):
     """What write() takes."""
     reader = gguf.GGUFReader(path)
-    ours = ("deepseek2.", "tokenizer.")
+    ours = (reader.fields["general.architecture"].contents() + ".", "tokenizer.")
     metadata = {key: f.contents() for key, f in reader.fields.items() if key.startswith(ours)}
     return metadata, {t.name: (np.array(t.data), t.tensor_type) for t in reader.tensors}
 
@@ -178,7 +178,7 @@ def write_dequantized(path, source, folder):
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})
 
 
-def _vary_vectors(folder):
+def vary_vectors(folder):
     """Norms start as ones and the routing bias as zeros, which would hide a mix-up."""
     tensors, draw = load_file(folder / WEIGHTS), torch.Generator().manual_seed(1)
     for name, tensor in tensors.items():
@@ -198,11 +198,16 @@ def make(name, folder):
             "blk.1.ffn_up_exps": "q5_k", "blk.2.ffn_gate_exps": "q4_0",
             "blk.1.ffn_up_shexp": "q8_0", "blk.2.attn_kv_a_mqa": "q6_k",
         }  # fmt: skip
+    elif name == "kimi-k2":
+        rope = tiny_model.YARN | {"rope_theta": 50000.0, "beta_fast": 1.0}
+        tiny_model.write_v3(source, **SMALL, rope_parameters=rope, routed_scaling_factor=2.827)
     else:
         rope = tiny_model.YARN | {"mscale": 0.707, "mscale_all_dim": 0.707}
         sizes = SMALL | {"moe_intermediate_size": 384} if name == "old" else {}
         tiny_model.write_v2_lite(source, rope_parameters=rope, **sizes)
-    _vary_vectors(source)
-    write(folder / "f32.gguf", *convert(source, split_kv_b=name != "old"))
+    vary_vectors(source)
+    metadata, tensors = convert(source, split_kv_b=name != "old")
+    own = {"tokenizer.ggml.pre": name} if name == "kimi-k2" else {}
+    write(folder / "f32.gguf", metadata | own, tensors)
     llama_cpp.quantize(folder / "f32.gguf", folder / "model.gguf", **tensor_types)
     write_dequantized(folder / "model.gguf", source, folder / "dequantized")

@@ -1,6 +1,7 @@
 """A small trained MoE from Hugging Face, as transformers runs it."""
 
 from importlib.resources import files
+from pathlib import Path
 
 import torch
 
@@ -15,6 +16,17 @@ def load(layers=LAYERS):
     return transformers.AutoModelForCausalLM.from_pretrained(
         NAME, dtype=torch.float32, experts_implementation="eager", num_hidden_layers=layers
     ).requires_grad_(False)
+
+
+def write_gguf(path):
+    """The whole model in BF16, as llama.cpp's converter writes it. It takes 2.7 GB."""
+    from huggingface_hub import hf_hub_download
+
+    from support import gguf_models
+
+    names = ("config.json", "tokenizer.json", "tokenizer_config.json", gguf_models.WEIGHTS)
+    (folder,) = {Path(hf_hub_download(NAME, name)).parent for name in names}
+    return gguf_models.write(folder, path, gguf_models.whole_tokenizer(folder), torch.bfloat16)
 
 
 def sample_tokens():

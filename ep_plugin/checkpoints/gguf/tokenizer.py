@@ -25,8 +25,8 @@ def build_tokenizer(metadata: dict[str, Any]) -> Any:
     model, name = keys.get("model", str, None), keys.get("pre", str, None)
     if model != "gpt2" or name not in RULES:
         raise FileError(
-            f"the GGUF's tokenizer ({brief(model)}, {brief(name)}) is not one of {', '.join(RULES)}. "
-            + _FIX
+            f"the GGUF's tokenizer ({brief(model)}, {brief(name)}) is not one of "
+            f"{', '.join(RULES)}. {_FIX}"
         )
     rule = RULES[name]
     tokens, kinds = keys.get("tokens", list[str]), keys.get("token_type", list[int])

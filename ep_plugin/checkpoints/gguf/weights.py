@@ -16,7 +16,7 @@ from ep_plugin.checkpoints.gguf.architectures import architecture_of
 from ep_plugin.checkpoints.gguf.architectures.table import KvB, Qkv, Renamed, Routed, Tensors
 from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint, StoredTensor
 from ep_plugin.checkpoints.gguf.errors import CONFIG, OVERRIDES, FileError
-from ep_plugin.formats import gguf_formats
+from ep_plugin.formats import WeightFormat, ggml_types, of_ggml_type
 
 _FIX = f"Check {CONFIG} and {OVERRIDES} if you gave them, or convert the model again."
 
@@ -41,6 +41,12 @@ class ExpertWeight:
     tensor: StoredTensor
     rows: range
 
+    @property
+    def format(self) -> WeightFormat:
+        found = of_ggml_type(self.tensor.type.name)
+        assert found is not None  # or the file was refused
+        return found
+
     def map(self) -> NDArray[np.uint8]:
         return self.tensor.map()[:, self.rows.start : self.rows.stop]
 
@@ -53,8 +59,8 @@ class GgufWeights:
     split_kv_b: dict[str, tuple[StoredTensor, StoredTensor]] = field(default_factory=dict)
     experts: dict[str, dict[str, ExpertWeight]] = field(default_factory=dict)  # gate, up, down
 
-    def expert_tensors(self) -> list[StoredTensor]:
-        return [weight.tensor for layer in self.experts.values() for weight in layer.values()]
+    def expert_formats(self) -> list[str]:
+        return sorted({w.format.name for layer in self.experts.values() for w in layer.values()})
 
     def dequantized(self, skip: set[str], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """All but the experts and `skip`, one at a time. Vectors keep their FP32."""
@@ -158,10 +164,10 @@ class _Finder:
     ) -> ExpertWeight:
         name = f"{block}ffn_{role}_exps.weight"
         tensor = self._take(name, count, rows, cols)
-        if tensor.format not in gguf_formats():
+        if of_ggml_type(tensor.type.name) is None:
             raise FileError(
                 f"tensor {name} is {tensor.type.name}, and routed experts must be one of "
-                f"{', '.join(gguf_formats()).upper()}. Use a Q4_K_M, Q6_K or Q8_0 file, or "
+                f"{', '.join(ggml_types())}. Use a Q4_K_M, Q6_K or Q8_0 file, or "
                 f"quantize with llama-quantize --tensor-type ffn_{role}_exps=q8_0."
             )
         return ExpertWeight(tensor, range(rows))

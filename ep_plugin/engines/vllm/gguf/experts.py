@@ -8,15 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ep_plugin.checkpoints.gguf.weights import GgufWeights
+from ep_plugin.checkpoints.gguf.weights import ExpertWeight, GgufWeights
 from ep_plugin.engines.vllm.method import PluginMethod
 from ep_plugin.engines.vllm.support import resolve_grouped_mmid, unsupported
 from ep_plugin.experts.matrix import ExpertMatrix
 from ep_plugin.experts.swiglu import Experts
-from ep_plugin.formats import find, gguf_formats
+from ep_plugin.formats import GgufFormat, WeightFormat
 from ep_plugin.options import Options
 
 _LOADED_AT_ONCE = 64 << 20  # bytes, or one expert
+_FLOATS = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32}
 
 _fillers: WeakValueDictionary[tuple[int, torch.device], Tensor] = WeakValueDictionary()
 
@@ -27,45 +28,53 @@ class GgufExpertsMethod(PluginMethod):
     ) -> None:
         _check_tp(moe, weights)
         self._grouped_mmid = resolve_grouped_mmid(options, torch.device(moe.device))
-        formats = "+".join(sorted({tensor.format for tensor in weights.expert_tensors()}))
+        formats = "+".join(weights.expert_formats())
         super().__init__(config, options, moe, f"gguf {formats}, grouped_mmid={self._grouped_mmid}")
         self._stored = weights.experts[prefix]
         self._layers = list(weights.experts.values())
         hidden, inner = moe.hidden_dim, moe.intermediate_size // moe.tp_size
         self._shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
 
-    def create_weights(self, layer: Any, num_experts: int, *args: Any, **kwargs: Any) -> None:
-        for role, (rows, cols) in self._shapes.items():
-            shape = gguf_formats()[self._stored[role].tensor.format].layout.shape(rows, cols)
-            data = torch.empty((num_experts, *shape), dtype=torch.uint8)
+    def create_weights(
+        self, layer: Any, num_experts: int, *args: Any, params_dtype: torch.dtype, **kwargs: Any
+    ) -> None:
+        self._dtype = params_dtype
+        for role, stored in self._stored.items():
+            shape, dtype = self._storage(role, stored.format)
+            data = torch.empty((num_experts, *shape), dtype=dtype)
             parameter = torch.nn.Parameter(data, requires_grad=False)
             layer.register_parameter(f"{role}_blocks", parameter)
         if self.moe.moe_parallel_config.enable_eplb:
             self._filler = _shared_filler(num_experts * self._widest_mixed(), data.device)
+
+    def _storage(self, role: str, format: WeightFormat) -> tuple[tuple[int, ...], torch.dtype]:
+        """Of one expert. Floats take the model's type, as those of any checkpoint do."""
+        if isinstance(format, GgufFormat):
+            return format.layout.shape(*self._shapes[role]), torch.uint8
+        return self._shapes[role], self._dtype
 
     def pad_for_eplb(self, weights: list[Tensor]) -> list[Tensor]:
         """EPLB moves all layers through one buffer, shaped as the first, but formats differ from
         layer to layer. So each lists a tensor for every format that a matrix has in any, and for
         those that are not its own a filler, which is moved along and never used."""
         return [
-            weight if name == self._stored[role].tensor.format else self._fill(len(weight), size)
+            weight if name == self._stored[role].format.name else self._fill(len(weight), *row)
             for role, weight in zip(self._shapes, weights, strict=True)
-            for name, size in self._expert_bytes(role).items()
+            for name, row in self._expert_bytes(role).items()
         ]
 
-    def _expert_bytes(self, role: str) -> dict[str, int]:
-        """For each format that this matrix has in some layer."""
-        formats = sorted({layer[role].tensor.format for layer in self._layers})
-        return {
-            name: prod(gguf_formats()[name].layout.shape(*self._shapes[role])) for name in formats
-        }
+    def _expert_bytes(self, role: str) -> dict[str, tuple[int, torch.dtype]]:
+        """With their type, for each format that this matrix has in some layer."""
+        formats = {layer[role].format.name: layer[role].format for layer in self._layers}
+        storage = {name: self._storage(role, formats[name]) for name in sorted(formats)}
+        return {name: (prod(shape) * t.itemsize, t) for name, (shape, t) in storage.items()}
 
     def _widest_mixed(self) -> int:
-        sizes = [self._expert_bytes(role).values() for role in self._shapes]
-        return max((max(some) for some in sizes if len(some) > 1), default=0)
+        rows = [self._expert_bytes(role).values() for role in self._shapes]
+        return max((size for some in rows if len(some) > 1 for size, _ in some), default=0)
 
-    def _fill(self, num_experts: int, size: int) -> Tensor:
-        return self._filler[: num_experts * size].view(num_experts, size)
+    def _fill(self, num_experts: int, size: int, dtype: torch.dtype) -> Tensor:
+        return self._filler[: num_experts * size].view(num_experts, size).view(dtype)
 
     def load(self, layer: Any) -> None:
         """Reads this rank's experts and no others, a few at a time."""
@@ -82,19 +91,28 @@ class GgufExpertsMethod(PluginMethod):
             for start in range(0, len(local), step):
                 shard = stored.map()[:, top : top + rows, left : left + width]
                 blocks = torch.from_numpy(np.stack([shard[e] for e in local[start : start + step]]))
-                matrix = ExpertMatrix(blocks.to(packed.device), stored.tensor.format)
-                packed[start : start + step] = matrix.data
+                packed[start : start + step] = _repacked(blocks.to(packed.device), stored)
 
     def _experts(self, layer: Any) -> Experts:
         gate, up, down = (
-            ExpertMatrix.from_packed(
-                getattr(layer, f"{role}_blocks"), self._stored[role].tensor.format, *shape
-            )
+            _matrix(getattr(layer, f"{role}_blocks"), self._stored[role].format, *shape)
             for role, shape in self._shapes.items()
         )
         return Experts(
             gate, up, down, layer.expert_map, self.moe.swiglu_limit, self._grouped_mmid, self._tuned
         )
+
+
+def _repacked(blocks: Tensor, stored: ExpertWeight) -> Tensor:
+    if isinstance(stored.format, GgufFormat):
+        return ExpertMatrix(blocks, stored.format).data
+    return blocks.view(_FLOATS[stored.tensor.type.name])
+
+
+def _matrix(data: Tensor, format: WeightFormat, rows: int, cols: int) -> ExpertMatrix:
+    if isinstance(format, GgufFormat):
+        return ExpertMatrix.from_packed(data, format.name, rows, cols)
+    return ExpertMatrix(data, format)
 
 
 def _shared_filler(size: int, device: torch.device) -> Tensor:
@@ -106,8 +124,11 @@ def _shared_filler(size: int, device: torch.device) -> Tensor:
 
 def _check_tp(moe: Any, weights: GgufWeights) -> None:
     """Without EP, each rank holds some columns of every down matrix."""
-    down = max((layer["down"].tensor for layer in weights.experts.values()), key=lambda t: t.block)
-    sizes = find(down.format).tp_sizes(down.shape[-1])
+    widest = max(
+        (layer["down"] for layer in weights.experts.values()), key=lambda w: w.tensor.block
+    )
+    down = widest.tensor
+    sizes = widest.format.tp_sizes(down.shape[-1])
     if moe.tp_size not in sizes:
         raise unsupported(
             f"cutting the {down.type.name} blocks of tensor {down.name} with -tp {moe.tp_size}",

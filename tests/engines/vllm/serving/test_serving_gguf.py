@@ -99,6 +99,19 @@ def test_a_gguf_agrees_with_transformers(tiny_gguf, tmp_path, model, ranks, argu
         assert steps >= ANSWER_TOKENS * NUM_MOE_LAYERS
 
 
+@pytest.mark.parametrize("model", ["granitemoe", "qwen3moe", "glm4moe", "kimi-k2"])
+def test_another_architecture_agrees_with_transformers(tiny_gguf, tmp_path, model):
+    folder = tiny_gguf(model)
+    with serving.start(folder / "model.gguf", plugin_flag(), tmp_path) as server:
+        gaps = measure_agreement(server, folder / "dequantized", LENGTHS)
+        text = server.complete("Hi!!", 1)
+    print(gaps)
+    for stage in gaps.values():
+        assert stage.median <= MEDIAN_LIMIT
+        assert ON_GPU or stage.p90 <= CPU_P90_LIMIT
+    assert text["prompt_token_ids"] == [256, 39, 72, 255]
+
+
 @gpu
 def test_without_vllm_gguf_plugins_extension(tiny_gguf, tmp_path, monkeypatch):
     """Its Triton kernels do not quantize activations, so the gap is that of our experts."""
