@@ -31,7 +31,7 @@ _YARN = _ROPE | dict(rope_type="yarn", factor=4.0, original_max_position_embeddi
 TINY = {
     "granitemoe": (
         transformers.GraniteMoeConfig(
-            **_COMMON, intermediate_size=512, num_local_experts=6, rope_parameters=_ROPE,
+            **_COMMON, intermediate_size=512, num_local_experts=5, rope_parameters=_ROPE,
             tie_word_embeddings=True, attention_multiplier=0.2, embedding_multiplier=3.0,
             residual_multiplier=0.7, logits_scaling=1.5,
         ),
@@ -40,7 +40,7 @@ TINY = {
     "qwen3moe": (
         transformers.Qwen3MoeConfig(
             **_COMMON | {"num_key_value_heads": 1}, head_dim=128, moe_intermediate_size=512,
-            num_experts=6, norm_topk_prob=True, rope_parameters=_YARN,
+            num_experts=5, norm_topk_prob=True, rope_parameters=_YARN,
         ),
         {
             "blk.1.ffn_up_exps": "f16", "blk.2.ffn_down_exps": "f32", "blk.0.attn_output": "mxfp4",
@@ -50,7 +50,7 @@ TINY = {
     "glm4moe": (
         transformers.Glm4MoeConfig(
             **_COMMON, head_dim=128, intermediate_size=512, moe_intermediate_size=384,
-            n_routed_experts=6, routed_scaling_factor=2.5, attention_bias=True, use_qk_norm=True,
+            n_routed_experts=5, routed_scaling_factor=2.5, attention_bias=True, use_qk_norm=True,
             rope_parameters=_ROPE | {"partial_rotary_factor": 0.5},
         ),
         {"blk.0.ffn_up": "q3_k", "blk.1.ffn_down_shexp": "q5_1", "blk.2.attn_q": "iq4_xs"},
@@ -188,6 +188,7 @@ def make(architecture, folder):
     llama_cpp.need("llama-quantize")
     source, (config, tensor_types) = folder / "source", TINY[architecture]
     tiny_model.write_tokenizer(source)
+    transformers.logging.disable_progress_bar()
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(source)
     gguf_files.vary_vectors(source)

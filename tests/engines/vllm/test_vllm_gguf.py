@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import gguf_files, serving
+from support import gguf_files, gguf_models, serving
 from support import hub as hubs
 from support.in_vllm import balance, become_worker
 from support.processes import Processes, shared_process
@@ -102,6 +102,26 @@ def experts_of(worker, layer, prefix, wanted, ep):
     return held
 
 
+def shards_as_vllm_does(worker, folder):
+    """Against vLLM's own loader, on the dequantized weights."""
+    dtype = torch.bfloat16 if worker.device.type == "cuda" else torch.float32
+    model = load(worker, configure(worker, folder / "model.gguf", dtype=dtype))
+    stock = load(worker, configure(worker, folder / "dequantized", None, dtype=dtype))
+    wanted, compared = load_file(folder / "dequantized" / WEIGHTS), 0
+    for name, layer in model.named_modules():
+        if name.endswith(("_proj", "lm_head")):
+            x = torch.randn(9, layer.input_size_per_partition if "_proj" in name else 256)
+            got, expected = (
+                own.quant_method.apply(own, x.to(worker.device, dtype), own.bias)
+                for own in (layer, stock.get_submodule(name))
+            )
+            assert_close(got, expected.float().cpu())
+            compared += 1
+        elif name.endswith("mlp.experts.routed_experts") and dtype == torch.float32:
+            experts_of(worker, layer, name.removesuffix(".routed_experts"), wanted, False)
+    assert compared >= 7
+
+
 def holds_redundant_experts(worker, path, dequantized):
     model = load(worker, balance(configure(worker, path), redundant=7))
     wanted = load_file(dequantized / WEIGHTS)
@@ -133,6 +153,8 @@ def test_each_rank_holds_its_share(tiny_gguf, in_worker, tmp_path):
             files = (folder / "model.gguf", folder / "dequantized")
             assert workers.run(holds_its_share, *files, True) == [[[0, 1, 2]] * 2, [[3, 4]] * 2]
             assert workers.run(holds_its_share, *files, False) == [[[0, 1, 2, 3, 4]] * 2] * 2
+        for name in gguf_models.TINY:  # Qwen's has one KV head, which both ranks hold
+            workers.run(shards_as_vllm_does, tiny_gguf(name))
         workers.run(holds_redundant_experts, small / "model.gguf", small / "dequantized")
 
 

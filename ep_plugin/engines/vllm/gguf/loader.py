@@ -17,6 +17,10 @@ class GgufLoader(BaseModelLoader):
     def download_model(self, model_config: Any) -> None:
         """The file is on this machine already."""
 
+    def load_model(self, vllm_config: Any, *args: Any, **kwargs: Any) -> Any:
+        self._weights = vllm_config.quant_config.weights  # which not every model keeps
+        return super().load_model(vllm_config, *args, **kwargs)
+
     def load_weights(self, model: Any, model_config: Any) -> None:
         """Layers that keep blocks read their own share. vLLM's loader places the rest."""
         packed: set[str] = set()
@@ -32,4 +36,4 @@ class GgufLoader(BaseModelLoader):
                 "outside the routed experts run on its Triton kernels. To have the extension, "
                 "build that plugin from source for this torch."
             )
-        model.load_weights(model.quant_config.weights.dequantized(packed, model_config.dtype))
+        model.load_weights(self._weights.dequantized(packed, model_config.dtype))
