@@ -18,6 +18,22 @@ _NAMES = ("w13_weight", "w2_weight")
 Weights = tuple[Tensor, Tensor | None]  # and their scales
 
 
+def matrices_of(
+    format: WeightFormat, *parts: Weights
+) -> tuple[ExpertMatrix, ExpertMatrix, ExpertMatrix]:
+    """Gate, up and down, as views of w13 and w2."""
+    (both, scales), (down, down_scales) = parts
+    if format.dtypes == ("uint8",):  # a loader may want another type for the same bytes
+        both, down = both.view(torch.uint8), down.view(torch.uint8)
+    gate, up = both.chunk(2, dim=1)
+    gate_scales, up_scales = (None, None) if scales is None else scales.chunk(2, dim=1)
+    return (
+        ExpertMatrix(gate, format, gate_scales),
+        ExpertMatrix(up, format, up_scales),
+        ExpertMatrix(down, format, down_scales),
+    )
+
+
 class Stacked(NamedTuple):
     format: WeightFormat
     scales_suffix: str
@@ -45,7 +61,7 @@ class Stacked(NamedTuple):
         tuned: tuple[TileSpan, ...] = (),
     ) -> Experts:
         """Views of the parameters as they are now."""
-        matrices = self._matrices(*self._parameters(layer))
+        matrices = matrices_of(self.format, *self._parameters(layer))
         return Experts(*matrices, expert_map, swiglu_limit, tuned=tuned)
 
     def holds(self, *linears: Any) -> bool:
@@ -67,19 +83,7 @@ class Stacked(NamedTuple):
         """Views of two linear layers that it holds(), as one expert."""
         parts = (self._parameter(linear, "weight") for linear in (gate_up, down))
         stacks = ((data[None], None if own is None else own[None]) for data, own in parts)
-        return Experts(*self._matrices(*stacks), None, swiglu_limit)
-
-    def _matrices(self, *parts: Weights) -> tuple[ExpertMatrix, ExpertMatrix, ExpertMatrix]:
-        (both, scales), (down, down_scales) = parts
-        if self.format.dtypes == ("uint8",):  # a loader may want another type for the same bytes
-            both, down = both.view(torch.uint8), down.view(torch.uint8)
-        gate, up = both.chunk(2, dim=1)
-        gate_scales, up_scales = (None, None) if scales is None else scales.chunk(2, dim=1)
-        return (
-            ExpertMatrix(gate, self.format, gate_scales),
-            ExpertMatrix(up, self.format, up_scales),
-            ExpertMatrix(down, self.format, down_scales),
-        )
+        return Experts(*matrices_of(self.format, *stacks), None, swiglu_limit)
 
     def _parameters(self, layer: Any) -> Iterator[Weights]:
         return (self._parameter(layer, name) for name in _NAMES)

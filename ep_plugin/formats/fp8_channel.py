@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ep_plugin.formats.fp8_block import Fp8Block
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Generator, Tensor
 
 
 class Fp8Channel(Fp8Block):
@@ -23,4 +23,13 @@ class Fp8Channel(Fp8Block):
         return data.float() * scales
 
 
-FORMAT = Fp8Channel()
+class Fp8PerTensor(Fp8Channel):
+    """For benchmarks, whose peers have other kernels for it. It is the same format to a profile."""
+
+    short_name = "fp8_tensor"
+
+    def random_scales(self, experts: int, rows: int, cols: int, random: Generator) -> Tensor:
+        return super().random_scales(experts, 1, cols, random).repeat(1, rows, 1)
+
+
+FORMAT, PER_TENSOR = Fp8Channel(), Fp8PerTensor()

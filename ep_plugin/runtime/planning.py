@@ -20,6 +20,8 @@ from ep_plugin.tuning.gpus import Gpu, canonical_gpu
 from ep_plugin.tuning.matching import match, required
 from ep_plugin.wording import Wording
 
+_ONLY_ON_HOPPER = ("fp8_channel", "int4", "nvfp4")  # and not on the CPU, as the other formats are
+
 
 class ExpertSpec(NamedTuple):
     format: str  # as a profile names it
@@ -58,7 +60,9 @@ def why_unmeasured(on_rocm: bool, sm: int) -> str | None:
 
 
 def why_slower(spec: ExpertSpec, gpu: Gpu) -> str | None:
-    """The same for one layer on Hopper: there the portable kernels lose at some sizes."""
+    """The same for one layer. On Hopper, the portable kernels lose at some sizes."""
+    if spec.format in _ONLY_ON_HOPPER and gpu.sm != 90:
+        return f"the plugin's {spec.format} is measured only on Hopper"
     reason = gpu.sm == 90 and WGMMA.why_not(spec.problem(gpu), Batch(1, 1, 1))
     return f"the Hopper kernel does not take this layer, as {reason}" if reason else None
 

@@ -53,6 +53,10 @@ _INTERFACE: dict[str, str | None] = {
         "num_routed_experts num_redundant_experts"
     ),
     f"{_METHOD}.supports_eplb": None,
+    "vllm.model_executor.utils:replace_parameter": "layer param_name new_tensor",
+    "vllm.model_executor.utils:retire_parameter": "layer name",
+    "vllm.model_executor.layers.quantization.online.requantization:"
+    "skip_checkpoint_backend_selection": None,
     f"{ROUTED_EXPERTS}._map_global_expert_id_to_local_expert_id": "self expert_id",
     f"{_EPLB_MODULE}:EplbModelState._move_to_workspace": "self ep_rank",
     f"{_EPLB_MODULE}:EplbModelState.pending_result": None,

@@ -10,13 +10,16 @@ from vllm.config.quantization import QuantizationConfigArgs, QuantSpec
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 
-from ep_plugin.engines.vllm import support, versions
+from ep_plugin.engines.vllm import schemes, support, versions
 from ep_plugin.engines.vllm.prediction import why_engine
+from ep_plugin.engines.vllm.schemes import Scheme
 from ep_plugin.errors import LoadError
 from ep_plugin.formats import WeightFormat, dense, fp8_block, mxfp4
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.runtime.planning import ExpertSpec, why_slower
+
+_USE_ANOTHER = "Use a checkpoint in BF16, FP8, INT4, NVFP4 or MXFP4, or the path of a .gguf file"
 
 
 class ForeignFormat(LoadError):
@@ -32,7 +35,7 @@ def _foreign(what: str, fix: str) -> ForeignFormat:
 
 def choose_experts(
     config: Any, options: Options, layer: Any, prefix: str, quant_config: Any, moe: Any
-) -> WeightFormat | str:
+) -> WeightFormat | Scheme | str:
     """The format in which the plugin's kernels run, or why vLLM's do. Not for a GGUF."""
     insists = options.experts == "plugin"
     if insists:
@@ -41,28 +44,58 @@ def choose_experts(
     on_rocm, gpu = bool(torch.version.hip), describe(torch.device(moe.device))
     if reason := why_engine(options, on_rocm, gpu.sm, lacking, envs.VLLM_BATCH_INVARIANT, backend):
         with suppress(ForeignFormat):
-            check_one_format(config, prefix, quant_config, moe)
+            check_one_format(config, layer, prefix, quant_config, moe)
         return reason
     try:
-        format = weight_format(prefix, quant_config, moe)
-        check_one_format(config, prefix, quant_config, moe)
+        choice = weight_format(layer, prefix, quant_config, moe)
+        check_one_format(config, layer, prefix, quant_config, moe)
     except ForeignFormat as error:
         if insists:
             raise
         return str(error.args[0]).partition(". ")[0]  # without the fix
     sizes = (moe.hidden_dim, moe.intermediate_size_per_partition)
-    spec = ExpertSpec(format.name, *sizes, str(moe.in_dtype).removeprefix("torch."))
-    return format if insists else why_slower(spec, gpu) or format
+    spec = ExpertSpec(format_of(choice).name, *sizes, str(moe.in_dtype).removeprefix("torch."))
+    return choice if insists else why_slower(spec, gpu) or choice
 
 
-def weight_format(prefix: str, quant_config: Any, moe: Any) -> WeightFormat:
+def format_of(choice: WeightFormat | Scheme) -> WeightFormat:
+    return choice.format if isinstance(choice, Scheme) else choice
+
+
+def weight_format(layer: Any, prefix: str, quant_config: Any, moe: Any) -> WeightFormat | Scheme:
+    """A format by itself is of a checkpoint that has the plugin's own layout and names."""
     if quant_config is None:
         return dense.FORMAT
     name = quant_config.get_name()
     v4 = name == "deepseek_v4_fp8"  # a subclass of Fp8Config, and another one on GPUs
-    fix = "Use BF16, FP8 with 128x128 blocks, DeepSeek V4's MXFP4, or the path of a .gguf file"
-    if type(quant_config) is not Fp8Config and not v4:
-        raise _foreign(f"quantization {name}", fix)
+    if v4 or (type(quant_config) is Fp8Config and quant_config.weight_block_size):
+        choice: WeightFormat | Scheme = _as_deepseek_has_it(prefix, quant_config, v4)
+    elif name in schemes.CONFIGS:
+        choice = _as_vllm_loads_it(layer, prefix, quant_config)
+    else:
+        raise _foreign(f"quantization {name}", _USE_ANOTHER)
+    format = format_of(choice)
+    if format.unit != (1, 1) and moe.hidden_dim % format.block[1]:
+        raise _foreign(f"{_name(format)} with a hidden size of {moe.hidden_dim}", _USE_ANOTHER)
+    _check_shard(format, moe)
+    if problem := format.why_not(describe(torch.device(moe.device))):
+        raise ForeignFormat(f'{problem}. Use a BF16 checkpoint, or set "experts": "engine".')
+    return choice
+
+
+def _as_vllm_loads_it(layer: Any, prefix: str, quant_config: Any) -> WeightFormat | Scheme:
+    if quant_config.online_quantization_config is not None:
+        raise _foreign("online quantization", "Remove --quantization-config")
+    found = schemes.find_scheme(layer, prefix, quant_config)
+    if isinstance(found, str):
+        raise _foreign(found, _USE_ANOTHER)
+    if isinstance(found, Scheme) and found.coarser_activations and envs.VLLM_STRICT_QUANT_SCHEME:
+        raise _foreign("VLLM_STRICT_QUANT_SCHEME with this checkpoint's activations", "Unset it")
+    return found
+
+
+def _as_deepseek_has_it(prefix: str, quant_config: Any, v4: bool) -> WeightFormat:
+    fix = _USE_ANOTHER
     fp4, online = v4 and quant_config.expert_dtype == "fp4", quant_config.online_quantization_config
     if online is not None and not (fp4 and _only_asks_for_bf16(online.args)):
         raise _foreign("online quantization", fix)
@@ -79,18 +112,11 @@ def weight_format(prefix: str, quant_config: Any, moe: Any) -> WeightFormat:
         raise _foreign(f"storing experts as {stored}", fix)
     if tuple(block or ()) != fp8_block.FORMAT.block:
         raise _foreign(f"FP8 with weight_block_size {block}", fix)
-    if fp4:
-        algorithm, hidden = quant_config.moe_quant_algo, moe.hidden_dim
-        if algorithm not in ("", "MXFP4"):
-            raise _foreign(f"storing experts as {algorithm}", fix)
-        if hidden % mxfp4.FORMAT.block[1]:
-            raise _foreign(f"MXFP4 with a hidden size of {hidden}", fix)
-        _check_shard(mxfp4.FORMAT, moe)
-        return mxfp4.WITH_FP8 if online is None else mxfp4.FORMAT
-    _check_shard(fp8_block.FORMAT, moe)
-    if problem := fp8_block.FORMAT.why_not(describe(torch.device(moe.device))):
-        raise ForeignFormat(f'{problem}. Use a BF16 checkpoint, or set "experts": "engine".')
-    return fp8_block.FORMAT
+    if not fp4:
+        return fp8_block.FORMAT
+    if quant_config.moe_quant_algo not in ("", "MXFP4"):
+        raise _foreign(f"storing experts as {quant_config.moe_quant_algo}", fix)
+    return mxfp4.WITH_FP8 if online is None else mxfp4.FORMAT
 
 
 def _only_asks_for_bf16(args: QuantizationConfigArgs) -> bool:
@@ -99,9 +125,13 @@ def _only_asks_for_bf16(args: QuantizationConfigArgs) -> bool:
     return bool(args == bf16 and "activation" in args.moe.fields_set)
 
 
+def _name(format: WeightFormat) -> str:
+    return format.word.partition("_")[0].upper()
+
+
 def _check_shard(format: WeightFormat, moe: Any) -> None:
     whole, shard = moe.intermediate_size, moe.intermediate_size_per_partition
-    name, block, sizes = format.word.upper(), max(format.block), format.tp_sizes(whole)
+    name, block, sizes = _name(format), max(format.block), format.tp_sizes(whole)
     if not sizes:
         raise _foreign(f"{name} with an intermediate size of {whole}", "Use a BF16 checkpoint")
     if shard % block:
@@ -111,7 +141,7 @@ def _check_shard(format: WeightFormat, moe: Any) -> None:
         )
 
 
-def check_one_format(config: Any, prefix: str, quant_config: Any, moe: Any) -> None:
+def check_one_format(config: Any, layer: Any, prefix: str, quant_config: Any, moe: Any) -> None:
     """EPLB moves all layers of a model through one buffer, shaped as the first. Draft layers
     are a model of their own."""
     number = re.search(r"\d+", prefix)
@@ -123,7 +153,8 @@ def check_one_format(config: Any, prefix: str, quant_config: Any, moe: Any) -> N
     in_draft = int(number[0]) >= model.num_hidden_layers  # as DeepSeek numbers them
     index = model.num_hidden_layers if in_draft else getattr(model, "first_k_dense_replace", 0)
     first = prefix.replace(number[0], str(index), 1)
-    if weight_format(first, quant_config, moe) != weight_format(prefix, quant_config, moe):
+    choices = (weight_format(layer, name, quant_config, moe) for name in (first, prefix))
+    if len({format_of(choice).word for choice in choices}) > 1:
         raise support.unsupported(
             f"EPLB with only one of {first} and {prefix} quantized", "Remove --enable-eplb"
         )

@@ -108,7 +108,12 @@ class ReloadGuard:
                 yield f"sleep at level 2, which needs {what.rstrip(',')},", "Use level 1"
 
     def _save_refusals(self, *args: Any, **kwargs: Any) -> _Refusals:
-        """Such a file holds a rank's experts in their present order, and does not record it."""
+        """Such a file holds a rank's experts in their present order and layout, and records
+        neither."""
+        methods = (layer.quant_method for layer in self._layers())
+        if any(getattr(method, "has_changed_layout", False) for method in methods):
+            what = "saving experts that the plugin has converted for its kernels"
+            yield what, 'Save them from a server with "experts": "engine"'
         if self._balanced and self._experts_have_moved():
             fix = "Save them from a server without --enable-eplb, or from one that has just started"
             yield "saving the weights after EPLB has moved experts", fix

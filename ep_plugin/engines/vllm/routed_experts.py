@@ -1,5 +1,6 @@
 """The layer that vLLM builds in place of its own."""
 
+import copy
 from collections.abc import Iterable
 from functools import partial
 from typing import Any
@@ -11,10 +12,12 @@ from vllm.model_executor.layers.fused_moe import routed_experts as stock
 from ep_plugin.engines.vllm import parts, support
 from ep_plugin.engines.vllm.attachment import Attachment
 from ep_plugin.engines.vllm.compatibility import GGUF_FORMAT
+from ep_plugin.engines.vllm.converted import ConvertedMethod
 from ep_plugin.engines.vllm.engine_experts import EngineLayer
 from ep_plugin.engines.vllm.formats import choose_experts
 from ep_plugin.engines.vllm.kept import Kept
 from ep_plugin.engines.vllm.method import PluginMethod
+from ep_plugin.engines.vllm.schemes import Scheme
 from ep_plugin.engines.vllm.tensors import TensorMethod
 from ep_plugin.engines.vllm.worker import state_of
 from ep_plugin.options import Options
@@ -58,7 +61,10 @@ class RoutedExperts(stock.RoutedExperts):
                 self._engine = EngineLayer(config, options, moe_config, choice, stock_method)
                 self._attachment = self._engine.attachment
                 return self._engine.method
-            method = TensorMethod(config, options, moe_config, choice)
+            if isinstance(choice, Scheme):
+                method = ConvertedMethod(config, options, moe_config, choice)
+            else:
+                method = TensorMethod(config, options, moe_config, choice)
         self._attachment = method.attachment
         return method
 
@@ -101,8 +107,12 @@ class RoutedExperts(stock.RoutedExperts):
                     raise support.unsupported(f"{what} moves them,", "Remove --enable-eplb")
                 self.writes += 1
             places = [expert_id] if is_stack else self._attachment.places_of(self, expert_id)
-        load = partial(super().weight_loader, param, loaded_weight, weight_name, shard_id)
-        loaded = [load(_Place(place), True) for place in places]
+        layer = self
+        if isinstance(self.quant_method, ConvertedMethod):  # the loader goes by the method's class
+            layer = copy.copy(self)
+            layer.quant_method = self.quant_method.scheme.method
+        load = partial(stock.RoutedExperts.weight_loader, layer, param, loaded_weight, weight_name)
+        loaded = [load(shard_id, _Place(place), True) for place in places]
         return any(loaded) if return_success else None
 
     weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]

@@ -2,11 +2,11 @@
 
 from ep_plugin import formats
 from ep_plugin.errors import InputError
-from ep_plugin.formats import int4, mxfp4
+from ep_plugin.formats import fp8_channel, int4, mxfp4
 from ep_plugin.ops.packed import PANEL
 from ep_plugin.tools.workloads.models import Model
 
-_VARIANTS = (mxfp4.WITH_FP8, *int4.VARIANTS)
+_VARIANTS = (mxfp4.WITH_FP8, fp8_channel.PER_TENSOR, *int4.VARIANTS)
 FORMATS = {format.word: format for format in (*formats.FORMATS.values(), *_VARIANTS)}
 
 

@@ -1,6 +1,6 @@
 """vLLM's own expert kernels, built as its server builds them, for `bench experts --peers`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -15,20 +15,21 @@ from ep_plugin.engines.vllm.baselines.mega import mega_moe
 from ep_plugin.engines.vllm.baselines.methods import by_method, default_kernels
 from ep_plugin.engines.vllm.baselines.tuning import TileSearch, autotuned
 from ep_plugin.experts.swiglu import Experts
-from ep_plugin.formats import GgufFormat
+from ep_plugin.formats import GgufFormat, fp8_channel
 
 Baselines = dict[str, Kernel | str]  # a text says why that baseline is absent
 
-_HUMMING = "HummingExperts with FP8 activations"
+_HUMMING, _HUMMING_BF16 = (f"HummingExperts with {kind} activations" for kind in ("FP8", "BF16"))
 # Our names for the classes of vLLM's whose names start so.
-_FAMILIES = {"Humming": _HUMMING, "TritonOrDeepGemm": "DeepGemmExperts", "Aiter": "AiterExperts"}
+_FAMILIES = {"TritonOrDeepGemm": "DeepGemmExperts", "Aiter": "AiterExperts"}
 
 
 @contextmanager
 def open_baselines(
     device: torch.device, topk: int, max_tokens: int
-) -> Iterator[Callable[[Experts, Sequence[Tensor], Sequence[Tensor]], Baselines]]:
-    """Gives the baselines of some experts, from their w13 and w2 and the scales of those.
+) -> Iterator[Callable[..., Baselines]]:
+    """Gives the baselines of some experts, from their w13 and w2 and the scales and extras of
+    those.
 
     The name of the one that vLLM would choose here ends in " (default)". Each must be called once
     with a token count before it is captured with it, because some then tune themselves.
@@ -47,13 +48,15 @@ def _baselines(
     experts: Experts,
     stored: Sequence[Tensor],
     scales: Sequence[Tensor],
+    extras: Sequence[Mapping[str, Tensor]] = (),
 ) -> Baselines:
-    case = Case(topk, max_tokens, experts, stored, scales)
-    if isinstance(experts.gate.weight_format, GgufFormat):
+    case = Case(topk, max_tokens, experts, stored, scales, extras)
+    if isinstance(case.format, GgufFormat):
         return {"vllm-gguf-plugin": direct.gguf(case)}
     builders = _builders(search, case)
     if default := default_kernels(case):
-        default = next((own for its, own in _FAMILIES.items() if default.startswith(its)), default)
+        families = _FAMILIES | {"Humming": _HUMMING if case.is_mxfp4 else _HUMMING_BF16}
+        default = next((own for its, own in families.items() if default.startswith(its)), default)
         builders.setdefault(default, lambda: by_method(case, "auto"))
     return {
         f"{name} (default)" if name == default else name: _if_it_fits(build)
@@ -63,23 +66,28 @@ def _baselines(
 
 def _builders(search: TileSearch, case: Case) -> dict[str, Callable[[], Kernel | str]]:
     found: dict[str, Callable[[], Kernel | str]] = {}
-    if not case.is_mxfp4:
+    is_4_bit, is_amd = case.format.unit != (1, 1), case.experts.gate.device_info.is_amd
+    if not is_4_bit:
         found["TritonExperts"] = partial(direct.triton, case)
         found["TritonExperts with tuned tiles"] = lambda: search.tuned(case, direct.triton(case))
-    if case.experts.gate.device_info.is_amd:
-        return found | {"AiterExperts": partial(direct.aiter, case)}
-    if case.is_mxfp4:
-        found[_HUMMING] = partial(by_method, case, "humming")
-        found["HummingExperts with BF16 activations"] = partial(by_method, case, "humming", False)
+    elif not is_amd:
+        if case.is_mxfp4:
+            found[_HUMMING] = partial(by_method, case, "humming")
+        found[_HUMMING_BF16] = partial(by_method, case, "humming", False)
         found["MarlinExperts"] = partial(by_method, case, "marlin", False)
-    elif case.scales:
+    if case.format.name not in ("dense", "fp8_block", "mxfp4"):
+        if case.format is fp8_channel.PER_TENSOR and not is_amd:
+            found["FlashInferExperts"] = partial(_flashinfer, case, "flashinfer_cutlass")
+        return found
+    if is_amd:
+        return found | {"AiterExperts": partial(direct.aiter, case)}
+    if not case.scales:
+        found["FlashInferCuteDSLSm90Experts"] = partial(_flashinfer, case, "flashinfer_cutedsl")
+        return found
+    if not is_4_bit:
         found["DeepGemmExperts"] = partial(direct.deep_gemm, case)
         found["FlashInferExperts"] = partial(_flashinfer, case, "flashinfer_cutlass")
-    else:
-        found["FlashInferCuteDSLSm90Experts"] = partial(_flashinfer, case, "flashinfer_cutedsl")
-    if case.scales:
-        found["DeepGemmMegaMoEExperts"] = partial(mega_moe, case)
-    return found
+    return found | {"DeepGemmMegaMoEExperts": partial(mega_moe, case)}
 
 
 def _flashinfer(case: Case, backend: str) -> Kernel | str:

@@ -1,7 +1,7 @@
 """The experts that every baseline is built from."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from types import SimpleNamespace
 from typing import Any
@@ -16,6 +16,7 @@ from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
 from ep_plugin.abi import FP8_BLOCK
 from ep_plugin.experts.swiglu import Experts
+from ep_plugin.formats import WeightFormat
 from ep_plugin.formats.mxfp4 import Mxfp4
 
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]  # of x, weights and ids
@@ -34,18 +35,23 @@ def unsliced() -> AbstractContextManager[object]:
 
 @dataclasses.dataclass(frozen=True)
 class Case:
-    """`stored` has w13 and w2, as a checkpoint does, and `scales` theirs. No baseline may change
-    them. A share of the experts is the first rank's."""
+    """`stored` has w13 and w2, as a checkpoint does, and `scales` and `extras` theirs. No baseline
+    may change them. A share of the experts is the first rank's."""
 
     topk: int
     max_tokens: int
     experts: Experts
     stored: Sequence[Tensor]
     scales: Sequence[Tensor]
+    extras: Sequence[Mapping[str, Tensor]]
+
+    @property
+    def format(self) -> WeightFormat:
+        return self.experts.gate.weight_format
 
     @property
     def is_mxfp4(self) -> bool:
-        return isinstance(self.experts.gate.weight_format, Mxfp4)
+        return isinstance(self.format, Mxfp4)
 
     @property
     def device(self) -> torch.device:

@@ -73,6 +73,9 @@ def gguf(case: Case) -> Kernel | str:
 def _quant(case: Case) -> Any:
     if not case.scales:
         return moe_config.FUSED_MOE_UNQUANTIZED_CONFIG
+    if case.format.name == "fp8_channel":
+        by_row = {"per_act_token_quant": True, "per_out_ch_quant": True}
+        return moe_config.fp8_w8a8_moe_quant_config(*case.scales, **by_row)
     return moe_config.fp8_w8a8_moe_quant_config(*case.scales, block_shape=[FP8_BLOCK, FP8_BLOCK])
 
 

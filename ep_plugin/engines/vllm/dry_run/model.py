@@ -172,5 +172,6 @@ def _format_of(layer: Any) -> str:
         stored = quant.weights.experts[layer.layer_name]
         return "+".join(dict.fromkeys(stored[r].tensor.format for r in ("gate", "up", "down")))
     with suppress(formats.ForeignFormat):
-        return formats.weight_format(layer.layer_name, quant, layer.moe_config).name
+        choice = formats.weight_format(layer, layer.layer_name, quant, layer.moe_config)
+        return formats.format_of(choice).name
     return ""

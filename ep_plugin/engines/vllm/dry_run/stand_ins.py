@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partialmethod
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -105,7 +106,9 @@ def _layers_on(gpu: Gpu, quant_config: Any) -> Iterator[None]:
     ]
     patches.append(mock.patch("torch.cuda.Event"))
     if quant_config:
-        patches.append(mock.patch.object(type(quant_config), "get_quant_method", _unquantized))
+        kind = type(quant_config)
+        for_experts = partialmethod(_only_experts_quantized, kind.get_quant_method)
+        patches.append(mock.patch.object(kind, "get_quant_method", for_experts))
     if gpu.is_amd:
         aiter = _aiter_ops.rocm_aiter_ops
         with _answer(_aiter_ops, "is_aiter_found_and_supported", gpu.arch >= "gfx942"):
@@ -132,7 +135,9 @@ def _empty_module(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
     torch.nn.Module.__init__(module)
 
 
-def _unquantized(config: Any, layer: Any, prefix: str) -> Any:
+def _only_experts_quantized(config: Any, stock: Any, layer: Any, prefix: str) -> Any:
+    if isinstance(layer, RoutedExperts):
+        return stock(config, layer, prefix)
     return UnquantizedLinearMethod() if isinstance(layer, LinearBase) else None
 
 

@@ -29,9 +29,9 @@ from ep_plugin.tools.workloads.workload import Workload, digest
 
 OURS, ROUTES = "ep-plugin", {"grouped": q8.GROUPED, "per_pair": q8.PER_PAIR}
 
-# An engine's kernels for these experts, given their `stored` and `scales`; or why one is absent.
+# An engine's kernels for these experts, given RandomExperts' fields; or why one is absent.
 Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
-FindBaselines = Callable[[Experts, Sequence[Tensor], Sequence[Tensor]], Mapping[str, Kernel | str]]
+FindBaselines = Callable[..., Mapping[str, Kernel | str]]
 
 
 class EngineBlock(Protocol):
@@ -115,7 +115,7 @@ class _Kernels:
         self._baselines: dict[str, list[Kernel]] = {}
         self._absent: dict[str, str] = {}
         for copy in copies:
-            found = find_baselines(copy.experts, copy.stored, copy.scales) if find_baselines else {}
+            found = find_baselines(**vars(copy)) if find_baselines else {}
             for name, kernel in found.items():
                 if isinstance(kernel, str):
                     self._absent[name] = kernel
