@@ -170,7 +170,7 @@ BLOCKS = {"weight_block_size": [128, 128]}
         ({"activation": "gelu"}, None, "sm_90", "activation gelu with the plugin's experts is not"),
         ({"has_bias": True}, None, "sm_90", "an expert bias with the plugin's experts is not"),
         ({"apply_router_weight_on_input": True}, None, "sm_90", "a router weight on the input"),
-        ({}, {}, "sm_90", "FP8 with weight_block_size None is not supported"),
+        ({}, {"weight_block_size": [64, 64]}, "sm_90", "FP8 with weight_block_size [64, 64] is"),
         ({"tp_size": 2}, BLOCKS, "sm_90", "--enable-expert-parallel, or choose -tp from [1, 11]"),
         ({}, BLOCKS, "sm_80", "FP8 needs sm_89 or later"),
         ({}, BLOCKS, "gfx950", "float8_e4m3fn"),
@@ -190,7 +190,7 @@ def chosen(worker, experts, circumstance):
 
     config = worker.config({"experts": experts})
     arguments = {
-        "per-tensor": {"quant_config": Fp8Config()},
+        "small-blocks": {"quant_config": Fp8Config(weight_block_size=[64, 64])},
         "gelu": {"activation": "gelu"},
         "fused": {"n_shared_experts": 1, "fuse_shared_experts": True},
         "gguf": {"quant_config": mock.Mock(get_name=lambda: "ep_plugin_gguf")},
@@ -227,7 +227,7 @@ def _raise(error):
     [
         ("auto", "", "ours"),
         ("engine", "", "requested"),
-        ("auto", "per-tensor", "FP8 with weight_block_size None is not .* plugin's experts"),
+        ("auto", "small-blocks", "FP8 with weight_block_size .* is not .* plugin's experts"),
         ("auto", "gelu", "the plugin's lack activation gelu"),
         ("auto", "rocm", "the plugin's are not measured on ROCm"),
         ("plugin", "rocm", "ours"),
