@@ -70,7 +70,8 @@ def test_the_reader_agrees_with_vllm(tmp_path, config, stored):
     ("fields", "unsupported"),
     [
         ({"quantization_config": {"quant_method": "awq"}}, "quantization awq"),
-        ({"quantization_config": FP8 | {"weight_block_size": None}}, "weight_block_size None"),
+        ({"quantization_config": {"quant_method": "gptq", "bits": 8}}, "quantization gptq"),
+        ({"quantization_config": FP8 | {"weight_block_size": [1, 32]}}, "block_size [1, 32]"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"mlp_hidden_act": "relu2"}, "activation 'relu2'"),
         ({"model_type": "gpt_oss"}, "an expert bias"),
@@ -80,6 +81,15 @@ def test_the_reader_agrees_with_vllm(tmp_path, config, stored):
 def test_what_only_vllms_experts_can_run(tmp_path, fields, unsupported):
     model = find_model(folder_with(tmp_path, V3 | fields))
     assert unsupported in model.unsupported and not model.fp8_experts
+
+
+@pytest.mark.vllm
+def test_a_quantized_model_has_the_format_that_a_load_gives_it(tmp_path):
+    from support.quantized import KINDS
+
+    for kind in KINDS.values():
+        model = find_model(folder_with(tmp_path, V3 | {"quantization_config": kind.config}))
+        assert (model.weights.format, model.unsupported) == (kind.format, None)
 
 
 @pytest.mark.vllm

@@ -49,7 +49,7 @@ def mori(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
 def model(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     layer, ranks = request.model, request.num_ranks(facts)
     text = f"{layer.name}: hidden {layer.hidden}, top-{layer.topk} of {layer.num_experts} experts"
-    problems = (gpu.why_no_fp8() for gpu in local_gpus(facts) if layer.fp8_experts)
+    problems = (gpu.why_no_fp8() for gpu in local_gpus(facts) if layer.weights.multiplies_fp8)
     if problem := next(filter(None, problems), None):
         yield check.warning(
             f"{text}, in FP8, which would run on vLLM's experts and not the plugin's. {problem}",

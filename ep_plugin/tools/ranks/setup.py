@@ -42,7 +42,7 @@ class BenchSetup(msgspec.Struct, frozen=True):
         workload = self.workload
         shape = msgspec.structs.asdict(workload.model)
         del shape["name"]  # a path, which may differ between hosts
-        del shape["dtype"], shape["gguf_format"], shape["unsupported"]  # the wire stands for them
+        del shape["dtype"], shape["other_format"], shape["unsupported"]  # the wire tells them
         return {
             "--model": shape,
             "--routing": workload.identity(),

@@ -12,11 +12,14 @@ from ep_plugin.errors import InputError
 from ep_plugin.formats import FORMATS, dense, fp8_block, mxfp4
 from ep_plugin.runtime.planning import ExpertSpec
 from ep_plugin.text import printable
+from ep_plugin.tools.workloads.quantization import Quantization
 
 MAX_BYTES = 16 << 20
 
 Size = Annotated[int, msgspec.Meta(gt=0, le=1 << 20)]
 Fields = TypeVar("Fields")
+
+_WITH_A_FIELD = (dense.FORMAT, fp8_block.FORMAT, mxfp4.FORMAT)
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -31,14 +34,16 @@ class Model(msgspec.Struct, frozen=True):
     group_scored_by: int = 2  # the sum of so many best experts ranks a group: V2's is 1
     mxfp4_experts: bool = False
     dtype: str = "bfloat16"  # of the activations
-    gguf_format: str | None = None
+    other_format: str | None = msgspec.field(default=None, name="gguf_format")
     unsupported: str | None = None  # what the experts need, and the plugin's kernels lack
 
     @property
     def weights(self) -> ExpertSpec:
         own = fp8_block if self.fp8_experts else mxfp4 if self.mxfp4_experts else dense
         sizes = (self.hidden, self.intermediate)
-        return ExpertSpec(self.gguf_format or own.FORMAT.name, *sizes, self.dtype, self.unsupported)
+        return ExpertSpec(
+            self.other_format or own.FORMAT.name, *sizes, self.dtype, self.unsupported
+        )
 
     def with_format(self, format: str) -> Self:
         """In one of the plugin's formats, as a profile names it."""
@@ -47,7 +52,7 @@ class Model(msgspec.Struct, frozen=True):
             self,
             fp8_experts=found is fp8_block.FORMAT,
             mxfp4_experts=found is mxfp4.FORMAT,
-            gguf_format=None if found in (dense.FORMAT, fp8_block.FORMAT, mxfp4.FORMAT) else format,
+            other_format=None if found in _WITH_A_FIELD else format,
             unsupported=None,
         )
 
@@ -90,19 +95,6 @@ _SPELLINGS = {
 _IMPLIED = {"gpt_oss": "an expert bias", "llama4_text": "a router weight on the input"}
 
 
-class _Quantization(msgspec.Struct):
-    quant_method: str = "of no named method"
-    activation_scheme: str | None = None
-    weight_block_size: list[int] | None = None
-
-    def unsupported(self) -> str | None:
-        if self.quant_method.lower() not in ("fp8", "deepseek_v4_fp8"):
-            return printable(f"quantization {self.quant_method}")
-        # A real checkpoint names its scheme, and has one scale for a tensor if it names no block.
-        block = self.weight_block_size or (None if self.activation_scheme else [128, 128])
-        return None if block == [128, 128] else f"FP8 with weight_block_size {block}"
-
-
 class _Config(msgspec.Struct):
     hidden_size: Size
     n_routed_experts: Size
@@ -110,7 +102,7 @@ class _Config(msgspec.Struct):
     moe_intermediate_size: Size
     dtype: str | None = None
     hidden_act: str = "silu"
-    quantization_config: _Quantization | None = None
+    quantization_config: Quantization | None = None
     expert_dtype: str | None = None  # V4 keeps FP4 experts in an FP8 checkpoint
     model_type: str | None = None
     topk_method: str | None = None
@@ -148,27 +140,28 @@ def _read_model(name: str) -> Model:
     path = config_path(name)
     config = read_config(name, path, _Config)
     quantization = config.quantization_config
-    foreign = quantization.unsupported() if quantization else None
+    format = quantization.format() if quantization else dense.FORMAT.name
+    foreign = quantization.described() if quantization and format is None else None
     is_silu = config.hidden_act.lower() in ("silu", "swish")
     activation = None if is_silu else f"activation {config.hidden_act!r}"
     stored = config.expert_dtype or ("fp4" if config.model_type == "deepseek_v4" else "fp8")
-    in_blocks = quantization is not None and foreign is None
+    if format == fp8_block.FORMAT.name and stored == "fp4":
+        format = mxfp4.FORMAT.name
     groups, topk_groups = config.groups()
     half = config.dtype in ("float16", "half") if config.dtype else _stores_only_fp16(path.parent)
-    return Model(
+    model = Model(
         name,
         config.hidden_size,
         config.n_routed_experts,
         config.num_experts_per_tok,
         config.moe_intermediate_size,
-        fp8_experts=in_blocks and stored != "fp4",
         groups=groups,
         topk_groups=topk_groups,
         group_scored_by=1 if config.topk_method == "group_limited_greedy" else 2,
-        mxfp4_experts=in_blocks and stored == "fp4",
         dtype="float16" if half else "bfloat16",  # which vLLM also takes in place of float32
-        unsupported=foreign or activation or _IMPLIED.get(config.model_type or ""),
-    )
+    ).with_format(format or dense.FORMAT.name)
+    unsupported = foreign or activation or _IMPLIED.get(config.model_type or "")
+    return replace(model, unsupported=unsupported)
 
 
 def config_path(name: str) -> Path:
