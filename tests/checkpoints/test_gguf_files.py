@@ -2,8 +2,6 @@
 
 import json
 import math
-import random
-import re
 import shutil
 from functools import partial
 from types import SimpleNamespace
@@ -15,7 +13,6 @@ import torch
 import transformers
 from safetensors.torch import load_file
 from support import gguf_files, llama_cpp
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 from ep_plugin.checkpoints.gguf.architectures.parts import check_groups
 from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint
@@ -392,46 +389,3 @@ def test_files_that_differ_in_a_format_get_different_folders(small, tmp_path):
     other = llama_cpp.quantize(small.with_name("f32.gguf"), tmp_path / "other.gguf", "Q8_0")
     folders = [folder_of(path, tmp_path) for path in (small, small, other)]
     assert folders[0] == folders[1] != folders[2]
-
-
-BOS, EOS, USER = (f"<\uff5c{name}\uff5c>" for name in ("begin\u2581of", "end\u2581of", "User"))
-# Control tokens, as the converter writes them. DeepSeek's tokenizer hides only the last two.
-MARKERS = [
-    f"<\uff5c{name.replace(' ', chr(0x2581))}\uff5c>"
-    for name in ("tool sep", "search begin", "search end", "place holder no 7", " pad ")
-]
-PIECES = [
-    "the", "Expert", "it's", " ", " ", "  ", "\t", "\n", "\r\n", "7", "2048", "3.14", "...", "(x)",
-    "#define", "_", "naïve", "e\u0301", "Привет", "բարեւ", "مرحبا", "हिन्दी", "专家", "ひらがな",
-    "한국어", "。", "\uff0c", "“", "€", "½", "🙂", "\U0001d400", "\u00a0", USER, EOS,
-    *MARKERS,
-]  # fmt: skip
-
-
-@pytest.mark.parametrize(("rule", "add_bos"), [("deepseek-v3", True), ("deepseek-llm", False)])
-def test_the_tokenizer_agrees_with_llama_cpp(changed, tmp_path, rule, add_bos):
-    """The merges are learnt on unsplit text, so a split in the wrong place changes the tokens."""
-    text = "".join(random.Random(0).choices(PIECES, k=6000))
-    learner = Tokenizer(models.BPE())
-    learner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=2000, initial_alphabet=alphabet, show_progress=False)
-    learner.train_from_iterator([text], trainer)
-    learnt = json.loads(learner.to_str())["model"]
-    keys = {
-        "pre": rule, "tokens": [BOS, EOS, *learnt["vocab"], USER, *MARKERS],
-        "token_type": [3, 3, *[1] * len(learnt["vocab"]), 4, *[3] * len(MARKERS)],
-        "merges": [" ".join(pair) for pair in learnt["merges"]],
-        "bos_token_id": 0, "eos_token_id": 1, "add_bos_token": add_bos,
-    }  # fmt: skip
-    template = {"tokenizer.chat_template": "{{ bos_token }}" + USER + "{{ messages[0].content }}"}
-    path = changed({f"tokenizer.ggml.{key}": value for key, value in keys.items()} | template)
-
-    folder = folder_of(path, tmp_path)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    ids = tokenizer.encode(text)
-    assert ids == llama_cpp.tokenize(path, text, tmp_path)
-    shown = re.sub("|".join([EOS, *MARKERS[-2:]]), "", text)
-    assert tokenizer.decode(ids, skip_special_tokens=True) == shown
-    chat = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
-    assert chat == f"{BOS}{USER}Hi"

@@ -16,7 +16,7 @@ BF16 = torch.bfloat16
 ROLES = ("gate", "up", "down")
 PREFIXES = ["model.layers.1.mlp.experts", "model.layers.2.mlp.experts"]
 # As in a Q4_K_M file, layers differ. EPLB's buffer is shaped as the first.
-GGUF_FORMATS = [("q4_k", "q8_0", "q4_k"), ("q4_k", "q5_0", "q6_k")]
+GGUF_FORMATS = [("q4_k", "q8_0", "q4_k"), (BF16, "q5_0", "q6_k")]
 
 # For a number of logical experts, the one in each physical place of each layer, move after move.
 # Experts change rank, change place within a rank, and arrive twice on one rank.
@@ -52,6 +52,12 @@ def random_layers(experts, kind, version=0):
     return layers
 
 
+def as_stored(matrix):
+    if matrix.format == "dense":
+        return matrix.data.float().numpy()
+    return matrix.file_bytes.numpy(), blocks.type_of(matrix.format)
+
+
 def quantization(kind, layers, path):
     from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 
@@ -60,7 +66,7 @@ def quantization(kind, layers, path):
     from ep_plugin.engines.vllm.gguf.quantization import GgufConfig
 
     tensors = {
-        f"{prefix}.{role}": (matrix.file_bytes.numpy(), blocks.type_of(matrix.format))
+        f"{prefix}.{role}": as_stored(matrix)
         for prefix, matrices in zip(PREFIXES, layers, strict=True)
         for role, matrix in zip(ROLES, matrices, strict=True)
     }

@@ -1,4 +1,4 @@
-"""What a GGUF's tokenizer.ggml.pre stands for. The rules give the same tokens as llama.cpp's."""
+"""What a GGUF's tokenizer.ggml.pre stands for, as llama.cpp understands it."""
 
 from dataclasses import dataclass
 

@@ -1,6 +1,7 @@
 """Chooses each layer's method from the formats of its tensors."""
 
 import logging
+from math import gcd
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from ep_plugin.engines.vllm.gguf.experts import GgufExpertsMethod
 from ep_plugin.engines.vllm.gguf.linear import PackedLinearMethod
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.options import Options
+
+_IQ4_NL_RUN = 256  # weights, of which its kernel writes all, though a block has only 32
 
 logger = logging.getLogger(__name__)
 
@@ -68,8 +71,19 @@ def _can_stay_packed(layer: Any, tensor: StoredTensor) -> bool:
         why = "vllm-gguf-plugin has no kernel for it"
     elif getattr(layer, "input_size_per_partition", tensor.shape[-1]) % tensor.block:
         why = "this TP size cuts its blocks"
+    elif tensor.type.name == "IQ4_NL" and _unpacked_at_once(layer) % _IQ4_NL_RUN:
+        why = "vllm-gguf-plugin's kernel would write past its end"
     else:
         return True
     log_as_vllm_does()
     logger.warning("ep-plugin: %s (%s) is dequantized: %s.", tensor.name, tensor.format, why)
     return False
+
+
+def _unpacked_at_once(layer: Any) -> int:
+    """What divides the number of weights in any call: some rows of an embedding, or some of the
+    matrices that a layer joins."""
+    if isinstance(layer, VocabParallelEmbedding):
+        return int(layer.embedding_dim)
+    cols = getattr(layer, "input_size_per_partition", layer.input_size)
+    return int(cols * gcd(*layer.output_partition_sizes))
