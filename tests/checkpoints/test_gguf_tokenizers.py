@@ -13,6 +13,7 @@ from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint
 from ep_plugin.checkpoints.gguf.config import model_config
 from ep_plugin.checkpoints.gguf.folder import write_model_folder
 from ep_plugin.checkpoints.gguf.generation import generation_config
+from ep_plugin.checkpoints.gguf.tokenizer import build_tokenizer
 
 BOS, EOS, USER = (f"<\uff5c{name}\uff5c>" for name in ("begin\u2581of", "end\u2581of", "User"))
 DEEPSEEK = [
@@ -59,7 +60,7 @@ def test_the_tokenizer_agrees_with_llama_cpp(tiny_gguf, learnt, tmp_path, rule):
     keys = {
         "pre": rule, "tokens": [BOS, EOS, *learnt["vocab"], USER, *markers],
         "token_type": [3, 3, *[1] * len(learnt["vocab"]), 4, *[3] * len(markers)],
-        "merges": [" ".join(pair) for pair in learnt["merges"][:-300]],  # GLM's needs none
+        "merges": [" ".join(pair) for pair in learnt["merges"]],
         "bos_token_id": 0, "eos_token_id": 1, "add_bos_token": rule == "deepseek-v3",
     }  # fmt: skip
     changes = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
@@ -81,3 +82,11 @@ def test_the_tokenizer_agrees_with_llama_cpp(tiny_gguf, learnt, tmp_path, rule):
     assert len(generation["eos_token_id"]) == 1 + len(stops)
     chat = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
     assert chat == f"{BOS}{USER}Hi"
+
+
+@pytest.mark.parametrize(("rule", "ids"), [("glm4", [3]), ("qwen2", [2, 1])])
+def test_only_glm_takes_a_word_that_no_merge_gives(rule, ids):
+    """As its own tokenizer does, and llama.cpp only in newer releases."""
+    keys = {"model": "gpt2", "pre": rule, "tokens": ["a", "b", "ab", "abb"], "merges": ["a b"]}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    assert build_tokenizer(metadata | {"tokenizer.ggml.token_type": [1] * 4}).encode("abb") == ids

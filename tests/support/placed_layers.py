@@ -105,7 +105,7 @@ def build(worker, config, layers, quant_config=None, **arguments):
             assert type(layer.quant_method).__module__.startswith("vllm" if theirs else "ep_plugin")
             record_metadata_for_reloading(runner)
             poison(layer)
-            if matrices[0].format in blocks.NAMES:
+            if matrices[-1].format in blocks.NAMES:
                 layer.quant_method.load(layer)
             else:
                 list(runner.load_weights(checkpoint_of(matrices)))
