@@ -193,6 +193,8 @@ def test_other_models(doctor, tiny, tiny_v4, tiny_gguf):
     assert cut.path == "engine" and "into shards of 64" in cut.experts_reason
     gguf = tiny_gguf("small") / "model.gguf"
     assert {each.experts for each in doctor("", MI300X, model=gguf)[1].layers} == {"plugin"}
+    with_floats = doctor("-dp 2 -ep", H200, model=tiny_gguf("granitemoe") / "model.gguf")[1]
+    assert {each.experts for each in with_floats.layers} == {"plugin"}
     assert_each_once(texts(doctor("--enable-lora", model=gguf)[0], "failed"), "work with LoRA")
     missing = doctor(flag(wire="x"), model="missing")[0]
     assert_each_once(texts(missing, "failed"), "ep_plugin.wire", str(tiny("missing")))

@@ -49,7 +49,7 @@ def _derive(source: Source, given: dict[str, Any]) -> dict[str, Any]:
     has_bias = any("exp_probs_b" in name for name in source.tensors)
     routing = _routing(keys, given["n_routed_experts"], has_bias)
     version = 2 if routing["scoring_func"] == "softmax" else 3
-    config = given | {
+    config: dict[str, Any] = given | {
         "architectures": [f"DeepseekV{version}ForCausalLM"],
         "model_type": f"deepseek_v{version}",
         "num_nextn_predict_layers": 0,

@@ -170,7 +170,7 @@ def _format_of(layer: Any) -> str:
     quant = layer.quant_config
     if quant is not None and quant.get_name() == GGUF_FORMAT:
         stored = quant.weights.experts[layer.layer_name]
-        return "+".join(dict.fromkeys(stored[r].tensor.format for r in ("gate", "up", "down")))
+        return "+".join(dict.fromkeys(stored[r].format.name for r in ("gate", "up", "down")))
     with suppress(formats.ForeignFormat):
         choice = formats.weight_format(layer, layer.layer_name, quant, layer.moe_config)
         return formats.format_of(choice).name
