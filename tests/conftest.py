@@ -194,11 +194,11 @@ def tiny_v4(made_once):
 def tiny_gguf(made_once):
     """tiny_gguf(name) is the folder that support.gguf_files.make() fills: v3, v2-lite, small (a V3
     with five experts), old (a small V2-Lite with attn_kv_b in one piece), kimi-k2, or one of
-    support.gguf_models.TINY."""
-    from support import gguf_files, gguf_models
+    support.gguf_models.TINY or support.gguf_sparse.TINY."""
+    from support import gguf_files, gguf_models, gguf_sparse
 
     def get(name):
-        module = gguf_models if name in gguf_models.TINY else gguf_files
+        module = next((m for m in (gguf_models, gguf_sparse) if name in m.TINY), gguf_files)
         return made_once(f"gguf-{name}", lambda folder: module.make(name, folder))
 
     return get

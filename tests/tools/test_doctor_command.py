@@ -196,6 +196,9 @@ def test_other_models(doctor, tiny, tiny_v4, tiny_gguf):
     with_floats = doctor("-dp 2 -ep", H200, model=tiny_gguf("granitemoe") / "model.gguf")[1]
     assert {each.experts for each in with_floats.layers} == {"plugin"}
     assert_each_once(texts(doctor("--enable-lora", model=gguf)[0], "failed"), "work with LoRA")
+    for name in ("deepseek32", "deepseek4"):
+        layers = doctor("-dp 2 -ep", H200, model=tiny_gguf(name) / "model.gguf")[1].layers
+        assert {(each.transport, each.experts) for each in layers} == {("peer", "plugin")}
     missing = doctor(flag(wire="x"), model="missing")[0]
     assert_each_once(texts(missing, "failed"), "ep_plugin.wire", str(tiny("missing")))
 

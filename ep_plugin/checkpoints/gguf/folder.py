@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint
-from ep_plugin.checkpoints.gguf.tokenizer import build_tokenizer
+from ep_plugin.checkpoints.gguf.tokenizer import tokenizer_files
 from ep_plugin.errors import LoadError
 
 
@@ -58,10 +58,7 @@ def write_model_folder(
     contents = {"formats": formats, "config": config, "generation_config": generation}
     files = {f"{name}.json": json.dumps(c, indent=1).encode() for name, c in contents.items()}
     if tokenizer:
-        with tempfile.TemporaryDirectory() as scratch:
-            # With its chat templates inside, as their names must not become paths.
-            build_tokenizer(checkpoint.metadata).save_pretrained(scratch, save_jinja_files=False)
-            files |= {file.name: file.read_bytes() for file in sorted(Path(scratch).iterdir())}
+        files |= {name: t.encode() for name, t in tokenizer_files(checkpoint.metadata).items()}
     name = hashlib.sha256(b"".join(files.values())).hexdigest()[:16]
     folder = ModelFolder(cache.absolute() / name, files, cache_setting)
     folder.write()

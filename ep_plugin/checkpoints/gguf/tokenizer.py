@@ -4,12 +4,12 @@ transformers builds one too, but knows few of the ways to split text, and drops 
 are not spelt in the byte alphabet, as DeepSeek's are not.
 """
 
+import json
 import re
 from typing import Any
 
 from gguf import TokenType
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from ep_plugin.checkpoints.gguf.errors import TOKENIZER, FileError, brief
 from ep_plugin.checkpoints.gguf.generation import stop_tokens, token_id
@@ -20,7 +20,8 @@ _FIX = f"Name the original model's tokenizer with {TOKENIZER}."
 _ROLES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding"}
 
 
-def build_tokenizer(metadata: dict[str, Any]) -> Any:
+def tokenizer_files(metadata: dict[str, Any]) -> dict[str, str]:
+    """As transformers would save them, which takes it seconds, as it first copies the tokenizer."""
     keys = Keys(metadata, "tokenizer.ggml", _FIX)
     model, name = keys.get("model", str, None), keys.get("pre", str, None)
     if model != "gpt2" or name not in RULES:
@@ -51,18 +52,29 @@ def build_tokenizer(metadata: dict[str, Any]) -> Any:
             if kind in (TokenType.CONTROL, TokenType.USER_DEFINED)
         ]
     )
-    built = PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        chat_template=_chat_templates(metadata),
-        clean_up_tokenization_spaces=False,
+    tokenizer.post_processor = _framing(keys, tokens, ids)
+    config = {
+        "tokenizer_class": "TokenizersBackend",
+        "chat_template": _chat_templates(metadata),
+        "clean_up_tokenization_spaces": False,
         **{role: tokens[index] for role, index in ids.items() if index is not None},
-    )
-    for end in ("bos", "eos"):
-        add = keys.get(f"add_{end}_token", bool, False)
-        if add and ids[f"{end}_token"] is None:
+    }
+    return {"tokenizer.json": tokenizer.to_str(), "tokenizer_config.json": json.dumps(config)}
+
+
+def _framing(keys: Keys, tokens: list[str], ids: dict[str, int | None]) -> Any:
+    """Adds the tokens that the file wants around a text."""
+    ends = {end: ids[f"{end}_token"] for end in ("bos", "eos")}
+    added = [end for end in ends if keys.get(f"add_{end}_token", bool, False)]
+    special = []
+    for end in added:
+        if (index := ends[end]) is None:
             raise keys.wrong(f"add_{end}_token", f"is true, and there is no {end}_token_id")
-        setattr(built, f"add_{end}_token", add)
-    return built
+        special.append({"id": end, "ids": [index], "tokens": [tokens[index]]})
+    first, second = (
+        [p for p in ("bos", text, "eos") if p in (text, *added)] for text in ("$A", "$B")
+    )
+    return processors.TemplateProcessing(first, first + second, special)
 
 
 def _merger(keys: Keys, tokens: list[str], whole_words: bool) -> Any:
@@ -77,10 +89,13 @@ def _merger(keys: Keys, tokens: list[str], whole_words: bool) -> Any:
     return models.BPE(vocabulary, merges, ignore_merges=whole_words)
 
 
-def _chat_templates(metadata: dict[str, Any]) -> str | dict[str, str] | None:
+def _chat_templates(metadata: dict[str, Any]) -> str | list[dict[str, str]] | None:
     """The one template, or all by their names, such as "tool_use"."""
     keys = Keys(metadata, "tokenizer", _FIX)
     default: str | None = keys.get("chat_template", str, None)
     names = [key.split(".", 2)[2] for key in metadata if key.startswith("tokenizer.chat_template.")]
     named = {name: keys.get(f"chat_template.{name}", str) for name in names}
-    return named | ({"default": default} if default else {}) if named else default
+    if not named:
+        return default
+    named |= {"default": default} if default else {}
+    return [{"name": name, "template": template} for name, template in named.items()]

@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import gguf
@@ -13,12 +14,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ep_plugin.checkpoints.gguf.architectures import architecture_of
-from ep_plugin.checkpoints.gguf.architectures.table import KvB, Qkv, Renamed, Routed, Tensors
+from ep_plugin.checkpoints.gguf.architectures.table import (
+    ExpertIds,
+    KvB,
+    Qkv,
+    Renamed,
+    Routed,
+    Tensors,
+)
 from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint, StoredTensor
 from ep_plugin.checkpoints.gguf.errors import CONFIG, OVERRIDES, FileError
+from ep_plugin.checkpoints.gguf.header import damaged
 from ep_plugin.formats import WeightFormat, ggml_types, of_ggml_type
 
 _FIX = f"Check {CONFIG} and {OVERRIDES} if you gave them, or convert the model again."
+_SMALL = 1 << 20  # weights
 
 
 @dataclass(frozen=True)
@@ -57,16 +67,24 @@ class GgufWeights:
 
     plain: dict[str, StoredTensor] = field(default_factory=dict)
     split_kv_b: dict[str, tuple[StoredTensor, StoredTensor]] = field(default_factory=dict)
+    expert_ids: dict[str, tuple[StoredTensor, int]] = field(default_factory=dict)  # and their bound
     experts: dict[str, dict[str, ExpertWeight]] = field(default_factory=dict)  # gate, up, down
 
     def expert_formats(self) -> list[str]:
         return sorted({w.format.name for layer in self.experts.values() for w in layer.values()})
 
     def dequantized(self, skip: set[str], dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """All but the experts and `skip`, one at a time. Vectors keep their FP32."""
+        """All but the experts and `skip`, one at a time. Small ones come in FP32, in which a model
+        may keep them."""
         for name, tensor in self.plain.items():
             if name not in skip:
-                yield name, tensor.dequantize(dtype if len(tensor.shape) > 1 else torch.float32)
+                is_small = math.prod(tensor.shape) <= _SMALL
+                yield name, tensor.dequantize(torch.float32 if is_small else dtype)
+        for name, (tensor, count) in self.expert_ids.items():
+            ids = torch.from_numpy(np.array(tensor.map())).view(torch.int32)
+            if ids.min() < 0 or ids.max() >= count:
+                raise damaged(tensor.path, f"tensor {tensor.name} names experts beyond its {count}")
+            yield name, ids
         for name, (keys, values) in self.split_kv_b.items():
             by_head = torch.cat([keys.dequantize(dtype).mT, values.dequantize(dtype)], dim=1)
             yield name, by_head.flatten(0, 1)
@@ -77,7 +95,7 @@ def find_weights(checkpoint: Checkpoint, config: Any) -> GgufWeights:
     architecture, layers = architecture_of(checkpoint), config.num_hidden_layers
     if architecture.check:
         architecture.check(config, architecture.name)
-    finder = _Finder(checkpoint.tensors, architecture.name)
+    finder = _Finder(checkpoint.tensors, architecture.named_as or architecture.name)
     for index in range(layers):
         finder.add(architecture.layer(config, index), architecture.layer_prefix, index)
     finder.add(architecture.ends(config))
@@ -94,8 +112,12 @@ class _Finder:
     def __init__(self, tensors: dict[str, StoredTensor], architecture: str) -> None:
         self._tensors, self.left = tensors, dict(tensors)
         self.weights = GgufWeights()
+        self._architecture = architecture
+
+    @cached_property
+    def _first_layers_names(self) -> gguf.TensorNameMap:
         known = {name: number for number, name in gguf.MODEL_ARCH_NAMES.items()}
-        self._first_layers_names = gguf.get_tensor_name_map(known[architecture], 1)
+        return gguf.get_tensor_name_map(known[self._architecture], 1)
 
     def add(self, tensors: Tensors, prefix: str = "", layer: int | None = None) -> None:
         block = "" if layer is None else f"blk.{layer}."
@@ -108,6 +130,9 @@ class _Finder:
                     self._add_qkv(full, block, entry)
                 case KvB():
                     self._add_kv_b(full, block, entry)
+                case ExpertIds(stored, shape, count):
+                    table = self._take(block + stored, *shape, integers=True)
+                    self.weights.expert_ids[full] = table, count
                 case Renamed(shape, names):
                     stored = next((n for n in names if block + n in self._tensors), names[0])
                     self.weights.plain[full] = self._take(block + stored, *shape)
@@ -172,7 +197,7 @@ class _Finder:
             )
         return ExpertWeight(tensor, range(rows))
 
-    def _take(self, name: str, *shape: int) -> StoredTensor:
+    def _take(self, name: str, *shape: int, integers: bool = False) -> StoredTensor:
         tensor = self._tensors.get(name)
         self.left.pop(name, None)
         if tensor is None:
@@ -182,7 +207,9 @@ class _Finder:
                 f"tensor {name} is {list(tensor.shape)}, where the model needs {list(shape)}. "
                 + _FIX
             )
-        if not tensor.can_dequantize():
+        if integers and tensor.type != gguf.GGMLQuantizationType.I32:
+            raise FileError(f"tensor {name} is {tensor.type.name}, and must be I32. {_FIX}")
+        if not (integers or tensor.can_dequantize()):
             raise FileError(
                 f"tensor {name} is {tensor.type.name}, which the gguf package cannot read. Use a "
                 "file that llama.cpp has quantized, such as a Q4_K_M."

@@ -12,8 +12,10 @@ from vllm.config.kernel import MEGA_MOE_BACKENDS
 
 from ep_plugin.abi import MAX_LOCAL_EXPERTS
 from ep_plugin.engines.vllm import versions
+from ep_plugin.engines.vllm.compatibility import GGUF_FORMAT
 from ep_plugin.engines.vllm.prediction import GATHER as GATHER
 from ep_plugin.engines.vllm.prediction import asks_for_our_transport, why_hosts_gather
+from ep_plugin.engines.vllm.support import refuse_kept_gguf
 from ep_plugin.engines.vllm.wording import VLLM
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
@@ -54,6 +56,8 @@ def check_options(config: VllmConfig, options: Options) -> None:
     """Before any layer, as a model that is kept may build none that the plugin sees."""
     parallel = config.parallel_config
     if reason := why_model_is_kept(config, options):
+        if config.model_config.quantization == GGUF_FORMAT:
+            refuse_kept_gguf(reason)
         check_kept(options, reason, parallel.data_parallel_size > 1, VLLM)
     if (
         options.wire == "fp8"

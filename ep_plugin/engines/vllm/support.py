@@ -133,15 +133,19 @@ def require_our_experts(config: VllmConfig, layer: Any, moe: FusedMoEConfig, fix
         raise unsupported(f"{lacking} {ours}", fix)
 
 
-def check_gguf(
-    config: VllmConfig, options: Options, layer: Any, moe: FusedMoEConfig, kept: str | None
-) -> None:
+def refuse_kept_gguf(kept: str | None) -> None:
     """vllm-gguf-plugin's experts know neither an expert map nor masked ids."""
     if kept:
         raise LoadError(
             f"only the plugin's experts can run a GGUF, and they do not work with {kept}. Leave "
             "that out, or serve a safetensors checkpoint."
         )
+
+
+def check_gguf(
+    config: VllmConfig, options: Options, layer: Any, moe: FusedMoEConfig, kept: str | None
+) -> None:
+    refuse_kept_gguf(kept)
     if options.experts == "engine":
         raise unsupported('"experts": "engine" with a GGUF', 'Use "auto"')
     require_our_experts(config, layer, moe, "Serve a safetensors checkpoint")

@@ -1,6 +1,8 @@
 """The architectures that can be read, one in each file, and their registry."""
 
 from ep_plugin.checkpoints.gguf.architectures.deepseek import DEEPSEEK2
+from ep_plugin.checkpoints.gguf.architectures.deepseek_v4 import DEEPSEEK4
+from ep_plugin.checkpoints.gguf.architectures.deepseek_v32 import DEEPSEEK32
 from ep_plugin.checkpoints.gguf.architectures.glm import GLM4MOE
 from ep_plugin.checkpoints.gguf.architectures.granite import GRANITEMOE
 from ep_plugin.checkpoints.gguf.architectures.qwen import QWEN3MOE
@@ -8,7 +10,9 @@ from ep_plugin.checkpoints.gguf.architectures.table import Architecture
 from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint
 from ep_plugin.checkpoints.gguf.errors import FileError, brief
 
-ARCHITECTURES = {each.name: each for each in (DEEPSEEK2, GLM4MOE, GRANITEMOE, QWEN3MOE)}
+ARCHITECTURES = {
+    each.name: each for each in (DEEPSEEK2, DEEPSEEK32, DEEPSEEK4, GLM4MOE, GRANITEMOE, QWEN3MOE)
+}
 
 
 def architecture_of(checkpoint: Checkpoint) -> Architecture:

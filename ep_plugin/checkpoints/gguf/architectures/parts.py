@@ -2,12 +2,17 @@
 
 from typing import Any
 
-from ep_plugin.checkpoints.gguf.architectures.table import Qkv, Renamed, Routed, Tensors, under
+from ep_plugin.checkpoints.gguf.architectures.table import Key, Qkv, Routed, Tensors, renamed, under
 from ep_plugin.checkpoints.gguf.errors import OVERRIDES, FileError, brief
 from ep_plugin.checkpoints.gguf.keys import POSITIVE, SIZE, Keys, between
 
 MAX_POSITIONS = 1 << 24  # an engine tabulates RoPE for each
 BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}  # YaRN's defaults
+INDEXER_KEYS = {
+    "index_n_heads": Key("attention.indexer.head_count"),
+    "index_head_dim": Key("attention.indexer.key_length"),
+    "index_topk": Key("attention.indexer.top_k"),
+}
 
 
 def rope(keys: Keys) -> dict[str, Any]:
@@ -60,6 +65,15 @@ def gqa(config: Any, head_dim: int, qk_norm: bool = False, **qkv: bool) -> Tenso
     }
 
 
+def indexer_queries(config: Any) -> Tensors:
+    """The side of a sparse attention's indexer that V3.2 and V4 share."""
+    heads, width = config.index_n_heads, config.index_head_dim
+    return {
+        "wq_b.weight": renamed("indexer.attn_q_b.weight", heads * width, config.q_lora_rank),
+        "weights_proj.weight": renamed("indexer.proj.weight", heads, config.hidden_size),
+    }
+
+
 def norms(config: Any) -> Tensors:
     return {
         f"{name}_layernorm.weight": (config.hidden_size,) for name in ("input", "post_attention")
@@ -81,7 +95,7 @@ def dense_then_moe(config: Any, index: int, biased: bool) -> Tensors:
         return under("mlp", mlp(config.intermediate_size, hidden))
     tensors: Tensors = {"gate.weight": (count, hidden), "experts": Routed(count, inner, hidden)}
     if biased:
-        tensors["gate.e_score_correction_bias"] = Renamed((count,), ("exp_probs_b.bias",))
+        tensors["gate.e_score_correction_bias"] = renamed("exp_probs_b.bias", count)
     if shared := config.n_shared_experts:
         tensors |= under("shared_experts", mlp(shared * inner, hidden))
     return under("mlp", tensors)

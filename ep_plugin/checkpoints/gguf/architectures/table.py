@@ -37,6 +37,19 @@ class Renamed:
     stored: tuple[str, ...]
 
 
+def renamed(stored: str, *shape: int) -> Renamed:
+    return Renamed(shape, (stored,))
+
+
+@dataclass(frozen=True)
+class ExpertIds:
+    """A table of integers, each of which is one of `count` experts."""
+
+    stored: str
+    shape: tuple[int, ...]
+    count: int
+
+
 @dataclass(frozen=True)
 class Qkv:
     """An attention's q_proj, k_proj and v_proj, which may be one tensor. If `paired`, the rows of
@@ -70,7 +83,7 @@ class Routed:
 
 
 # By the names of the original checkpoint. A bare shape is a tensor that the gguf package names.
-Tensors = dict[str, tuple[int, ...] | Renamed | Qkv | KvB | Routed]
+Tensors = dict[str, tuple[int, ...] | Renamed | ExpertIds | Qkv | KvB | Routed]
 
 
 def ends(config: Any) -> Tensors:
@@ -95,6 +108,7 @@ class Architecture:
     layer: Callable[[Any, int], Tensors]
     ends: Callable[[Any], Tensors] = ends
     check: Callable[[Any, str], None] | None = None
+    named_as: str | None = None  # whose tensor names it has, if the gguf package does not know it
     layer_prefix: str = "model.layers.{}."
     neutral: Mapping[str, Any] = field(default_factory=dict)  # keys that may have no other value
 

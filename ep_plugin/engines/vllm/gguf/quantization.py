@@ -23,6 +23,9 @@ _IQ4_NL_RUN = 256  # weights, of which its kernel writes all, though a block has
 
 logger = logging.getLogger(__name__)
 
+# Attention takes these layers' weights apart or joins them to others, so they are dequantized.
+_READ_DIRECTLY = (".kv_b_proj", ".indexer.wk", ".wo_a")
+
 
 class GgufConfig(QuantizationConfig):
     # The front end sets these, and they travel to the workers with the configuration.
@@ -53,8 +56,7 @@ class GgufConfig(QuantizationConfig):
     def get_quant_method(self, layer: Any, prefix: str) -> Any:
         if not isinstance(layer, LinearBase | VocabParallelEmbedding):
             return None
-        # MLA multiplies by the transpose of part of kv_b_proj, so that cannot stay in blocks.
-        if not prefix.endswith(".kv_b_proj"):
+        if not prefix.endswith(_READ_DIRECTLY):
             parent, dot, name = prefix.rpartition(".")
             parts = self.packed_modules_mapping.get(name, [name])
             names = [f"{parent}{dot}{part}.weight" for part in parts]

@@ -1,11 +1,11 @@
-"""Real `vllm serve` of a tiny DeepSeek V4, with the flag and without, against transformers."""
+"""Real `vllm serve` of a tiny DeepSeek V4, and of V3.2 and V4 as GGUF, against transformers."""
 
 from importlib.util import find_spec
 
 import pytest
 from support import serving
 
-from integration.demo.agreement import measure_agreement
+from integration.demo.agreement import PROMPT_LENGTHS, measure_agreement
 from integration.demo.server import plugin_flag, serve
 
 pytestmark = [pytest.mark.vllm, pytest.mark.serve, pytest.mark.gpu]
@@ -16,6 +16,7 @@ WITHOUT_TILELANG = [
     "--worker-cls=support.v4_streams.Worker",
     '--kernel-config={"enable_jit_warmup": false, "enable_cutedsl_warmup": false}',
 ]
+WITHOUT_CUTE = "--worker-extension-cls=support.no_cute.Extension"
 DEEP_GEMM = {"VLLM_USE_DEEP_GEMM": "1", "VLLM_DEEP_GEMM_WARMUP": "skip"}  # V4's attention needs it
 
 
@@ -41,3 +42,25 @@ def test_v4_is_as_close_to_transformers_as_stock_vllm_is(tiny_v4, tmp_path, name
     # Unrelated log-probabilities would be about 1 apart, and then stock would be no yardstick.
     assert all(stage.median < 0.25 for stage in gaps["stock"].values())
     assert not serving.disagreements(gaps["ours"], gaps["stock"], fp8=True)
+
+
+@pytest.mark.usefixtures("hopper")
+@pytest.mark.parametrize(
+    ("name", "long", "cache"), [("deepseek32", 1200, "auto"), ("deepseek4", 2600, "fp8")]
+)
+def test_a_sparse_gguf_agrees_with_transformers(tiny_gguf, tmp_path, name, long, cache):
+    """In the long prompt the indexer has more entries than it may choose."""
+    arguments = ["--cudagraph-capture-sizes", "1", "16", f"--kv-cache-dtype={cache}", *plugin_flag()]
+    arguments += [f"--max-model-len={long + 100}", "--kv-cache-memory-bytes=2G"]
+    arguments += [] if find_spec("tilelang") else WITHOUT_TILELANG
+    arguments += [] if find_spec("cutlass") else [WITHOUT_CUTE]
+    folder, environment = tiny_gguf(name), serving.environment(tmp_path) | DEEP_GEMM
+    with serve(folder / "model.gguf", arguments, tmp_path / "log", environment) as server:
+        gaps = []
+        for lengths in (PROMPT_LENGTHS, [long]):
+            gaps += measure_agreement(server, folder / "dequantized", lengths).values()
+            print(name, gaps[-2:], flush=True)
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
+        server.post("/v1/chat/completions", chat)
+    assert all(stage.median < 0.1 for stage in gaps)
+    assert "experts=plugin (gguf " in server.log.read_text()
