@@ -5,7 +5,6 @@ import json
 import os
 import pickle
 import shutil
-from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -343,7 +342,8 @@ def test_a_worker_gets_the_folder_with_its_configuration(in_worker):
 
 
 def from_the_hub(worker, path, folder):
-    from ep_plugin.engines.vllm.gguf import arguments
+    from ep_plugin.engines.vllm.dry_run import arguments as doctor
+    from ep_plugin.options import Options
 
     integers = {"blk.2.ffn_up_exps.weight": np.zeros((5, 512, 256), np.int8)}
     files = {
@@ -354,10 +354,8 @@ def from_the_hub(worker, path, folder):
     given = {"revision": "v1", "download_dir": str(folder / "mine"), "hf_token": "made-up"}
     with hubs.serve({"v1": files}, folder / "hub", "made-up") as hub:
         assert "ffn_up_exps.weight is I8" in refusal(worker, f"{hubs.REPOSITORY}:I8", given)
-        with mock.patch.object(
-            arguments, "configure", partial(arguments.configure, download=False)
-        ):
-            worker.build_model(configure(worker, name, **given))  # as `doctor` does
+        words = ["serve", name, "--revision=v1", "--hf-token=made-up"]
+        assert doctor.make_config(doctor.parse(words).args, Options(), None).quant_config.weights
         assert not hub.downloaded
         assert configure(worker, name, **given).model_config.served_model_name == name
         assert hub.downloaded == ["T-Q4_K_M.gguf"]

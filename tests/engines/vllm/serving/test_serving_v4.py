@@ -50,7 +50,13 @@ def test_v4_is_as_close_to_transformers_as_stock_vllm_is(tiny_v4, tmp_path, name
 )
 def test_a_sparse_gguf_agrees_with_transformers(tiny_gguf, tmp_path, name, long, cache):
     """In the long prompt the indexer has more entries than it may choose."""
-    arguments = ["--cudagraph-capture-sizes", "1", "16", f"--kv-cache-dtype={cache}", *plugin_flag()]
+    arguments = [
+        "--cudagraph-capture-sizes",
+        "1",
+        "16",
+        f"--kv-cache-dtype={cache}",
+        *plugin_flag(),
+    ]
     arguments += [f"--max-model-len={long + 100}", "--kv-cache-memory-bytes=2G"]
     arguments += [] if find_spec("tilelang") else WITHOUT_TILELANG
     arguments += [] if find_spec("cutlass") else [WITHOUT_CUTE]
