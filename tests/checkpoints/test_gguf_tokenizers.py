@@ -13,7 +13,7 @@ from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint
 from ep_plugin.checkpoints.gguf.config import model_config
 from ep_plugin.checkpoints.gguf.folder import write_model_folder
 from ep_plugin.checkpoints.gguf.generation import generation_config
-from ep_plugin.checkpoints.gguf.tokenizer import build_tokenizer
+from ep_plugin.checkpoints.gguf.tokenizer import tokenizer_files
 
 BOS, EOS, USER = (f"<\uff5c{name}\uff5c>" for name in ("begin\u2581of", "end\u2581of", "User"))
 DEEPSEEK = [
@@ -89,4 +89,5 @@ def test_only_glm_takes_a_word_that_no_merge_gives(rule, ids):
     """As its own tokenizer does, and llama.cpp only in newer releases."""
     keys = {"model": "gpt2", "pre": rule, "tokens": ["a", "b", "ab", "abb"], "merges": ["a b"]}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
-    assert build_tokenizer(metadata | {"tokenizer.ggml.token_type": [1] * 4}).encode("abb") == ids
+    files = tokenizer_files(metadata | {"tokenizer.ggml.token_type": [1] * 4})
+    assert Tokenizer.from_str(files["tokenizer.json"]).encode("abb").ids == ids
