@@ -200,8 +200,9 @@ void bind_decode(py::module_& m) {
 
 void bind_gguf(py::module_& m) {
   py::class_<PackedMatrix>(m, "PackedMatrix", py::module_local())
-      .def(py::init([](Address data, int format) {
-        return PackedMatrix{at<uint8_t>(data), static_cast<GgufFormat>(format)};
+      .def(py::init([](Address data, Address codebook, int codebook_pieces, int format) {
+        return PackedMatrix{at<uint8_t>(data), at<uint32_t>(codebook), codebook_pieces,
+                            static_cast<GgufFormat>(format)};
       }));
   py::class_<Q8Work>(m, "Q8Work", py::module_local())
       .def(py::init([](Address inputs, Address pair_expert, Address grouped_pairs, Address tiles,

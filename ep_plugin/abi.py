@@ -9,7 +9,11 @@ from typing import Literal, get_args
 # Each tuple of names is also a C++ enum. A kernel is given a name's index.
 DTYPES = ("bfloat16", "float16", "float32")
 ENCODINGS = ("plain", "float8_e4m3fn", "float8_e4m3fnuz")  # of a token on the wire
-GGUF_FORMATS = ("q4_0", "q5_0", "q8_0", "q4_k", "q5_k", "q6_k")
+GGUF_FORMATS = (
+    *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
+    *("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_nl", "iq4_xs"),
+    "ggml_mxfp4",
+)
 WGMMA_FORMATS = ("dense", "fp8_block", "fp8_channel", "mxfp4", "mxfp4_fp8", *GGUF_FORMATS)
 Family = Literal["ll", "ht"]  # low latency, and high throughput
 FAMILIES: tuple[Family, ...] = get_args(Family)
@@ -47,7 +51,7 @@ MAX_LOCAL_EXPERTS = 1024
 TILE_WORDS = 4  # of ep::Tile
 FEW_PAIRS = 64  # up to this many, each block of a narrow wgmma matmul sorts them for itself
 PANEL_ROWS, STEP_COLS, GROUP_COLS = 32, 128, 32  # of packed GGUF weights
-Q8_STEP_BYTES = 160  # of ep::Q8Step
+Q8_STEP_BYTES = 176  # of ep::Q8Step
 MATVEC_TILE_ROWS, MMA_TILE_ROWS = 16, 64
 WGMMA_NARROW_PAIRS = 16  # a narrow block's tile
 WGMMA_STEP = 128  # of the intermediate size; the hidden size is a multiple of two steps

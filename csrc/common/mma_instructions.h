@@ -89,19 +89,11 @@ EP_DEVICE uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsew
 
 // Each digit of `places` names one of the eight bytes, or with 8 added a byte full of its sign.
 EP_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t places) {
-  uint32_t bytes;
-  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(places));
-  return bytes;
+  return select_bytes(low, high, places);
 }
 
 EP_DEVICE uint32_t team_ballot(bool vote) { return __ballot_sync(~0u, vote); }
 EP_DEVICE bool any_in_team(bool vote) { return __any_sync(~0u, vote); }
-
-// The shared memory that the launch asked for.
-EP_DEVICE char* block_memory() {
-  extern __shared__ __align__(128) char launch_memory[];
-  return launch_memory;
-}
 
 // From global to shared memory. A thread's copies are done when it has called finish_copies().
 // They have no cache hint, for which nvcc 13.0 can emit an illegal instruction.

@@ -75,6 +75,12 @@ EP_DEVICE int dot4(uint32_t a, uint32_t b, int sum) {
 #endif
 }
 
+// Each of the four lowest digits of `places` is under 8, and names a byte of `low` or of `high`.
+EP_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t places) {
+  const uint32_t spread = __builtin_amdgcn_perm(0, places, 0x0C010C00);
+  return __builtin_amdgcn_perm(high, low, (spread << 4 | spread) & 0x07070707);
+}
+
 // For constant data that no other thread will read soon.
 template <class Bytes>
 EP_DEVICE Bytes load_once(const Bytes* source) {
@@ -153,6 +159,18 @@ EP_DEVICE int dot4(uint32_t a, uint32_t b, int sum) {
   return __dp4a(static_cast<int>(a), static_cast<int>(b), sum);
 }
 
+// __byte_perm() would spend an instruction on masking `places`.
+EP_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t places) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(places));
+  return bytes;
+}
+
+EP_DEVICE uint32_t load_once(const uint32_t* source) {
+  uint32_t v;
+  asm volatile("ld.global.nc.L1::no_allocate.u32 %0, [%1];" : "=r"(v) : "l"(source));
+  return v;
+}
 EP_DEVICE Bytes16 load_once(const Bytes16* source) {
   Bytes16 v;
   asm volatile("ld.global.nc.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
@@ -251,6 +269,12 @@ EP_DEVICE int team_sum(int value) {
 #endif
 
 EP_DEVICE void block_barrier() { __syncthreads(); }
+
+// The shared memory that the launch asked for.
+EP_DEVICE char* block_memory() {
+  extern __shared__ __align__(128) char launch_memory[];
+  return launch_memory;
+}
 
 // Only for this device's own, cached memory: some remote atomics do nothing on AMD.
 EP_DEVICE uint32_t atomic_add(uint32_t* word, uint32_t value) { return atomicAdd(word, value); }

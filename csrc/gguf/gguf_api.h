@@ -12,6 +12,8 @@ constexpr int kGroups = kStepCols / kGroupCols;  // in a step
 
 struct PackedMatrix {
   const uint8_t* data;
+  const uint32_t* codebook;  // or null
+  int codebook_pieces;       // of 16 bytes
   GgufFormat format;
 };
 
@@ -19,7 +21,8 @@ struct PackedMatrix {
 struct alignas(16) Q8Step {
   int8_t codes[kStepCols];
   float scales[kGroups];
-  float sums[kGroups];  // of the group's quantized values
+  float sums[kGroups];       // of the group's quantized values
+  float half_sums[kGroups];  // of the first 16 of those
 };
 static_assert(sizeof(Q8Step) == kQ8StepBytes);
 

@@ -10,17 +10,22 @@ namespace ep {
 namespace {
 
 constexpr int kSlices = 4, kTeams = 2 * kSlices, kThreads = kTeams * kTeam;
-[[maybe_unused]] constexpr int kResidentBlocks = 3;
-constexpr int kStaged = kTeam / kStepPieces;  // inputs that a team fetches with one load
+#ifndef X_BLOCKS
+#define X_BLOCKS 3
+#endif
+#ifndef X_AHEAD
+#define X_AHEAD 3
+#endif
+[[maybe_unused]] constexpr int kResidentBlocks = X_BLOCKS;
 static_assert(kTeam == kPanelRows && kMatvecTileRows <= kTeam);
 
 // `total` plus a step's dot product. Every rounding is spelled out, so that the bits do not depend
 // on what a compiler fuses.
-template <class Scales>
+template <class F>
 EP_DEVICE float add_dot(float total, const UnpackedStep& weights, const Q8Step& x) {
-  constexpr int kPiecesPerScale = kStepCols / 16 / Scales::kCount;
+  constexpr int kPiecesPerScale = kStepCols / 16 / F::kScales;
 #pragma unroll
-  for (int i = 0; i < Scales::kCount; ++i) {
+  for (int i = 0; i < F::kScales; ++i) {
     int dot = 0;
 #pragma unroll
     for (int piece = i * kPiecesPerScale; piece < (i + 1) * kPiecesPerScale; ++piece) {
@@ -29,10 +34,12 @@ EP_DEVICE float add_dot(float total, const UnpackedStep& weights, const Q8Step& 
       for (int j = 0; j < 4; ++j)
         dot = dot4(word_of(weights.pieces[piece], j), word_of(inputs, j), dot);
     }
-    const int group = i * kGroups / Scales::kCount;
+    const int group = i * kGroups / F::kScales;
     total = fmaf(static_cast<float>(dot) * weights.factors[i], x.scales[group], total);
-    if constexpr (Scales::kHasBias)
+    if constexpr (F::kBiases > 0)
       total = fmaf(weights.factors[kGroups + group], x.sums[group], total);
+    if constexpr (F::kBiases > kGroups)
+      total = fmaf(weights.factors[2 * kGroups + group], x.half_sums[group], total);
   }
   return total;
 }
@@ -60,7 +67,11 @@ using Partials = float[kMatvecTileRows][kPanelRows];
 
 template <class F>
 EP_DEVICE void multiply_slice(const Q8Work& work, const Job& job, const Panel<F>& panel,
-                              Bytes16* staged, Partials& partials) {
+                              const uint32_t* codebook, Bytes16* staged, Partials& partials) {
+  constexpr int kPieces = kInputPieces<F>;
+  constexpr int kStaged = kTeam / kPieces;  // inputs that a team fetches with one load
+  // A step of few bytes takes long to unpack, so memory would idle if the next were not on its way.
+  constexpr bool kLoadsAhead = F::kPieces <= X_AHEAD;
   const int lane = team_lane(), slice = job.team % kSlices;
 #pragma unroll 1
   for (int i = 0; i < job.num_pairs; ++i) partials[i][lane] = 0;
@@ -69,17 +80,20 @@ EP_DEVICE void multiply_slice(const Q8Work& work, const Job& job, const Panel<F>
   const auto* inputs = reinterpret_cast<const Bytes16*>(work.inputs);
   const unsigned own_row = first_piece_of(work, job.pair);
   const auto piece_index = [&](int first) -> unsigned {
-    const int pair = min_of(first + lane / kStepPieces, job.num_pairs - 1);
-    return team_read(own_row, pair) + lane % kStepPieces;
+    const int pair = min_of(first + lane / kPieces, job.num_pairs - 1);
+    return team_read(own_row, pair) + lane % kPieces;
   };
+  PackedStep<F> next;
+  if constexpr (kLoadsAhead) next = panel.load(min_of(slice, work.steps - 1), lane);
   const unsigned first_piece = piece_index(0);
   wait_for_last_kernel();
 
 #pragma unroll 1
   for (int step = slice; step < work.steps; step += kSlices) {
-    const PackedStep<F> packed = panel.load(step, lane);
+    const PackedStep<F> packed = kLoadsAhead ? next : panel.load(step, lane);
     Bytes16 piece = inputs[first_piece + step * kStepPieces];
-    const UnpackedStep weights = unpack(packed, step);
+    if (kLoadsAhead && step + kSlices < work.steps) next = panel.load(step + kSlices, lane);
+    const UnpackedStep weights = unpack(packed, step, codebook);
     int pair = 0;
 #pragma unroll 1
     do {
@@ -88,27 +102,55 @@ EP_DEVICE void multiply_slice(const Q8Work& work, const Job& job, const Panel<F>
       team_barrier();
       const int end = min_of(pair + kStaged, job.num_pairs);
       if (end < job.num_pairs) piece = inputs[piece_index(end) + step * kStepPieces];
-      const auto* input = reinterpret_cast<const Q8Step*>(staged);
+      const Bytes16* input = staged;
 #pragma unroll 1
       do {
-        partials[pair][lane] = add_dot<typename F::Scales>(partials[pair][lane], weights, *input++);
+        partials[pair][lane] =
+            add_dot<F>(partials[pair][lane], weights, *reinterpret_cast<const Q8Step*>(input));
+        input += kPieces;
       } while (++pair < end);
     } while (pair < job.num_pairs);
   }
 }
 
-// The first kSlices teams multiply one panel and the others a second; each passes its own. A
-// panel past the matrix's end is left out. Returns all teams' sums.
-EP_DEVICE const Partials* multiply(const Q8Work& work, const Job& job, PackedMatrix matrix,
-                                   int panel) {
+// In the block's memory, the second matrix's codebook follows the first's unless it is the same.
+EP_ANYWHERE inline int place_of_second(const PackedMatrix& first, const PackedMatrix& second) {
+  return first.codebook == second.codebook ? 0 : first.codebook_pieces;
+}
+
+// Lookups are scattered, which shared memory serves faster than a cache.
+EP_DEVICE void stage_codebooks(const PackedMatrix& first, const PackedMatrix& second) {
+  const int place = place_of_second(first, second), pieces = place + second.codebook_pieces;
+  if (pieces == 0) return;
+  for (int i = threadIdx.x; i < pieces; i += kThreads) {
+    const uint32_t* source = i < place ? first.codebook : second.codebook;
+    reinterpret_cast<Bytes16*>(block_memory())[i] =
+        reinterpret_cast<const Bytes16*>(source)[i < place ? i : i - place];
+  }
+  block_barrier();
+}
+
+// The first kSlices teams multiply a panel of `first`, and the others one of `second`; each passes
+// its own. A panel past the matrix's end is left out. Returns all teams' sums.
+EP_DEVICE const Partials* multiply(const Q8Work& work, const Job& job, const PackedMatrix& first,
+                                   const PackedMatrix& second, int panel) {
   EP_SHARED(Partials, partials, kTeams);
   EP_SHARED(Bytes16, staged, kThreads);
   const int team = job.team, panels = ceil_div(work.rows, kPanelRows);
+  stage_codebooks(first, second);
   if (panel < panels) {
-    with_format(matrix.format, [&](auto format) {
-      const Panel<decltype(format)> weights(matrix.data, int64_t{job.expert} * panels + panel,
-                                            work.steps);
-      multiply_slice(work, job, weights, staged + team * kTeam, partials[team]);
+    const bool is_first = team < kSlices;
+    const int place = is_first ? 0 : place_of_second(first, second);
+    with_format(is_first ? first.format : second.format, [&](auto format) {
+      using F = decltype(format);
+      const Panel<F> weights(is_first ? first.data : second.data,
+                             int64_t{job.expert} * panels + panel, work.steps);
+      const uint32_t* codebook = nullptr;
+      if constexpr (F::kHasCodebook) {
+        codebook =
+            reinterpret_cast<const uint32_t*>(reinterpret_cast<Bytes16*>(block_memory()) + place);
+      }
+      multiply_slice(work, job, weights, codebook, staged + team * kTeam, partials[team]);
     });
   }
   block_barrier();
@@ -127,8 +169,7 @@ EP_BOUNDED_KERNEL(kThreads, kResidentBlocks) void matvec_swiglu_kernel(SwigluArg
   const int panels = ceil_div(args.work.rows, kPanelRows), panel = blockIdx.x % panels;
   const Job job = find_job(args.work, blockIdx.x / panels);
   if (job.num_pairs == 0) return;
-  const Partials* partials =
-      multiply(args.work, job, job.team < kSlices ? args.gate : args.up, panel);
+  const Partials* partials = multiply(args.work, job, args.gate, args.up, panel);
   for (int i = job.team; i < job.num_pairs; i += kTeams) {
     store_swiglu(args, team_read(job.pair, i), panel, sum_slices(partials, 0, i),
                  sum_slices(partials, 1, i));
@@ -141,7 +182,7 @@ EP_BOUNDED_KERNEL(kThreads, kResidentBlocks) void matvec_product_kernel(ProductA
   const Job job = find_job(args.work, blockIdx.x / blocks_per_tile);
   if (job.num_pairs == 0) return wait_for_last_kernel();
   const int side = job.team / kSlices, panel = blockIdx.x % blocks_per_tile * 2 + side;
-  const Partials* partials = multiply(args.work, job, args.matrix, panel);
+  const Partials* partials = multiply(args.work, job, args.matrix, args.matrix, panel);
   for (int i = job.team % kSlices; i < job.num_pairs; i += kSlices) {
     store_product(args, team_read(job.pair, i), panel, sum_slices(partials, side, i));
   }
@@ -150,11 +191,14 @@ EP_BOUNDED_KERNEL(kThreads, kResidentBlocks) void matvec_product_kernel(ProductA
 }  // namespace
 
 void matvec_swiglu(SwigluArgs args, uintptr_t stream) {
-  launch_early(matvec_swiglu_kernel, num_blocks(args.work, 1), kThreads, stream, args);
+  const int pieces = place_of_second(args.gate, args.up) + args.up.codebook_pieces;
+  launch_early(matvec_swiglu_kernel, num_blocks(args.work, 1), kThreads, stream, args,
+               pieces * sizeof(Bytes16));
 }
 
 void matvec_product(ProductArgs args, uintptr_t stream) {
-  launch_early(matvec_product_kernel, num_blocks(args.work, 2), kThreads, stream, args);
+  launch_early(matvec_product_kernel, num_blocks(args.work, 2), kThreads, stream, args,
+               args.matrix.codebook_pieces * sizeof(Bytes16));
 }
 
 }  // namespace ep

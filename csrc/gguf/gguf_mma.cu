@@ -17,16 +17,12 @@ constexpr int kTeams = 4, kThreads = kTeams * kTeam;
 constexpr int kOctets = kMmaTileRows / 8;
 
 // An odd number of pieces, so that eight rows lie in different banks.
-template <class Step>
-struct Padded {
-  Step step;
-  Bytes16 padding;
-};
+static_assert(sizeof(UnpackedStep) % 32 == 16 && sizeof(Q8Step) % 32 == 16);
 
 union Shared {
   struct {
-    Padded<UnpackedStep> weights[kTeams][kPanelRows];
-    Padded<Q8Step> inputs[2][kMmaTileRows];
+    UnpackedStep weights[kTeams][kPanelRows];
+    Q8Step inputs[2][kMmaTileRows];
   } operands;
   float results[kTeams][kMmaTileRows][kPanelRows + 4];
 };
@@ -39,42 +35,43 @@ constexpr int kOffsetBits = 0x4B400000;
 constexpr float kOffset = 12582912.0f;
 
 // Adds two groups, the first or the second half of a step.
-template <class Scales>
-EP_DEVICE void add_half_step(const Padded<UnpackedStep>* weights, const Padded<Q8Step>* inputs,
-                             int half, int num_pairs, Sums& sums) {
-  constexpr int kParts = Scales::kCount / 2;  // with a scale each
+template <int Scales, int Biases>
+EP_DEVICE void add_half_step(const UnpackedStep* weights, const Q8Step* inputs, int half,
+                             int num_pairs, Sums& sums) {
+  constexpr int kParts = Scales / 2;  // with a scale each
   const int lane = team_lane(), quad = lane / 4, place = lane % 4;
+  const bool has_bias = half * kGroups < Biases;  // the whole step's, in one or two parts
   uint32_t a[2][2][4];
   float scales[4][kParts], offsets[4][kParts], biases[4];  // of rows quad, quad + 8, ...
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     load_fragments(a[i / 2][i % 2],
-                   weights[i / 2 * 16 + lane % 16].step.pieces + half * 4 + i % 2 * 2 + lane / 16);
-    const UnpackedStep& row = weights[i * 8 + quad].step;
+                   weights[i / 2 * 16 + lane % 16].pieces + half * 4 + i % 2 * 2 + lane / 16);
+    const UnpackedStep& row = weights[i * 8 + quad];
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       scales[i][part] = row.factors[half * kParts + part];
       offsets[i][part] = -kOffset * scales[i][part];  // exact: a scale has at most 19 bits
     }
-    if (Scales::kHasBias && half == 0) biases[i] = row.factors[kGroups + place];
+    if (has_bias) biases[i] = row.factors[(1 + half) * kGroups + place];
   }
 
 #pragma unroll
   for (int octet = 0; octet < kOctets; ++octet) {
     if (octet * 8 >= num_pairs) break;
-    const Padded<Q8Step>* pairs = inputs + octet * 8;
+    const Q8Step* pairs = inputs + octet * 8;
     uint32_t b[4];
-    load_fragments(b, pairs[lane % 8].step.codes + (half * 4 + lane / 8) * 16);
+    load_fragments(b, pairs[lane % 8].codes + (half * 4 + lane / 8) * 16);
     float input_scales[2][2];
 #pragma unroll
     for (int i = 0; i < 4; ++i)
-      input_scales[i / 2][i % 2] = pairs[place * 2 + i / 2].step.scales[half * 2 + i % 2];
+      input_scales[i / 2][i % 2] = pairs[place * 2 + i / 2].scales[half * 2 + i % 2];
 
 #pragma unroll
     for (int rows = 0; rows < 2; ++rows) {
       float (&c)[4] = sums[octet][rows];
-      if (Scales::kHasBias && half == 0) {
-        mma_tf32(c, biases + rows * 2, pairs[quad].step.sums[place]);
+      if (has_bias) {
+        mma_tf32(c, biases + rows * 2, (half ? pairs[quad].half_sums : pairs[quad].sums)[place]);
       }
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
@@ -98,17 +95,18 @@ EP_DEVICE void add_half_step(const Padded<UnpackedStep>* weights, const Padded<Q
 
 template <class F>
 EP_DEVICE void multiply_panel(const Q8Work& work, int num_pairs, const unsigned* first_pieces,
-                              const Panel<F>& panel, Shared& shared, Sums& sums) {
+                              const Panel<F>& panel, const uint32_t* codebook, Shared& shared,
+                              Sums& sums) {
   const auto copy_inputs = [&](int step) {
     const auto* source = reinterpret_cast<const Bytes16*>(work.inputs + step);
 #pragma unroll 1
-    for (unsigned i = threadIdx.x; i < unsigned(num_pairs) * kStepPieces; i += kThreads) {
-      const unsigned pair = i / kStepPieces, piece = i % kStepPieces;
+    for (unsigned i = threadIdx.x; i < unsigned(num_pairs) * kInputPieces<F>; i += kThreads) {
+      const unsigned pair = i / kInputPieces<F>, piece = i % kInputPieces<F>;
       auto* target = reinterpret_cast<Bytes16*>(&shared.operands.inputs[step % 2][pair]);
       start_copy(target + piece, source + (first_pieces[pair] + piece));
     }
   };
-  Padded<UnpackedStep>* weights = shared.operands.weights[team_index()];
+  UnpackedStep* weights = shared.operands.weights[team_index()];
   PackedStep<F> packed = panel.load(0, team_lane());
   wait_for_last_kernel();
   barrier_across_branches();
@@ -117,15 +115,15 @@ EP_DEVICE void multiply_panel(const Q8Work& work, int num_pairs, const unsigned*
 #pragma unroll 1
   for (int step = 0; step < work.steps; ++step) {
     team_barrier();
-    weights[team_lane()].step = unpack(packed, step);
+    weights[team_lane()] = unpack(packed, step, codebook);
     if (step + 1 < work.steps) packed = panel.load(step + 1, team_lane());
     finish_copies();
     barrier_across_branches();
     if (step + 1 < work.steps) copy_inputs(step + 1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      add_half_step<typename F::Scales>(weights, shared.operands.inputs[step % 2], half, num_pairs,
-                                        sums);
+      add_half_step<F::kScales, F::kBiases>(weights, shared.operands.inputs[step % 2], half,
+                                            num_pairs, sums);
     }
   }
 }
@@ -152,7 +150,7 @@ EP_DEVICE void run_tile(const Q8Work& work, int tile_index, PackedMatrix matrix,
   Sums sums = {};
   with_format(matrix.format, [&](auto format) {
     const Panel<decltype(format)> weights(matrix.data, index, work.steps);
-    multiply_panel(work, num_pairs, first_pieces, weights, *shared, sums);
+    multiply_panel(work, num_pairs, first_pieces, weights, matrix.codebook, *shared, sums);
   });
 
   block_barrier();

@@ -11,18 +11,23 @@ namespace ep {
 
 constexpr int kStepPieces = sizeof(Q8Step) / sizeof(Bytes16);
 
+// Those that a format reads. Few need the last.
+template <class F>
+constexpr int kInputPieces = kStepPieces - (F::kBiases <= kGroups);
+
 // A team's 32 values become group `group` of a row. NaN or infinity makes the scale so.
 EP_DEVICE void quantize_group(float value, Q8Step* row, int group) {
   const float scale = bits_to_float(team_max(float_to_bits(value) & 0x7FFFFFFF)) / 127;
   const float quotient = roundf(value / scale);
   const int code = quotient == quotient ? static_cast<int>(fminf(fmaxf(quotient, -127), 127)) : 0;
-  const int sum = team_sum(code);
+  const int sum = team_sum(code), half_sum = team_sum(team_lane() < kTeam / 2 ? code : 0);
 
   Q8Step& step = row[group / kGroups];
   step.codes[group % kGroups * kTeam + team_lane()] = static_cast<int8_t>(code);
   if (team_lane() == 0) {
     step.scales[group % kGroups] = scale;
     step.sums[group % kGroups] = scale * static_cast<float>(sum);
+    step.half_sums[group % kGroups] = scale * static_cast<float>(half_sum);
   }
 }
 

@@ -35,11 +35,10 @@ struct GgufInputs {
 // their headers.
 template <class F>
 struct Gguf : GgufInputs {
-  using Scales = typename F::Scales;
-  using Record = typename Scales::Record;
-  using Header = typename Scales::Header;
+  using Record = typename F::Record;
+  using Header = typename F::Header;
 
-  static constexpr int kDepth = kStepCols, kRowBytes = F::kBits * kDepth / 8, kSlabs = 2;
+  static constexpr int kDepth = kStepCols, kRowBytes = F::kPieces * sizeof(Bytes16), kSlabs = 2;
   static constexpr bool kExpands = true;
   static int scale_bytes(int rows, int) { return rows * (kSizeOf<Record> + kSizeOf<Header>); }
 
@@ -108,15 +107,22 @@ struct Gguf : GgufInputs {
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.wait_until_full();
-      const Factors factors = decode(ring.scales(), decoded, step);
+      const Factors factors = decode(stored_row(ring, decoded), step);
       // Without the shuffle, each instruction would wait for its descriptor to change registers.
       const Shared inputs = team_uniform(ring.inputs(0)), apart = ring.inputs(1) - ring.inputs(0);
 #pragma unroll
       for (int run = 0; run < kHalves * kSlabs; ++run) {
         const int half = run % kHalves, slab = run / kHalves;
-        const Shared codes = ring.weights() + half * kGroupRows * kRowBytes;
+        PackedStep<F> rows[2];
+        if constexpr (kReadsRows) {
+#pragma unroll
+          for (int i = 0; i < 2; ++i) rows[i] = stored_row(ring, first + half * kGroupRows + 8 * i);
+        } else {
+          const Shared codes = ring.weights() + half * kGroupRows * kRowBytes;
+          read_places(rows, codes + pointed, codes + own, slab);
+        }
         uint32_t fragments[kRun][4];
-        expand(fragments, codes + pointed, codes + own, factors, signs, half, slab);
+        expand(fragments, rows, from_shared<uint32_t>(ring.codebook()), factors, signs, half, slab);
         for (auto& fragment : fragments) pin(fragment);
         begin_products();
 #pragma unroll
@@ -143,33 +149,31 @@ struct Gguf : GgufInputs {
     return row / kPanelRows * kPanelBytes + row % kPanelRows * 16;
   }
 
-  // Two BF16 for each group: the scale of its first half, and its bias or the scale of its second.
-  struct Factors {
-    uint32_t words[kGroups];
-  };
+  // With fewer than four pieces, the lanes of a quad need the same words, and each reads them.
+  static constexpr bool kReadsRows = F::kPieces < kGroups;
 
-  static EP_DEVICE Factors decode(Shared scales, int row, unsigned step) {
-    constexpr int kPerGroup = Scales::kCount / kGroups;
-    static_assert(kPerGroup + Scales::kHasBias <= 2);
-    Record record = {};
-    Header header = {};
-    if constexpr (kSizeOf<Record> > 0) record = from_shared<Record>(scales)[row];
-    if constexpr (kSizeOf<Header> > 0) header = from_shared<Header>(scales + kHeaders)[row];
-    float all[2 * kGroups];
-    Scales::template decode<F::kBits>(record, header, step, all);
-    Factors factors;
+  // The compiler leaves out what is not used.
+  static EP_DEVICE PackedStep<F> stored_row(const StageRing& ring, int row) {
+    PackedStep<F> stored = {};
+    if constexpr (kReadsRows) {
 #pragma unroll
-    for (int i = 0; i < kGroups; ++i) {
-      const float second = Scales::kHasBias ? all[kGroups + i] : 128 * all[kPerGroup * (i + 1) - 1];
-      factors.words[i] = to_bf16x2(128 * all[kPerGroup * i], second);
+      for (int i = 0; i < F::kPieces; ++i) {
+        stored.pieces[i] =
+            *from_shared<Bytes16>(ring.weights() + row_offset(row) + i * kPieceBytes);
+      }
     }
-    return factors;
+    if constexpr (kSizeOf<Record> > 0) stored.record = from_shared<Record>(ring.scales())[row];
+    if constexpr (kSizeOf<Header> > 0) {
+      stored.header = from_shared<Header>(ring.scales() + kHeaders)[row];
+    }
+    return stored;
   }
 
+  // Otherwise a lane reads only its own codes of a slab, into the first place of the first groups.
   // `pointed` is what this lane names to load_fragments(), and `own` is its first row.
-  static EP_DEVICE void expand(uint32_t (&fragments)[kRun][4], Shared pointed, Shared own,
-                               const Factors& factors, uint32_t signs, int half, int slab) {
-    constexpr int kPerGroup = F::kBits == 8 ? 2 : 1, kExtras = F::kBits == 8 ? 0 : F::kBits - 4;
+  static EP_DEVICE void read_places(PackedStep<F> (&rows)[2], Shared pointed, Shared own,
+                                    int slab) {
+    constexpr int kPerGroup = F::kPieces == 8 ? 2 : 1;
     uint32_t words[kPerGroup][4];  // of a piece: for each row, then for the next piece
 #pragma unroll
     for (int i = 0; i < kPerGroup; ++i) {
@@ -178,24 +182,56 @@ struct Gguf : GgufInputs {
     }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      // As four_codes() reads them, with the lane's codes in the place of each half group's first.
-      Bytes16 pieces[F::kBits] = {};
+      Bytes16* pieces = rows[row].pieces;
 #pragma unroll
       for (int i = 0; i < 2 * kPerGroup; ++i) pieces[i] = {words[i / 2][i % 2 * 2 + row]};
 #pragma unroll
-      for (int i = kGroups; i < kGroups + kExtras; ++i) {
+      for (int i = kGroups * kPerGroup; i < F::kPieces; ++i) {
         const Bytes8 bits = from_shared<Bytes8>(own + i * kPieceBytes + row * 8 * 16)[slab];
         pieces[i] = {word_of(bits, 0) >> threadIdx.x % 4, word_of(bits, 1) >> threadIdx.x % 4};
       }
+    }
+  }
+
+  // Two BF16 for each bias: the scale and that. Without biases, the scales of a group's halves.
+  static constexpr int kFactorWords = F::kBiases ? F::kBiases : kGroups;
+  struct Factors {
+    uint32_t words[kFactorWords];
+  };
+
+  static EP_DEVICE Factors decode(const PackedStep<F>& stored, unsigned step) {
+    constexpr int kPerGroup = F::kScales / kGroups;
+    static_assert(kPerGroup == 1 || !F::kBiases);
+    float all[3 * kGroups];
+    F::decode(stored, step, all);
+    Factors factors;
 #pragma unroll
-      for (int group = 0; group < 2; ++group) {
-        const uint32_t both = __shfl_sync(~0u, factors.words[2 * slab + group], 2 * half + row, 4);
+    for (int i = 0; i < kFactorWords; ++i) {
+      const int group = i * kGroups / kFactorWords;
+      float second = F::kBiases ? all[kGroups + group] : 128 * all[kPerGroup * (group + 1) - 1];
+      if (kFactorWords > kGroups && i % 2 == 0) second += all[2 * kGroups + group];
+      factors.words[i] = to_bf16x2(128 * all[kPerGroup * group], second);
+    }
+    return factors;
+  }
+
+  static EP_DEVICE void expand(uint32_t (&fragments)[kRun][4], const PackedStep<F> (&rows)[2],
+                               const uint32_t* codebook, const Factors& factors, uint32_t signs,
+                               int half, int slab) {
+    const int first_group = kReadsRows ? 2 * slab : 0, place = kReadsRows ? threadIdx.x % 4 : 0;
 #pragma unroll
-        for (int k = 2 * group; k < 2 * group + 2; ++k) {
-          const uint32_t codes = four_codes<F::kBits>(pieces, 4 * k) ^ signs;
-          fragments[k][row] = weights(__byte_perm(codes, 0, 0x4140), both, k % 2);
-          fragments[k][row + 2] = weights(__byte_perm(codes, 0, 0x4342), both, k % 2);
+    for (int row = 0; row < 2; ++row) {
+      uint32_t both;
+#pragma unroll
+      for (int k = 0; k < kRun; ++k) {
+        if (k % 2 == 0 || kFactorWords > kGroups) {
+          const int word = (kRun * slab + k) * kFactorWords / (2 * kGroups);
+          both = __shfl_sync(~0u, factors.words[word], 2 * half + row, 4);
         }
+        const uint32_t codes =
+            F::codes(rows[row], first_group + k / 2, k % 2, place, codebook) ^ signs;
+        fragments[k][row] = weights(__byte_perm(codes, 0, 0x4140), both, k % 2);
+        fragments[k][row + 2] = weights(__byte_perm(codes, 0, 0x4342), both, k % 2);
       }
     }
   }
@@ -206,7 +242,7 @@ struct Gguf : GgufInputs {
     constexpr uint32_t kTwoTo126 = 0x7E807E80, kMinusOne = 0xBF80BF80;
     const uint32_t codes = fma_bf16x2(bytes, kTwoTo126, kMinusOne);
     const uint32_t low = twice<0>(factors), high = twice<1>(factors);
-    if constexpr (Scales::kHasBias) return fma_bf16x2(codes, low, high);
+    if constexpr (F::kBiases > 0) return fma_bf16x2(codes, low, high);
     return times_bf16x2(codes, second_half ? high : low);
   }
 };
@@ -214,8 +250,14 @@ struct Gguf : GgufInputs {
 template <class Format>
 constexpr bool kIsGguf = std::is_base_of_v<GgufInputs, Format>;
 
-// Between the sizes of instruction that a format has loops for. GGUF's are many to compile.
+// Between the sizes of instruction that a format has loops for. GGUF's are many to compile, and
+// those of few bits take as long to expand as to multiply by 64 pairs.
 template <class Format>
-constexpr int kPairsApart = kIsGguf<Format> ? 32 : 16;
+constexpr int kPairsApart = 16;
+template <class F>
+constexpr int kPairsApart<Gguf<F>> = F::kPieces < kGroups ? 64 : 32;
+
+template <class F>
+constexpr int kCodebookBytes<Gguf<F>> = kCodebookPieces<F> * sizeof(Bytes16);
 
 }  // namespace ep

@@ -39,6 +39,12 @@ __global__ __launch_bounds__(S::kThreads, S::kWide ? 1 : 2) void wgmma_kernel(
     if (!kIsGguf<Format> && lane_index() < kHalves)
       prefetch_map(&matmul.parts[blockIdx.x < matmul.shared_jobs].maps[lane_index()]);
   }
+  if constexpr (kCodebookBytes<Format> > 0) {
+    auto* codebook = reinterpret_cast<Bytes16*>(shared_memory() + matmul.layout.codebook);
+    for (int i = threadIdx.x; i < kCodebookBytes<Format> / 16; i += S::kThreads) {
+      codebook[i] = reinterpret_cast<const Bytes16*>(args.routed.matrices[0].scales)[i];
+    }
+  }
   if (args.follows_routing) wait_for_last_kernel();
   // Down's blocks take the places of these as they leave. All of these have started by then.
   if (S::kGated && args.progress) let_next_kernel_start();

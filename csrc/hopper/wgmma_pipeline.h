@@ -29,12 +29,16 @@ struct JobSlot {
 template <class Format>
 constexpr bool kHasRowScales = false;
 
+// Of a table that all experts share. It is given in the place of their scales.
+template <class Format>
+constexpr int kCodebookBytes = 0;
+
 // Offsets from the start of shared memory. A stage has weights and then inputs; its scales are
 // apart, as they would break the stages' alignment.
 struct Layout {
   int stages, inputs, slab_bytes, stage_bytes;
   int results, result_bytes, second_half, scales, scale_bytes, few_pairs, queue, barriers, total;
-  int row_scales;
+  int row_scales, codebook;
 
   template <class Format, class Shape>
   static Layout of(int tile_rows, int stages, bool sorts) {
@@ -50,7 +54,8 @@ struct Layout {
     at.queue = at.few_pairs + (sorts ? sizeof(FewPairs) : 0);
     at.barriers = at.queue + kJobSlots * sizeof(JobSlot);
     at.row_scales = at.barriers + stages * 16;
-    at.total = at.row_scales + (kHasRowScales<Format> ? 4 * rows : 0);
+    at.codebook = at.row_scales + (kHasRowScales<Format> ? 4 * rows : 0);
+    at.total = at.codebook + kCodebookBytes<Format>;
     return at;
   }
 };
@@ -75,6 +80,7 @@ class StageRing {
   EP_DEVICE Shared weights() const { return start_ + stage_ * at_.stage_bytes; }
   EP_DEVICE Shared inputs(int slab) const { return weights() + at_.inputs + slab * at_.slab_bytes; }
   EP_DEVICE Shared scales() const { return start_ + at_.scales + stage_ * at_.scale_bytes; }
+  EP_DEVICE Shared codebook() const { return start_ + at_.codebook; }
   EP_DEVICE Shared filled() const { return start_ + at_.barriers + stage_ * 16; }
   EP_DEVICE Shared emptied() const { return filled() + 8; }
 

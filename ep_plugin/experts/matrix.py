@@ -82,6 +82,7 @@ class ExpertMatrix:
         self.device_info = describe(data.device)
         if problem := self.weight_format.why_not(self.device_info):
             raise ValueError(f"{problem}. Use BF16 weights.")
+        self.weight_format.prepare(data)
         if data.is_cuda:
             extension.load()
 

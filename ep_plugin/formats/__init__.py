@@ -2,6 +2,7 @@
 
 from importlib import import_module
 
+from ep_plugin.abi import GGUF_FORMATS
 from ep_plugin.formats.base import WeightFormat
 from ep_plugin.formats.gguf import GgufFormat
 
@@ -43,18 +44,5 @@ def is_gguf(names: str) -> bool:
     return set(names.split("+")) <= gguf_formats().keys()
 
 
-for _file in (
-    "dense",
-    "fp8_block",
-    "fp8_channel",
-    "mxfp4",
-    "int4",
-    "nvfp4",
-    "q4_0",
-    "q5_0",
-    "q8_0",
-    "q4_k",
-    "q5_k",
-    "q6_k",
-):
+for _file in ("dense", "fp8_block", "fp8_channel", "mxfp4", "int4", "nvfp4", *GGUF_FORMATS):
     register(import_module(f"{__name__}.{_file}").FORMAT)

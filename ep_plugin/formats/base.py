@@ -71,6 +71,9 @@ class WeightFormat(ABC):
         """The tensors as the kernels read them. Those that are given stay as they are."""
         return data if data.stride(2) == 1 else data.contiguous(), scales
 
+    def prepare(self, data: Tensor) -> None:  # noqa: B027
+        """Puts on the data's device what all matrices of the format share."""
+
     def adapt_in_place(self, data: Tensor, scales: Tensor | None, device: Device) -> Tensor:
         """For the owner of the tensors: rewrites them if that spares pack() a copy."""
         return data

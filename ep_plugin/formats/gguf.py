@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from abc import abstractmethod
 from typing import TYPE_CHECKING
 
 from ep_plugin.formats.base import WeightFormat
-from ep_plugin.ops.packed import GROUP, LAYOUTS, PANEL, PIECE, STEP, Layout, Scales, num_steps
+from ep_plugin.ops.packed import LAYOUTS, PANEL, PIECE, STEP, num_steps
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
@@ -20,20 +20,21 @@ class GgufFormat(WeightFormat):
     unit_hint = "check the format, and pass the rows as the GGUF file has them"
     activations, tile_depth = "q8_1", STEP
 
-    def __init__(
-        self,
-        name: str,
-        unit: tuple[int, int],
-        read: Callable[[Tensor], tuple[Tensor, Tensor, Tensor]],
-        factors: tuple[int, list[float]],
-        layout: Layout | None = None,
-    ) -> None:
-        """`read` takes blocks [n, bytes] apart: the quants in the weights' order, the scales and
-        the header. `factors` has the place of a block's FP16 factors, and values for them that make
-        random weights about 1. `layout` is for a format that the kernels do not list."""
-        self.name, self.unit, self.block = name, unit, (1, unit[0])
-        self.ggml_type = name.removeprefix("ggml_").upper()
-        self._read, self._factors, self.layout = read, factors, layout or LAYOUTS[name]
+    def __init__(self, name: str, unit: tuple[int, int], factors: tuple[int, list[float]]) -> None:
+        """`factors` has the place of a block's FP16 factors, and values for them that make random
+        weights about 1."""
+        self.name, self.unit, self.block, self._factors = name, unit, (1, unit[0]), factors
+        self.ggml_type, self.layout = name.removeprefix("ggml_").upper(), LAYOUTS[name]
+        # For each part of a panel, the bytes that a row has before the next row's turn.
+        self._runs = PIECE, self.layout.step_bytes, self.layout.header_bytes
+
+    @abstractmethod
+    def take_apart(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Rows of a file to the pieces of all their steps, and each row's records and headers."""
+
+    @abstractmethod
+    def weights(self, pieces: Tensor, records: Tensor, headers: Tensor) -> Tensor:
+        """From those parts, each as bytes [n, ...] of n steps or blocks, whichever are longer."""
 
     def pack(self, data: Tensor, scales: Tensor | None, device: Device) -> tuple[Tensor, None]:
         """Into a new tensor, which loses nothing."""
@@ -51,100 +52,47 @@ class GgufFormat(WeightFormat):
         import torch
         import torch.nn.functional as F
 
-        layout, fields = self.layout, self._read(rows.reshape(-1, self.unit[1]))
-        values, scales, headers = (f.unflatten(0, (len(rows), -1)).flatten(1) for f in fields)
-        codes = F.pad((values << 8 - layout.bits) ^ 0x80, (0, -cols % STEP))
-        scales = F.pad(scales, (0, layout.part_bytes(cols)[1] - scales.shape[1]))
-        parts = (_to_pieces(codes, layout.bits), scales, headers)
+        pieces, records, headers = self.take_apart(rows)
+        records = F.pad(records, (0, self.layout.part_bytes(cols)[1] - records.shape[1]))
         panels = [
             part.reshape(len(rows) // PANEL, PANEL, -1, run).transpose(1, 2).flatten(1)
-            for part, run in zip(parts, _runs(layout), strict=True)
+            for part, run in zip((pieces, records, headers), self._runs, strict=True)
             if run
         ]
         return torch.cat(panels, 1)
 
     def dequantize(self, data: Tensor, scales: Tensor | None, rows: int, cols: int) -> Tensor:
         """With the bits that ggml gives."""
+        padded = num_steps(cols) * STEP
+        count = len(data) * PANEL * padded // max(STEP, self.unit[0])
+        parts = data.split([PANEL * size for size in self.layout.part_bytes(cols)], 1)
+        by_row = (
+            part.unflatten(1, (-1, PANEL, run)).transpose(1, 2).contiguous() if run else part
+            for part, run in zip(parts, self._runs, strict=True)
+        )
+        weights = self.weights(*(part.reshape(count, part.numel() // count) for part in by_row))
+        return weights.view(-1, padded)[:rows, :cols]
+
+    def prepare(self, data: Tensor) -> None:
+        from ep_plugin.ops.codebooks import codebook
+
+        codebook(self.name, data.device)
+
+    def codebook(self, beside: Tensor) -> Tensor:
+        """As signed bytes."""
         import torch
 
-        layout = self.layout
-        parts = data.split([PANEL * size for size in layout.part_bytes(cols)], 1)
-        pieces, own, headers = (
-            part.unflatten(1, (-1, PANEL, run)).transpose(1, 2).flatten(2).flatten(0, 1)
-            if run
-            else part
-            for part, run in zip(parts, _runs(layout), strict=True)
-        )
-        centred = _from_pieces(pieces, layout.bits).view(torch.int8) >> 8 - layout.bits
-        weights: Tensor
-        if layout.scales == Scales.HALF:
-            weights = centred.view(-1, GROUP) * own.view(torch.float16).float().view(-1, 1)
-        elif layout.scales == Scales.INT8:
-            d = headers.view(torch.float16).float().view(-1, 1, 1)
-            weights = d * own.view(torch.int8).view(-1, 16, 1) * centred.view(-1, 16, GROUP // 2)
-        else:
-            scale, minimum = _six_bit_scales(headers.view(-1, layout.header_bytes))
-            weights = scale * (centred.view(-1, 8, GROUP) + (1 << layout.bits - 1)) - minimum
-        return weights.view(-1, num_steps(cols) * STEP)[:rows, :cols]
+        from ep_plugin.ops.codebooks import on_device
+
+        return on_device(self.layout.codebook, beside.device).view(torch.int8)
 
     def random_rows(self, rows: int, cols: int, random: Generator) -> Tensor:
         import torch
 
         blocks = super().random_rows(rows, cols, random).view(rows, -1, self.unit[1])
-        offset, factors = self._factors
-        halves = (torch.tensor(factors, device=random.device) * cols**-0.5).half().view(torch.uint8)
-        blocks[..., offset : offset + len(halves)] = halves
+        self._set_factors(blocks, torch.tensor(self._factors[1], device=random.device) * cols**-0.5)
         return blocks.flatten(1)
 
-
-def quants(data: Tensor, run: int, width: int) -> Tensor:
-    """Every `run` bytes hold `run` weights in their lowest field, then `run` in the next."""
-    return _split(data.unflatten(1, (-1, run)), width).flatten(1)
-
-
-def _split(data: Tensor, width: int) -> Tensor:
-    """Bytes [..., n] to their fields of `width` bits, lowest first: [..., 8 / width, n]."""
-    import torch
-
-    shifts = torch.arange(0, 8, width, dtype=torch.uint8, device=data.device)
-    return (data.unsqueeze(-2) >> shifts[:, None]) & ((1 << width) - 1)
-
-
-def _runs(layout: Layout) -> tuple[int, int, int]:
-    """For each part of a panel, the bytes that a row has before the next row's turn."""
-    return PIECE, layout.step_bytes, layout.header_bytes
-
-
-def _to_pieces(codes: Tensor, bits: int) -> Tensor:
-    import torch
-
-    if bits == 8:
-        return codes
-    halves = codes.view(len(codes), -1, STEP // GROUP, 2, PIECE)
-    pieces = [halves[..., 0, :] >> 4 | halves[..., 1, :] & 0xF0]
-    words = codes.view(len(codes), -1, STEP // GROUP, 8, 4)
-    places = torch.arange(8, dtype=torch.uint8, device=codes.device)[:, None]
-    for bit in range(3, 7 - bits, -1):
-        pieces.append(((words >> bit & 1) << places).sum(-2, dtype=torch.uint8))
-    return torch.cat([piece.flatten(2) for piece in pieces], 2)
-
-
-def _from_pieces(pieces: Tensor, bits: int) -> Tensor:
-    if bits == 8:
-        return pieces
-    steps = pieces.reshape(-1, bits * PIECE)
-    codes = quants(steps[:, : 4 * PIECE], PIECE, 4) << 4
-    for extra in range(bits - 4):
-        codes |= quants(steps[:, (4 + extra) * PIECE :][:, :PIECE], 4, 1) << 3 - extra
-    return codes.view(len(pieces), -1)
-
-
-def _six_bit_scales(headers: Tensor) -> tuple[Tensor, Tensor]:
-    """The scale and the minimum of each of a block's groups: FP32 [n, 8, 1]."""
-    import torch
-
-    factors = headers[:, :4].view(torch.float16).float()
-    first = headers[:, 4:12].unflatten(1, (2, 4))
-    second = _split(headers[:, 12:], 4) | first >> 6 << 4
-    both = factors[:, :, None] * torch.cat([first & 63, second], 2)
-    return both[:, 0, :, None], both[:, 1, :, None]
+    def _set_factors(self, blocks: Tensor, factors: Tensor) -> None:
+        halves = factors.half().view(blocks.dtype)
+        blocks[..., self._factors[0] :][..., : len(halves)] = halves

@@ -1,8 +1,9 @@
 """GGUF's Q5_K: Q4_K's header, and 256 quants of 5 bits, whose top bits come first."""
 
-from ep_plugin.formats.gguf import GgufFormat, quants
+from ep_plugin.formats.bits import quants
+from ep_plugin.formats.plain import PlainFormat, six_bit_scales
 
-FORMAT = GgufFormat(
+FORMAT = PlainFormat(
     "q5_k",
     unit=(256, 176),
     read=lambda b: (
@@ -10,5 +11,6 @@ FORMAT = GgufFormat(
         b[:, :0],
         b[:, :16],
     ),
+    scales=six_bit_scales,
     factors=(0, [1 / 530, 15.5 / 530]),
 )

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ep_plugin.abi import FP8_BLOCK, MXFP4_BLOCK, TILE_WORDS
+from ep_plugin.ops.codebooks import codebook
 from ep_plugin.ops.library import address, kernel_op
 from ep_plugin.ops.packed import LAYOUTS, STEP
 from ep_plugin.reference import FP8_TYPES
@@ -85,7 +86,8 @@ def _operands(
         layout.check(w, format, rows, cols)
         words = w.view(torch.int32)
         strides = (*words.stride()[:2], 0)
-        return (x, None, words, None, None, *strides, layout.bits, int(layout.scales), False)
+        table = codebook(format, w.device)
+        return (x, None, words, table, None, *strides, layout.pieces, int(layout.scheme), False)
     width = cols // per_item
     if w.shape[1:] != (rows, width) or (width > 1 and w.stride(2) != 1):
         raise ValueError(f"the weights must be [experts, {rows}, {width}], with contiguous rows")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ep_plugin import abi
 from ep_plugin.ops import extension
+from ep_plugin.ops.codebooks import codebook
 from ep_plugin.ops.library import address, dtype_code, kernel_op, optional_address, stream_of
 from ep_plugin.ops.packed import LAYOUTS, PIECE, num_steps
 from ep_plugin.ops.pairs import max_tiles, native_grouping
@@ -31,7 +32,9 @@ def _native_matrix(data: Tensor, format: str, rows: int, cols: int) -> Any:
     LAYOUTS[format].check(data, format, rows, cols)
     if data.data_ptr() % PIECE:
         raise ValueError(f"packed weights must start at a multiple of {PIECE} bytes; clone them")
-    return extension.load().PackedMatrix(data.data_ptr(), abi.GGUF_FORMATS.index(format))
+    table = codebook(format, data.device)
+    place = (0, 0) if table is None else (table.data_ptr(), table.nbytes // PIECE)
+    return extension.load().PackedMatrix(data.data_ptr(), *place, abi.GGUF_FORMATS.index(format))
 
 
 def _native_work(

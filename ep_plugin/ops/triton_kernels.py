@@ -116,7 +116,7 @@ def _accumulate(
         if x.dtype == tl.float32:
             x = x.to(tl.bfloat16)
         STEPS: tl.constexpr = (COLS + BLOCK_K - 1) // BLOCK_K
-        w = load_step(weight_rows, rows % PANEL, step, STEPS, BITS, SCALES, x.dtype)
+        w = load_step(weight_rows, rows % PANEL, weight_scales, step, STEPS, BITS, SCALES, x.dtype)
     elif E2M1:
         w = load_mxfp4(weight_rows, weight_scales + scale_offset, step, COLS, BLOCK_K, x.dtype)
     elif COLS % BLOCK_K != 0:
@@ -143,7 +143,8 @@ def _accumulate(
 @triton.jit(do_not_specialize_on_alignment=["pair_weights"])
 def grouped_matmul_kernel(
     # The matrix, or the gate, with its input. The input has scales for FP8, and the matrix for FP8
-    # and for MXFP4, whose codes are E2M1. BITS and SCALES are a packed.Layout's, for GGUF.
+    # and for MXFP4, whose codes are E2M1. For GGUF, BITS and SCALES are a packed.Layout's pieces
+    # and scheme, and any codebook takes the place of the scales.
     x: tl.tensor,
     x_scales: tl.tensor,
     w: tl.tensor,

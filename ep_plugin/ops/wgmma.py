@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ep_plugin.abi import FP8_BLOCK, PACK_BYTES, WGMMA_FORMATS
 from ep_plugin.ops import extension
+from ep_plugin.ops.codebooks import codebook
 from ep_plugin.ops.library import address, kernel_op, optional_address, stream_of
 from ep_plugin.ops.matmul import STORAGE
 from ep_plugin.ops.packed import LAYOUTS, PANEL
@@ -66,8 +67,6 @@ def _place(
     data: _Layout, scales: _Layout | None, format: str, experts: int, rows: int, cols: int
 ) -> tuple[int, ...]:
     """The fields of an ep::Matrix."""
-    if format in LAYOUTS:
-        return _place_of_panels(data, format, experts, rows, cols)
     per_item, scales_dtype, block, _ = STORAGE[format]
     wanted = [
         (FORMATS[format], (experts, rows, cols // per_item)),
@@ -80,14 +79,22 @@ def _place(
 
 
 def _place_of_panels(
-    data: _Layout, format: str, experts: int, rows: int, cols: int
+    data: _Layout, device: torch.device, format: str, experts: int, rows: int, cols: int
 ) -> tuple[int, ...]:
     like = torch.empty_strided(data.shape, data.strides, dtype=data.dtype, device="meta")
     LAYOUTS[format].check(like, format, rows, cols)
     if len(like) != experts or not data.lies_on(16):
         raise ValueError(f"the packed weights must be aligned, and those of {experts} experts")
     _, panels, size = data.shape
-    return data.address, panels * size, size // PANEL, 0, 0, 0
+    table = codebook(format, device)
+    return (
+        data.address,
+        panels * size,
+        size // PANEL,
+        0 if table is None else table.data_ptr(),
+        0,
+        0,
+    )
 
 
 def native_experts(
@@ -100,12 +107,19 @@ def native_experts(
     """The ep::ExpertMatrices of the routed experts and of the shared one. `matrices` are gate, up
     and down, and then those of a shared expert if there is one."""
     formats = (format, format, format_of_down)
-    return _checked_experts(extension.load(), _layouts(matrices), _layouts(scales), formats, hidden)
+    return _checked_experts(
+        extension.load(), _layouts(matrices), _layouts(scales), formats, hidden, matrices[0].device
+    )
 
 
 @lru_cache(maxsize=1024)  # every step of a model asks about the same layers
 def _checked_experts(
-    native: Any, matrices: Any, scales: Any, formats: tuple[str, ...], hidden: int
+    native: Any,
+    matrices: Any,
+    scales: Any,
+    formats: tuple[str, ...],
+    hidden: int,
+    device: torch.device,
 ) -> tuple[Any, Any]:
     given = [
         (_Layout(*data), own and _Layout(*own)) for data, own in zip(matrices, scales, strict=True)
@@ -115,7 +129,12 @@ def _checked_experts(
         inner = three[0][0].shape[1] * (PANEL if formats[0] in LAYOUTS else 1)
         shapes = ((inner, hidden), (inner, hidden), (hidden, inner))
         each = zip(three, formats, shapes, strict=True)
-        places = (_place(*pair, format, experts, *shape) for pair, format, shape in each)
+        places = (
+            _place_of_panels(data, device, format, experts, *shape)
+            if format in LAYOUTS
+            else _place(data, own, format, experts, *shape)
+            for (data, own), format, shape in each
+        )
         return native.ExpertMatrices(*(native.Matrix(*place) for place in places), inner)
 
     routed = part(given[:3], given[0][0].shape[0])

@@ -14,6 +14,7 @@ from ep_plugin.formats import find, gguf
 
 gpu = pytest.mark.gpu
 every_format = pytest.mark.parametrize("format", blocks.NAMES)
+WITH_MINIMUMS = ("q4_1", "q5_1", "q2_k", "q4_k", "q5_k")
 SIMULATED = ["wave32-grouped", "wave64-grouped", "wave32-per_pair", "wave64-per_pair", "wave32-mma"]
 ON_GPU = [pytest.param(f"gpu-{k}", marks=gpu) for k in ("grouped", "per_pair", "mma", "triton")]
 
@@ -49,7 +50,9 @@ def test_repacking_loses_no_bit(format, where, rows, num_blocks, monkeypatch):
 
 @every_format
 def test_one_copy_of_the_weights_stays_and_is_no_larger(format):
-    data = blocks.random_bytes(format, 2, 64, 1408 if format.endswith("0") else 2048, seed=0)
+    data = blocks.random_bytes(
+        format, 2, 64, 1408 if blocks.block_size(format) == 32 else 2048, seed=0
+    )
     size, storage = data.nbytes, weakref.ref(data.untyped_storage())
     matrix = ExpertMatrix(data, format)
     del data
@@ -71,7 +74,7 @@ def test_products_at_real_row_lengths(route, device, format, cols):
 
     # With the activations as the route takes them, only the rounding of floats is left.
     integer = route != "cpu" and not route.endswith("triton")
-    halves = route.endswith("triton") or (route.endswith("mma") and format in ("q4_k", "q5_k"))
+    halves = route.endswith("triton") or (route.endswith("mma") and format in WITH_MINIMUMS)
     wanted = products(matrix, blocks.as_q8_1(x) if integer else x, ids)
     assert_rows_close(got, wanted, torch.float16 if halves else torch.float32)
 
@@ -79,7 +82,7 @@ def test_products_at_real_row_lengths(route, device, format, cols):
 @pytest.mark.parametrize("first", range(len(blocks.NAMES)), ids=blocks.NAMES)
 @pytest.mark.slow
 def test_gate_up_and_down_may_differ(device, first):
-    formats = [blocks.NAMES[(first + shift) % 6] for shift in (0, 2, 5)]
+    formats = [blocks.NAMES[(first + shift) % len(blocks.NAMES)] for shift in (0, 2, 5)]
     matrices = [random_matrix(2, 256, 256, format, i, device) for i, format in enumerate(formats)]
     x, weights, ids = random_batch(3, 256, 2, 2, torch.float16, device=device)
     got = fused_moe(x, *matrices, weights, ids)
@@ -143,7 +146,7 @@ def before_a_guard_page(data):
 @every_format
 @pytest.mark.parametrize("route", ["wave64-grouped", "wave32-mma"])
 def test_nothing_is_read_past_the_weights(device, format):
-    built = random_matrix(2, 33, 256 if format.endswith("k") else 160, format, 0)
+    built = random_matrix(2, 33, max(160, blocks.block_size(format)), format, 0)
     matrix = ExpertMatrix.from_packed(before_a_guard_page(built.data), format, 33, built.cols)
     x, ids = random_batch(2, built.cols, 2, 1, torch.float32)[0], torch.tensor([[1], [1]])
     assert_rows_close(mul_mat_id(matrix, x, ids), products(built, x, ids), "gguf")

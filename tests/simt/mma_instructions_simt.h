@@ -79,11 +79,6 @@ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t places) {
 inline uint32_t team_ballot(bool vote) { return team_sum(uint32_t{vote} << threadIdx.x % kTeam); }
 inline bool any_in_team(bool vote) { return team_max(vote); }
 
-inline char* block_memory() {
-  EP_SHARED(char, memory, simt::kSharedBytes);
-  return memory;
-}
-
 // The earliest that a copy can land, so that a missing barrier before it shows.
 inline void start_copy(Bytes16* target, const Bytes16* source) { *target = *source; }
 template <class T>

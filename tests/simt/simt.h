@@ -115,6 +115,21 @@ inline int dot4(uint32_t a, uint32_t b, int sum) {
   return sum;
 }
 
+// GPUs differ in what a digit from 8 on means.
+inline uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t places) {
+  if (places & 0x8888) trap();
+  uint32_t bytes = 0;
+  for (int i = 0; i < 4; ++i) {
+    bytes |= ((uint64_t{high} << 32 | low) >> (places >> 4 * i & 7) * 8 & 0xFF) << 8 * i;
+  }
+  return bytes;
+}
+
+inline char* block_memory() {
+  EP_SHARED(char, memory, simt::kSharedBytes);
+  return memory;
+}
+
 template <class Bytes>
 Bytes load_once(const Bytes* source) {
   return *source;
