@@ -40,7 +40,7 @@ __global__ __launch_bounds__(S::kThreads, S::kWide ? 1 : 2) void wgmma_kernel(
       prefetch_map(&matmul.parts[blockIdx.x < matmul.shared_jobs].maps[lane_index()]);
   }
   if constexpr (kCodebookBytes<Format> > 0) {
-    auto* codebook = reinterpret_cast<Bytes16*>(shared_memory() + matmul.layout.codebook);
+    auto* codebook = reinterpret_cast<Bytes16*>(shared_memory() + matmul.layout.table());
     for (int i = threadIdx.x; i < kCodebookBytes<Format> / 16; i += S::kThreads) {
       codebook[i] = reinterpret_cast<const Bytes16*>(args.routed.matrices[0].scales)[i];
     }

@@ -224,12 +224,13 @@ class Multiplier {
         shared_address(row_scales() + me()),
         matrix.scales + job.expert() * matrix.scales_expert_stride + row * matrix.scales_row_stride,
         true);
+    __syncwarp();  // as in run(); without it, ptxas also serializes FP8's products
   }
   EP_DEVICE float scaled(float sum, int half, int row) const {
     return kHasRowScales<Format> ? sum * row_scales()[half * kGroupRows + row] : sum;
   }
   EP_DEVICE float* row_scales() const {
-    return reinterpret_cast<float*>(shared_memory() + at_.row_scales) + stage_row(group_, 0);
+    return reinterpret_cast<float*>(shared_memory() + at_.table()) + stage_row(group_, 0);
   }
 
   static EP_DEVICE float swiglu(float gate, float up, float limit) {

@@ -38,7 +38,10 @@ constexpr int kCodebookBytes = 0;
 struct Layout {
   int stages, inputs, slab_bytes, stage_bytes;
   int results, result_bytes, second_half, scales, scale_bytes, few_pairs, queue, barriers, total;
-  int row_scales, codebook;
+
+  // Of the scales of whole rows, or of a codebook. A field would shift the kernel's arguments, at
+  // which ptxas serializes the FP8 products.
+  EP_ANYWHERE int table() const { return barriers + stages * 16; }
 
   template <class Format, class Shape>
   static Layout of(int tile_rows, int stages, bool sorts) {
@@ -53,9 +56,7 @@ struct Layout {
     at.few_pairs = at.scales + stages * at.scale_bytes;
     at.queue = at.few_pairs + (sorts ? sizeof(FewPairs) : 0);
     at.barriers = at.queue + kJobSlots * sizeof(JobSlot);
-    at.row_scales = at.barriers + stages * 16;
-    at.codebook = at.row_scales + (kHasRowScales<Format> ? 4 * rows : 0);
-    at.total = at.codebook + kCodebookBytes<Format>;
+    at.total = at.table() + (kHasRowScales<Format> ? 4 * rows : kCodebookBytes<Format>);
     return at;
   }
 };
@@ -80,7 +81,7 @@ class StageRing {
   EP_DEVICE Shared weights() const { return start_ + stage_ * at_.stage_bytes; }
   EP_DEVICE Shared inputs(int slab) const { return weights() + at_.inputs + slab * at_.slab_bytes; }
   EP_DEVICE Shared scales() const { return start_ + at_.scales + stage_ * at_.scale_bytes; }
-  EP_DEVICE Shared codebook() const { return start_ + at_.codebook; }
+  EP_DEVICE Shared codebook() const { return start_ + at_.table(); }
   EP_DEVICE Shared filled() const { return start_ + at_.barriers + stage_ * 16; }
   EP_DEVICE Shared emptied() const { return filled() + 8; }
 
