@@ -25,7 +25,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS cmake/abi_header.
 include_directories(csrc "${CMAKE_BINARY_DIR}")
 
 set(EP_KERNELS
-    csrc/comm/fp8_wire.cu
+    csrc/comm/wire.cu
     csrc/comm/peer_dispatch_combine.cu
     csrc/common/device_runtime.cu
     csrc/gguf/gguf_matvec.cu

@@ -245,23 +245,23 @@ void bind_gguf(py::module_& m) {
       WithoutGil());
 }
 
-void bind_fp8(py::module_& m) {
-  py::class_<Fp8Rows>(m, "Fp8Rows", py::module_local())
+void bind_wire(py::module_& m) {
+  py::class_<WireRows>(m, "WireRows", py::module_local())
       .def(py::init(
                [](Address values, Address codes, Address scales, int rows, int cols, int encoding) {
-                 return Fp8Rows{at(values), at(codes), at<float>(scales),
-                                rows,       cols,      static_cast<Encoding>(encoding)};
+                 return WireRows{at(values), at(codes), at(scales),
+                                 rows,       cols,      static_cast<Encoding>(encoding)};
                }),
            "values"_a, "codes"_a, "scales"_a, "rows"_a, "cols"_a, "encoding"_a);
   m.def(
       "quantize_wire",
-      [](Fp8Rows rows, int dtype, Address stream) {
+      [](WireRows rows, int dtype, Address stream) {
         quantize_wire(rows, static_cast<DType>(dtype), stream);
       },
       WithoutGil());
   m.def(
       "dequantize_wire",
-      [](Fp8Rows rows, Address ids, int topk, Span span, int dtype, Address stream) {
+      [](WireRows rows, Address ids, int topk, Span span, int dtype, Address stream) {
         dequantize_wire({rows, at<int32_t>(ids), topk, span}, static_cast<DType>(dtype), stream);
       },
       "rows"_a, "ids"_a, "topk"_a, "span"_a, "dtype"_a, "stream"_a, WithoutGil());
@@ -302,9 +302,9 @@ void bind_peer(py::module_& m) {
       .def(py::init([](Address ids, Address weights, Address owners, int topk, int num_experts) {
         return Slots{at<int32_t>(ids), at<float>(weights), at<int32_t>(owners), topk, num_experts};
       }));
-  m.def("resident_peer_blocks", [](int phase, int family, int dtype, bool quantized, int warps) {
+  m.def("resident_peer_blocks", [](int phase, int family, int dtype, int encoding, int warps) {
     return resident_peer_blocks(static_cast<Exchange>(phase), static_cast<Family>(family),
-                                static_cast<DType>(dtype), quantized, warps);
+                                static_cast<DType>(dtype), static_cast<Encoding>(encoding), warps);
   });
   m.def(
       "peer_dispatch",
@@ -340,7 +340,7 @@ void bind(py::module_& module) {
   bind_router(module);
   bind_decode(module);
   bind_gguf(module);
-  bind_fp8(module);
+  bind_wire(module);
   bind_peer(module);
 }
 

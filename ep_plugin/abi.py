@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 # Each tuple of names is also a C++ enum. A kernel is given a name's index.
 DTYPES = ("bfloat16", "float16", "float32")
-ENCODINGS = ("plain", "float8_e4m3fn", "float8_e4m3fnuz")  # of a token on the wire
+ENCODINGS = ("plain", "float8_e4m3fn", "float8_e4m3fnuz", "fp4")  # of a token on the wire
 GGUF_FORMATS = (
     *("q4_0", "q4_1", "q5_0", "q5_1", "q8_0", "q2_k", "q3_k", "q4_k", "q5_k", "q6_k"),
     *("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_nl", "iq4_xs"),

@@ -16,10 +16,10 @@ _ADDRESS = re.compile(
     r"((\[(?P<v6>[\w.%]*:[\w:.%]*)\]|(?P<host>[\w.-]+)):)?(?P<port>\d{1,5})", re.ASCII
 )
 
-# Each wire, and the type of the activations that it carries as they are. FP8 quantizes any type.
-WIRES = {"bf16": "bfloat16", "fp8": None, "fp16": "float16", "fp32": "float32"}
+# Each wire, and the type of the activations that it carries as they are, unless it quantizes any.
+WIRES = {"bf16": "bfloat16", "fp8": None, "fp4": None, "fp16": "float16", "fp32": "float32"}
 
-WireOption = Literal["auto", "bf16", "fp8"]
+WireOption = Literal["auto", "bf16", "fp8", "fp4"]
 FamilyOption = Literal["auto", "ll", "ht"]
 ExpertsOption = Literal["auto", "plugin", "engine"]
 Positive = Annotated[int, msgspec.Meta(gt=0)]

@@ -5,15 +5,17 @@ router weight, and after the sum over slots. GGUF weights meet exact activations
 route approximates that product in its own way.
 """
 
+from math import frexp
 from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_plugin.abi import FP8_BLOCK, FP8_MIN_AMAX
+from ep_plugin.abi import FP8_BLOCK, FP8_MIN_AMAX, MXFP4_BLOCK
 
 FP8_TYPES = (torch.float8_e4m3fn, torch.float8_e4m3fnuz)  # OCP's, and gfx942's
+FP4 = torch.uint8  # two e2m1 codes, the low one first. Torch's own type for them has few ops.
 
 
 class Matrix(Protocol):
@@ -40,9 +42,49 @@ def dequantize_fp8(codes: Tensor, scales: Tensor) -> Tensor:
     return codes.float() * scales.repeat_interleave(FP8_BLOCK, 1)[:, : codes.shape[1]]
 
 
-def round_to_fp8(x: Tensor, encoding: torch.dtype = torch.float8_e4m3fn) -> Tensor:
-    """x [rows, cols] as it is after FP8 quantization, in FP32."""
-    return dequantize_fp8(*quantize_fp8(x, encoding))
+def quantize_fp4(x: Tensor) -> tuple[Tensor, Tensor]:
+    """x [rows, cols] as MXFP4: codes, and an e8m0 scale for each 32 columns.
+
+    The scale is the least that leaves every size under 7, which still rounds to the largest code,
+    6. It stops where that code would overflow x's type.
+    """
+    groups = x.float().unflatten(1, (-1, MXFP4_BLOCK))
+    amax = groups.abs().amax(-1, keepdim=True)
+    largest = 127 + frexp(torch.finfo(x.dtype).max)[1] - 3
+    scales = (((amax.view(torch.int32) + (1 << 21)) >> 23) - 2).clamp(1, largest)
+    sizes = groups.abs() * ((254 - scales) << 23).view(torch.float32)
+    # As a function of the size, the code is the lowest of three lines.
+    codes = (2 * sizes).round().minimum(sizes.round() + 2).minimum((sizes / 2).round() + 4)
+    codes = (codes.clamp(max=7) + 8 * groups.signbit()).where(amax.isfinite(), 0).flatten(1).to(FP4)
+    return codes[:, ::2] | codes[:, 1::2] << 4, scales.where(amax.isfinite(), 255)[..., 0].byte()
+
+
+def e2m1_values(codes: Tensor) -> Tensor:
+    """The two of each byte, in FP32. The table is made on the device, so a graph can capture it."""
+    every = torch.arange(16, device=codes.device, dtype=torch.float32)
+    sizes = (every % 8 / 2).maximum(every % 8 - 2).maximum(every % 8 * 2 - 8)
+    values = sizes.where(every < 8, -sizes)
+    return values[torch.stack([codes & 15, codes >> 4], dim=-1).flatten(-2).int()]
+
+
+def dequantize_fp4(codes: Tensor, scales: Tensor) -> Tensor:
+    # 2^-127 is a subnormal, so it is not its exponent field alone.
+    factors = (scales.int() << 23).clamp(min=1 << 22).view(torch.float32)
+    factors = factors.masked_fill(scales == 255, torch.nan)
+    return (e2m1_values(codes).view(*scales.shape, MXFP4_BLOCK) * factors[..., None]).flatten(1)
+
+
+def quantize(x: Tensor, encoding: torch.dtype) -> tuple[Tensor, Tensor]:
+    return quantize_fp4(x) if encoding == FP4 else quantize_fp8(x, encoding)
+
+
+def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
+    return (dequantize_fp4 if codes.dtype == FP4 else dequantize_fp8)(codes, scales)
+
+
+def round_to(x: Tensor, encoding: torch.dtype) -> Tensor:
+    """x [rows, cols] as it is after quantization to FP4 or one of FP8_TYPES, in FP32."""
+    return dequantize(*quantize(x, encoding))
 
 
 def project(matrix: Matrix, expert: int, x: Tensor) -> Tensor:

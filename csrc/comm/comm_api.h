@@ -1,4 +1,4 @@
-// The FP8 wire, and dispatch and combine over peer-mapped memory.
+// The quantized wires, and dispatch and combine over peer-mapped memory.
 #pragma once
 
 #include <cstddef>
@@ -9,24 +9,23 @@
 
 namespace ep {
 
-// fp8_wire.cu
+// wire.cu
 
-struct Fp8Rows {
-  void* values;   // [rows, cols]
-  void* codes;    // [rows, cols]
-  float* scales;  // [rows, cols / 128 rounded up]
+struct WireRows {
+  void* values;          // [rows, cols]
+  void *codes, *scales;  // as the encoding's codec lays them out
   int rows, cols;
   Encoding encoding;
 };
 
 struct DequantizeArgs {
-  Fp8Rows rows;
+  WireRows rows;
   const int32_t* ids;  // [rows, topk]: a row whose ids are all negative is left out
   int topk;
   Span span;  // opened
 };
 
-void quantize_wire(Fp8Rows rows, DType dtype, uintptr_t stream);
+void quantize_wire(WireRows rows, DType dtype, uintptr_t stream);
 void dequantize_wire(DequantizeArgs args, DType dtype, uintptr_t stream);
 
 // peer_dispatch_combine.cu
@@ -83,7 +82,7 @@ struct Geometry {
 };
 
 void preload_peer_kernels();
-int resident_peer_blocks(Exchange phase, Family family, DType dtype, bool quantized, int warps);
+int resident_peer_blocks(Exchange phase, Family family, DType dtype, Encoding encoding, int warps);
 void peer_dispatch(DispatchArgs args, DType dtype, Geometry geometry, uintptr_t stream);
 void peer_combine(CombineArgs args, DType dtype, Geometry geometry, uintptr_t stream);
 

@@ -12,9 +12,9 @@
 #include <algorithm>
 
 #include "comm/peer_signals.h"
+#include "comm/wire_codecs.h"
 #include "common/activation_types.h"
 #include "common/device_runtime.h"
-#include "common/fp8_quantize.h"
 #include "common/thread_utils.h"
 #include "metrics/layer_timing.h"
 #include "metrics/token_counts.h"
@@ -40,19 +40,19 @@ struct PlainWire {
   }
 };
 
-template <class Type>
-struct Fp8Wire {
+template <class Type, class Codec>
+struct QuantizedWire {
   using Loaded = Unit<Type>;
   static constexpr int kPacks = Loaded::kPacks;
 
   static EP_DEVICE Loaded load(const Loaded* unit) { return *unit; }
-  static EP_DEVICE Quantized convert(Loaded unit, Encoding encoding) {
-    return quantize_unit(unit, encoding);
+  static EP_DEVICE auto convert(Loaded unit, Encoding encoding) {
+    return Codec::quantize(unit, encoding);
   }
-  static EP_DEVICE void store(const Quantized& unit, char* arena, const DispatchArgs& args,
+  template <class Converted>
+  static EP_DEVICE void store(const Converted& unit, char* arena, const DispatchArgs& args,
                               int64_t row, int width, int index) {
-    auto* scales = reinterpret_cast<float*>(arena + args.scales_offset);
-    store_unit(unit, arena + args.x_offset, scales, row, width, index);
+    Codec::store(unit, arena + args.x_offset, arena + args.scales_offset, row, width, index);
   }
 };
 
@@ -316,9 +316,11 @@ Kernel<DispatchArgs> dispatch_of(Family family) {
                               : dispatch_with<Wire, kHighThroughputPacks>();
 }
 
-Kernel<DispatchArgs> dispatch_for(Family family, DType dtype, bool quantized) {
-  if (!quantized) return dispatch_of<PlainWire>(family);
-  return with_dtype(dtype, [&](auto type) { return dispatch_of<Fp8Wire<decltype(type)>>(family); });
+Kernel<DispatchArgs> dispatch_for(Family family, DType dtype, Encoding encoding) {
+  if (encoding == Encoding::plain) return dispatch_of<PlainWire>(family);
+  return with_codec(dtype, encoding, [&](auto type, auto codec) {
+    return dispatch_of<QuantizedWire<decltype(type), decltype(codec)>>(family);
+  });
 }
 
 Kernel<CombineArgs> combine_for(Family family, DType dtype) {
@@ -354,25 +356,26 @@ void preload_peer_kernels() {
   preload(combine_by_slot().function);
   for (Family family : {Family::ll, Family::ht}) {
     for (DType dtype : {DType::bfloat16, DType::float16, DType::float32}) {
-      for (bool quantized : {false, true}) preload(dispatch_for(family, dtype, quantized).function);
+      for (Encoding encoding : {Encoding::plain, Encoding::float8_e4m3fn, Encoding::fp4}) {
+        preload(dispatch_for(family, dtype, encoding).function);
+      }
       preload(combine_for(family, dtype).function);
     }
   }
 }
 
-int resident_peer_blocks(Exchange phase, Family family, DType dtype, bool quantized, int warps) {
+int resident_peer_blocks(Exchange phase, Family family, DType dtype, Encoding encoding, int warps) {
   const int threads = warps * wave_size();
   return phase == Exchange::dispatch
-             ? resident_blocks(dispatch_for(family, dtype, quantized).function, threads)
+             ? resident_blocks(dispatch_for(family, dtype, encoding).function, threads)
              : resident_blocks(combine_for(family, dtype).function, threads);
 }
 
 void peer_dispatch(DispatchArgs args, DType dtype, Geometry geometry, uintptr_t stream) {
   const Round& round = args.round;
   const bool sends = round.stages & kSend;
-  launch_jobs(dispatch_for(geometry.family, dtype, args.encoding != Encoding::plain),
-              sends ? round.num_tokens : 0, sends ? round.bound * args.topk : 0, geometry, stream,
-              args);
+  launch_jobs(dispatch_for(geometry.family, dtype, args.encoding), sends ? round.num_tokens : 0,
+              sends ? round.bound * args.topk : 0, geometry, stream, args);
 }
 
 void peer_combine(CombineArgs args, DType dtype, Geometry geometry, uintptr_t stream) {

@@ -10,9 +10,9 @@ from torch import Tensor
 from ep_plugin.experts.operands import SCRATCH_BYTES
 from ep_plugin.experts.swiglu import DENSE_TOLERANCE
 from ep_plugin.experts.traits import AnyExperts, Scales, Traits
-from ep_plugin.ops.fp8 import dequantize
 from ep_plugin.ops.screen import keep_live_rows, screen_input
 from ep_plugin.ops.timers import Span
+from ep_plugin.ops.wire import dequantize
 
 # Of x, weights, ids and, if x is FP8, its scales. It gives the weighted sums, [rows, hidden].
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]

@@ -13,9 +13,9 @@ from ep_plugin.experts.backends import Backend, Batch, Problem, token_counts_for
 from ep_plugin.experts.operands import SCRATCH_BYTES, Chunk, SwigluWeights
 from ep_plugin.experts.traits import AnyExperts, Scales, Traits
 from ep_plugin.metrics.routes import ROUTES, Route
-from ep_plugin.ops.fp8 import dequantize_wire
 from ep_plugin.ops.pairs import Homes
 from ep_plugin.ops.timers import UNTIMED, Span
+from ep_plugin.ops.wire import dequantize_wire
 from ep_plugin.tuning.settings import TileSpan
 from ep_plugin.wording import NEUTRAL, Wording
 
@@ -91,13 +91,13 @@ class Experts(SwigluWeights, AnyExperts):
         if not backend.measures_itself:
             with span.around_experts(ids, self.expert_map, self.gate.num_experts, out):
                 if scales is not None:
-                    x = reference.dequantize_fp8(x, scales).to(out.dtype)
+                    x = reference.dequantize(x, scales).to(out.dtype)
                 backend.run(self, Chunk(x, None, weights, ids, out), batch)
             span.count_route(route)
             return
 
-        leaves_fp8 = scales is not None and x.dtype != self._input_encoding
-        copy_bytes = leaves_fp8 * problem.hidden * out.itemsize
+        widens = scales is not None and x.dtype != self._input_encoding
+        copy_bytes = widens * problem.hidden * out.itemsize
         fitting = SCRATCH_BYTES // (copy_bytes + backend.token_bytes(problem, topk, out.itemsize))
         # A power of two, at least 16, so that every chunk is aligned as the first one is.
         step = max(16, 1 << fitting.bit_length() >> 1)
@@ -107,8 +107,8 @@ class Experts(SwigluWeights, AnyExperts):
             opening = span if start == 0 else UNTIMED
             tokens, some_ids = _cut(x, rows), _cut(ids, rows)
             factors = None if scales is None else _cut(scales, rows)
-            if factors is not None and leaves_fp8:
-                codes, tokens = tokens, torch.empty_like(tokens, dtype=out.dtype)
+            if factors is not None and widens:
+                codes, tokens = tokens, out.new_empty((len(tokens), problem.hidden))
                 dequantize_wire(codes, factors, some_ids, tokens, opening.counters, opening.place)
                 factors, opening = None, UNTIMED
             ending = ROUTES.index(route) if start + step >= count else -1

@@ -7,9 +7,9 @@ from typing import Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.pairs import Homes
 from ep_plugin.ops.timers import UNTIMED, Span
+from ep_plugin.ops.wire import row_of
 from ep_plugin.tuning.settings import TileSpan
 from ep_plugin.wording import NEUTRAL, Wording
 
@@ -47,7 +47,7 @@ class AnyExperts(ABC):
         self, x: Tensor, weights: Tensor, ids: Tensor, out: Tensor, span: Span, scales: Scales
     ) -> None:
         """Writes every row of `out`. All are contiguous; weights are FP32 and ids int32. x has the
-        type of `out`, or is FP8 with `scales`.
+        type of `out`, or is quantized, with `scales`.
 
         On a GPU nothing waits for the device or takes a shape from data, so a graph can capture it.
         """
@@ -93,7 +93,7 @@ class AnyExperts(ABC):
         encoding: torch.dtype | None = None,
     ) -> None:
         """Compiles and loads every kernel that a call with up to `max_rows` rows can reach, by
-        calls in which all are masked. They come in multiples of `num_ranks`, in that FP8 if given.
+        calls in which all are masked. They come in multiples of `num_ranks`, in any `encoding`.
 
         On ROCm, Triton has a variant for views of 2 GiB or more of storage. So a caller whose x,
         weights and scales will be views passes those `buffers`, which are neither read nor changed.
@@ -104,11 +104,10 @@ class AnyExperts(ABC):
         counts = self.warm_up_rows(topk, max_rows, num_ranks)
         ids = torch.full((max(counts), topk), -1, dtype=torch.int32, device=device)
         out = ids.new_empty((len(ids), hidden), dtype=dtype)
-        x, weights, scales = buffers or (
-            torch.zeros_like(out, dtype=encoding or dtype),
-            torch.zeros_like(ids, dtype=torch.float32),
-            out.new_ones((len(ids), num_blocks(hidden)), dtype=torch.float32) if encoding else None,
-        )
+        if buffers is None:
+            x, scales = row_of(hidden, encoding or dtype).zeros(len(ids), device)
+            buffers = x, torch.zeros_like(ids, dtype=torch.float32), scales
+        x, weights, scales = buffers
         for rows in map(slice, counts):
             some_scales = None if scales is None else scales[rows]
             self.run(x[rows], weights[rows], ids[rows], out[rows], UNTIMED, some_scales)

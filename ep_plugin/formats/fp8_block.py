@@ -60,9 +60,9 @@ class Fp8Block(WeightFormat):
         return (data.dtype, device.fp8) == self.torch_dtypes
 
     def round_activations(self, x: Tensor, data: Tensor) -> Tensor:
-        from ep_plugin.reference import round_to_fp8
+        from ep_plugin.reference import round_to
 
-        return round_to_fp8(x, data.dtype)
+        return round_to(x, data.dtype)
 
     def why_not(self, gpu: Gpu) -> str | None:
         return gpu.why_no_fp8()

@@ -6,20 +6,11 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ep_plugin.abi import MXFP4_BLOCK as GROUP
-from ep_plugin.formats.base import WeightFormat, codes_of
+from ep_plugin.formats.base import WeightFormat
 from ep_plugin.tuning.settings import Tile
 
 if TYPE_CHECKING:
     from torch import Generator, Tensor
-
-_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-
-
-def e2m1_values(data: Tensor) -> Tensor:
-    import torch
-
-    values = data.new_tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.float32)
-    return values[codes_of(data).int()]
 
 
 class Mxfp4(WeightFormat):
@@ -29,13 +20,10 @@ class Mxfp4(WeightFormat):
     scales_dtype = "uint8"
 
     def dequantize(self, data: Tensor, scales: Tensor | None, rows: int, cols: int) -> Tensor:
-        import torch
+        from ep_plugin.reference import dequantize_fp4
 
         assert scales is not None
-        # 2^-127 is a subnormal, so it is not its exponent field alone.
-        factors = (scales.int() << 23).clamp(min=1 << 22).view(torch.float32)
-        factors = factors.masked_fill(scales == 255, torch.nan)
-        return (e2m1_values(data).view(*scales.shape, GROUP) * factors[..., None]).flatten(1)
+        return dequantize_fp4(data, scales)
 
     def tile_flaws(self, tile: Tile) -> Iterator[tuple[str, str]]:
         if tile.depth < GROUP:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from ep_plugin.abi import NVFP4_BLOCK as GROUP
 from ep_plugin.abi import STEP_COLS
 from ep_plugin.formats.base import WeightFormat, is_like, show
-from ep_plugin.formats.mxfp4 import e2m1_values
 from ep_plugin.formats.nibbles import Nibbles
 from ep_plugin.ops import records
 
@@ -49,6 +48,8 @@ class Nvfp4(Nibbles):
 
     def dequantize(self, data: Tensor, scales: Tensor | None, rows: int, cols: int) -> Tensor:
         import torch
+
+        from ep_plugin.reference import e2m1_values
 
         assert scales is not None
         own = records.from_panels(scales[:, :-1], rows)[:, : cols // GROUP]

@@ -11,6 +11,7 @@ import torch
 from ep_plugin.abi import FAMILIES
 from ep_plugin.errors import LoadError
 from ep_plugin.ops.device import Device, describe
+from ep_plugin.ops.wire import encoding_of
 from ep_plugin.options import Options
 from ep_plugin.ranks import Ranks
 from ep_plugin.runtime.planning import LoadPlan, choose_transport, plan
@@ -82,7 +83,7 @@ def connect(
     site = _survey(options, ranks, Site([gpu], topology, {}, invariant, torch.version.hip, wording))
     planned = plan(layer, options, site, profile)
     shape = on_the_wire(shape, planned, gpu)
-    ranks.agree({"FP8 encoding": shape.fp8})
+    ranks.agree({"FP8 encoding": shape.encoding})
 
     while True:
         plans = planned.launches and replan(planned.launches)
@@ -127,7 +128,7 @@ def layer_of(shape: Shape, fp8_experts: bool, owners: Sequence[int]) -> Layer:
 
 
 def on_the_wire(shape: Shape, planned: LoadPlan, gpu: Device) -> Shape:
-    return replace(shape, fp8=gpu.fp8 if planned.wire == "fp8" else None)
+    return replace(shape, encoding=encoding_of(planned.wire, gpu.fp8))
 
 
 def _survey(options: Options, ranks: Ranks, own: Site) -> Site:

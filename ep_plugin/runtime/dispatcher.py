@@ -133,7 +133,8 @@ class Dispatcher:
         The result has `x`, `topk_weights` and `topk_ids` for up to ranks x bound rows, and is valid
         until combine(). Only the slots whose id is one of `local_experts` are for this rank, and a
         row that has none may hold anything. Do not write to them. If `scales` is not None, `x`
-        came over the FP8 wire, and they are an FP32 factor for each 128 of its columns.
+        is quantized. On the FP8 wire they are an FP32 factor for each 128 of its columns. On the
+        FP4 wire, `x` and they are uint8, laid out as ExpertMatrix takes "mxfp4" weights.
         """
         if not 0 <= layer < len(self._layers):
             raise ValueError(

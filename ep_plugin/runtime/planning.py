@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ep_plugin.abi import FP8_UNIT
+from ep_plugin.abi import FP8_UNIT, MXFP4_BLOCK
 from ep_plugin.errors import LoadError
 from ep_plugin.experts.backends import Batch, Problem, why_no_tiles
 from ep_plugin.experts.backends.wgmma import WGMMA
@@ -146,7 +146,7 @@ def _check_overlap(layer: Layer, spec: TransportSpec, reason: str, site: Site) -
 
 
 def _choose_wire(wanted: str, layer: Layer, site: Site) -> str:
-    """`auto` takes FP8 only where the experts would quantize to it anyway."""
+    """`auto` takes FP8 only where the experts would quantize to it anyway, and never FP4."""
     if site.topology == ALONE:
         return plain_wire(layer.dtype)
     if wanted == "bf16" and layer.dtype != "bfloat16":
@@ -154,13 +154,14 @@ def _choose_wire(wanted: str, layer: Layer, site: Site) -> str:
             f'"wire": "bf16" would round this model\'s {layer.dtype} activations. '
             f'Use "auto", or {site.wording.bfloat16}.'
         )
-    if wanted == "fp8" and layer.hidden % FP8_UNIT:
+    unit = {"fp8": FP8_UNIT, "fp4": MXFP4_BLOCK}.get(wanted)
+    if unit and layer.hidden % unit:
         raise LoadError(
-            f'"wire": "fp8" needs a hidden size that is a multiple of {FP8_UNIT}, not '
+            f'"wire": "{wanted}" needs a hidden size that is a multiple of {unit}, not '
             f'{layer.hidden}. Use "auto".'
         )
     lossless = wanted == "auto" and layer.takes_fp8 and layer.hidden % FP8_UNIT == 0
-    return "fp8" if wanted == "fp8" or lossless else plain_wire(layer.dtype)
+    return wanted if unit else "fp8" if lossless else plain_wire(layer.dtype)
 
 
 def choose_transport(wanted: str, layer: Layer, wire: str, site: Site) -> tuple[TransportSpec, str]:

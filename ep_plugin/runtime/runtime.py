@@ -205,7 +205,9 @@ class Runtime:
         engine, ranks = self._engine, self._ranks(layer.dispatches)
         shape, buffers, size = transport.shape, transport.buffers(), ranks.size if ranks else 1
         replay, index, wording = engine.replays_graphs, layer.index, engine.wording
-        experts.compile(shape.dtype, shape.topk, size * shape.capacity, buffers, size, shape.fp8)
+        experts.compile(
+            shape.dtype, shape.topk, size * shape.capacity, buffers, size, shape.encoding
+        )
         invariant, overlap_from = engine.batch_invariant, self._options.overlap_from
         self_check(index, experts, transport, ranks, replay, invariant, wording, overlap_from)
         if self._options.profile is not None:

@@ -149,7 +149,7 @@ class Trial:
         else:
             parts = (tensor.split(CHUNK_ROWS) for tensor in (got.results, got.x, got.scales))
             for results, codes, scales in zip(*parts, strict=True):
-                results.copy_(reference.dequantize_fp8(codes, scales))
+                results.copy_(reference.dequantize(codes, scales))
         got.results.masked_fill_(~_holds_any(self.experts, got.topk_ids), 0)
         return transport.combine(got)
 
@@ -200,7 +200,7 @@ def _make_rows(experts: AnyExperts, transport: Transport, ranks: Ranks | None) -
     x, weights = x.to(device, shape.dtype), (weights / shape.topk).to(device)
     ids = ids.to(device, torch.int32)
 
-    sent = reference.round_to_fp8(x, shape.fp8).to(shape.dtype) if shape.fp8 else x
+    sent = reference.round_to(x, shape.encoding).to(shape.dtype) if shape.encoding else x
     result = experts.expected(sent, weights, ids).float()
     echo = sent.float() * _holds_any(experts, ids)
     if ranks is None:

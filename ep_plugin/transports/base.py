@@ -12,11 +12,12 @@ from torch import Tensor
 from ep_plugin.abi import PHASES, Phase
 from ep_plugin.health.policy import Policy
 from ep_plugin.metrics.on_host import Traffic
-from ep_plugin.ops.matmul import num_blocks
 from ep_plugin.ops.pairs import Homes
 from ep_plugin.ops.timers import UNTIMED, Span
+from ep_plugin.ops.wire import Row, row_of
 from ep_plugin.options import plain_wire
 from ep_plugin.ranks import Ranks
+from ep_plugin.reference import FP4
 from ep_plugin.transports.facts import Site
 from ep_plugin.transports.progress import PhaseTracker
 from ep_plugin.tuning import LaunchPlan
@@ -32,21 +33,23 @@ class Shape:
     num_experts: int
     capacity: int  # tokens of one rank in one step
     dtype: torch.dtype
-    fp8: torch.dtype | None = None  # the encoding that tokens are dispatched in, if not `dtype`
+    encoding: torch.dtype | None = None  # that tokens are dispatched in, if not `dtype`
 
     @property
     def wire(self) -> str:
-        return "fp8" if self.fp8 else plain_wire(str(self.dtype).removeprefix("torch."))
+        if self.encoding is None:
+            return plain_wire(str(self.dtype).removeprefix("torch."))
+        return "fp4" if self.encoding == FP4 else "fp8"
 
     @property
-    def num_scales(self) -> int:
-        """Of one dispatched token."""
-        return num_blocks(self.hidden) if self.fp8 else 0
+    def sent(self) -> Row:
+        return row_of(self.hidden, self.encoding or self.dtype)
 
     @property
     def token_bytes(self) -> int:
         """Of one dispatched token with its scales. Its ids and weights take 8 for each slot."""
-        return self.hidden * (self.fp8 or self.dtype).itemsize + 4 * self.num_scales
+        row = self.sent
+        return row.item_bytes + row.scale_bytes
 
     @property
     def combined_bytes(self) -> int:
@@ -109,10 +112,10 @@ class Delivery:
     x: Tensor
     topk_weights: Tensor
     topk_ids: Tensor
-    results: Tensor  # shaped like x; the experts write their weighted sums to all its rows
+    results: Tensor  # [rows, hidden]; the experts write their weighted sums to all its rows
     step: Step
     num_tokens: int  # that this rank sent
-    scales: Tensor | None = None  # FP32 [rows, num_scales] if x is FP8
+    scales: Tensor | None = None  # if x is quantized; Shape.sent describes both
     handle: object = None  # the transport's own
     homes: Homes | None = None  # if given, unweighted results go there, and none to `results`
 

@@ -18,8 +18,8 @@ from torch import Tensor
 from ep_plugin.abi import MAX_RANKS
 from ep_plugin.errors import RankLostError
 from ep_plugin.metrics.exporter import count_timeout
-from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.timers import UNTIMED, Span
+from ep_plugin.ops.wire import quantize
 from ep_plugin.transports.base import ConnectArgs, Delivery, Step, Transport
 from ep_plugin.transports.progress import PhaseTracker
 
@@ -46,22 +46,25 @@ class CollectiveTransport(Transport):
         shape, padding = self.shape, (0, 0, 0, step.bound - len(x))
         with self.progress.inside("dispatch", step.layer, span):
             self._compare_arrivals("dispatch", step, span)
-            # Ids, weights and scales are all 32 bits wide, and travel together. Padding is -1.
+            # Ids, weights and scales travel together, as words of 32 bits. Padding is -1.
             words = [topk_ids, topk_weights.view(torch.int32)]
-            if shape.fp8:
-                x, scales = quantize(x, shape.fp8)
-                words.append(scales.view(torch.int32))
-            payload = F.pad(x.view(torch.uint8) if shape.fp8 else x, padding)
+            if shape.encoding:
+                x, scales = quantize(x, shape.encoding)
+                words.append(_as_words(scales))
+            payload = F.pad(x.view(torch.uint8) if shape.encoding else x, padding)
             rows = self._gather(payload, step).view(x.dtype)
             gathered = self._gather(F.pad(torch.cat(words, dim=1), padding, value=-1), step)
             ids, weights, scales = (
                 part.clone(memory_format=torch.contiguous_format)
-                for part in gathered.split([shape.topk, shape.topk, shape.num_scales], dim=1)
+                for part in gathered.tensor_split([shape.topk, 2 * shape.topk], dim=1)
             )
-        results = torch.empty_like(rows, dtype=shape.dtype)
+            if shape.encoding:
+                sent = shape.sent
+                scales = scales.view(sent.scales_dtype)[:, : sent.num_scales].contiguous()
+        results = rows.new_empty((len(rows), shape.hidden), dtype=shape.dtype)
         return Delivery(
             rows, weights.view(torch.float32), ids, results, step, len(x),
-            scales.view(torch.float32) if shape.fp8 else None, handle=topk_ids.contiguous(),
+            scales if shape.encoding else None, handle=topk_ids.contiguous(),
         )  # fmt: skip
 
     def combine(self, delivery: Delivery, span: Span = UNTIMED) -> Tensor:
@@ -123,3 +126,8 @@ class CollectiveTransport(Transport):
                 work.wait(timedelta(seconds=SLICE_S))
             waited_s += SLICE_S
         work.wait()
+
+
+def _as_words(scales: Tensor) -> Tensor:
+    missing = -scales.shape[1] % (4 // scales.itemsize)
+    return (F.pad(scales, (0, missing)) if missing else scales).view(torch.int32)

@@ -111,7 +111,13 @@ def test_bad_input_is_refused(args, text):
 @pytest.mark.parametrize("mode", ["graph", "eager"])
 @pytest.mark.parametrize(
     ("transport", "ranks", "wire"),
-    [("peer", 4, "bf16"), ("peer", 2, "fp8"), ("collective", 2, "fp8"), ("local", 1, "auto")],
+    [
+        ("peer", 4, "bf16"),
+        ("peer", 2, "fp8"),
+        ("peer", 2, "fp4"),
+        ("collective", 2, "fp8"),
+        ("local", 1, "auto"),
+    ],
 )
 def test_on_gpus(transport, ranks, wire, mode):
     options = (f"--transport={transport}", f"--ranks={ranks}", f"--wire={wire}", f"--mode={mode}")
@@ -119,7 +125,7 @@ def test_on_gpus(transport, ranks, wire, mode):
     for row in report["rows"]:
         assert_sound(row, ranks, rounds=5)
         assert row["received_per_rank"] == rows_for_each_rank("v2-lite", ranks, row["tokens"])
-        assert (row["convert"] is not None) == (wire == "fp8")
+        assert (row["convert"] is not None) == (wire in ("fp8", "fp4"))
     if transport == "peer":
         assert [row["family"] for row in report["rows"]] == ["ll", "ht"]
 

@@ -8,9 +8,9 @@ from ep_plugin import ExpertMatrix, fused_moe, last_route, mul_mat_id, reference
 from ep_plugin.experts.backends import tiled, token_counts_for_every_kernel, wgmma
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ops.device import Device
-from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.packed import LAYOUTS
 from ep_plugin.ops.timers import UNTIMED
+from ep_plugin.ops.wire import quantize
 
 pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16

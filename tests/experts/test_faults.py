@@ -13,8 +13,8 @@ from ep_plugin import ExpertMatrix, fused_moe
 from ep_plugin.experts.backends import token_counts_for_every_kernel
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.ops import extension
-from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.timers import UNTIMED
+from ep_plugin.ops.wire import quantize
 
 gpu = pytest.mark.gpu
 BF16, FP16 = torch.bfloat16, torch.float16

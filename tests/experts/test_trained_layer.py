@@ -6,10 +6,12 @@ from functools import cache
 
 import pytest
 import torch
-from support import kernels, oracle, trained_layer
+from support import kernels, oracle, trained_layer, wire_error
 
-from ep_plugin import fused_moe, last_route
+from ep_plugin import ExpertMatrix, fused_moe, last_route
 from ep_plugin.experts.backends import tiled
+from ep_plugin.ops.wire import encoding_of
+from ep_plugin.reference import round_to
 
 pytestmark = pytest.mark.slow
 
@@ -55,6 +57,17 @@ def check(layer):
 @pytest.mark.parametrize("format", KINDS)
 def test_the_reference(check, format):
     assert check(format, "cpu") == {"reference"}
+
+
+@pytest.mark.parametrize(("wire", "most"), [("fp8", 0.031), ("fp4", 0.17)])
+def test_the_error_that_a_wire_adds(layer, wire, most):
+    """`most` is that of the worst layer in docs/data/wire-error.csv."""
+    matrices = [ExpertMatrix(data.float()) for data in layer["matrices"]]
+    exact, rounded = (
+        fused_moe(x, *matrices, layer["weights"], layer["ids"], expert_map=layer["expert_map"])
+        for x in (layer["x"].float(), round_to(layer["x"], encoding_of(wire)))
+    )
+    assert most / 2 < wire_error.row_errors(rounded, exact).nanmedian() < most
 
 
 @gpu

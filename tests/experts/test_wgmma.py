@@ -11,8 +11,8 @@ from ep_plugin.experts.operands import Chunk, SwigluWeights
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.formats.mxfp4 import WITH_FP8
 from ep_plugin.ops.device import Device
-from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.timers import UNTIMED, Timers
+from ep_plugin.ops.wire import quantize
 from ep_plugin.tuning.settings import TileSpan
 
 BF16 = torch.bfloat16

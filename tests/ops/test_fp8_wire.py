@@ -1,4 +1,4 @@
-"""csrc/comm/fp8_wire.cu against torch's own FP8 types, and the experts behind an FP8 wire."""
+"""csrc/comm/wire.cu against torch's own FP8 types, and the experts behind a wire."""
 
 import pytest
 import torch
@@ -6,9 +6,9 @@ from support import oracle
 
 from ep_plugin import last_route, reference
 from ep_plugin.experts.swiglu import Experts
-from ep_plugin.ops.fp8 import dequantize_wire, quantize, quantize_wire
 from ep_plugin.ops.library import FLOAT_TYPES
 from ep_plugin.ops.timers import UNTIMED
+from ep_plugin.ops.wire import dequantize_wire, quantize, quantize_wire
 
 encodings = pytest.mark.parametrize("encoding", [torch.float8_e4m3fn, torch.float8_e4m3fnuz])
 
@@ -82,6 +82,8 @@ def test_all_256_bytes_keep_their_meaning_and_masked_rows_are_skipped(
         ("fp8", torch.float8_e4m3fnuz),
         (torch.bfloat16, torch.float8_e4m3fn),
         ("q4_k", torch.float8_e4m3fnuz),
+        ("fp8", reference.FP4),
+        (torch.bfloat16, reference.FP4),
     ],
 )
 def test_experts_take_quantized_tokens(device, tokens, kind, encoding):
@@ -91,7 +93,7 @@ def test_experts_take_quantized_tokens(device, tokens, kind, encoding):
     experts, got, plain = Experts(*matrices), torch.empty_like(x), torch.empty_like(x)
     codes, scales = quantize(x, encoding)
     experts.run(codes, weights, ids, got, UNTIMED, scales)
-    wanted = oracle.moe(oracle.through_fp8(x, encoding), *matrices, weights, ids)
+    wanted = oracle.moe(oracle.through_wire(x, encoding), *matrices, weights, ids)
     oracle.assert_rows_close(got, wanted, kind)
     experts.run(x, weights, ids, plain, UNTIMED, None)
     # The wire changes nothing where the kernels would round in the same way. Decode's do not round.

@@ -16,6 +16,7 @@ from ep_plugin.transports.peer.arena import arena_layout
 from ep_plugin.transports.peer.spec import most_blocks
 
 BF16, OCP, FNUZ = torch.bfloat16, torch.float8_e4m3fn, torch.float8_e4m3fnuz
+FP4 = torch.uint8
 GUARD = 0xA5
 
 
@@ -31,7 +32,7 @@ def exchange(transports, owners, batches, bound):
     wanted = []
     for sender, (x, weights, ids) in enumerate(batches):
         rows = slice(sender * bound, sender * bound + len(x))
-        payload, scales = oracle.fp8_parts(x, shape.fp8) if shape.fp8 else (x, None)
+        payload, scales = oracle.wire_parts(x, shape.encoding) if shape.encoding else (x, None)
         payload = payload.to(device).view(torch.uint8)
         wanted.append(torch.zeros_like(x, dtype=torch.float32))
         for receiver, delivery in enumerate(deliveries):
@@ -41,7 +42,7 @@ def exchange(transports, owners, batches, bound):
             assert (delivery.topk_ids[rows.stop : (sender + 1) * bound] == -1).all()
             assert torch.equal(delivery.topk_weights[rows][mine], weights[mine])
             assert torch.equal(delivery.x[rows].view(torch.uint8)[routed], payload[routed])
-            if shape.fp8:
+            if shape.encoding:
                 assert torch.equal(delivery.scales[rows][routed], scales.to(device)[routed])
             # A factor for each receiver, so that a wrong return path cannot cancel.
             delivery.results[sender * bound : (sender + 1) * bound] = torch.nan
@@ -56,7 +57,7 @@ def exchange(transports, owners, batches, bound):
 
 @pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize(
-    ("size", "hidden", "topk", "fp8", "launch"),
+    ("size", "hidden", "topk", "encoding", "launch"),
     [
         (1, 8, 1, None, (1, 1)),
         (8, 7168, 8, None, (5, 2)),
@@ -64,13 +65,14 @@ def exchange(transports, owners, batches, bound):
         (16, 520, 32, None, (2, 16)),
         (5, 2880, 6, None, (80, 1)),
         (5, 2880, 6, FNUZ, (80, 1)),
+        (5, 2880, 6, FP4, (5, 2)),
     ],
 )
 def test_payload_metadata_and_return_path_are_exact(
-    kernel_device, family, size, hidden, topk, fp8, launch
+    kernel_device, family, size, hidden, topk, encoding, launch
 ):
     owners = [expert % size for expert in range(3 * size + 1)]
-    shape = Shape(hidden, topk, len(owners), 4, BF16, fp8)
+    shape = Shape(hidden, topk, len(owners), 4, BF16, encoding)
     with linked(kernel_device, shape, size, owners, family, launch) as transports:
         for bound in (4, 2):  # the second round finds the first one's rows
             counts = [(bound + rank) % (bound + 1) for rank in range(size)]
@@ -83,10 +85,15 @@ def test_random_shapes_placements_and_routings(kernel_device, data):
     draw = data.draw
     size = draw(st.integers(2, 16))
     owners = draw(st.lists(st.integers(0, size - 1), min_size=1, max_size=40))
-    fp8, dtype = draw(st.sampled_from([None, OCP, FNUZ])), draw(st.sampled_from(FLOAT_TYPES))
-    hidden = draw(st.integers(1, 80)) * (16 if fp8 else 16 // dtype.itemsize)
+    encoding, dtype = (
+        draw(st.sampled_from([None, OCP, FNUZ, FP4])),
+        draw(st.sampled_from(FLOAT_TYPES)),
+    )
+    hidden = draw(st.integers(1, 80)) * (
+        32 if encoding == FP4 else 16 if encoding else 16 // dtype.itemsize
+    )
     shape = Shape(
-        hidden, draw(st.integers(1, 12)), len(owners), draw(st.integers(1, 6)), dtype, fp8
+        hidden, draw(st.integers(1, 12)), len(owners), draw(st.integers(1, 6)), dtype, encoding
     )
     family, launch = draw(st.sampled_from(FAMILIES)), draw(st.tuples(*[st.integers(1, 4)] * 2))
     with linked(kernel_device, shape, size, owners, family, launch) as transports:
@@ -97,13 +104,14 @@ def test_random_shapes_placements_and_routings(kernel_device, data):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("fp8", [None, OCP])
+@pytest.mark.parametrize("encoding", [None, OCP, FP4])
 @pytest.mark.parametrize("capacity", [1, 63, 64, 65])
-def test_a_full_buffer_leaves_the_bytes_around_it_alone(kernel_device, capacity, fp8, family):
-    shape, owners = Shape(144, 3, 3, capacity, BF16, fp8), [0, 1, 2]
-    rows, layout = 3 * capacity, arena_layout(3 * capacity, 144, 2, 3, bool(fp8))
-    widths = {layout.ids: 12, layout.weights: 12, layout.results: 288}
-    widths |= {layout.scales: 8, layout.x: 144} if fp8 else {layout.x: 288}
+def test_a_full_buffer_leaves_the_bytes_around_it_alone(kernel_device, capacity, encoding, family):
+    shape, owners = Shape(160, 3, 3, capacity, BF16, encoding), [0, 1, 2]
+    rows, layout = 3 * capacity, arena_layout(3 * capacity, shape)
+    scales, x = {None: (0, 320), OCP: (8, 160), FP4: (5, 80)}[encoding]
+    widths = {layout.ids: 12, layout.weights: 12, layout.results: 320}
+    widths |= {layout.scales: scales, layout.x: x}
     with linked(kernel_device, shape, 3, owners, family) as transports:
         for transport in transports:
             arena, results = transport.arenas
@@ -120,15 +128,15 @@ def test_a_full_buffer_leaves_the_bytes_around_it_alone(kernel_device, capacity,
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("size", "hidden", "tokens", "family", "fp8"),
+    ("size", "hidden", "tokens", "family", "encoding"),
     [
         (16, 1024, 16384, "ht", None),
         (16, 128, 16384, "ll", OCP),
         (2, 7168, 160_000, "ht", None),  # past 2^31 values, and 2^32 bytes
     ],
 )
-def test_the_largest_steps(size, hidden, tokens, family, fp8):
-    shape, owners = Shape(hidden, 8, size * 2, tokens, BF16, fp8), [*range(size)] * 2
+def test_the_largest_steps(size, hidden, tokens, family, encoding):
+    shape, owners = Shape(hidden, 8, size * 2, tokens, BF16, encoding), [*range(size)] * 2
     with torch.device("cuda"):
         batches = [
             (
@@ -142,11 +150,11 @@ def test_the_largest_steps(size, hidden, tokens, family, fp8):
         exchange(transports, owners, batches, tokens)
 
 
-@pytest.mark.parametrize("fp8", [None, OCP])
-def test_buffers_are_little_more_than_two_copies_of_the_tokens(kernel_device, fp8):
-    shape = Shape(7168, 8, 256, 16, BF16, fp8)
+@pytest.mark.parametrize(("encoding", "copies"), [(None, 2.02), (OCP, 1.55), (FP4, 1.3)])
+def test_buffers_are_little_more_than_two_copies_of_the_tokens(kernel_device, encoding, copies):
+    shape = Shape(7168, 8, 256, 16, BF16, encoding)
     with linked(kernel_device, shape, 8, [0] * 256) as (transport, *_):
-        assert transport.buffer_bytes <= (1.55 if fp8 else 2.02) * 8 * 16 * 7168 * 2
+        assert transport.buffer_bytes <= copies * 8 * 16 * 7168 * 2
 
 
 def test_geometry_that_cannot_be_resident_is_refused(kernel_device):

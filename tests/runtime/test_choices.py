@@ -87,11 +87,12 @@ def test_topology(hosts, gpus, counts):
         ("bf16", "gfx950", True, None),
         ("fp8", "gfx950", False, OCP),
         ("fp8", "gfx942", False, FNUZ),
+        ("fp4", "gfx942", True, torch.uint8),
     ],
 )
 def test_wire(wanted, arch, fp8_experts, encoding):
     chosen = planned(replace(R1, takes_fp8=fp8_experts), on("aa"), arch=arch, wire=wanted)
-    assert on_the_wire(SHAPE, chosen, Device("", arch)) == replace(SHAPE, fp8=encoding)
+    assert on_the_wire(SHAPE, chosen, Device("", arch)) == replace(SHAPE, encoding=encoding)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +100,7 @@ def test_wire(wanted, arch, fp8_experts, encoding):
     [
         ("bf16", replace(R1, dtype="float16"), "would round this model's float16"),
         ("fp8", replace(R1, hidden=2056), "a multiple of 16, not 2056"),
+        ("fp4", replace(R1, hidden=2064), '"fp4" needs a hidden size that is a multiple of 32'),
     ],
 )
 def test_a_wire_that_does_not_fit_is_refused(wanted, shape, message):

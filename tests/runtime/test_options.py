@@ -134,7 +134,7 @@ def test_metrics(metrics, enabled):
         ("yes", 'ep_plugin is "yes". Give an object'),
         (None, "ep_plugin is null"),
         ({"transprot": "peer"}, 'no key "transprot". Its keys are enabled, transport, wire'),
-        ({"wire": "int4"}, 'wire = "int4" is not valid. The values are "auto", "bf16", "fp8"'),
+        ({"wire": "int4"}, 'wire = "int4" is not valid. The values are "auto", "bf16", "fp4"'),
         ({"wire": ["bf16"]}, "is not valid"),
         ({"metrics": {"prot": 1}}, 'ep_plugin.metrics has no key "prot"'),
         ({"geometry": {"combine": {"block": 1}}}, "Its keys are blocks, warps, rdma_blocks"),

@@ -116,8 +116,8 @@ class Model:
 
     def verify(self, x, weights, ids, got):
         assert got.dtype == x.dtype
-        if self.transport.shape.fp8:
-            x = oracle.through_fp8(x, self.transport.shape.fp8)
+        if self.transport.shape.encoding:
+            x = oracle.through_wire(x, self.transport.shape.encoding)
         oracle.assert_rows_close(got, oracle.moe(x, *self.matrices, weights, ids), self.dtype)
         return got
 

@@ -97,9 +97,9 @@ class Layer:
 
     def check(self, x, weights, ids, bound):
         """Against the input as the wire rounds it, so that FP8 is held to BF16's tolerance."""
-        got, fp8 = self(x, weights, ids, bound), self.transport.shape.fp8
+        got, fp8 = self(x, weights, ids, bound), self.transport.shape.encoding
         if fp8:
-            x = reference.round_to_fp8(x, fp8).to(x.dtype)
+            x = reference.round_to(x, fp8).to(x.dtype)
         assert got.dtype == x.dtype
         oracle.assert_rows_close(got, oracle.moe(x, *self.matrices, weights, ids), x.dtype)
         return got

@@ -69,6 +69,29 @@ def fp8_parts(x, encoding):
     return codes.to(encoding), torch.cat(scales, dim=1)
 
 
+def fp4_parts(x):
+    """MXFP4's codes and scales of a finite x, by a search among all of each in float64."""
+    groups = x.cpu().double().unflatten(1, (-1, 32))
+    powers = 2.0 ** torch.arange(-126, 128, dtype=torch.float64)
+    powers = powers[6 * powers <= torch.finfo(x.dtype).max]
+    too_small = (7 * powers[:-1] <= groups.abs().amax(-1, keepdim=True)).sum(-1)
+    sizes = (groups.abs() / powers[too_small, None]).flatten(1)
+    codes = torch.tensor([0, 2, 4, 6, 1, 3, 5, 7])  # argmin gives a tie to the first
+    values = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])[codes]
+    codes = codes[(sizes[..., None] - values).abs().argmin(-1)] + 8 * x.cpu().signbit()
+    return (codes[:, ::2] + 16 * codes[:, 1::2]).byte(), (too_small + 1).byte()
+
+
+def wire_parts(x, encoding):
+    return fp4_parts(x) if encoding == torch.uint8 else fp8_parts(x, encoding)
+
+
+def through_wire(x, encoding):
+    if encoding == torch.uint8:
+        return decode_mxfp4(*fp4_parts(x)).to(x.device, x.dtype)
+    return through_fp8(x, encoding)
+
+
 def through_fp8(x, encoding):
     codes, scales = fp8_parts(x, encoding)
     return (codes.float() * scales[:, torch.arange(x.shape[1]) // 128]).to(x.device, x.dtype)

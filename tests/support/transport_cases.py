@@ -126,14 +126,15 @@ def counts(rank, model=None):
     assert counted.expert_tokens[7] == counted.expert_tokens.sum() == [3, 4, 0][rank.index]
     own = (counted.tokens, counted.invalid_ids, counted.nonfinite)
     assert own == ((4, 2, shape.hidden) if rank.index == 0 else (0, 0, 0))
-    token = shape.hidden + 4 * -(-shape.hidden // 128) if shape.fp8 else 2 * shape.hidden
+    in_fp8 = shape.hidden + 4 * -(-shape.hidden // 128)
+    token = {"bf16": 2 * shape.hidden, "fp8": in_fp8, "fp4": shape.hidden * 17 // 32}[shape.wire]
     rows, slots = 3 * (rank.index == 0), 8 * TOPK
     assert (
         counted.sent_bytes.tolist()
         == {
             "peer": [rows * token + (size - 1) * 7 * slots, rows * 2 * shape.hidden],
             "mori": [rows * (token + slots), rows * 2 * shape.hidden],
-            "collective": [(size - 1) * 7 * (token + slots), (size - 1) * 7 * 2 * HIDDEN],
+            "collective": [(size - 1) * 7 * (token + slots), (size - 1) * 7 * 2 * shape.hidden],
         }[model.transport.name]
     )
     assert counted.buckets.sum(-1).tolist() == [[1, 0, 0, 0]] * 4

@@ -11,7 +11,7 @@ from support.processes import Processes
 
 from ep_plugin.errors import InputError
 from ep_plugin.options import Options
-from ep_plugin.reference import quantize_fp8
+from ep_plugin.reference import FP4, quantize
 from ep_plugin.runtime.connect import connect
 from ep_plugin.tools.check.report import Case, CheckRequest
 from ep_plugin.tools.check.strict import Checker, check, token_counts
@@ -22,8 +22,8 @@ from ep_plugin.tools.workloads.routings import Router, generator, place_experts
 from ep_plugin.transports.base import Shape
 from ep_plugin.transports.topology import find_topology
 
-WIRES = ["bf16", "fp8"]
-SMALL = CheckRequest(Model("small", hidden=272, num_experts=14, topk=3, intermediate=32), (9,), 16)
+WIRES = ["bf16", "fp8", "fp4"]
+SMALL = CheckRequest(Model("small", hidden=416, num_experts=14, topk=3, intermediate=32), (9,), 16)
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,7 @@ def plant(ranks, wire, fault, when=1):
     [
         *[(wire, "flipped_bit", "payload", 200) for wire in WIRES],
         *[(wire, "flipped_stamp", "payload", 1) for wire in WIRES],
-        ("fp8", "wrong_scale", "scales", 1),
+        *[(wire, "wrong_scale", "scales", 1) for wire in ("fp8", "fp4")],
         ("bf16", "wrong_weight", "weights", ...),
         ("bf16", "wrong_expert", "ids", ...),
         *[(wire, fault, "copies", None) for wire in WIRES for fault in ("dropped", "duplicated")],
@@ -127,7 +127,8 @@ def test_a_fault_in_combine_is_named(four_ranks, wire, fault, when, experts):
 def test_any_order_and_junk_in_unused_places_pass(four_ranks, wire):
     (row,), mismatch = four_ranks.run(run_wrapped, wire, None, 0)[0]
     assert mismatch is None
-    assert row.steps == 8 and row.sent < row.delivered and 0 < row.worst_error < 1
+    assert row.steps == 8 and row.sent < row.delivered and row.worst_error < 1
+    assert (row.worst_error == 0) == (wire == "fp4")  # whose few bits add up exactly in BF16
 
 
 def run_check(rank, request, wire):
@@ -171,13 +172,13 @@ def test_ranks_with_different_arguments_are_refused(four_ranks):
     four_ranks.run(differ_in_seed)
 
 
-@pytest.mark.parametrize("hidden", [32, 96, 272])
-@pytest.mark.parametrize("encoding", [None, torch.float8_e4m3fn, torch.float8_e4m3fnuz])
+@pytest.mark.parametrize("hidden", [32, 96, 288])
+@pytest.mark.parametrize("encoding", [None, torch.float8_e4m3fn, torch.float8_e4m3fnuz, FP4])
 def test_stamps_survive_quantization(hidden, encoding):
     payload = Payload(hidden, 0, torch.device("cpu"))
     sources, tokens = torch.arange(4096), torch.arange(4096) * 257 % MAX_TOKENS
     x = payload.rows(sources, tokens, salt=5)
-    read = payload.read_stamps(x if encoding is None else quantize_fp8(x, encoding)[0])
+    read = payload.read_stamps(x if encoding is None else quantize(x, encoding)[0])
     assert torch.equal(read[0], sources) and torch.equal(read[1], tokens)
 
 

@@ -168,8 +168,8 @@ def replays(rank, wire):
     transport = (layer := Layer(rank, capacity=64, ll_max_tokens=8, wire=wire)).transport
 
     def rounded(x):
-        fp8 = transport.shape.fp8
-        return reference.round_to_fp8(x, fp8).to(x.dtype) if fp8 else x
+        fp8 = transport.shape.encoding
+        return reference.round_to(x, fp8).to(x.dtype) if fp8 else x
 
     def echo(x, weights, ids, bound):
         delivery = transport.dispatch(x, weights, ids, Step(0, bound))

@@ -57,7 +57,8 @@ def obstacle_with(_, arguments):
         ({"hosts": "ab", "num_experts": 4}, "from 2 to 4"),
         ({"dtype": torch.float16}, "no kernels for torch.float16"),
         ({"hidden": 2884}, "5768 bytes"),
-        ({"hidden": 2888, "fp8": torch.float8_e4m3fnuz}, "2888 bytes"),
+        ({"hidden": 2888, "encoding": torch.float8_e4m3fnuz}, "2888 bytes"),
+        ({"encoding": torch.uint8}, "no FP4 kernels between hosts"),
         ({"num_experts": 30}, "30 experts are on 16 ranks"),
         ({"owners": list(range(16)) * 16}, "--expert-placement-strategy linear"),
         ({"capacity": 2**23}, "32-bit routes hold 8388544"),
@@ -75,6 +76,8 @@ def limits_of_mori_itself(_):
             names = [str(rank * hosts // 16) for rank in range(16)]
             ours = obstacle(_, names, topk=topk, dtype=dtype)
             assert bool(object.__new__(mori.op)._unsupported(config)) == bool(ours), (hosts, topk)
+    _, config = lay_out(replace(R1, encoding=torch.float4_e2m1fn_x2), plan_of())
+    assert "has no internode kernel" in object.__new__(mori.op)._unsupported(config)[0]
     with pytest.raises(LoadError, match=r"MORI refuses this layer: .*aligned"):
         lay_out(replace(R1, hidden=2884), plan_of())
 

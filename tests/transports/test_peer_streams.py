@@ -77,7 +77,7 @@ def soak(_, wire):
     shape = Shape(HIDDEN, TOPK, EXPERTS, 64, torch.bfloat16)
     with stream_ranks(shape, RANKS, Options(wire=wire, ll_max_tokens=16, timeout_s=20)) as ranks:
         owners = torch.tensor([*place_experts(EXPERTS, RANKS, "linear"), -1])
-        fp8 = ranks[0].transport.shape.fp8
+        encoding = ranks[0].transport.shape.encoding
         assert ranks[0].transport.shape.wire == wire
 
         def run(rank):
@@ -85,14 +85,14 @@ def soak(_, wire):
             for index, (batch, bound) in enumerate(zip(load.batches, bounds, strict=True)):
                 delay(load.delays[index, 0])
                 got = transport.dispatch(*batch, Step(index, bound))
-                x = reference.dequantize_fp8(got.x, got.scales) if fp8 else got.x
+                x = reference.dequantize(got.x, got.scales) if encoding else got.x
                 got.results.copy_(apply_experts(x, got.topk_weights, got.topk_ids))
                 delay(load.delays[index, 1])
                 outputs.append(transport.combine(got))
             return torch.cat(outputs)
 
         def count_wrong(load, got):
-            x = reference.round_to_fp8(load.x, fp8) if fp8 else load.x
+            x = reference.round_to(load.x, encoding) if encoding else load.x
             wanted = torch.zeros_like(x, dtype=torch.float32)
             for rank in range(RANKS):
                 ids = torch.where(owners[load.ids.clamp(min=-1)] == rank, load.ids, -1)
@@ -112,7 +112,7 @@ def soak(_, wire):
         return int(wrong), int(ranks[0].transport._state[0]) - 1
 
 
-@pytest.mark.parametrize("wire", ["bf16", "fp8"])
+@pytest.mark.parametrize("wire", ["bf16", "fp8", "fp4"])
 def test_100000_rounds_with_random_delays_and_routes_have_no_wrong_element(wire):
     with Processes(1, start) as process:
         assert process.run(soak, wire) == [(0, 100_000)]

@@ -9,9 +9,11 @@ import torch
 from support.harness import include_flags
 from support.toolchains import need_hip, run
 
+from ep_plugin.ops.wire import encoding_of
 from ep_plugin.options import Options
 from ep_plugin.runtime.planning import plan
 from ep_plugin.transports import topology
+from ep_plugin.transports.base import Shape
 from ep_plugin.transports.facts import Layer, Site, Topology
 from ep_plugin.transports.peer import mapping
 from ep_plugin.transports.peer.arena import arena_layout
@@ -32,7 +34,8 @@ def test_no_buffer_that_an_old_rocm_would_hang_on_is_mapped(wire):
     most = int(re.search(r"ROCm before 7.2 .* over (\d+) tokens", refused.reason)[1])
     assert refused.transport == "collective" and most > R1.capacity
     assert planned(most, old).transport == "peer"
-    layout = arena_layout(8 * most, R1.hidden, 2, R1.topk, wire == "fp8")
+    shape = Shape(R1.hidden, R1.topk, R1.num_experts, most, torch.bfloat16, encoding_of(wire))
+    layout = arena_layout(8 * most, shape)
     assert 0.99 * 2**31 < max(layout.results, layout.size - layout.results) < 2**31 - 2**21
     assert {planned(32768, hip).transport for hip in ("7.2.26015", "7.14.0", None)} == {"peer"}
 

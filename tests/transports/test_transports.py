@@ -48,6 +48,20 @@ def test_uneven_placement_on_three_ranks(cluster, kind):
         cluster(kind, 3).run(with_options, options, uneven_placement)
 
 
+def on_the_fp4_wire(rank):
+    """A row's nine scales are no whole words."""
+    model = Model(rank, owners=(0, 0, 1, 1, 2, 2), hidden=288)
+    assert model.transport.shape.wire == "fp4"
+    cases.counts(rank, model)
+    for seed, counts in enumerate([(16, 3, 0), (1, 2, 1), (0, 0, 0)]):
+        model.check(*model.batch(counts[rank.index], seed), bound=max(counts))
+
+
+@pytest.mark.parametrize("kind", EVERY)
+def test_the_fp4_wire_and_its_bytes(cluster, kind):
+    cluster(kind, 3).run(with_options, {"wire": "fp4", "ll_max_tokens": 4}, on_the_fp4_wire)
+
+
 def random_steps(rank, owners, topk, hidden, steps):
     model = Model(rank, owners, capacity=8, hidden=hidden, topk=topk)
     outcomes = []

@@ -60,13 +60,13 @@ def check_options(config: VllmConfig, options: Options) -> None:
             refuse_kept_gguf(reason)
         check_kept(options, reason, parallel.data_parallel_size > 1, VLLM)
     if (
-        options.wire == "fp8"
+        options.wire in ("fp8", "fp4")
         and parallel.data_parallel_size > 1
         and not parallel.enable_expert_parallel
     ):
         raise LoadError(
-            '"wire": "fp8" cannot take effect, as vLLM carries the tokens of DP without EP. Leave '
-            "it out, or add --enable-expert-parallel."
+            f'"wire": "{options.wire}" cannot take effect, as vLLM carries the tokens of DP '
+            "without EP. Leave it out, or add --enable-expert-parallel."
         )
 
 

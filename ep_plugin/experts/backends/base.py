@@ -36,7 +36,7 @@ class Batch(NamedTuple):
     tokens: int
     topk: int
     num_experts: int  # that the ids range over, on all ranks
-    in_fp8: bool = False  # the tokens, as the FP8 wire brings them
+    in_fp8: bool = False  # the tokens, as the FP8 or the FP4 wire brings them
 
     @property
     def pairs_per_expert(self) -> float:

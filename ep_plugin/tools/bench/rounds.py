@@ -12,8 +12,8 @@ from itertools import count
 import torch
 from torch import Tensor
 
-from ep_plugin.ops.fp8 import dequantize
 from ep_plugin.ops.timers import UNTIMED, Marks, Span
+from ep_plugin.ops.wire import dequantize
 from ep_plugin.runtime.connect import Connection
 from ep_plugin.tools.bench.stats import Samples
 from ep_plugin.tools.bench.traffic import PAYLOADS, BenchTraffic
@@ -36,9 +36,9 @@ class Rounds:
         self._method = method = local.setup.method
         self.received = traffic.check(built)
 
-        # Experts that take no FP8 would have it converted first.
+        # Experts that do not take the wire's codes would have them converted first.
         shape, model = built[0].transport.shape, local.setup.workload.model
-        converts = shape.fp8 is not None and not model.fp8_experts
+        converts = shape.encoding is not None and not (shape.wire == "fp8" and model.fp8_experts)
         self._phases = ("dispatch", "convert", "combine") if converts else ("dispatch", "combine")
         self._count = method.warmup + min(method.rounds, MOST_IN_A_ROW)
         self._num_marks = self._count * len(self._phases) + 1

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ep_plugin.reference import dequantize_fp8, quantize_fp8
+from ep_plugin.reference import dequantize, quantize
 from ep_plugin.tools.check.report import Case, Mismatch
 from ep_plugin.tools.workloads.payload import Payload, as_integers
 from ep_plugin.transports.base import Delivery, Step, Transport
@@ -89,7 +89,7 @@ class Exchange:
 
     def _experts_input(self, x: Tensor, scales: Tensor | None) -> Tensor:
         if scales is not None:
-            x = dequantize_fp8(x, scales).to(self._transport.shape.dtype)
+            x = dequantize(x, scales).to(self._transport.shape.dtype)
         if self.case.experts == "identity":
             return x
         # Small multiples of a power of two add up exactly, in any order and at any precision.
@@ -98,11 +98,13 @@ class Exchange:
     def _check_layout(self, delivery: Delivery) -> Mismatch | None:
         shape, mismatch = self._transport.shape, partial(Mismatch, self.case, "dispatch", self.rank)
         rows = min(len(delivery.x), len(self._counts) * self.case.tokens)
+        sent = shape.sent
+        scales = _layout(sent.scales_dtype, rows, sent.num_scales)
         for name, expected in {
-            "x": _layout(shape.fp8 or shape.dtype, rows, shape.hidden),
+            "x": _layout(sent.dtype, rows, sent.width),
             "topk_ids": _layout(torch.int32, rows, shape.topk),
             "topk_weights": _layout(torch.float32, rows, shape.topk),
-            "scales": _layout(torch.float32, rows, shape.num_scales) if shape.fp8 else "None",
+            "scales": scales if shape.encoding else "None",
             "results": _layout(shape.dtype, rows, shape.hidden),
         }.items():
             tensor = getattr(delivery, name)
@@ -187,8 +189,8 @@ class Exchange:
         return self._payload.rows(torch.full_like(tokens, self.rank), tokens, self._salt)
 
     def _on_the_wire(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
-        encoding = self._transport.shape.fp8
-        return (x, None) if encoding is None else quantize_fp8(x, encoding)
+        encoding = self._transport.shape.encoding
+        return (x, None) if encoding is None else quantize(x, encoding)
 
     def _owner_of(self, ids: Tensor) -> Tensor:
         masked = len(self._owners) - 1
@@ -210,6 +212,8 @@ def _layout(dtype: torch.dtype, *shape: int) -> str:
 def _show(at: tuple[int, ...], got: Tensor, expected: Tensor) -> tuple[str, str]:
     def show(tensor: Tensor) -> str:
         bits, width = as_integers(tensor)[at].cpu(), tensor.dtype.itemsize
+        if tensor.dtype == torch.uint8:  # FP4's codes and scales
+            return f"0x{int(bits) % 256:02x}"
         if not tensor.is_floating_point():
             return str(int(bits))
         value = float(bits.view(tensor.dtype).float())

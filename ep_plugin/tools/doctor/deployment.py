@@ -80,7 +80,11 @@ def buffers(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
 
 
 def size_buffers(check: Check, model: str, found: Preview, ranks: int, facts: Facts) -> Findings:
+    import torch
+
     from ep_plugin.experts.operands import SCRATCH_BYTES
+    from ep_plugin.ops.wire import encoding_of
+    from ep_plugin.transports.base import Shape
     from ep_plugin.transports.peer.arena import arena_layout
 
     layer, planned = found.parts.layer, found.plan
@@ -89,8 +93,9 @@ def size_buffers(check: Check, model: str, found: Preview, ranks: int, facts: Fa
         facts.buffers = Buffers(model, ranks, capacity, wire, 0, True)
         yield check.ok("none, since the plugin dispatches nothing")
         return
-    rows = ranks * capacity
-    needed = arena_layout(rows, layer.hidden, layer.itemsize, layer.topk, wire == "fp8").size
+    sizes = (layer.hidden, layer.topk, layer.num_experts, capacity)
+    shape = Shape(*sizes, getattr(torch, layer.dtype), encoding_of(wire))
+    needed = arena_layout(ranks * capacity, shape).size
     facts.buffers = Buffers(model, ranks, capacity, wire, needed, exact)
     text = f"{size(needed)} on each GPU for {ranks} ranks x {capacity} tokens in {wire}"
     memory = min((gpu.memory_bytes for gpu in facts.gpus), default=0)

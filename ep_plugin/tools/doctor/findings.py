@@ -6,6 +6,7 @@ from typing import Literal
 
 import msgspec
 
+from ep_plugin.options import WireOption
 from ep_plugin.tools.doctor.command import Command
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tuning.gpus import Gpu
@@ -16,7 +17,7 @@ class DoctorRequest(msgspec.Struct, frozen=True):
     ranks: int | None
     hosts: int
     capacity: int
-    wire: Literal["auto", "bf16", "fp8"]
+    wire: WireOption
     allow_untested: bool
     experts: Literal["auto", "plugin", "engine"] = "auto"
     command: Command | None = None  # which then says all of the above but the hosts

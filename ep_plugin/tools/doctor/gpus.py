@@ -173,7 +173,7 @@ def _try_kernels(gpu: GpuInfo) -> str:
     """What went wrong, if anything."""
     import torch
 
-    from ep_plugin.ops import extension, fp8
+    from ep_plugin.ops import extension, wire
     from ep_plugin.ops.device import describe
 
     device = torch.device("cuda", gpu.index)
@@ -181,12 +181,12 @@ def _try_kernels(gpu: GpuInfo) -> str:
     try:
         with torch.cuda.device(device):
             extension.load().preload_peer_kernels()
-            codes, scales = (part.cpu() for part in fp8.quantize(x.to(device), encoding))
+            codes, scales = (part.cpu() for part in wire.quantize(x.to(device), encoding))
     except RuntimeError as error:
         problem = str(error).partition("\n")[0] or type(error).__name__
         gpu.runs_kernels = None if _is_full(problem) else False
         return problem
-    right_codes, right_scales = fp8.quantize(x, encoding)
+    right_codes, right_scales = wire.quantize(x, encoding)
     same_codes = torch.equal(codes.view(torch.uint8), right_codes.view(torch.uint8))
     gpu.runs_kernels = same_codes and torch.equal(scales, right_scales)
     return "" if gpu.runs_kernels else "a kernel gave a wrong result"

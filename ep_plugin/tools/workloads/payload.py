@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ep_plugin.errors import InputError
+from ep_plugin.reference import FP4, e2m1_values
 from ep_plugin.tools.workloads.routings import generator
 
 STAMP_BITS, _TOKEN_BITS = 32, 20
@@ -31,7 +32,7 @@ class Payload:
     ) -> None:
         random = generator("payload", seed)
         runs = (_WINDOWS * _STEP + hidden) // _RUN + 1
-        # Unequal magnitudes give every FP8 group its own scale, and subnormal codes.
+        # Unequal magnitudes give every group its own scale, and subnormal codes.
         magnitudes = torch.randint(-10, 5, (runs, 1), generator=random).float().exp2()
         magnitudes[torch.arange(runs) % 256 < 4] = 0  # now and then, a whole group of zeros
         pool = torch.randn((runs, _RUN), generator=random) * magnitudes
@@ -48,8 +49,11 @@ class Payload:
         return x.contiguous()
 
     def read_stamps(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The source rank and the token number of each row, in 16 bits or FP8."""
-        signs = as_integers(x)[:, : self._copies * STAMP_BITS] < 0
+        """The source rank and the token number of each row, on any wire."""
+        count = self._copies * STAMP_BITS
+        if x.dtype == FP4:
+            x = e2m1_values(x[:, : count // 2])
+        signs = as_integers(x)[:, :count] < 0
         votes = signs.unflatten(1, (self._copies, STAMP_BITS)).sum(1)
         stamps = ((2 * votes > self._copies).long() << self._bits).sum(1)
         return stamps >> _TOKEN_BITS, stamps % MAX_TOKENS

@@ -72,7 +72,7 @@ def _idle(op: Any, shape: Shape, device: torch.device) -> None:
     """Tries the links, and has MORI make the views that it would otherwise make in a capture."""
     empty = partial(torch.empty, device=device)
     *_, routing = op.dispatch(
-        empty((0, shape.hidden), dtype=shape.fp8 or shape.dtype),
+        empty((0, shape.hidden), dtype=shape.encoding or shape.dtype),
         empty((0, shape.topk), dtype=torch.float32),
         None,
         empty((0, shape.topk), dtype=torch.int32),

@@ -62,10 +62,10 @@ def _config(mori: MoriApi, shape: Shape, topology: Topology, rank: int, **fields
             hidden_dim=shape.hidden,
             num_experts_per_rank=shape.num_experts // topology.size,
             num_experts_per_token=shape.topk,
-            dispatch_data_type=shape.fp8 or shape.dtype,
+            dispatch_data_type=shape.encoding or shape.dtype,
             combine_data_type=shape.dtype,
-            scale_dim=shape.num_scales,
-            scale_type_size=4 if shape.fp8 else 0,
+            scale_dim=shape.sent.num_scales,
+            scale_type_size=4 if shape.encoding else 0,
             kernel_backend="hip",
             **fields,
         )

@@ -68,6 +68,8 @@ def _why_not_layer(layer: Layer, wire: str, site: Site) -> str | None:
     ranks, experts = topology.size, layer.num_experts
     if layer.dtype == "float16":
         return f"MORI has no kernels for torch.float16 ({wording.bfloat16} has them)"
+    if wire == "fp4":
+        return 'MORI has no FP4 kernels between hosts ("wire": "fp8" has them)'
     if (row_bytes := layer.hidden * (1 if wire == "fp8" else layer.itemsize)) % 16:
         return f"a token has {row_bytes} bytes, and MORI needs a multiple of 16"
     if experts % ranks:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from ep_plugin.metrics.on_host import Traffic
-from ep_plugin.ops.fp8 import quantize
 from ep_plugin.ops.library import synchronize
 from ep_plugin.ops.timers import UNTIMED, Span
+from ep_plugin.ops.wire import quantize
 from ep_plugin.transports.base import ConnectArgs, Delivery, Step, Transport
 from ep_plugin.transports.mori import guard
 from ep_plugin.transports.progress import PhaseTracker
@@ -56,8 +56,8 @@ class MoriTransport(Transport):
             # would keep the route of an earlier step.
             ids = topk_ids.clamp(min=-1).masked_fill_(topk_ids >= self.shape.num_experts, -1)
             x, scales = _packed(x), None
-            if self.shape.fp8 is not None:
-                x, scales = quantize(x, self.shape.fp8)
+            if self.shape.encoding is not None:
+                x, scales = quantize(x, self.shape.encoding)
             got_x, got_weights, got_scales, got_ids, count, routing = op.dispatch(
                 x, _packed(topk_weights), scales, _packed(ids), return_routing=True
             )

@@ -9,7 +9,7 @@ from torch import Tensor
 from ep_plugin import abi
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import on_device
-from ep_plugin.ops.matmul import num_blocks
+from ep_plugin.transports.base import Shape
 
 
 class ArenaLayout(NamedTuple):
@@ -24,10 +24,10 @@ class ArenaLayout(NamedTuple):
     size: int
 
 
-def arena_layout(rows: int, hidden: int, itemsize: int, topk: int, quantized: bool) -> ArenaLayout:
-    scales, x = (4 * num_blocks(hidden), hidden) if quantized else (0, hidden * itemsize)
+def arena_layout(rows: int, shape: Shape) -> ArenaLayout:
+    slots, sent = shape.topk * 4, shape.sent
     offsets = [abi.FLAG_BYTES]
-    for width in (topk * 4, topk * 4, scales, x, hidden * itemsize):
+    for width in (slots, slots, sent.scale_bytes, sent.item_bytes, shape.combined_bytes):
         offsets.append(offsets[-1] + -(-rows * width // 256) * 256)
     return ArenaLayout(*offsets)
 

@@ -67,12 +67,12 @@ def _why_not_mappable(layer: Layer, site: Site) -> str | None:
 
 def most_blocks(phase: str, family: abi.Family, shape: "Shape", warps: int, sharing: int) -> int:
     """Waiting blocks must leave room for those that they wait for, on a GPU that ranks share."""
-    from ep_plugin.ops import extension, library
+    from ep_plugin.ops import extension, library, wire
 
     if warps > abi.MAX_BLOCK_THREADS // extension.load().wave_size():
         return 0
     kernel = (abi.EXCHANGES.index(phase), abi.FAMILIES.index(family))
-    types = (library.FLOAT_TYPES.index(shape.dtype), bool(shape.fp8))
+    types = (library.FLOAT_TYPES.index(shape.dtype), wire.ENCODINGS.index(shape.encoding))
     return int(extension.load().resident_peer_blocks(*kernel, *types, warps)) // sharing
 
 

@@ -10,7 +10,7 @@ from ep_plugin import abi
 from ep_plugin.abi import FAMILIES, RECEIVE, SEND
 from ep_plugin.errors import LoadError
 from ep_plugin.metrics.on_host import Traffic
-from ep_plugin.ops import extension, fp8
+from ep_plugin.ops import extension, wire
 from ep_plugin.ops.library import FLOAT_TYPES, address, on_device, stream_of, synchronize
 from ep_plugin.ops.pairs import Homes
 from ep_plugin.ops.stamps import native_span
@@ -62,19 +62,18 @@ class PeerTransport(Transport):
         self._all_arenas: list[int] = []
         self._all_results: list[int] = []
 
-        rows, hidden = num_ranks * shape.capacity, shape.hidden
-        layout = arena_layout(rows, hidden, shape.dtype.itemsize, shape.topk, bool(shape.fp8))
+        rows, hidden, sent = num_ranks * shape.capacity, shape.hidden, shape.sent
+        layout = arena_layout(rows, shape)
         self.arenas = Arena(layout.results, device), Arena(layout.size - layout.results, device)
         arena, results = self.arenas
         self.addresses = [arena.address, results.address]
         self._inbox, self._layout, self.device = arena.bytes, layout, arena.bytes.device
-        self._x = arena.view(layout.x, shape.fp8 or shape.dtype, rows, hidden)
+        self._x = arena.view(layout.x, sent.dtype, rows, sent.width)
         self._results = results.view(0, shape.dtype, rows, hidden)
         self._weights = arena.view(layout.weights, torch.float32, rows, shape.topk)
         self._ids = arena.view(layout.ids, torch.int32, rows, shape.topk)
-        self._scales = (
-            arena.view(layout.scales, torch.float32, rows, shape.num_scales) if shape.fp8 else None
-        )
+        scales = (layout.scales, sent.scales_dtype, rows, sent.num_scales)
+        self._scales = arena.view(*scales) if shape.encoding else None
 
         self._owners = torch.tensor(owners, dtype=torch.int32, device=device)
         self._routes = torch.zeros(shape.capacity, dtype=torch.int32, device=device)
@@ -110,7 +109,7 @@ class PeerTransport(Transport):
                 owners=self._owners.data_ptr(),
                 topk=self.shape.topk,
                 num_experts=len(self._owners),
-                encoding=fp8.ENCODINGS.index(self.shape.fp8),
+                encoding=wire.ENCODINGS.index(self.shape.encoding),
                 x_offset=self._layout.x,
                 scales_offset=self._layout.scales,
                 ids_offset=self._layout.ids,

@@ -75,13 +75,14 @@ def block_fp8_experts_take_the_wire_as_it_is(worker):
     assert torch.equal(*outputs)
 
 
-def other_experts_get_the_fp8_wire_converted(worker):
-    with stand_in(worker, "Padded", wire="fp8") as (layer, matrices, calls):
-        x, weights, ids = batch_of(worker, False, [5, 4])
-        sent = oracle.through_fp8(x, torch.float8_e4m3fn)
-        wanted = SCALING * oracle.moe(sent, *matrices, weights, ids)
-        oracle.assert_rows_close(layer(x, weights, ids, [5, 4]), wanted, BF16)
-        assert calls == [(10, BF16)]
+def other_experts_get_a_quantized_wire_converted(worker):
+    for wire, encoding in (("fp8", torch.float8_e4m3fn), ("fp4", torch.uint8)):
+        with stand_in(worker, "Padded", wire=wire) as (layer, matrices, calls):
+            x, weights, ids = batch_of(worker, False, [5, 4])
+            sent = oracle.through_wire(x, encoding)
+            wanted = SCALING * oracle.moe(sent, *matrices, weights, ids)
+            oracle.assert_rows_close(layer(x, weights, ids, [5, 4]), wanted, BF16)
+            assert calls == [(10, BF16)]
 
 
 def large_steps_run_in_chunks(worker):
@@ -184,7 +185,7 @@ def assert_batch_invariant(layer):
         aiter_gets_its_mask,
         a_scale_for_all_rows_sees_no_padding,
         block_fp8_experts_take_the_wire_as_it_is,
-        other_experts_get_the_fp8_wire_converted,
+        other_experts_get_a_quantized_wire_converted,
         large_steps_run_in_chunks,
         a_reload_keeps_the_transport,
         a_method_without_a_modular_kernel_runs,

@@ -7,7 +7,7 @@ import torch
 from torch import Generator, Tensor
 
 from ep_plugin.experts.swiglu import Experts
-from ep_plugin.ops import fp8
+from ep_plugin.ops import wire
 from ep_plugin.ops.device import describe
 from ep_plugin.ops.timers import UNTIMED
 from ep_plugin.tools.workloads.routings import seed_of
@@ -46,7 +46,7 @@ def draw(
     x = torch.randn((len(ids), workload.model.hidden), generator=random, dtype=DTYPE, device=device)
     if not fp8_wire:
         return Inputs(x, weights, ids)
-    codes, scales = fp8.quantize(x, describe(device).fp8)
+    codes, scales = wire.quantize(x, describe(device).fp8)
     return Inputs(codes, weights, ids, scales)
 
 
