@@ -201,7 +201,7 @@ void bind_decode(py::module_& m) {
 void bind_gguf(py::module_& m) {
   py::class_<PackedMatrix>(m, "PackedMatrix", py::module_local())
       .def(py::init([](Address data, Address codebook, int codebook_pieces, int format) {
-        return PackedMatrix{at<uint8_t>(data), at<uint32_t>(codebook), codebook_pieces,
+        return PackedMatrix{at<uint8_t>(data), at<char>(codebook), codebook_pieces,
                             static_cast<GgufFormat>(format)};
       }));
   py::class_<Q8Work>(m, "Q8Work", py::module_local())

@@ -81,12 +81,6 @@ EP_DEVICE uint32_t times_bf16x2(uint32_t a, uint32_t b) {
   return product;
 }
 
-EP_DEVICE uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
-  uint32_t bits;
-  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(bits) : "r"(where_set), "r"(elsewhere), "r"(mask));
-  return bits;
-}
-
 // Each digit of `places` names one of the eight bytes, or with 8 added a byte full of its sign.
 EP_DEVICE uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t places) {
   return select_bytes(low, high, places);

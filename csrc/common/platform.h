@@ -75,6 +75,19 @@ EP_DEVICE int dot4(uint32_t a, uint32_t b, int sum) {
 #endif
 }
 
+EP_DEVICE uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
+  return (where_set & mask) | (elsewhere & ~mask);
+}
+
+// `sum` plus a part of the word times a factor under 256. On NVIDIA that is one instruction, and
+// not of the units that shifts and masks keep busy.
+EP_DEVICE uint32_t byte_times(uint32_t word, int index, uint32_t factor, uint32_t sum) {
+  return sum + (word >> 8 * index & 0xFF) * factor;
+}
+EP_DEVICE uint32_t half_times(uint32_t word, int index, uint32_t factor, uint32_t sum) {
+  return sum + (word >> 16 * index & 0xFFFF) * factor;
+}
+
 // Each of the four lowest digits of `places` is under 8, and names a byte of `low` or of `high`.
 EP_DEVICE uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t places) {
   const uint32_t spread = __builtin_amdgcn_perm(0, places, 0x0C010C00);
@@ -157,6 +170,19 @@ EP_DEVICE void team_barrier() { __syncwarp(); }
 
 EP_DEVICE int dot4(uint32_t a, uint32_t b, int sum) {
   return __dp4a(static_cast<int>(a), static_cast<int>(b), sum);
+}
+
+EP_DEVICE uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
+  uint32_t bits;
+  asm("lop3.b32 %0, %1, %2, %3, 0xE4;" : "=r"(bits) : "r"(where_set), "r"(elsewhere), "r"(mask));
+  return bits;
+}
+
+EP_DEVICE uint32_t byte_times(uint32_t word, int index, uint32_t factor, uint32_t sum) {
+  return __dp4a(word, factor << 8 * index, sum);
+}
+EP_DEVICE uint32_t half_times(uint32_t word, int index, uint32_t factor, uint32_t sum) {
+  return __dp2a_lo(word, factor << 8 * index, sum);
 }
 
 // __byte_perm() would spend an instruction on masking `places`.

@@ -12,8 +12,8 @@ constexpr int kGroups = kStepCols / kGroupCols;  // in a step
 
 struct PackedMatrix {
   const uint8_t* data;
-  const uint32_t* codebook;  // or null
-  int codebook_pieces;       // of 16 bytes
+  const char* codebook;  // or null
+  int codebook_pieces;   // of 16 bytes
   GgufFormat format;
 };
 

@@ -25,8 +25,28 @@ struct PackedStep {
   typename F::Header header;  // of a row, for every two steps
 };
 
-// A codebook is 16 levels, and then any entries.
-constexpr int kLevelWords = 4;
+// 16 levels, and then any entries.
+struct Codebook {
+  static constexpr int kLevelWords = 4;
+  const char* memory;
+  uint32_t start;  // in that
+
+  EP_DEVICE uint32_t levels(int word) const {
+    return reinterpret_cast<const uint32_t*>(memory + start)[word];
+  }
+  // The entry that the `index`-th byte, or half, of `names` names.
+  template <int Bits>
+  EP_DEVICE uint32_t entry(uint32_t names, int index) const {
+    const uint32_t place =
+        Bits == 8 ? byte_times(names, index, 4, start) : half_times(names, index, 4, start);
+    return reinterpret_cast<const uint32_t*>(memory + place)[kLevelWords];
+  }
+};
+
+// Moves the first or the second four digits to where select_bytes() reads them.
+EP_DEVICE uint32_t four_digits(uint32_t word, int half) {
+  return half ? half_times(word, 1, 1, 0) : word;
+}
 
 EP_DEVICE uint32_t rotate_left(uint32_t word, unsigned bits) {
   return word << bits % 32 | word >> -bits % 32;
@@ -42,7 +62,7 @@ struct PlainCodes {
 
   template <class Stored>
   static EP_DEVICE uint32_t codes(const Stored& stored, int group, int half, int place,
-                                  const uint32_t*) {
+                                  const Codebook&) {
     if constexpr (Bits == 8) {
       return word_of(stored.pieces[2 * group + half], place);
     } else {
@@ -67,7 +87,7 @@ struct PlainCodes {
 struct ScaledCodes : PlainCodes<2> {
   template <class Stored>
   static EP_DEVICE uint32_t codes(const Stored& stored, int group, int half, int place,
-                                  const uint32_t*) {
+                                  const Codebook&) {
     const uint32_t quants = (word_of(stored.pieces[half], group) ^ 0xAAAAAAAA) >> 2 * place;
     const uint32_t scale = word_of(stored.record, group / 2) >> 8 * (group % 2 * 2 + half) & 15;
     return (quants & 0x03030303) * scale;
@@ -82,12 +102,12 @@ struct LevelCodes {
 
   template <class Stored>
   static EP_DEVICE uint32_t codes(const Stored& stored, int group, int half, int place,
-                                  const uint32_t* levels) {
+                                  const Codebook& book) {
     const uint32_t word = word_of(stored.pieces[group], place);
-    const uint32_t within = (word & 0x77777777) >> 16 * half;
-    const uint32_t between = ((word >> 1 & 0x44444444) | 0x32103210) >> 16 * half;
-    return select_bytes(select_bytes(levels[0], levels[1], within),
-                        select_bytes(levels[2], levels[3], within), between);
+    const uint32_t within = four_digits(word & 0x77777777, half);
+    const uint32_t between = four_digits(select_bits(0x44444444, word >> 1, 0x32103210), half);
+    return select_bytes(select_bytes(book.levels(0), book.levels(1), within),
+                        select_bytes(book.levels(2), book.levels(3), within), between);
   }
 };
 

@@ -60,7 +60,7 @@ template <class Body>
 }
 
 template <class F>
-constexpr int kCodebookPieces = F::kHasCodebook ? (kLevelWords + F::kEntries) / 4 : 0;
+constexpr int kCodebookPieces = F::kHasCodebook ? (Codebook::kLevelWords + F::kEntries) / 4 : 0;
 
 template <class F>
 class Panel {
@@ -111,7 +111,7 @@ struct alignas(16) UnpackedStep {
 };
 
 template <class F>
-EP_DEVICE UnpackedStep unpack(const PackedStep<F>& packed, int step, const uint32_t* codebook) {
+EP_DEVICE UnpackedStep unpack(const PackedStep<F>& packed, int step, const Codebook& codebook) {
   UnpackedStep row = {};
 #pragma unroll
   for (int i = 0; i < kStepCols / 16; ++i) {

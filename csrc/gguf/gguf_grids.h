@@ -17,22 +17,22 @@ struct Grid {
 
   template <class F>
   static EP_DEVICE uint32_t codes(const PackedStep<F>& stored, int group, int half, int place,
-                                  const uint32_t* codebook) {
+                                  const Codebook& book) {
     const int octet = 2 * half + place / 2, byte = Width == 8 ? octet : place;
     const uint32_t low = word_of(stored.pieces[Width == 8 ? 0 : half], group);
-    uint32_t index = low >> 8 * byte & 0xFF;
+    uint32_t entry;
     if constexpr (Entries > 256) {
-      const uint32_t digits = 0x5140 + 0x2222 * (Width == 8 ? half : place / 2);
-      index = select_bytes(low, F::high(stored, group, half), digits) >> byte % 2 * 16 & 0xFFFF;
-    }
-    const uint32_t entry = codebook[kLevelWords + index];
-    const uint32_t signs = rotate_left(F::signs(stored, group), 2 - octet) & 0x44444444;
-    if constexpr (Width == 8) {
-      return select_bytes(codebook[0], codebook[1], (entry | signs) >> place % 2 * 16);
+      const uint32_t digits = 0x5140 + 0x2222 * (byte / 2);
+      entry = book.entry<16>(select_bytes(low, F::high(stored, group, half), digits), byte % 2);
     } else {
-      // No byte is zero, so each borrows from the next.
-      return select_bytes(entry, 0x01010100 - entry, (signs | 0x32103210) >> place % 2 * 16);
+      entry = book.entry<8>(low, byte);
     }
+    const uint32_t signs = rotate_left(F::signs(stored, group), 2 - octet);
+    const uint32_t digits =
+        four_digits(select_bits(0x44444444, signs, Width == 8 ? entry : 0x32103210), place % 2);
+    if constexpr (Width == 8) return select_bytes(book.levels(0), book.levels(1), digits);
+    // No byte is zero, so each borrows from the next.
+    return select_bytes(entry, 0x01010100 - entry, digits);
   }
 
   template <class F>

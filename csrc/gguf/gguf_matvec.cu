@@ -67,7 +67,7 @@ using Partials = float[kMatvecTileRows][kPanelRows];
 
 template <class F>
 EP_DEVICE void multiply_slice(const Q8Work& work, const Job& job, const Panel<F>& panel,
-                              const uint32_t* codebook, Bytes16* staged, Partials& partials) {
+                              const Codebook& codebook, Bytes16* staged, Partials& partials) {
   constexpr int kPieces = kInputPieces<F>;
   constexpr int kStaged = kTeam / kPieces;  // inputs that a team fetches with one load
   // A step of few bytes takes long to unpack, so memory would idle if the next were not on its way.
@@ -123,7 +123,7 @@ EP_DEVICE void stage_codebooks(const PackedMatrix& first, const PackedMatrix& se
   const int place = place_of_second(first, second), pieces = place + second.codebook_pieces;
   if (pieces == 0) return;
   for (int i = threadIdx.x; i < pieces; i += kThreads) {
-    const uint32_t* source = i < place ? first.codebook : second.codebook;
+    const char* source = i < place ? first.codebook : second.codebook;
     reinterpret_cast<Bytes16*>(block_memory())[i] =
         reinterpret_cast<const Bytes16*>(source)[i < place ? i : i - place];
   }
@@ -145,11 +145,7 @@ EP_DEVICE const Partials* multiply(const Q8Work& work, const Job& job, const Pac
       using F = decltype(format);
       const Panel<F> weights(is_first ? first.data : second.data,
                              int64_t{job.expert} * panels + panel, work.steps);
-      const uint32_t* codebook = nullptr;
-      if constexpr (F::kHasCodebook) {
-        codebook =
-            reinterpret_cast<const uint32_t*>(reinterpret_cast<Bytes16*>(block_memory()) + place);
-      }
+      const Codebook codebook{F::kHasCodebook ? block_memory() : nullptr, place * 16u};
       multiply_slice(work, job, weights, codebook, staged + team * kTeam, partials[team]);
     });
   }

@@ -95,7 +95,7 @@ EP_DEVICE void add_half_step(const UnpackedStep* weights, const Q8Step* inputs, 
 
 template <class F>
 EP_DEVICE void multiply_panel(const Q8Work& work, int num_pairs, const unsigned* first_pieces,
-                              const Panel<F>& panel, const uint32_t* codebook, Shared& shared,
+                              const Panel<F>& panel, const Codebook& codebook, Shared& shared,
                               Sums& sums) {
   const auto copy_inputs = [&](int step) {
     const auto* source = reinterpret_cast<const Bytes16*>(work.inputs + step);
@@ -150,7 +150,7 @@ EP_DEVICE void run_tile(const Q8Work& work, int tile_index, PackedMatrix matrix,
   Sums sums = {};
   with_format(matrix.format, [&](auto format) {
     const Panel<decltype(format)> weights(matrix.data, index, work.steps);
-    multiply_panel(work, num_pairs, first_pieces, weights, matrix.codebook, *shared, sums);
+    multiply_panel(work, num_pairs, first_pieces, weights, {matrix.codebook, 0}, *shared, sums);
   });
 
   block_barrier();

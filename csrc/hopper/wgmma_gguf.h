@@ -122,7 +122,8 @@ struct Gguf : GgufInputs {
           read_places(rows, codes + pointed, codes + own, slab);
         }
         uint32_t fragments[kRun][4];
-        expand(fragments, rows, from_shared<uint32_t>(ring.codebook()), factors, signs, half, slab);
+        expand(fragments, rows, {from_shared<char>(0), ring.codebook()}, factors, signs, half,
+               slab);
         for (auto& fragment : fragments) pin(fragment);
         begin_products();
 #pragma unroll
@@ -216,7 +217,7 @@ struct Gguf : GgufInputs {
   }
 
   static EP_DEVICE void expand(uint32_t (&fragments)[kRun][4], const PackedStep<F> (&rows)[2],
-                               const uint32_t* codebook, const Factors& factors, uint32_t signs,
+                               const Codebook& codebook, const Factors& factors, uint32_t signs,
                                int half, int slab) {
     const int first_group = kReadsRows ? 2 * slab : 0, place = kReadsRows ? threadIdx.x % 4 : 0;
 #pragma unroll

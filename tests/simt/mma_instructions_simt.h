@@ -63,10 +63,6 @@ inline uint32_t times_bf16x2(uint32_t a, uint32_t b) {
   return half(1) << 16 | half(0);
 }
 
-inline uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
-  return (where_set & mask) | (elsewhere & ~mask);
-}
-
 inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t places) {
   uint32_t bytes = 0;
   for (int i = 0; i < 4; ++i) {

@@ -115,6 +115,17 @@ inline int dot4(uint32_t a, uint32_t b, int sum) {
   return sum;
 }
 
+inline uint32_t select_bits(uint32_t mask, uint32_t where_set, uint32_t elsewhere) {
+  return (where_set & mask) | (elsewhere & ~mask);
+}
+
+inline uint32_t byte_times(uint32_t word, int index, uint32_t factor, uint32_t sum) {
+  return sum + (word >> 8 * index & 0xFF) * factor;
+}
+inline uint32_t half_times(uint32_t word, int index, uint32_t factor, uint32_t sum) {
+  return sum + (word >> 16 * index & 0xFFFF) * factor;
+}
+
 // GPUs differ in what a digit from 8 on means.
 inline uint32_t select_bytes(uint32_t low, uint32_t high, uint32_t places) {
   if (places & 0x8888) trap();
