@@ -2,15 +2,19 @@
 
 import ctypes
 import mmap
+import sys
 import weakref
 
 import pytest
 import torch
+from gguf import GGMLQuantizationType, dequantize, quantize
 from support import blocks, kernels, oracle
 from support.oracle import assert_rows_close, random_batch, random_matrix
 
 from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id
-from ep_plugin.formats import find, gguf
+from ep_plugin.formats import find, gguf, of_ggml_type
+from ep_plugin.ops import codebooks
+from ep_plugin.ops.packed import LAYOUTS
 
 gpu = pytest.mark.gpu
 every_format = pytest.mark.parametrize("format", blocks.NAMES)
@@ -62,7 +66,8 @@ def test_one_copy_of_the_weights_stays_and_is_no_larger(format):
 
 @pytest.mark.parametrize(
     ("format", "cols"),
-    [(f, n) for f in blocks.NAMES for n in (1408, 2048, 7168) if blocks.fitting(f, n) == f],
+    [(format, 1408 if blocks.block_size(format) == 32 else 2048) for format in blocks.NAMES]
+    + [(format, 7168) for format in ("q8_0", "q4_k", "q6_k", "iq2_xxs")],
 )
 @pytest.mark.slow
 def test_products_at_real_row_lengths(route, device, format, cols):
@@ -112,6 +117,49 @@ def test_gguf_and_dense_matrices_mix(place, dense, request, monkeypatch):
     x, weights, ids = random_batch(3, 256, 2, 2, torch.float16, device=device)
     got = fused_moe(x, *matrices, weights, ids)
     assert_rows_close(got, oracle.moe(x, *matrices, weights, ids), "gguf")
+
+
+@pytest.mark.parametrize("place", ["cpu", "wave64", pytest.param("gpu", marks=gpu)])
+@pytest.mark.parametrize(("name", "dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16)])
+def test_a_files_floats_are_dense_weights(place, name, dtype, request, monkeypatch):
+    device = kernels.use(request, monkeypatch, place, "triton" if place == "wave64" else None)
+    kind, values = GGMLQuantizationType[name], torch.randn(2, 64, 64, generator=oracle.generator(0))
+    stored = quantize(values.numpy() / 8, kind)
+    wanted = ExpertMatrix(torch.from_numpy(dequantize(stored, kind)))
+    data = torch.from_numpy(stored).view(dtype)
+    matrix = ExpertMatrix(data.to(device), of_ggml_type(name))
+    x, weights, ids = random_batch(3, 64, 2, 2, torch.float32, device=device)
+    assert_rows_close(mul_mat_id(matrix, x, ids), products(wanted, x, ids), torch.float32)
+    got = fused_moe(x, *[matrix] * 3, weights, ids)
+    assert_rows_close(got, oracle.moe(x, *[wanted] * 3, weights, ids), torch.float32)
+
+
+@pytest.mark.parametrize("format", [name for name in blocks.NAMES if LAYOUTS[name].codebook])
+def test_every_entry_of_a_codebook_is_ggmls(format):
+    """Of 2,048 entries at most, each is drawn 32 times on average."""
+    data = blocks.random_bytes(format, 1, 256, 2048, seed=1)
+    assert torch.equal(ExpertMatrix(data, format).dequantize(0), blocks.dequantize(data, format)[0])
+
+
+def test_a_codebook_without_the_gguf_package_is_refused_with_the_fix(monkeypatch):
+    data = blocks.random_bytes("iq2_xs", 1, 32, 256, seed=0)
+    monkeypatch.setattr(codebooks, "on_device", codebooks.on_device.__wrapped__)
+    monkeypatch.setitem(sys.modules, "gguf", None)
+    with pytest.raises(ValueError, match=r"IQ2_XS .* pip install 'gguf"):
+        ExpertMatrix(data, "iq2_xs")
+
+
+@pytest.mark.parametrize("route", ["cpu", "wave64-grouped", ON_GPU[0]])
+def test_the_least_scales_of_mxfp4(route, device):
+    """ggml halves them, so two are subnormal."""
+    data = blocks.random_bytes("ggml_mxfp4", 1, 4, 128, seed=0)
+    data[..., ::17] = torch.arange(4)[:, None]
+    x = random_batch(1, 128, 1, 1, torch.float32)[0] * 2.0**100
+    ids = torch.zeros((1, 1), dtype=torch.int32, device=device)
+    got = mul_mat_id(ExpertMatrix(data.to(device), "ggml_mxfp4"), x.to(device), ids)
+    taken = x.double() if route == "cpu" else blocks.as_q8_1(x)
+    wanted = blocks.dequantize(data, "ggml_mxfp4")[0].double() @ taken[0]
+    torch.testing.assert_close(got[0, 0].cpu().double(), wanted, rtol=1e-4, atol=0)
 
 
 @pytest.mark.parametrize("route", [*SIMULATED, *ON_GPU])

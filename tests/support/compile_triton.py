@@ -21,7 +21,7 @@ from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id
 from ep_plugin.experts import matrix
 from ep_plugin.experts.backends import token_counts_for_every_kernel
 from ep_plugin.formats import find, is_gguf
-from ep_plugin.ops import extension, screen, triton_kernels, triton_screen
+from ep_plugin.ops import codebooks, extension, screen, triton_kernels, triton_screen
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.packed import LAYOUTS
 
@@ -64,7 +64,6 @@ def spills(compiled):
 
 def make(kind, rows, cols):
     if is_gguf(kind):
-        kind = "q5_0" if cols % find(kind).unit[0] else kind
         data = torch.empty(EXPERTS, *LAYOUTS[kind].shape(rows, cols), dtype=torch.uint8)
         return ExpertMatrix.from_packed(data, kind, rows, cols)
     if kind == "mxfp4":
@@ -102,6 +101,7 @@ def main(arch, *kinds):
     triton_screen.screen_kernel = CompileOnly(triton_screen.screen_kernel)
     extension._module = MagicMock(DEVICE_TYPE="cpu")
     matrix.describe = lambda device: Device(arch, arch)
+    codebooks.on_device = lambda name, device: torch.empty(1, dtype=torch.int32)
     Device.has_int8_mma = False  # so that GGUF prefill is Triton's everywhere
 
     for kind in kinds:
@@ -109,7 +109,8 @@ def main(arch, *kinds):
             compile_screens()
             continue
         first, _, second = kind.partition("+")
-        gate, down = make(first, INNER, HIDDEN), make(second or first, HIDDEN, INNER)
+        inner = 1536 if is_gguf(second or first) and find(second or first).unit[0] > 32 else INNER
+        gate, down = make(first, inner, HIDDEN), make(second or first, HIDDEN, inner)
         limit = 10.0 if kind == "mxfp4" else None  # as in the models that have these formats
         for tokens in token_counts_for_every_kernel(TOPK, EXPERTS, 4096):
             x = torch.empty(tokens, HIDDEN, dtype=torch.bfloat16)

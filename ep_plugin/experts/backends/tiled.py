@@ -99,8 +99,10 @@ def default_tiles(
 ) -> Tiles:
     """From the global table, for activations of `dtype`."""
     row = sum(pairs_per_expert > limit for limit in LIMITS[:-1])
-    if all(matrix.format in LAYOUTS for matrix in matrices):
-        return GGUF[row]
+    others = [matrix for matrix in matrices if matrix.format not in LAYOUTS]
+    # A GGUF file may keep some of a layer's matrices as floats.
+    if len(others) < len(matrices) and all(matrix.data.dtype == dtype for matrix in others):
+        return GGUF[row] if not others or dtype.itemsize == 2 else GENERAL
     first = matrices[0]
     if not all(m.format == first.format and _is_native(m, dtype) for m in matrices):
         return GENERAL
