@@ -49,7 +49,8 @@ _V4_KEYS = {
 # The first type whose pattern is in a matrix's name.
 _TYPES = {
     "gate_inp": Type.F32, "hc_": Type.F32, "_ape": Type.F16, "compressor_kv": Type.BF16,
-    "1.ffn_down_exps": Type.Q5_0, "_exps": Type.Q4_0, "": Type.Q8_0,
+    "1.ffn_down_exps": Type.Q5_0, "2.ffn_up_exps": Type.MXFP4, "2.ffn_gate_exps": Type.MXFP4,
+    "2.ffn_down_exps": Type.MXFP4, "_exps": Type.Q4_0, "": Type.Q8_0,
 }  # fmt: skip
 
 

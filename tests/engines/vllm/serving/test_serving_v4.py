@@ -68,5 +68,6 @@ def test_a_sparse_gguf_agrees_with_transformers(tiny_gguf, tmp_path, name, long,
             print(name, gaps[-2:], flush=True)
         chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
         server.post("/v1/chat/completions", chat)
-    assert all(stage.median < 0.1 for stage in gaps)
+    # The indexer's keys and V4's cache are in FP8. A wrong indexer or compressor gives 0.7 to 1.
+    assert all(stage.median < 0.25 for stage in gaps)
     assert "experts=plugin (gguf " in server.log.read_text()
