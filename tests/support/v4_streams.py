@@ -30,6 +30,17 @@ def _last(streams, fn, scale, base, norm_eps, eps):
     return (shares[..., None] * streams).sum(1).to(streams.dtype)
 
 
+def by_hash(logits, ids, *rest):
+    """This and the next stand for the CPU's routers, which need AVX-512."""
+    weights = torch.nn.functional.softplus(logits).sqrt().gather(1, ids.long())
+    return rest[-1] * weights / weights.sum(1, keepdim=True), ids
+
+
+def by_score(_, logits, bias, topk, *rest):
+    ids = (torch.nn.functional.softplus(logits).sqrt() + bias).topk(topk).indices
+    return by_hash(logits, ids.int(), rest[-2])
+
+
 def install():
     model.mhc_pre_broadcast_tilelang = _first
     model.mhc_fused_post_pre_tilelang = model.mhc_fused_post_pre_tilelang_reuse_residual = _next

@@ -48,16 +48,6 @@ def dequantized_linear(method, layer, x, bias=None):
     return (x.float() @ (layer.weight.float() * scales).T).to(x.dtype)
 
 
-def by_hash(logits, ids, *rest):
-    weights = torch.nn.functional.softplus(logits).sqrt().gather(1, ids.long())
-    return rest[-1] * weights / weights.sum(1, keepdim=True), ids
-
-
-def by_score(_, logits, bias, topk, *rest):
-    ids = (torch.nn.functional.softplus(logits).sqrt() + bias).topk(topk).indices
-    return by_hash(logits, ids.int(), rest[-2])
-
-
 @contextmanager
 def v4_model(worker, config, tensors):
     """vLLM's model for CUDA, without attention. Plain torch stands for the kernels that a CPU
@@ -70,8 +60,8 @@ def v4_model(worker, config, tensors):
     router = "vllm.model_executor.layers.fused_moe.router.cpu_router"
     on_the_cpu = [
         mock.patch("torch.cuda.Stream"),
-        mock.patch(f"{router}.hash_topk_cpu", by_hash),
-        mock.patch(f"{router}.biased_topk_cpu", by_score),
+        mock.patch(f"{router}.hash_topk_cpu", v4_streams.by_hash),
+        mock.patch(f"{router}.biased_topk_cpu", v4_streams.by_score),
     ]
     with ExitStack() as stack:
         for patch in (

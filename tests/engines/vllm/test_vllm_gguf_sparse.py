@@ -77,16 +77,22 @@ def build(worker, architecture, path, flag, **arguments):
         return config, model_class(vllm_config=config)
 
 
-def is_filled_as_by_vllm(worker, architecture, folder):
-    import gguf
+def load(worker, architecture, folder):
     from vllm.model_executor.model_loader import get_model_loader
-
-    from ep_plugin.checkpoints.gguf.checkpoint import dequantize
 
     config, ours = build(worker, architecture, folder / "model.gguf", True)
     loader = get_model_loader(config.load_config)
     loader._weights = config.quant_config.weights  # load_model() would also prepare the attention
     loader.load_weights(ours, config.model_config)
+    return config, ours
+
+
+def is_filled_as_by_vllm(worker, architecture, folder):
+    import gguf
+
+    from ep_plugin.checkpoints.gguf.checkpoint import dequantize
+
+    config, ours = load(worker, architecture, folder)
     tensors = load_file(folder / "dequantized" / WEIGHTS)
     _, stock = build(worker, architecture, folder / "dequantized", None)
     stock.load_weights((name, t) for name, t in tensors.items() if ".experts." not in name)
@@ -117,6 +123,44 @@ def is_filled_as_by_vllm(worker, architecture, folder):
 )
 def test_every_parameter_is_filled_as_by_vllms_loader(in_worker, tiny_gguf, architecture, chat):
     assert in_worker(is_filled_as_by_vllm, architecture, tiny_gguf(architecture)) == chat
+
+
+def without_attention(worker, folder):
+    import transformers
+    from support import v4_streams
+    from vllm.forward_context import set_forward_context
+
+    v4_streams.install()
+    config, ours = load(worker, "deepseek4", folder)
+    exact = transformers.AutoModel.from_pretrained(folder / "dequantized", dtype=torch.float32)
+    for mine, theirs in zip(ours.model.layers, exact.layers, strict=True):
+        mine.attn = torch.nn.Identity()
+        mine.attn.forward = lambda positions, x, _: torch.zeros_like(x)
+        theirs.self_attn.register_forward_hook(lambda _, __, out: (0 * out[0], *out[1:]))
+    routers = mock.patch.multiple(
+        "vllm.model_executor.layers.fused_moe.router.cpu_router",
+        hash_topk_cpu=v4_streams.by_hash,
+        biased_topk_cpu=v4_streams.by_score,
+    )
+    tokens = torch.arange(23, device=worker.device)
+    with routers, torch.no_grad():
+        with worker.building(config):
+            for module in ours.modules():
+                if method := getattr(module, "quant_method", None):
+                    method.process_weights_after_loading(module)
+            ours.process_weights_after_loading()
+        with set_forward_context(None, config, len(tokens)):
+            got = ours(tokens, tokens).cpu()
+        wanted = exact(tokens[None].cpu()).last_hidden_state[0]
+    # Rounding may send a token whose scores nearly tie to another expert.
+    return ((got - wanted).norm(dim=1) / wanted.norm(dim=1)).quantile(0.8).item()
+
+
+def test_v4_agrees_with_transformers_but_for_its_attention(in_worker, tiny_gguf):
+    limit = 0.06 if torch.cuda.is_available() else 0.012  # a GPU quantizes the activations
+    error = in_worker(without_attention, tiny_gguf("deepseek4"))
+    print(error)
+    assert error < limit
 
 
 def with_mega_moe(worker, path):
