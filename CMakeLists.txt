@@ -60,7 +60,7 @@ if(EP_BACKEND STREQUAL "cuda" AND CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)90(-rea
    AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.3)
   add_library(hopper OBJECT csrc/hopper/wgmma_convert_inputs.cu csrc/hopper/wgmma_formats.cu
                             csrc/hopper/wgmma_gguf.cu)
-  target_sources(hopper PRIVATE csrc/decode/decode_experts.cu)
+  target_sources(hopper PRIVATE csrc/hopper/wgmma_records.cu csrc/decode/decode_experts.cu)
   set_target_properties(
     hopper PROPERTIES CUDA_ARCHITECTURES 90a-real CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
                       POSITION_INDEPENDENT_CODE ON)

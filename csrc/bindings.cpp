@@ -164,9 +164,10 @@ void bind_router(py::module_& m) {
 void bind_decode(py::module_& m) {
   py::class_<Matrix>(m, "Matrix", py::module_local())
       .def(py::init([](Address data, int64_t expert_stride, int64_t row_stride, Address scales,
-                       int64_t scales_expert_stride, int64_t scales_row_stride) {
-        return Matrix{at<char>(data), at<char>(scales),     expert_stride,
-                      row_stride,     scales_expert_stride, scales_row_stride};
+                       int64_t scales_expert_stride, int64_t scales_row_stride,
+                       int64_t scales_step_stride) {
+        return Matrix{at<char>(data),       at<char>(scales),  expert_stride,     row_stride,
+                      scales_expert_stride, scales_row_stride, scales_step_stride};
       }));
   py::class_<ExpertMatrices>(m, "ExpertMatrices", py::module_local())
       .def(py::init<>())

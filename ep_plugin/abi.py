@@ -14,7 +14,11 @@ GGUF_FORMATS = (
     *("iq1_s", "iq1_m", "iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_nl", "iq4_xs"),
     "ggml_mxfp4",
 )
-WGMMA_FORMATS = ("dense", "fp8_block", "fp8_channel", "mxfp4", "mxfp4_fp8", *GGUF_FORMATS)
+WGMMA_FORMATS = (
+    *("dense", "fp8_block", "fp8_channel", "mxfp4", "mxfp4_fp8"),
+    *("int4", "int4_symmetric", "int4_fp16", "nvfp4"),
+    *GGUF_FORMATS,
+)
 Family = Literal["ll", "ht"]  # low latency, and high throughput
 FAMILIES: tuple[Family, ...] = get_args(Family)
 Exchange = Literal["dispatch", "combine"]

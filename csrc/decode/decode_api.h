@@ -1,4 +1,5 @@
-// All of a layer's experts for up to kFewTokens tokens, in two launches. Activations stay BF16.
+// All of a layer's experts for up to kFewTokens tokens, in two launches. Activations keep their
+// 16 bits.
 #pragma once
 
 #include "abi.h"

@@ -220,7 +220,7 @@ void swiglu_kernel(const EP_IN_PLACE DecodeArgs args) {
     const float value =
         swiglu(totals.read(token, row), totals.read(token, kHalfRows + row), args.limit);
     middle_of(args, visit)[token * args.parts[visit > 0].inner + first + row] =
-        BFloat16::narrow(value * weight_of(args, *visits, visit, token));
+        S::Format::Input::narrow(value * weight_of(args, *visits, visit, token));
   }
 }
 
@@ -255,7 +255,8 @@ void down_kernel(const EP_IN_PLACE DecodeArgs args) {
   totals.post(sums);
   block_barrier();
   for (int i = threadIdx.x; i < args.tokens * kTileRows; i += blockDim.x) {
-    const Pack<BFloat16, 1> value{{BFloat16::narrow(totals.read(i / kTileRows, i % kTileRows))}};
+    using Type = typename S::Format::Input;
+    const Pack<Type, 1> value{{Type::narrow(totals.read(i / kTileRows, i % kTileRows))}};
     args.out[i / kTileRows * args.hidden + blockIdx.x * kTileRows + i % kTileRows] = value.items[0];
     if (span.alone) add_if_any(&span.counters->nonfinite, count_nonfinite(value));
   }
@@ -319,7 +320,10 @@ void decode_experts(DecodeArgs args, WgmmaFormat format, uintptr_t stream) {
   if (format == WgmmaFormat::dense) return launch_both<DenseRows>(args, stream);
   if (format == WgmmaFormat::fp8_block) return launch_both<Fp8BlockRows>(args, stream);
   if (format == WgmmaFormat::fp8_channel) return launch_both<Fp8ChannelRows>(args, stream);
-  launch_both<Mxfp4Rows>(args, stream);
+  if (!has_records(format)) return launch_both<NibbleRows<Mxfp4Codes>>(args, stream);
+  with_codes(format, [&](auto* codes) {
+    launch_both<NibbleRows<std::remove_pointer_t<decltype(codes)>>>(args, stream);
+  });
 }
 
 }  // namespace ep

@@ -6,17 +6,31 @@
 #pragma once
 
 #include "common/mma_instructions.h"
-#include "common/mxfp4_expand.h"
+#include "common/nibble_formats.h"
 #include "common/thread_utils.h"
 
 namespace ep {
 
-// Each format's add() gets a piece of each of the two rows, their words of scales, and the
+// Each format's add() gets a piece of each of the two rows, what read() gave for each, and the
 // kInputs pieces of a token that go with them. kScaleRows rows share a word of scales, and that of
 // the next 128 columns lies kScaleStride words further.
 using Sums = float[4];
 
-struct DenseRows {
+// Each row has a word, by which its sums are multiplied.
+struct WordScales {
+  using Input = BFloat16;
+  using Scale = uint32_t;
+  static constexpr bool kHasRecords = false, kHasFactors = false;
+  static constexpr int kRecordBytes = sizeof(Scale);
+
+  EP_DEVICE explicit WordScales(int) {}
+  EP_DEVICE Scale read(const char* panel) const {
+    return reinterpret_cast<const Scale*>(panel)[team_lane() / 4];
+  }
+};
+
+struct DenseRows : WordScales {
+  using WordScales::WordScales;
   static constexpr int kInputs = 1, kScaleRows = 0, kScaleStride = 0;
 
   static EP_DEVICE void add(Sums& sums, const Bytes16 (&rows)[2], const uint32_t (&)[2],
@@ -32,7 +46,8 @@ struct DenseRows {
   static EP_DEVICE float factor(uint32_t) { return 1; }
 };
 
-struct Fp8BlockRows {
+struct Fp8BlockRows : WordScales {
+  using WordScales::WordScales;
   static constexpr int kInputs = 2, kScaleRows = kFp8Block, kScaleStride = 1;
 
   static EP_DEVICE void add(Sums& sums, const Bytes16 (&rows)[2], const uint32_t (&)[2],
@@ -40,44 +55,39 @@ struct Fp8BlockRows {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const uint32_t upper = word_of(rows[0], i), lower = word_of(rows[1], i);
-      const uint32_t a[] = {widen<0x9180>(upper), widen<0x9180>(lower), widen<0xB3A2>(upper),
-                            widen<0xB3A2>(lower)};
+      const uint32_t a[] = {widen_e4m3<0x9180>(upper), widen_e4m3<0x9180>(lower),
+                            widen_e4m3<0xB3A2>(upper), widen_e4m3<0xB3A2>(lower)};
       const uint32_t b[] = {word_of(inputs[i / 2], i % 2 * 2),
                             word_of(inputs[i / 2], i % 2 * 2 + 1)};
       mma_bf16(sums, a, b);
     }
   }
   static EP_DEVICE float factor(uint32_t scale) { return bits_to_float(scale); }
-
- private:
-  // The bits of an E4M3, at BF16's sign and around its point, are the value times 2^-120.
-  template <uint32_t TwoBytesWithSigns>
-  static EP_DEVICE uint32_t widen(uint32_t codes) {
-    return times_bf16x2(pick_bytes(codes, 0, TwoBytesWithSigns) << 4 & 0x87F087F0, 0x7B807B80);
-  }
 };
 
 struct Fp8ChannelRows : Fp8BlockRows {
+  using Fp8BlockRows::Fp8BlockRows;
   static constexpr int kScaleRows = 1, kScaleStride = 0;
 };
 
-struct Mxfp4Rows {
+template <class Codes>
+struct NibbleRows : Codes {
+  using Codes::Codes;
+  using typename Codes::Scale;
   static constexpr int kInputs = 4, kScaleRows = 1, kScaleStride = 1;
 
-  static EP_DEVICE void add(Sums& sums, const Bytes16 (&rows)[2], const uint32_t (&scales)[2],
+  static EP_DEVICE void add(Sums& sums, const Bytes16 (&rows)[2], const Scale (&scales)[2],
                             const Bytes16* inputs) {
     uint32_t a[8][4];
-    const uint32_t own[] = {scales[0] >> team_lane() % 4 * 8 & 0xFF,
-                            scales[1] >> team_lane() % 4 * 8 & 0xFF};
-    expand_mxfp4(a, own, [&](int row, int i) { return word_of(rows[row], i); });
+    Codes::expand(a, scales, 0, [&](int row, int i) { return word_of(rows[row], i); });
 #pragma unroll
     for (int k = 0; k < 8; ++k) {
       const uint32_t low = word_of(inputs[k / 2], k % 2), high = word_of(inputs[k / 2], k % 2 + 2);
       const uint32_t b[] = {pick_bytes(low, high, 0x5410), pick_bytes(low, high, 0x7632)};
-      mma_bf16(sums, a[k], b);
+      kIsHalf<typename Codes::Input> ? mma_f16(sums, a[k], b) : mma_bf16(sums, a[k], b);
     }
   }
-  static EP_DEVICE float factor(uint32_t) { return 1; }
+  static EP_DEVICE float factor(Scale) { return Codes::kUnit; }
 };
 
 }  // namespace ep

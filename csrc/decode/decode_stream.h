@@ -16,13 +16,19 @@ constexpr int kHalfRows = 8, kTileRows = 2 * kHalfRows, kStages = 2;
 // Copies to shared memory are slower by up to a third unless their lines are whole there too.
 constexpr int kLineBytes = 128;
 
-// A stage has the weights, a word of scales for each row and slab, and each token's inputs.
+// A stage has the weights, a panel of scales for each slab and half, any factors of the rows, and
+// each token's inputs.
 template <class Rows, int Slabs>
 struct Step {
   using Format = Rows;
   static constexpr int kInputs = Rows::kInputs, kSlabs = Slabs, kCols = Slabs * kWgmmaStep;
   static constexpr int kTokenBytes = 2 * kCols, kRowBytes = kTokenBytes / kInputs;
-  static constexpr int kScalesAt = kTileRows * kRowBytes, kInputsAt = kScalesAt + kLineBytes;
+  static constexpr int kPanelBytes = kHalfRows * Rows::kRecordBytes;
+  static constexpr int kScalesAt = kTileRows * kRowBytes,
+                       kFactorsAt = kScalesAt + 2 * Slabs * kPanelBytes;
+  static constexpr int kInputsAt =
+      ceil_div(kFactorsAt + Rows::kHasFactors * 4 * kTileRows, kLineBytes) * kLineBytes;
+  static_assert(kHalfRows == kRecordRows);
 
   static EP_ANYWHERE constexpr int bytes(int tokens) { return kInputsAt + tokens * kTokenBytes; }
 };
@@ -35,7 +41,7 @@ struct Run {
   uint32_t live;  // a bit for each token
 };
 
-// `Runs` has `count`, `cols(index)` and `operator[](index)`.
+// `Runs` has `args`, `count`, `cols(index)` and `operator[](index)`.
 template <class S, class Runs>
 class Stream {
   using Format = typename S::Format;
@@ -44,7 +50,9 @@ class Stream {
 
  public:
   EP_DEVICE Stream(const Runs& runs, char* rings, int tokens)
-      : runs_(runs), stages_{rings + team_index() * kStages * S::bytes(tokens)} {
+      : runs_(runs),
+        format_(static_cast<int>(runs.args.parts[1].gate.scales_row_stride)),
+        stages_{rings + team_index() * kStages * S::bytes(tokens)} {
     stages_[1] = stages_[0] + S::bytes(tokens);
   }
 
@@ -111,7 +119,11 @@ class Stream {
       const unsigned row = (second ? run.rows[1] : run.rows[0]) + lane % kHalfRows;
       const char* scales = matrix.scales + run.expert * matrix.scales_expert_stride +
                            row / Format::kScaleRows * matrix.scales_row_stride;
-      scales_ = reinterpret_cast<const uint32_t*>(scales) + lane / kTileRows * Format::kScaleStride;
+      if constexpr (Format::kHasRecords) {  // eight lanes copy a panel, eight bytes at a time
+        slab_stride_ = static_cast<unsigned>(matrix.scales_step_stride);
+        scales += lane % kHalfRows * (8 - matrix.scales_row_stride);
+      }
+      scales_ = scales + lane / kTileRows * slab_stride_;
     }
     inputs_ = reinterpret_cast<const Bytes16*>(run.inputs) + lane % kTokenPieces;
     width_ = run.cols / Pack<BFloat16>::kSize;
@@ -128,10 +140,31 @@ class Stream {
       start_copy(reinterpret_cast<Bytes16*>(target + first * S::kRowBytes),
                  reinterpret_cast<const Bytes16*>(weights_[half] + offset));
     }
-    if (Format::kScaleRows > 0 && lane < S::kSlabs * kTileRows) {
-      start_cached_copy(reinterpret_cast<uint32_t*>(stage + S::kScalesAt) + lane,
-                        scales_ + step_ * S::kSlabs * Format::kScaleStride);
+    if (Format::kScaleRows > 0 && lane < S::kSlabs * kTileRows) copy_scales(stage);
+  }
+
+  EP_DEVICE void copy_scales(char* stage) const {
+    const int lane = team_lane();
+    const char* source = scales_ + step_ * S::kSlabs * slab_stride_;
+    if constexpr (Format::kHasRecords) {
+      char* target =
+          stage + S::kScalesAt + lane / kHalfRows * S::kPanelBytes + lane % kHalfRows * 8;
+#pragma unroll
+      for (int first = 0; first < S::kPanelBytes; first += 8 * kHalfRows) {
+        if (first + lane % kHalfRows * 8 >= format_.panel_bytes()) continue;
+        copy<Bytes8>(target + first, source + first);
+      }
+    } else {
+      copy<uint32_t>(stage + S::kScalesAt + 4 * lane, source);
     }
+    if (Format::kHasFactors && lane < kTileRows) {
+      copy<float>(stage + S::kFactorsAt + 4 * lane, scales_ + steps_ * S::kSlabs * slab_stride_);
+    }
+  }
+
+  template <class T>
+  static EP_DEVICE void copy(char* target, const char* source) {
+    start_cached_copy(reinterpret_cast<T*>(target), reinterpret_cast<const T*>(source));
   }
 
   EP_DEVICE void copy_inputs(char* stage) const {
@@ -147,15 +180,16 @@ class Stream {
   }
 
   // A token that is not live has whatever its column of the instruction held.
-  static EP_DEVICE void multiply(const char* stage, uint32_t live, Sums& sums) {
+  EP_DEVICE void multiply(const char* stage, uint32_t live, Sums& sums) const {
     const int quad = team_lane() / 4, place = team_lane() % 4;
     const auto* token =
         reinterpret_cast<const Bytes16*>(stage + S::kInputsAt) + quad * kTokenPieces;
     Bytes16 inputs[Format::kInputs] = {};
 #pragma unroll
     for (int slab = 0; slab < S::kSlabs; ++slab) {
-      const auto* own = reinterpret_cast<const uint32_t*>(stage + S::kScalesAt) + quad;
-      const uint32_t scales[] = {own[slab * kTileRows], own[slab * kTileRows + kHalfRows]};
+      const char* panels = stage + S::kScalesAt + 2 * slab * S::kPanelBytes;
+      const typename Format::Scale scales[] = {format_.read(panels),
+                                               format_.read(panels + S::kPanelBytes)};
       Sums part = {};
 #pragma unroll
       for (int first = 0; first < kPieces / S::kSlabs; first += 4) {
@@ -172,12 +206,17 @@ class Stream {
       }
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        if (live >> (2 * place + i % 2) & 1) sums[i] += part[i] * Format::factor(scales[i / 2]);
+        float factor = Format::factor(scales[i / 2]);
+        if constexpr (Format::kHasFactors) {
+          factor *= reinterpret_cast<const float*>(stage + S::kFactorsAt)[i / 2 * kHalfRows + quad];
+        }
+        if (live >> (2 * place + i % 2) & 1) sums[i] += part[i] * factor;
       }
     }
   }
 
   const Runs& runs_;
+  const Format format_;
   char* stages_[kStages];  // from the oldest
   uint32_t lives_[kStages] = {};
 
@@ -185,7 +224,8 @@ class Stream {
   int run_, step_, steps_ = 0;
   unsigned strides_[2], width_;
   const char* weights_[2];
-  const uint32_t* scales_;
+  const char* scales_;
+  unsigned slab_stride_ = 4 * Format::kScaleStride;
   const Bytes16* inputs_;
   uint32_t live_ = 0;
 };

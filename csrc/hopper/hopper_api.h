@@ -1,5 +1,5 @@
 // The host's side of the Hopper kernels. They are built only for sm_90a.
-// A WgmmaFormat is that of the weights. Activations are BF16 with each.
+// A WgmmaFormat is that of the weights. Activations have its input_dtype().
 #pragma once
 
 #include "abi.h"
@@ -94,6 +94,7 @@ void wgmma_experts(const WgmmaLayer& layer, uintptr_t scratch, uintptr_t stream)
 
 void convert_inputs(ConvertArgs args, WgmmaFormat format, uintptr_t stream);
 void wgmma_matmul(WgmmaArgs args, WgmmaFormat format, uintptr_t stream);
+void wgmma_records_matmul(const WgmmaArgs& args, WgmmaFormat format, uintptr_t stream);
 void wgmma_gguf_matmul(const WgmmaArgs& args, GgufFormat format, uintptr_t stream);
 
 }  // namespace ep

@@ -5,7 +5,7 @@
 #include <type_traits>
 
 #include "common/fp8_quantize.h"
-#include "common/mxfp4_expand.h"
+#include "common/nibble_formats.h"
 #include "hopper/wgmma_mxfp4_fp8.h"
 #include "hopper/wgmma_pipeline.h"
 
@@ -201,13 +201,17 @@ inline constexpr bool kHasRowScales<Fp8Channel> = true;
 template <class Format>
 constexpr bool kIsFp8 = std::is_same_v<Format, Fp8<kHasRowScales<Format>>>;
 
-// A lane expands one block of 32 weights, under one scale, in the order that is cheapest. The
+// For any traits type of nibble_formats.h.
+// A lane expands one block of 32 weights, in the order that is cheapest. The
 // inputs are shuffled to match: of 128, place 32 * word + 8 * p + 2 * block + e gets the value at
-// 32 * block + 8 * word + p + 4 * e. A stage's scales are four bytes for each row.
-struct Mxfp4 {
+// 32 * block + 8 * word + p + 4 * e. A stage's scales are the panels of each 64 rows, in
+// room for the largest records.
+template <class Codes>
+struct Nibbles {
   static constexpr int kDepth = 128, kRowBytes = 64, kSlabs = 2;
   static constexpr bool kConverts = true, kExpands = true;
-  static int scale_bytes(int rows, int) { return 4 * rows; }
+  static constexpr int kBoxScales = kGroupRows * Codes::kRecordBytes;
+  static int scale_bytes(int rows, int) { return Codes::kRecordBytes * rows; }
   static_assert(kDepth == 4 * kMxfp4Block);
 
   template <class Piece>
@@ -231,16 +235,25 @@ struct Mxfp4 {
 
   // One run of instructions has its weights expanded while the last is multiplied.
   template <int N, int Halves>
-  static EP_DEVICE void multiply(Sums (&sums)[Halves], StageRing& ring, int group, int steps) {
+  static EP_DEVICE void multiply(Sums (&sums)[Halves], StageRing& ring, int group, int steps,
+                                 int record_bytes = 0) {
     constexpr int kRun = N > 96 || Halves == 1 ? 4 : 8;  // there are registers for two runs
     const int block = opaque(4 * (group * Halves * kGroupRows + own_row()) + threadIdx.x % 4);
+    const Codes codes(record_bytes);
+    const int panel = opaque(group * Halves * kBoxScales +
+                             threadIdx.x % kGroup / kWave * 2 * codes.panel_bytes());
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, ring.advance()) {
       ring.wait_until_full();
+      typename Codes::Scale scales[2];
 #pragma unroll
       for (int first = 0; first < Halves * 8; first += kRun) {
+        if (first % 8 == 0) {
+          const char* own = from_shared<char>(ring.scales() + panel + first / 8 * kBoxScales);
+          scales[0] = codes.read(own), scales[1] = codes.read(own + codes.panel_bytes());
+        }
         uint32_t fragments[kRun][4];
-        expand(fragments, ring, block + first / 8 * 4 * kGroupRows, first % 8);
+        expand(fragments, scales, ring, block + first / 8 * 4 * kGroupRows, first % 8);
         for (auto& fragment : fragments) pin(fragment);
         if (first > 0 && Halves * 8 > 2 * kRun) wait_for_products<0>();
         begin_products();
@@ -248,7 +261,11 @@ struct Mxfp4 {
         for (int i = 0; i < kRun; ++i) {
           const int k = first % 8 + i;
           const uint64_t inputs = describe_lines(ring.inputs(k / 4)) + k % 4 * 2;
-          add_bf16_product<N>(sums[first / 8], fragments[i], inputs);
+          if constexpr (kIsHalf<typename Codes::Input>) {
+            add_f16_product<N>(sums[first / 8], fragments[i], inputs);
+          } else {
+            add_bf16_product<N>(sums[first / 8], fragments[i], inputs);
+          }
         }
         commit_products();
       }
@@ -256,27 +273,45 @@ struct Mxfp4 {
       wait_for_products<0>();
       release(ring.emptied());
     }
+    if constexpr (Codes::kUnit != 1) {
+#pragma unroll
+      for (Sums& half : sums) {
+        pin<N>(half);
+#pragma unroll
+        for (int i = 0; i < N / 2; ++i) half[i] *= Codes::kUnit;
+      }
+    }
   }
 
  private:
   template <int Run>
-  static EP_DEVICE void expand(uint32_t (&fragments)[Run][4], const StageRing& ring, int own,
-                               int first) {
-    struct alignas(2 * Run) Codes {
+  static EP_DEVICE void expand(uint32_t (&fragments)[Run][4],
+                               const typename Codes::Scale (&scales)[2], const StageRing& ring,
+                               int own, int first) {
+    struct alignas(2 * Run) Words {
       uint32_t words[Run / 2];
     };
-    Codes codes[2];
-    uint32_t scales[2];
+    Words rows[2];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int block = own + 4 * 8 * i;
-      codes[i] = *from_shared<Codes>(ring.weights() + 16 * block + 2 * first);
-      scales[i] = from_shared<uint8_t>(ring.scales())[block];
+      rows[i] = *from_shared<Words>(ring.weights() + 16 * (own + 4 * 8 * i) + 2 * first);
     }
-    expand_mxfp4(fragments, scales, [&](int row, int word) { return codes[row].words[word]; });
+    Codes::expand(fragments, scales, first / 2, [&](int row, int i) { return rows[row].words[i]; });
   }
 };
 
+using Mxfp4 = Nibbles<Mxfp4Codes>;
+
+template <class Codes>
+inline constexpr bool kHasRowScales<Nibbles<Codes>> = Codes::kHasFactors;
+template <class Format>
+constexpr bool kHasRecords = false;
+template <class Codes>
+inline constexpr bool kHasRecords<Nibbles<Codes>> = Codes::kHasRecords;
+template <class Codes>
+inline constexpr bool kIsHalf<Nibbles<Codes>> = kIsHalf<typename Codes::Input>;
+
+// Formats that have records get Mxfp4, whose inputs they share.
 template <class Body>
 void with_format(WgmmaFormat format, Body body) {
   if (format == WgmmaFormat::dense) return body(Dense{});

@@ -161,24 +161,14 @@ EP_DEVICE float sigmoid(float value) {
   return inverse;
 }
 
+EP_DEVICE uint32_t to_f16x2(float low, float high) {
+  uint32_t both;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
+  return both;
+}
 EP_DEVICE uint32_t to_bf16x2(float low, float high) {
   uint32_t both;
   asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(both) : "f"(high), "f"(low));
-  return both;
-}
-
-EP_DEVICE uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
-  uint32_t sum;
-  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
-  return sum;
-}
-// One half of a word in both. Written so, it costs the product that reads it nothing.
-template <int Half>
-EP_DEVICE uint32_t twice(uint32_t word) {
-  uint32_t both;
-  asm("{ .reg .b16 h<2>; mov.b32 {h0, h1}, %1; mov.b32 %0, {h%2, h%2}; }"
-      : "=r"(both)
-      : "r"(word), "n"(Half));
   return both;
 }
 
@@ -253,6 +243,12 @@ EP_DEVICE void add_bf16_product(Sums& sums, uint64_t a, uint64_t b) {
 template <int N>
 EP_DEVICE void add_bf16_product(Sums& sums, const uint32_t (&a)[4], uint64_t b) {
   EP_WGMMA("", "k16.f32.bf16.bf16", "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;", "r"(a[0]), "r"(a[1]),
+           "r"(a[2]), "r"(a[3]), "l"(b))
+}
+
+template <int N>
+EP_DEVICE void add_f16_product(Sums& sums, const uint32_t (&a)[4], uint64_t b) {
+  EP_WGMMA("", "k16.f32.f16.f16", "{%64, %65, %66, %67}, %68, 1, 1, 1, 0;", "r"(a[0]), "r"(a[1]),
            "r"(a[2]), "r"(a[3]), "l"(b))
 }
 

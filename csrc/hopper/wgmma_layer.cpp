@@ -23,7 +23,7 @@ struct Scratch {
   }
 };
 
-// Rows as a format multiplies them: BF16, or FP8 with scales.
+// Rows as a format multiplies them: in 16 bits, or FP8 with scales.
 struct Rows {
   char* values;
   float* scales;
@@ -167,7 +167,7 @@ class Call {
     sum_pairs({pair_rows_.values, grouping_.pair_expert, static_cast<uint16_t*>(layer_.out) + first,
                tokens_, layer_.routing.topk, width, layer_.hidden, layer_.span, layer_.routing,
                is_last, is_last ? layer_.route : -1, layer_.weights, shared_rows_.values},
-              DType::bfloat16, stream);
+              input_dtype(layer_.format), stream);
   }
 
   const WgmmaLayer& layer_;

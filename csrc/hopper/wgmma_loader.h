@@ -13,7 +13,8 @@ namespace ep {
 template <class Format, class S>
 class Loader {
  public:
-  static constexpr bool kHasScales = Format::kConverts;
+  static constexpr bool kHasScales =
+      Format::kConverts && !kHasRecords<Format>;  // for a warp to copy
   static constexpr int kGatherers = 2 * kWave;
   static constexpr int kArrivals = kGatherers + (kHasScales ? kWave : 0) + 1;
 
@@ -85,7 +86,8 @@ class Loader {
         for (int i = 1; i < min_of(burst, part.steps - step); ++i) last.advance();
         last.wait_until_empty();
       }
-      arrive_expecting(ring_.filled(), S::kGroups * kHalves * kBoxBytes);
+      const int scale_bytes = kHasRecords<Format> ? kGroupRows * matmul_.record_bytes() : 0;
+      arrive_expecting(ring_.filled(), S::kGroups * kHalves * (kBoxBytes + scale_bytes));
       if constexpr (kIsGguf<Format>) {
         panels_of(job).copy_codes(ring_, step, policy);
       } else {
@@ -94,6 +96,11 @@ class Loader {
           const int half = box % kHalves, row = job.row_of<S>(half) + box / kHalves * kGroupRows;
           copy_box(ring_.weights() + box * kBoxBytes, &part.maps[half], step * Format::kRowBytes,
                    row, job.expert(), ring_.filled(), policy);
+          if constexpr (kHasRecords<Format>) {
+            copy_run(ring_.scales() + box * Format::kBoxScales,
+                     scales_of(job, half, row) + step * part.matrices[half].scales_step_stride,
+                     scale_bytes, ring_.filled(), policy);
+          }
         }
       }
     }

@@ -162,4 +162,16 @@ void launch_matmul(const WgmmaArgs& args, uintptr_t stream) {
   launch_early(kernel, blocks, S::kThreads, stream, matmul, layout.total);
 }
 
+template <class Format>
+void launch_any_shape(const WgmmaArgs& args, uintptr_t stream) {
+  const bool wide = args.launch.wide;
+  if (!args.gated) {
+    (wide ? launch_matmul<Format, Shape<Format, 2, false>>
+          : launch_matmul<Format, Shape<Format, 1, false>>)(args, stream);
+  } else {
+    (wide ? launch_matmul<Format, Shape<Format, 2, true>>
+          : launch_matmul<Format, Shape<Format, 1, true>>)(args, stream);
+  }
+}
+
 }  // namespace ep

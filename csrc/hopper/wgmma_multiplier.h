@@ -27,7 +27,7 @@ class Multiplier {
       if (!job.tile.num_rows) return wait_for_last_kernel();
       steps_ = job.part(matmul_).steps;
       if constexpr (!S::kGated) place_ = find_place(job, 0);
-      if constexpr (kHasRowScales<Format>) copy_row_scale(job);
+      if (kHasRowScales<Format> && (!S::kSplit || group_ == 0)) copy_row_scale(job);
       work_on(job);
       if (S::kGated && args_.progress && (!S::kSplit || group_ == 0)) {
         barrier();
@@ -67,9 +67,18 @@ class Multiplier {
     }
     Sums sums[kHalves] = {};
     for (Sums& half : sums) pin<N>(half);
-    Format::template multiply<N>(sums, ring_, group_, steps_);
+    multiply<N>(sums);
     for (Sums& half : sums) pin<N>(half);
     finish_halves<N>(sums, job);
+  }
+
+  template <int N, int Halves>
+  EP_DEVICE void multiply(Sums (&sums)[Halves]) {
+    if constexpr (kHasRecords<Format>) {
+      Format::template multiply<N>(sums, ring_, group_, steps_, matmul_.record_bytes());
+    } else {
+      Format::template multiply<N>(sums, ring_, group_, steps_);
+    }
   }
 
   // The second group hands its sums to the first.
@@ -77,7 +86,7 @@ class Multiplier {
     constexpr int N = S::kPairs;
     Sums own[1] = {}, sums[kHalves];
     pin<N>(own[0]);
-    Format::template multiply<N>(own, ring_, group_, steps_);
+    multiply<N>(own);
     pin<N>(own[0]);
     float* handed = reinterpret_cast<float*>(shared_memory() + at_.second_half) + me();
     named_barrier<2, kHalves * kGroup>();
@@ -183,7 +192,8 @@ class Multiplier {
     Packed packed;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      packed.words[i] = to_bf16x2(value(first + 2 * i), value(first + 2 * i + 1));
+      const float low = value(first + 2 * i), high = value(first + 2 * i + 1);
+      packed.words[i] = kIsHalf<Format> ? to_f16x2(low, high) : to_bf16x2(low, high);
     }
     return packed;
   }
@@ -215,15 +225,16 @@ class Multiplier {
   }
 
   // A thread copies one while the products run, which needs no register. The barriers of finish()
-  // stand between that and each reading.
+  // stand between that and each reading. Where there are records, it follows those of the last
+  // step.
   EP_DEVICE void copy_row_scale(const Job& job) const {
     const int half = me() / kGroupRows;
     const int row = job.row_of<S>(half) + group_ * kGroupRows + me() % kGroupRows;
     const Matrix& matrix = job.part(matmul_).matrices[half];
-    copy_bytes<4>(
-        shared_address(row_scales() + me()),
-        matrix.scales + job.expert() * matrix.scales_expert_stride + row * matrix.scales_row_stride,
-        true);
+    copy_bytes<4>(shared_address(row_scales() + me()),
+                  matrix.scales + job.expert() * matrix.scales_expert_stride +
+                      row * matrix.scales_row_stride + steps_ * matrix.scales_step_stride,
+                  true);
     __syncwarp();  // as in run(); without it, ptxas also serializes FP8's products
   }
   EP_DEVICE float scaled(float sum, int half, int row) const {

@@ -33,6 +33,8 @@ struct Matmul {
   Divisor topk;
   int tokens, shared_tile_rows, shared_tiles, shared_jobs;
   Divisor home_pairs;
+
+  EP_DEVICE int record_bytes() const { return args.routed.matrices[0].scales_row_stride; }
 };
 
 // Gate and up give a job's halves the same rows, and down consecutive ones.

@@ -75,6 +75,7 @@ class ExpertMatrix:
         self.data, self.scales = data.detach(), None if scales is None else scales.detach()
         # Found now, because torch.compile cannot trace the addresses that it depends on.
         self.fits_wgmma = self.device_info.sm == 90 and wgmma.takes(data, self.format, scales)
+        self.wgmma_variant = wgmma.variant(self.format, scales)
 
     def _describe(self, data: Tensor, rows: int, cols: int) -> None:
         self.format = self.weight_format.name

@@ -63,12 +63,12 @@ class Experts(SwigluWeights, AnyExperts):
         return replace(self, homes=homes)
 
     def _problem(self, dtype: torch.dtype) -> Problem:
-        gate, shared, kind = self.gate, self.shared, _kind(self)
+        gate, shared, kind = self.gate, self.shared, _kind(self, dtype)
         formats, fits, _ = kind
         return Problem(
             gate.device_info, formats, gate.cols, gate.rows, str(dtype).removeprefix("torch."),
             self.grouped_mmid, fits, has_homes=self.homes is not None,
-            shared_inner=shared.gate.rows if shared and _kind(shared) == kind else 0,
+            shared_inner=shared.gate.rows if shared and _kind(shared, dtype) == kind else 0,
         )  # fmt: skip
 
     def run(
@@ -121,10 +121,12 @@ class Experts(SwigluWeights, AnyExperts):
         return token_counts_for_every_kernel(topk, self.num_global, max_rows)
 
 
-def _kind(weights: SwigluWeights) -> tuple[tuple[str, ...], bool, float | None]:
+def _kind(weights: SwigluWeights, dtype: torch.dtype) -> tuple[tuple[str, ...], bool, object]:
     gate, up, down = weights.gate, weights.up, weights.down
     fits = gate.fits_wgmma and up.fits_wgmma and down.fits_wgmma
-    return (gate.format, up.format, down.format), fits, weights.swiglu_limit
+    variant = gate.wgmma_variant
+    fits = fits and variant[0] == dtype and variant == up.wgmma_variant == down.wgmma_variant
+    return (gate.format, up.format, down.format), fits, (variant, weights.swiglu_limit)
 
 
 def _cut(tensor: Tensor, rows: slice | None) -> Tensor:

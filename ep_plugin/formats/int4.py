@@ -19,8 +19,7 @@ class Int4(Nibbles):
     name = "int4"
     unit = (GROUP_COLS, GROUP_COLS // 2)
     scales_dtype = "bfloat16"
-    fast_dtypes = record_dtypes = ("bfloat16", "float16")
-    record_sizes = (2, 4, 8, 3, 6, 12)
+    fast_dtypes = ("bfloat16", "float16")
     extras = ("zero_points",)
 
     def __init__(self, group: int = GROUP_COLS, has_zero_points: bool = False) -> None:
@@ -36,7 +35,7 @@ class Int4(Nibbles):
         experts, rows, cols = shape
         groups = max([1, *getattr(scales, "shape", ())[2:3]])
         own = [experts, rows, groups]
-        if cols % (groups * GROUP_COLS) or not is_like(scales, self.record_dtypes, own, data):
+        if cols % (groups * GROUP_COLS) or not is_like(scales, self.fast_dtypes, own, data):
             raise ValueError(
                 f"int4 scales must be bfloat16 or float16 [{experts}, {rows}, groups] on "
                 f"{data.device}, for equal groups of a multiple of {GROUP_COLS} of the {cols} "
@@ -64,15 +63,15 @@ class Int4(Nibbles):
         import torch
 
         assert scales is not None
-        size = records.record_bytes(scales)
-        count = size // 3 if size % 3 == 0 else size // 2
+        has_zeros = records.has_zero_points(scales)
+        count = records.record_bytes(scales) // (2 + has_zeros)
 
         def spread(panels: Tensor) -> Tensor:
             values = records.from_panels(panels, rows).float()
             return values.repeat_interleave(STEP_COLS // count, 1)[:, :cols]
 
         own, rest = scales.tensor_split([records.PANEL * count], 2)
-        zeros = spread(rest.view(torch.uint8)) if size % 3 == 0 else 8
+        zeros = spread(rest.view(torch.uint8)) if has_zeros else 8
         return (codes_of(data).float() - zeros) * spread(own)
 
     def random_scales(self, experts: int, rows: int, cols: int, random: Generator) -> Tensor:

@@ -18,9 +18,6 @@ if TYPE_CHECKING:
 
 class Nibbles(WeightFormat):
     unit_hint = "pass two codes in a byte, and the scales apart"
-    record_dtypes: tuple[str, ...]
-    record_sizes: tuple[int, ...]
-    has_factors = False
 
     @abstractmethod
     def pack_scales(self, scales: Tensor, cols: int, **extras: Tensor) -> Tensor:
@@ -36,17 +33,11 @@ class Nibbles(WeightFormat):
         self, scales: Tensor | None, shape: list[int], data: Tensor, extras: dict[str, Tensor]
     ) -> Tensor:
         """Those that pack_scales() gave are used in place."""
-        experts, rows, cols = shape
         if scales is None or getattr(scales, "ndim", 0) != 4 or extras:
             self.check_unpacked(scales, shape, data, extras)
             assert scales is not None
-            return self.pack_scales(scales.detach(), cols, **extras)
-        if not (
-            scales.shape[:3] == (experts, *records.shape_of(rows, cols, self.has_factors))
-            and str(scales.dtype).removeprefix("torch.") in self.record_dtypes
-            and scales.shape[3] * scales.dtype.itemsize / records.PANEL in self.record_sizes
-            and scales.device == data.device
-        ):
+            return self.pack_scales(scales.detach(), shape[2], **extras)
+        if not records.fits(scales, self.name, *shape) or scales.device != data.device:
             raise ValueError(
                 f"{show(scales)} is not the packed scales of {self.name} weights {shape} on "
                 f"{data.device}; pass the checkpoint's scales, [experts, rows, groups]"

@@ -21,7 +21,6 @@ class Nvfp4(Nibbles):
     name = "nvfp4"
     unit, block = (GROUP, GROUP // 2), (1, GROUP)
     scales_dtype = "float8_e4m3fn"
-    record_dtypes, record_sizes, has_factors = ("uint8",), (_PER_STEP,), True
     extras = ("global_scales",)
 
     def check_unpacked(

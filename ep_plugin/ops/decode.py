@@ -6,11 +6,11 @@ from math import inf
 import torch
 from torch import Tensor
 
-from ep_plugin.abi import PACK_BYTES, WGMMA_FORMATS
+from ep_plugin.abi import PACK_BYTES
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, kernel_op, stream_of
 from ep_plugin.ops.stamps import native_routing, native_span
-from ep_plugin.ops.wgmma import native_experts
+from ep_plugin.ops.wgmma import kernel_of, native_experts, variant
 
 
 @kernel_op("out", "counters")
@@ -32,7 +32,8 @@ def decode_experts(
     """Writes out [T, hidden], and takes the whole span. `matrices` are gate, up and down, and then
     those of a shared expert if there is one."""
     native, (tokens, topk), hidden = extension.load(), ids.shape, x.shape[1]
-    if address("x", x, torch.bfloat16, tokens, hidden) % PACK_BYTES:
+    dtype, _ = variant(format, scales[0])
+    if address("x", x, dtype, tokens, hidden) % PACK_BYTES:
         x = x.clone()
     routed, shared = native_experts(matrices, scales, format, format, hidden)
     middles = [
@@ -47,13 +48,13 @@ def decode_experts(
         routing=native_routing(ids, expert_map, len(matrices[0])),
         weights=address("weights", weights, torch.float32, tokens, topk),
         x=x.data_ptr(),
-        out=address("out", out, torch.bfloat16, tokens, hidden),
+        out=address("out", out, dtype, tokens, hidden),
         tokens=tokens,
         hidden=hidden,
         limit=inf if swiglu_limit is None else swiglu_limit,
         span=native_span(counters, place),
         route=route,
         units=units,
-        format=WGMMA_FORMATS.index(format),
+        format=kernel_of(format, scales[0]),
         stream=stream_of(x),
     )

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from ep_plugin.abi import FP8_BLOCK, MXFP4_BLOCK, TILE_WORDS
+from ep_plugin.ops import records
 from ep_plugin.ops.codebooks import codebook
 from ep_plugin.ops.library import address, kernel_op
-from ep_plugin.ops.packed import LAYOUTS, STEP
+from ep_plugin.ops.packed import GROUP, LAYOUTS, STEP
 from ep_plugin.reference import FP8_TYPES
 
 
@@ -28,7 +29,7 @@ STORAGE = {
     "fp8_channel": Storage(1, torch.float32, (1, 0), fp8_inputs=True),
     "mxfp4": Storage(2, torch.uint8, (1, MXFP4_BLOCK)),
 }
-_PACKED = Storage(block=(1, STEP))
+_PACKED, _RECORDS = Storage(block=(1, STEP)), Storage(2, block=(1, GROUP))
 
 
 def num_blocks(size: int, block: int = FP8_BLOCK) -> int:
@@ -66,9 +67,9 @@ def _operands(
     """One matrix and its input, as the kernel takes them."""
     x, x_scales, w, w_scales = factors or (None,) * 4
     if w is None or format is None:
-        return (None, None, None, None, None, 0, 0, 0, None, None, None)
+        return (None, None, None, None, None, 0, 0, 0, 0, None, None, None, None)
     layout, (_, features, depth, *_) = LAYOUTS.get(format), tiling
-    per_item, scales_dtype, block, fp8 = _PACKED if layout else STORAGE[format]
+    per_item, scales_dtype, block, fp8 = STORAGE.get(format, _PACKED if layout else _RECORDS)
     if x is not None:
         address("x", x, x.dtype, len(x), cols)
         if (x_scales is not None) != fp8 or (fp8 and x.dtype != w.dtype):
@@ -85,20 +86,37 @@ def _operands(
     if layout:
         layout.check(w, format, rows, cols)
         words = w.view(torch.int32)
-        strides = (*words.stride()[:2], 0)
+        strides = (*words.stride()[:2], 0, 0)
         table = codebook(format, w.device)
-        return (x, None, words, table, None, *strides, layout.pieces, int(layout.scheme), False)
+        return (
+            x,
+            None,
+            words,
+            table,
+            None,
+            *strides,
+            layout.pieces,
+            int(layout.scheme),
+            False,
+            None,
+        )
     width = cols // per_item
     if w.shape[1:] != (rows, width) or (width > 1 and w.stride(2) != 1):
         raise ValueError(f"the weights must be [experts, {rows}, {width}], with contiguous rows")
-    if (w_scales is None) != (scales_dtype is None):
-        raise ValueError("FP8 and MXFP4 weights have scales, and dense ones do not")
+    if format in records.RECORDS and w_scales is not None:
+        records.check(w_scales, format, len(w), rows, cols)
+        is_e2m1, size = records.RECORDS[format].has_factors, records.record_bytes(w_scales)
+        strides = w.stride(0), w.stride(1), w_scales.stride(0), w_scales.stride(2)
+        of_rows = w_scales[:, :, -1] if is_e2m1 else None
+        return (x, None, w, w_scales, of_rows, *strides, None, None, is_e2m1, size)
+    if format in records.RECORDS or (w_scales is None) != (scales_dtype is None):
+        raise ValueError("quantized weights have scales, and dense ones do not")
     if w_scales is not None and scales_dtype is not None:
         shape = num_blocks(rows, block[0]), num_blocks(cols, block[1] or cols)
         address("an expert's scales", w_scales[w.shape[0] - 1], scales_dtype, *shape)
-    strides = w.stride(0), w.stride(1), 0 if w_scales is None else w_scales.stride(0)
+    strides = w.stride(0), w.stride(1), 0 if w_scales is None else w_scales.stride(0), 0
     scales = (w_scales, None) if block[1] else (None, w_scales)
-    return (x, x_scales, w, *scales, *strides, None, None, per_item == 2)
+    return (x, x_scales, w, *scales, *strides, None, None, per_item == 2, None)
 
 
 @kernel_op("out")
@@ -115,7 +133,7 @@ def grouped_matmul(
     swiglu_limit: float | None,
 ) -> None:
     """`factors` are x, its scales, w [experts, rows, cols] and its scales. Each live pair's row of
-    x is multiplied by its expert's w, which is packed if its format is GGUF or MXFP4.
+    x is multiplied by its expert's w, which is packed if its format has codes of few bits.
 
     Pair p reads row p // pairs_per_input, or its grouped position if that is zero. Without `up`,
     it writes row p of out [pairs, rows], times its weight if there are `pair_weights`. With `up`,

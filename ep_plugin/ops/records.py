@@ -10,7 +10,7 @@ are one run of bytes. A row has a record in each step, whose size tells what it 
     NVFP4   8 e4m3 scales. One more step has each row's FP32 factor, twice.
 """
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ep_plugin import abi
 from ep_plugin.ops.packed import num_steps
@@ -21,13 +21,41 @@ if TYPE_CHECKING:
 PANEL = abi.RECORD_ROWS
 
 
+class Records(NamedTuple):
+    dtypes: tuple[str, ...]  # of the tensor
+    sizes: tuple[int, ...]
+    has_factors: bool = False
+
+
+RECORDS = {
+    "int4": Records(("bfloat16", "float16"), (2, 4, 8, 3, 6, 12)),
+    "nvfp4": Records(("uint8",), (8,), has_factors=True),
+}
+
+
 def record_bytes(scales: "Tensor") -> int:
     return scales.shape[-1] * scales.dtype.itemsize // PANEL
 
 
-def shape_of(rows: int, cols: int, has_factors: bool) -> tuple[int, int]:
-    """An expert's panels and steps."""
-    return -(-rows // PANEL), num_steps(cols) + has_factors
+def has_zero_points(scales: "Tensor") -> bool:
+    return record_bytes(scales) % 3 == 0
+
+
+def check(scales: "Tensor", format: str, experts: int, rows: int, cols: int) -> None:
+    """Of what a kernel is given."""
+    if not (fits(scales, format, experts, rows, cols) and scales[0, :, 0].is_contiguous()):
+        raise ValueError(f"the scales are not those of {format} weights {[experts, rows, cols]}")
+
+
+def fits(scales: "Tensor", format: str, experts: int, rows: int, cols: int) -> bool:
+    """Apart from their order in memory."""
+    dtypes, sizes, has_factors = RECORDS[format]
+    return (
+        scales.ndim == 4
+        and scales.shape[:3] == (experts, -(-rows // PANEL), num_steps(cols) + has_factors)
+        and str(scales.dtype).removeprefix("torch.") in dtypes
+        and scales.shape[3] * scales.dtype.itemsize / PANEL in sizes
+    )
 
 
 def to_panels(values: "Tensor", per_step: int) -> "Tensor":

@@ -9,6 +9,7 @@ import triton.language as tl
 from ep_plugin import abi
 from ep_plugin.ops.triton_gguf import PANEL, load_step
 from ep_plugin.ops.triton_mxfp4 import load_mxfp4
+from ep_plugin.ops.triton_records import load_records
 
 FP8_BLOCK = tl.constexpr(abi.FP8_BLOCK)
 FP8_MIN_AMAX = tl.constexpr(abi.FP8_MIN_AMAX)
@@ -83,14 +84,27 @@ def _row_starts(
 
 @triton.jit
 def _scale_offsets(
-    first_row: tl.tensor, rows: tl.tensor, COLS: tl.constexpr, E2M1: tl.constexpr
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    COLS: tl.constexpr,
+    E2M1: tl.constexpr,
+    RECORD: tl.constexpr,
 ) -> tl.tensor:
     """Within an expert's scales: of each row for MXFP4, and of the one block row for FP8."""
-    if E2M1:
+    if RECORD is not None:
+        offsets = 0  # load_records() finds the rows
+    elif E2M1:
         offsets = rows * (COLS // MXFP4_BLOCK)
     else:
         offsets = first_row // FP8_BLOCK * ((COLS + FP8_BLOCK - 1) // FP8_BLOCK)
     return offsets
+
+
+@triton.jit
+def _row_factors(scales: tl.tensor, rows: tl.tensor, RECORD: tl.constexpr) -> tl.tensor:
+    """From one expert's. Where there are records, they are given as bytes."""
+    places = scales + (rows if RECORD is None else rows * RECORD)
+    return tl.load(places.to(tl.pointer_type(tl.float32)))
 
 
 @triton.jit
@@ -102,10 +116,12 @@ def _accumulate(
     rows: tl.tensor,
     weight_scales: tl.tensor,
     scale_offset: tl.tensor,
+    step_stride: tl.tensor,
     step: tl.tensor,
     BITS: tl.constexpr,
     SCALES: tl.constexpr,
     E2M1: tl.constexpr,
+    RECORD: tl.constexpr,
     COLS: tl.constexpr,
     BLOCK_K: tl.constexpr,
     TRANSPOSED: tl.constexpr,
@@ -117,6 +133,11 @@ def _accumulate(
             x = x.to(tl.bfloat16)
         STEPS: tl.constexpr = (COLS + BLOCK_K - 1) // BLOCK_K
         w = load_step(weight_rows, rows % PANEL, weight_scales, step, STEPS, BITS, SCALES, x.dtype)
+    elif RECORD is not None:
+        w = load_records(
+            weight_rows, weight_scales + scale_offset, step_stride, rows, step,
+            RECORD, E2M1, COLS, BLOCK_K, x.dtype,
+        )  # fmt: skip
     elif E2M1:
         w = load_mxfp4(weight_rows, weight_scales + scale_offset, step, COLS, BLOCK_K, x.dtype)
     elif COLS % BLOCK_K != 0:
@@ -145,6 +166,7 @@ def grouped_matmul_kernel(
     # The matrix, or the gate, with its input. The input has scales for FP8, and the matrix for FP8
     # and for MXFP4, whose codes are E2M1. For GGUF, BITS and SCALES are a packed.Layout's pieces
     # and scheme, and any codebook takes the place of the scales.
+    # RECORD is the size of those of INT4 or NVFP4.
     x: tl.tensor,
     x_scales: tl.tensor,
     w: tl.tensor,
@@ -153,9 +175,11 @@ def grouped_matmul_kernel(
     w_expert_stride: tl.tensor,
     w_row_stride: tl.tensor,
     w_scales_expert_stride: tl.tensor,
+    w_scales_step_stride: tl.tensor,
     W_BITS: tl.constexpr,
     W_SCALES: tl.constexpr,
     W_E2M1: tl.constexpr,
+    W_RECORD: tl.constexpr,
     # None, or the up matrix of a SwiGLU. Its input is None where it is the gate's.
     up_x: tl.tensor,
     up_x_scales: tl.tensor,
@@ -165,9 +189,11 @@ def grouped_matmul_kernel(
     up_expert_stride: tl.tensor,
     up_row_stride: tl.tensor,
     up_scales_expert_stride: tl.tensor,
+    up_scales_step_stride: tl.tensor,
     UP_BITS: tl.constexpr,
     UP_SCALES: tl.constexpr,
     UP_E2M1: tl.constexpr,
+    UP_RECORD: tl.constexpr,
     swiglu_limit: tl.tensor,
     out: tl.tensor,
     pair_weights: tl.tensor,
@@ -202,34 +228,36 @@ def grouped_matmul_kernel(
     w_rows = _row_starts(w + expert * w_expert_stride, w_row_stride, read, W_BITS)
     # FP8 has BLOCK_K = 128 and BLOCK_N <= 128.
     w_scale_offset = expert * w_scales_expert_stride
-    w_scale_offset += _scale_offsets(first_feature, read, COLS, W_E2M1)
+    w_scale_offset += _scale_offsets(first_feature, read, COLS, W_E2M1, W_RECORD)
     SHAPE: tl.constexpr = (BLOCK_N, BLOCK_M) if TRANSPOSED else (BLOCK_M, BLOCK_N)
     total = tl.zeros(SHAPE, tl.float32)
     if up is not None:
         up_rows = _row_starts(up + expert * up_expert_stride, up_row_stride, read, UP_BITS)
-        up_scale_offset = _scale_offsets(first_feature, read, COLS, UP_E2M1)
+        up_scale_offset = _scale_offsets(first_feature, read, COLS, UP_E2M1, UP_RECORD)
         up_scale_offset += expert * up_scales_expert_stride
         up_total = tl.zeros(SHAPE, tl.float32)
 
     for step in range(STEPS):
         inputs, scale = _load_inputs(x, x_scales, x_rows, live, step, COLS, BLOCK_K)
         total = _accumulate(
-            total, inputs, scale, w_rows, read, w_scales, w_scale_offset, step,
-            W_BITS, W_SCALES, W_E2M1, COLS, BLOCK_K, TRANSPOSED,
+            total, inputs, scale, w_rows, read, w_scales, w_scale_offset,
+            w_scales_step_stride, step,
+            W_BITS, W_SCALES, W_E2M1, W_RECORD, COLS, BLOCK_K, TRANSPOSED,
         )  # fmt: skip
         if up is not None:
             if up_x is not None:
                 inputs, scale = _load_inputs(up_x, up_x_scales, x_rows, live, step, COLS, BLOCK_K)
             up_total = _accumulate(
-                up_total, inputs, scale, up_rows, read, up_scales, up_scale_offset, step,
-                UP_BITS, UP_SCALES, UP_E2M1, COLS, BLOCK_K, TRANSPOSED,
+                up_total, inputs, scale, up_rows, read, up_scales, up_scale_offset,
+                up_scales_step_stride, step,
+                UP_BITS, UP_SCALES, UP_E2M1, UP_RECORD, COLS, BLOCK_K, TRANSPOSED,
             )  # fmt: skip
 
     if w_row_scales is not None:
-        of_rows = tl.load(w_row_scales + expert * w_scales_expert_stride + read)
+        of_rows = _row_factors(w_row_scales + expert * w_scales_expert_stride, read, W_RECORD)
         total *= tl.expand_dims(of_rows, 1 if TRANSPOSED else 0)
     if up_row_scales is not None:
-        of_rows = tl.load(up_row_scales + expert * up_scales_expert_stride + read)
+        of_rows = _row_factors(up_row_scales + expert * up_scales_expert_stride, read, UP_RECORD)
         up_total *= tl.expand_dims(of_rows, 1 if TRANSPOSED else 0)
     if up is not None:
         if swiglu_limit is not None:

@@ -12,7 +12,7 @@ BLOCK = tl.constexpr(abi.MXFP4_BLOCK)
 
 
 @triton.jit
-def _widen(codes: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+def widen_e2m1(codes: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The low nibbles times `factors`. Placed in an FP16, an e2m1 code is worth 2^-14 of itself."""
     halves = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.float16, bitcast=True)
     values = (halves * 16384.0).to(tl.float32) * factors
@@ -45,5 +45,5 @@ def load_mxfp4(
     ends = (exponents == 0) | (exponents == 255)
     factors = (exponents << 23 | ends.to(tl.int32) << 22).to(tl.float32, bitcast=True)
     codes = codes.to(tl.uint16)
-    both = tl.join(_widen(codes, factors, DTYPE), _widen(codes >> 4, factors, DTYPE))
+    both = tl.join(widen_e2m1(codes, factors, DTYPE), widen_e2m1(codes >> 4, factors, DTYPE))
     return both.reshape(weight_rows.shape[0], BLOCK_K)

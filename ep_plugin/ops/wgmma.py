@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ep_plugin.abi import FP8_BLOCK, PACK_BYTES, WGMMA_FORMATS
-from ep_plugin.ops import extension
+from ep_plugin.ops import extension, records
 from ep_plugin.ops.codebooks import codebook
 from ep_plugin.ops.library import address, kernel_op, optional_address, stream_of
 from ep_plugin.ops.matmul import STORAGE
@@ -21,7 +21,7 @@ TO_BUILD = "Reinstall ep-plugin with CUDA 12.3 or later, and 9.0 in any TORCH_CU
 
 FORMATS = {"dense": torch.bfloat16, "fp8_block": torch.float8_e4m3fn, "mxfp4": torch.uint8}
 FORMATS["fp8_channel"] = FORMATS["fp8_block"]
-FORMATS |= dict.fromkeys(LAYOUTS, torch.uint8)
+FORMATS |= dict.fromkeys((*records.RECORDS, *LAYOUTS), torch.uint8)
 
 
 def is_built() -> bool:
@@ -55,7 +55,33 @@ def takes(data: Tensor, format: str, scales: Tensor | None) -> bool:
     """Of weights on an sm_90 GPU."""
     if not (data.dtype == FORMATS.get(format) and data.is_cuda and is_built()):
         return False
+    if format in records.RECORDS:
+        return _records_are_aligned(*(_Layout(*fields) for fields in _layouts((data, scales))))
     return _is_aligned(*(fields and _Layout(*fields) for fields in _layouts((data, scales))))
+
+
+def variant(format: str, scales: Tensor | None) -> tuple[torch.dtype, int]:
+    """What all matrices of a call share beside their format: the type of the activations, which is
+    that of INT4's scales, and the size of any records."""
+    if scales is None or format not in records.RECORDS:
+        return torch.bfloat16, 0
+    dtype = scales.dtype if scales.dtype.is_floating_point else torch.bfloat16
+    return dtype, records.record_bytes(scales)
+
+
+def kernel_of(format: str, scales: Tensor | None, suffix: str = "") -> int:
+    """The place in WGMMA_FORMATS. INT4 in BF16 has kernels with and without zero points."""
+    if scales is not None and scales.dtype == torch.float16:
+        suffix = "_fp16"
+    elif scales is not None and scales.dtype == torch.bfloat16:
+        suffix = "" if records.has_zero_points(scales) else "_symmetric"
+    return WGMMA_FORMATS.index(format + suffix)
+
+
+def _records_are_aligned(data: _Layout, scales: _Layout) -> bool:
+    address, expert, _, step = scales.place
+    has_steps = scales.shape[2] > 1  # or else their stride is arbitrary, and unused
+    return data.lies_on(16) and not (address | expert | step * has_steps) % 16
 
 
 def _is_aligned(data: _Layout, scales: _Layout | None) -> bool:
@@ -67,6 +93,8 @@ def _place(
     data: _Layout, scales: _Layout | None, format: str, experts: int, rows: int, cols: int
 ) -> tuple[int, ...]:
     """The fields of an ep::Matrix."""
+    if format in records.RECORDS and scales is not None:
+        return _place_with_records(data, scales, format, experts, rows, cols)
     per_item, scales_dtype, block, _ = STORAGE[format]
     wanted = [
         (FORMATS[format], (experts, rows, cols // per_item)),
@@ -75,7 +103,19 @@ def _place(
     given = [None if t is None else (t.dtype, t.shape) for t in (data, scales)]
     if given != wanted or not _is_aligned(data, scales):
         raise ValueError(f"the weights and their scales must be aligned {wanted}, not {given}")
-    return *data.place, *(scales.place if scales else (0, 0, 0))
+    return *data.place, *(scales.place if scales else (0, 0, 0)), 0
+
+
+def _place_with_records(
+    data: _Layout, scales: _Layout, format: str, experts: int, rows: int, cols: int
+) -> tuple[int, ...]:
+    like = torch.empty_strided(scales.shape, scales.strides, dtype=scales.dtype, device="meta")
+    records.check(like, format, experts, rows, cols)
+    wanted = (FORMATS[format], (experts, rows, cols // 2))
+    if (data.dtype, data.shape) != wanted or not _records_are_aligned(data, scales):
+        raise ValueError(f"the weights must be {wanted}, and they and their scales aligned")
+    address, expert, _, step = scales.place
+    return *data.place, address, expert, records.record_bytes(like), step
 
 
 def _place_of_panels(
@@ -87,14 +127,8 @@ def _place_of_panels(
         raise ValueError(f"the packed weights must be aligned, and those of {experts} experts")
     _, panels, size = data.shape
     table = codebook(format, device)
-    return (
-        data.address,
-        panels * size,
-        size // PANEL,
-        0 if table is None else table.data_ptr(),
-        0,
-        0,
-    )
+    address = 0 if table is None else table.data_ptr()
+    return data.address, panels * size, size // PANEL, address, 0, 0, 0
 
 
 def native_experts(
@@ -124,6 +158,10 @@ def _checked_experts(
     given = [
         (_Layout(*data), own and _Layout(*own)) for data, own in zip(matrices, scales, strict=True)
     ]
+
+    kinds = {own and (own.dtype, own.shape[-1]) for _, own in given}
+    if formats[0] in records.RECORDS and len(kinds) > 1:
+        raise ValueError("all matrices must have one size of group, and one type of scales")
 
     def part(three: list[tuple[_Layout, _Layout | None]], experts: int) -> Any:
         inner = three[0][0].shape[1] * (PANEL if formats[0] in LAYOUTS else 1)
@@ -167,29 +205,29 @@ def wgmma_experts(
 ) -> None:
     """Writes out [T, hidden], and counts in the span as sum_pairs() does.
 
-    x is BF16, or with `x_scales` the FP8 that FP8 weights multiply. Only GGUF weights may have
-    another format for down. `launch` has the first fields of a tuning.table.WgmmaRow, with the
-    whole GPU's blocks. The last three are an ops.pairs.Homes. With that, each live pair's
-    unweighted result goes there instead, and nothing is counted.
+    x has the type of variant(), or with `x_scales` the FP8 that FP8 weights multiply. Only GGUF
+    weights may have another format for down. `launch` has the first fields of a
+    tuning.table.WgmmaRow, with the whole GPU's blocks. The last three are an ops.pairs.Homes. With
+    that, each live pair's unweighted result goes there instead, and nothing is counted.
     """
     native, (tokens, topk), hidden = extension.load(), ids.shape, x.shape[1]
     if x_scales is not None and not (format in STORAGE and STORAGE[format].fp8_inputs):
-        raise ValueError(f"{format} weights take x in BF16, without scales")
-    dtype = torch.bfloat16 if x_scales is None else FORMATS[format]
-    if address("x", x, dtype, tokens, hidden) % PACK_BYTES:
+        raise ValueError(f"{format} weights take x in 16 bits, without scales")
+    dtype, _ = variant(format, scales[0])
+    if address("x", x, dtype if x_scales is None else FORMATS[format], tokens, hidden) % PACK_BYTES:
         x = x.clone()
     suffix = "_fp8" if rounds_to_fp8 else ""
     layer = native.WgmmaLayer(
         *native_experts(matrices, scales, format, format_of_down, hidden),
-        WGMMA_FORMATS.index(format + suffix),
-        WGMMA_FORMATS.index(format_of_down + suffix),
+        kernel_of(format, scales[0], suffix),
+        kernel_of(format_of_down, scales[2], suffix),
         hidden,
         inf if swiglu_limit is None else swiglu_limit,
         native_routing(ids, expert_map, matrices[0].shape[0]),
         x.data_ptr(),
         optional_address("x_scales", x_scales, torch.float32, tokens, hidden // FP8_BLOCK),
         address("weights", weights, torch.float32, tokens, topk),
-        address("out", out, torch.bfloat16, tokens, hidden),
+        address("out", out, dtype, tokens, hidden),
         native_span(counters, place),
         opens,
         route,

@@ -126,6 +126,7 @@ def test_all_gguf_formats_are_offered():
         "fp8_channel",
         "mxfp4",
         "mxfp4_fp8",
+        *("int4", "int4_g128", "int4_g128_zp", "nvfp4"),
         *gguf_formats(),
     }
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support import kernels, oracle
+from support import kernels, nibbles, oracle
 
 from ep_plugin import ExpertMatrix, last_route
 from ep_plugin.experts.swiglu import Experts
@@ -12,7 +12,7 @@ from ep_plugin.metrics.routes import ROUTES
 from ep_plugin.ops.timers import UNTIMED, Timers
 
 BF16 = torch.bfloat16
-KINDS = [BF16, "fp8", "fp8_channel", "mxfp4"]
+KINDS = [BF16, "fp8", "fp8_channel", "mxfp4", "nvfp4", "int4", "int4_g128_zp_fp16"]
 
 
 @pytest.fixture(params=["wave32", pytest.param("gpu", marks=pytest.mark.gpu)])
@@ -36,8 +36,8 @@ def shared_expert(hidden, inner, kind, device, limit=None):
 
 
 def assert_close(got, wanted):
-    """The activations stay BF16 with any weights, and so does the tolerance."""
-    oracle.assert_rows_close(got, wanted, BF16)
+    """The activations keep their type with any weights, and so does the tolerance."""
+    oracle.assert_rows_close(got, wanted, got.dtype)
 
 
 @pytest.mark.parametrize("kind", KINDS, ids=str)
@@ -46,7 +46,9 @@ def test_with_masked_repeated_and_absent_experts(device, kind, tokens, topk, sha
     hidden, limit = 768 if tokens == 1 else 256, 10.0
     matrices = oracle.random_experts(3, hidden, 256 if tokens == 3 else 128, kind, device)
     places = torch.tensor([2, -1, 0, 1, -1], dtype=torch.int32, device=device)
-    x, weights, ids = oracle.random_batch(tokens, hidden, 8, topk, BF16, 0, device)
+    x, weights, ids = oracle.random_batch(
+        tokens, hidden, 8, topk, nibbles.dtype_of(kind), 0, device
+    )
     ids -= 1
     ids[0], ids[2:3] = 0, 4  # the third token has only another rank's experts
     x[1:2], ids[1:2] = torch.nan, -1
@@ -61,6 +63,37 @@ def test_with_masked_repeated_and_absent_experts(device, kind, tokens, topk, sha
     experts = Experts(*matrices, places, limit, shared=shared)
     assert_close(run(experts, x, weights, ids), wanted)
     assert not run(experts, x, weights, torch.full_like(ids, -1)).any()
+
+
+@pytest.mark.parametrize("kind", nibbles.INT4)
+def test_int4_with_each_size_of_record(device, kind):
+    matrices = oracle.random_experts(1, 256, 128, kind, device)
+    x, weights, ids = oracle.random_batch(2, 256, 1, 1, nibbles.dtype_of(kind), 0, device)
+    assert_close(run(Experts(*matrices), x, weights, ids), oracle.moe(x, *matrices, weights, ids))
+
+
+@pytest.mark.parametrize("kind", ["nvfp4", "int4", "int4_g32_zp", "int4_g64_zp_fp16"])
+def test_a_weight_with_records_is_rounded_once(device, kind):
+    """As in the test of every code below. NVFP4's rows have all scales, with both NaNs."""
+    dtype, rng = nibbles.dtype_of(kind), oracle.generator(0)
+    down, eye = (nibbles.random_tensors(kind, 1, *shape, rng) for shape in ((256, 128), (128, 256)))
+    ones, sizes = torch.eye(128, 256, dtype=torch.uint8)[None], torch.ones(eye["scales"].shape)
+    if kind == "nvfp4":
+        every = (torch.arange(256)[None, :, None] + 19 * torch.arange(8)).byte()
+        down["scales"] = every.view(torch.float8_e4m3fn)
+        down["global_scales"], eye["global_scales"] = torch.tensor([0.25]), torch.ones(1)
+    if "zero_points" in eye:
+        eye["zero_points"].fill_(8)
+    codes = 2 * ones if kind == "nvfp4" else 8 + ones
+    eye["data"] = codes[..., ::2] + 16 * codes[..., 1::2]
+    gate, up = (eye | {"scales": (sizes * 2.0**n).to(eye["scales"].dtype)} for n in (6, -6))
+    experts = Experts(*(nibbles.matrix_of(tensors, device) for tensors in (gate, up, down)))
+    wanted = nibbles.decode(**down)[0].to(dtype)
+    wanted[wanted.isnan().any(1)] = torch.nan
+    ids = torch.zeros((8, 1), dtype=torch.int32, device=device)
+    for columns in torch.arange(128).view(8, -1).T[:: 1 if device == "cuda" else 15]:
+        got = run(experts, torch.eye(256, dtype=dtype, device=device)[columns], ids + 1.0, ids)
+        torch.testing.assert_close(got.cpu(), wanted[:, columns].T, rtol=0, atol=0, equal_nan=True)
 
 
 def test_every_pair_with_an_expert_of_its_own(device):
@@ -120,7 +153,10 @@ def test_real_sizes_repeat_their_bits_in_a_graph(kind, hidden, inner):
     matrices = oracle.random_experts(4, hidden, inner, kind, "cuda")
     routed = Experts(*matrices)
     experts = replace(routed, shared=shared_expert(hidden, 256, kind, "cuda"))
-    batches = [oracle.random_batch(n, hidden, 4, 3, BF16, n, "cuda") for n in (1, 8, 2, 5)]
+    batches = [
+        oracle.random_batch(n, hidden, 4, 3, nibbles.dtype_of(kind), n, "cuda")
+        for n in (1, 8, 2, 5)
+    ]
     x, weights, ids = batches[-1]
     assert_close(run(routed, x, weights, ids), oracle.moe(x, *matrices, weights, ids))
 

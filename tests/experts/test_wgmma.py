@@ -3,7 +3,7 @@
 import pytest
 import torch
 from msgspec.structs import replace
-from support import oracle
+from support import nibbles, oracle
 
 from ep_plugin import ExpertMatrix, fused_moe, last_route
 from ep_plugin.experts.backends import Batch, tiled, wgmma
@@ -18,7 +18,11 @@ from ep_plugin.tuning.settings import TileSpan
 BF16 = torch.bfloat16
 KINDS = {"dense": BF16, "fp8_block": "fp8", "mxfp4": "mxfp4", "gguf": "q4_k"}
 KINDS["fp8_channel"] = "fp8_channel"
-LAUNCHES = [(format, row) for format, rows in wgmma.TABLE.items() for row in range(len(rows))]
+KINDS |= {"int4": "int4", "nvfp4": "nvfp4"}
+CASES = [*KINDS.items(), ("int4", "int4_g32_zp"), ("int4", "int4_g128_zp_fp16")]
+LAUNCHES = [
+    (format, kind, row) for format, kind in CASES for row in range(len(wgmma.TABLE[format]))
+]
 gpu = pytest.mark.gpu
 
 
@@ -35,13 +39,13 @@ def kind(request, hopper):
     return KINDS[request.param]
 
 
-@pytest.fixture(params=LAUNCHES, ids=lambda param: f"{param[0]}-{param[1]}")
+@pytest.fixture(params=LAUNCHES, ids=lambda param: f"{param[1]}-{param[2]}")
 def held(request, hopper, monkeypatch):
     """A format, for which one row of the table runs whatever the batch."""
-    format, row = request.param
+    format, kind, row = request.param
     launch = replace(wgmma.TABLE[format][row], max_pairs_per_expert=None)
     monkeypatch.setitem(wgmma.TABLE, format, (launch,))
-    return "mxfp4_fp8" if launch.rounds_to_fp8 else KINDS[format]
+    return "mxfp4_fp8" if launch.rounds_to_fp8 else kind
 
 
 def steps(held, count):
@@ -55,8 +59,8 @@ def layer(x, matrices, weights, ids, **options):
     return out
 
 
-def batch(tokens, hidden, experts, topk, seed=0):
-    return oracle.random_batch(tokens, hidden, experts, topk, BF16, seed, "cuda")
+def batch(tokens, hidden, experts, topk, seed=0, kind=BF16):
+    return oracle.random_batch(tokens, hidden, experts, topk, nibbles.dtype_of(kind), seed, "cuda")
 
 
 @gpu
@@ -66,7 +70,7 @@ def test_every_fill_of_a_tile(held):
     matrices = oracle.random_experts(len(counts), 512, 256, held, "cuda")
     ids = torch.arange(len(counts)).repeat_interleave(torch.tensor(counts))
     ids = ids[torch.randperm(len(ids), generator=oracle.generator(0)), None].cuda()
-    x, weights, _ = batch(len(ids), 512, 1, 1)
+    x, weights, _ = batch(len(ids), 512, 1, 1, kind=held)
     wanted = oracle.moe(x, *matrices, weights, ids)
     oracle.assert_rows_close(layer(x, matrices, weights, ids), wanted, held)
 
@@ -76,7 +80,7 @@ def test_every_fill_of_a_tile(held):
 def test_masked_and_repeated_ids_on_both_sides_of_the_blocks_own_sort(held, tokens):
     matrices = oracle.random_experts(3, 256, steps(held, 3), held, "cuda")
     expert_map = torch.tensor([2, -1, 0, 1, -1], device="cuda")
-    x, weights, ids = batch(tokens, 256, 8, 8)
+    x, weights, ids = batch(tokens, 256, 8, 8, kind=held)
     ids -= 1
     ids[0], ids[2:6] = 0, 3
     if tokens > 1:
@@ -102,7 +106,7 @@ def test_a_shared_expert_runs_in_the_same_launches(held, tokens, inner, shared_i
         oracle.random_matrix(1, *shape, held, 3 + i, "cuda") for i, shape in enumerate(shapes)
     ]
     expert_map = torch.tensor([1, -1, 0], dtype=torch.int32, device="cuda")
-    x, weights, ids = batch(tokens, 512, 3, 2)
+    x, weights, ids = batch(tokens, 512, 3, 2, kind=held)
     x[1], ids[1], ids[2], ids[3] = torch.nan, -1, 3, 1
     only = torch.zeros_like(ids[:, :1])
     only[1:3] = -1
@@ -121,7 +125,10 @@ def test_slabs_of_columns_change_no_bit_and_no_count(held, tokens, room):
     """The 2,304 columns make three equal slabs, or with more room two unequal ones."""
     matrices = oracle.random_experts(4, 2304, 256, held, "cuda")
     shared = SwigluWeights(*oracle.random_experts(1, 2304, 256, held, "cuda"))
-    experts, (x, weights, ids) = Experts(*matrices, shared=shared), batch(tokens, 2304, 4, 2)
+    experts, (x, weights, ids) = (
+        Experts(*matrices, shared=shared),
+        batch(tokens, 2304, 4, 2, kind=held),
+    )
     ids, size = ids.int(), Batch(tokens, 2, 4)
     x[1], ids[1], weights[2] = torch.nan, -1, torch.inf
 
@@ -147,7 +154,7 @@ def test_slabs_of_columns_change_no_bit_and_no_count(held, tokens, room):
 @gpu
 def test_a_nan_stays_in_its_token(held):
     matrices = oracle.random_experts(2, 256, steps(held, 1), held, "cuda")
-    x, weights, ids = batch(100, 256, 2, 2)
+    x, weights, ids = batch(100, 256, 2, 2, kind=held)
     wanted = layer(x, matrices, weights, ids, swiglu_limit=10.0)
     x[50, 200] = wanted[50] = torch.nan
     got = layer(x, matrices, weights, ids, swiglu_limit=10.0)
@@ -157,11 +164,22 @@ def test_a_nan_stays_in_its_token(held):
 @gpu
 def test_jobs_of_one_step_go_round_the_board_many_times(held):
     matrices = oracle.random_experts(4, 1024, steps(held, 1), held, "cuda")
-    x, weights, ids = batch(64, 1024, 4, 4)
+    x, weights, ids = batch(64, 1024, 4, 4, kind=held)
     wanted = layer(x, matrices, weights, ids)
     oracle.assert_rows_close(wanted, oracle.moe(x, *matrices, weights, ids), held)
     got = layer(x.repeat(800, 1), matrices, weights.repeat(800, 1), ids.repeat(800, 1))
     assert torch.equal(got, wanted.repeat(800, 1))
+
+
+@gpu
+@pytest.mark.parametrize("name", nibbles.INT4)
+@pytest.mark.usefixtures("hopper")
+def test_int4_with_each_size_of_record(name):
+    matrices = oracle.random_experts(3, 512, 384, name, "cuda")
+    for tokens in (5, 300):
+        x, weights, ids = batch(tokens, 512, 3, 2, kind=name)
+        wanted = oracle.moe(x, *matrices, weights, ids)
+        oracle.assert_rows_close(layer(x, matrices, weights, ids), wanted, name)
 
 
 def columns_of(down, tokens):
@@ -284,6 +302,11 @@ def test_what_lies_off_16_bytes():
     [
         (256, 128, [BF16] * 3, BF16, 7, "wgmma"),
         (256, 128, ["mxfp4"] * 3, BF16, 7, "wgmma"),
+        (256, 128, ["nvfp4"] * 3, BF16, 7, "wgmma"),
+        (256, 128, ["nvfp4"] * 3, torch.float16, 7, "tiled"),
+        (256, 128, ["int4_row_fp16"] * 3, torch.float16, 7, "wgmma"),
+        (256, 128, ["int4_row_fp16"] * 3, BF16, 7, "tiled"),
+        (256, 128, ["int4", "int4", "int4_g64"], BF16, 7, "tiled"),
         (384, 128, [BF16] * 3, BF16, 7, "tiled"),
         (256, 192, [BF16] * 3, BF16, 7, "tiled"),
         (256, 128, [BF16, BF16, "fp8"], BF16, 7, "tiled"),

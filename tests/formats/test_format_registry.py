@@ -11,7 +11,7 @@ import ep_plugin
 from ep_plugin import abi, formats
 from ep_plugin.experts.backends import tiled, wgmma
 from ep_plugin.formats import dense
-from ep_plugin.ops import matmul, packed
+from ep_plugin.ops import matmul, packed, records
 from ep_plugin.ops import wgmma as wgmma_op
 
 PACKAGE = Path(ep_plugin.__file__).parent
@@ -59,10 +59,12 @@ for format in ("fp8_block", "q4_k+q8_0"):
 def test_the_kernels_tables_agree_with_the_formats():
     assert abi.FP8_BLOCK == packed.STEP
     assert formats.gguf_formats().keys() == packed.LAYOUTS.keys() == set(abi.GGUF_FORMATS)
-    assert tiled.Tiled.formats == {*matmul.STORAGE, *packed.LAYOUTS} <= formats.FORMATS.keys()
+    assert tiled.Tiled.formats == {*matmul.STORAGE, *records.RECORDS, *packed.LAYOUTS}
+    assert tiled.Tiled.formats == formats.FORMATS.keys()
     assert wgmma.Wgmma.formats | wgmma.WgmmaGguf.formats == wgmma_op.FORMATS.keys()
     launches = [(name, row) for name, rows in wgmma.TABLE.items() for row in rows]
     kernels = {name + "_fp8" * row.rounds_to_fp8 for name, row in launches}
+    kernels |= {"int4_symmetric", "int4_fp16"}
     assert kernels - {"gguf"} | packed.LAYOUTS.keys() == set(abi.WGMMA_FORMATS)
     for name, storage in matmul.STORAGE.items():
         format = formats.find(name)

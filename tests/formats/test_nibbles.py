@@ -2,9 +2,10 @@
 
 import pytest
 import torch
-from support import nibbles, oracle
+from support import kernels, nibbles, oracle
 
-from ep_plugin import ExpertMatrix, formats
+from ep_plugin import ExpertMatrix, formats, fused_moe
+from ep_plugin.experts.backends import tiled
 
 
 @pytest.mark.parametrize(
@@ -25,6 +26,34 @@ def test_a_group_need_not_divide_a_step(group):
     assert torch.equal(
         nibbles.matrix_of(tensors).dequantize(0), nibbles.decode(**tensors)[0].float()
     )
+
+
+@pytest.mark.parametrize("place", ["wave32", pytest.param("gpu", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(
+    ("first", "last", "hidden", "tokens"),
+    [
+        ("nvfp4", "nvfp4", 160, 3),
+        ("nvfp4", "int4_row_fp16", 160, 90),
+        ("int4_g64_zp_fp16", "int4_g32_fp16", 192, 30),
+        ("int4_g128_zp_fp16", "int4_g32_zp", 256, 3),
+        ("int4_g64", "int4", 320, 30),
+    ],
+)
+def test_the_portable_kernel_at_sizes_that_fill_no_tile(
+    request, monkeypatch, place, first, last, hidden, tokens
+):
+    """The tiles are those of BF16, which Triton's interpreter cannot multiply itself."""
+    device = kernels.use(request, monkeypatch, place, "triton")
+    default_tiles = tiled.default_tiles
+    monkeypatch.setattr(
+        tiled, "default_tiles", lambda m, _, n: default_tiles(m[:1], torch.bfloat16, n)
+    )
+    dtype = nibbles.dtype_of(first) if place == "gpu" else torch.float32
+    matrices = [oracle.random_matrix(2, 96, hidden, first, seed, device) for seed in (0, 1)]
+    matrices.append(oracle.random_matrix(2, hidden, 96, last, 2, device))
+    x, weights, ids = oracle.random_batch(tokens, hidden, 2, 1, dtype, 0, device)
+    wanted = oracle.moe(x, *matrices, weights, ids)
+    oracle.assert_rows_close(fused_moe(x, *matrices, weights, ids), wanted, dtype)
 
 
 def test_packed_scales_are_cut_into_gate_and_up_in_place():

@@ -110,6 +110,8 @@ TRITON_CASES = [  # with the most shared memory in KiB, and the matrix instructi
     ("gfx1201", "mxfp4", 64, r"v_wmma_f32_\w+_bf16"),
     ("sm_80", "mxfp4", 99, r"mma.sync\S+bf16"),
     ("sm_90", "mxfp4", 227, r"mma\S+bf16"),
+    ("gfx942", "nvfp4", 64, r"v_mfma_f32_\w+_bf16"),
+    ("gfx1151", "int4_g128_zp_fp16", 64, r"v_wmma_f32_\w+_f16"),
     ("gfx942", "q4_k+q6_k", 64, r"v_mfma_f32_\w+_bf16"),
     ("gfx950", "q6_k+q8_0", 160, r"v_mfma_f32_\w+_bf16"),
     ("gfx1151", "q5_k+q4_0", 64, r"v_wmma_f32_\w+_bf16"),

@@ -57,10 +57,34 @@ inline void mma_bf16(float (&c)[4], const uint32_t* a, const uint32_t* b) {
   });
 }
 
-// Only for products that BF16 holds exactly.
-inline uint32_t times_bf16x2(uint32_t a, uint32_t b) {
-  const auto half = [&](int i) { return float_to_bits(bf16_of(a, i) * bf16_of(b, i)) >> 16; };
+inline float f16_of(uint32_t word, int half) { return half_to_float(word >> 16 * half); }
+
+inline void mma_f16(float (&c)[4], const uint32_t* a, const uint32_t* b) {
+  for_each_term<2>(a, b, [&](int i, uint32_t x, uint32_t y) {
+    c[i] += f16_of(x, 0) * f16_of(y, 0) + f16_of(x, 1) * f16_of(y, 1);
+  });
+}
+
+// These are only for results that FP32 holds exactly, as they would else be rounded twice.
+inline uint32_t fma_bf16x2(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int i) {
+    const uint32_t bits = float_to_bits(bf16_of(a, i) * bf16_of(b, i) + bf16_of(c, i));
+    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  };
   return half(1) << 16 | half(0);
+}
+inline uint32_t fma_f16x2(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int i) -> uint32_t {
+    return float_to_half(f16_of(a, i) * f16_of(b, i) + f16_of(c, i));
+  };
+  return half(1) << 16 | half(0);
+}
+inline uint32_t times_bf16x2(uint32_t a, uint32_t b) { return fma_bf16x2(a, b, 0x80008000); }
+inline uint32_t times_f16x2(uint32_t a, uint32_t b) { return fma_f16x2(a, b, 0x80008000); }
+
+template <int Half>
+uint32_t twice(uint32_t word) {
+  return (word >> 16 * Half & 0xFFFF) * 0x00010001;
 }
 
 inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t places) {

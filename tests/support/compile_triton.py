@@ -24,6 +24,7 @@ from ep_plugin.formats import find, is_gguf
 from ep_plugin.ops import codebooks, extension, screen, triton_kernels, triton_screen
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.packed import LAYOUTS
+from support import nibbles
 
 EXPERTS, HIDDEN, INNER, TOPK = 16, 2048, 1408, 2
 
@@ -66,6 +67,8 @@ def make(kind, rows, cols):
     if is_gguf(kind):
         data = torch.empty(EXPERTS, *LAYOUTS[kind].shape(rows, cols), dtype=torch.uint8)
         return ExpertMatrix.from_packed(data, kind, rows, cols)
+    if kind in nibbles.NAMES:
+        return nibbles.matrix_of(nibbles.random_tensors(kind, EXPERTS, rows, cols, None))
     if kind == "mxfp4":
         data, scales = (torch.empty(EXPERTS, rows, cols // n, dtype=torch.uint8) for n in (2, 32))
         return ExpertMatrix(data, kind, scales)
@@ -113,7 +116,7 @@ def main(arch, *kinds):
         gate, down = make(first, inner, HIDDEN), make(second or first, HIDDEN, inner)
         limit = 10.0 if kind == "mxfp4" else None  # as in the models that have these formats
         for tokens in token_counts_for_every_kernel(TOPK, EXPERTS, 4096):
-            x = torch.empty(tokens, HIDDEN, dtype=torch.bfloat16)
+            x = torch.empty(tokens, HIDDEN, dtype=nibbles.dtype_of(first))
             ids = torch.zeros(tokens, TOPK, dtype=torch.int32)
             fused_moe(x, gate, gate, down, torch.empty(ids.shape), ids, swiglu_limit=limit)
         fused_moe(x, gate, gate, down, torch.empty(ids.shape), ids, swiglu_limit=10.0)

@@ -4,7 +4,7 @@ import torch
 
 from ep_plugin import ExpertMatrix
 from ep_plugin.formats.mxfp4 import WITH_FP8
-from support import blocks
+from support import blocks, nibbles
 
 # Relative L2 error of a row. FP8 is compared with exact activations, and has 3 mantissa bits.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2, "fp8": 0.08}
@@ -12,6 +12,7 @@ TOLERANCE = {torch.float32: 2e-5, torch.float16: 1.5e-3, torch.bfloat16: 1e-2, "
 TOLERANCE |= dict.fromkeys(("gguf", *blocks.NAMES), 0.03)
 TOLERANCE |= {"mxfp4": TOLERANCE[torch.bfloat16], "mxfp4_fp8": TOLERANCE["fp8"]}
 TOLERANCE["fp8_channel"] = TOLERANCE["fp8"]
+TOLERANCE |= {kind: TOLERANCE[nibbles.dtype_of(kind)] for kind in nibbles.NAMES}
 VLLM_FP8 = 0.12  # of vLLM's FP8 kernels on a GPU
 
 
@@ -28,6 +29,8 @@ def random_matrix(experts, rows, cols, kind, seed, device="cpu"):
         matrix.file_bytes = data
         return matrix
     rng = generator(seed)
+    if kind in nibbles.NAMES:
+        return nibbles.matrix_of(nibbles.random_tensors(kind, experts, rows, cols, rng), device)
     if kind in ("mxfp4", "mxfp4_fp8"):
         data = torch.randint(256, (experts, rows, cols // 2), generator=rng, dtype=torch.uint8)
         scales = torch.randint(3, (experts, rows, cols // 32), generator=rng, dtype=torch.uint8)
@@ -108,6 +111,8 @@ def decode_mxfp4(data, scales):
 
 
 def dense(matrix):
+    if matrix.format in ("int4", "nvfp4"):
+        return nibbles.decode(**matrix.checkpoint)
     if matrix.format == "mxfp4":
         return decode_mxfp4(matrix.data, matrix.scales)
     if matrix.format in blocks.NAMES:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 class Decode(Backend):
     name, routes = "decode", (Route("decode", "few_tokens"),)
-    formats = frozenset(("dense", "fp8_block", "fp8_channel", "mxfp4"))
+    formats = frozenset(("dense", "fp8_block", "fp8_channel", "mxfp4", "int4", "nvfp4"))
     measures_itself = True
 
     def why_not(self, problem: Problem, batch: Batch) -> str | None:

@@ -10,6 +10,7 @@ from ep_plugin.experts.backends.base import Backend, Batch, Problem
 from ep_plugin.experts.backends.q8 import Q8, best_variant
 from ep_plugin.metrics.routes import ROUTES, Route
 from ep_plugin.ops.packed import LAYOUTS
+from ep_plugin.ops.records import RECORDS
 from ep_plugin.tuning.settings import Tile, Tiles
 from ep_plugin.tuning.table import load_table
 
@@ -38,7 +39,7 @@ GENERAL = Tiles(Tile(16, 32, 128, 4, 1), Tile(16, 32, 128, 4, 1))
 
 class Tiled(Backend):
     name, routes = "triton", tuple(route for route in ROUTES if route.name == "tiled")
-    formats = frozenset(("dense", "fp8_block", "fp8_channel", "mxfp4", *LAYOUTS))
+    formats = frozenset(("dense", "fp8_block", "fp8_channel", "mxfp4", *RECORDS, *LAYOUTS))
     has_mul_mat_id = measures_itself = True
     no_tiles = None
 
@@ -108,13 +109,15 @@ def default_tiles(
         return GENERAL
     arch = first.device_info.arch
     tables = HOPPER if arch == "sm_90" else RDNA3 if arch.startswith("gfx11") else PORTABLE
-    return tables.get(first.format, PORTABLE[first.format])[row]
+    name = "mxfp4" if first.format in RECORDS else first.format  # their codes are read alike
+    return tables.get(name, PORTABLE[name])[row]
 
 
 def _is_native(matrix: ExpertMatrix, dtype: torch.dtype) -> bool:
-    """Whether the product is taken in 16 bits or fewer. Codes are widened to BF16 or to FP32."""
+    """Whether the product is taken in 16 bits or fewer. Else codes are widened to FP32."""
     if matrix.weight_format.quantized:
-        return matrix.input_encoding is not None or str(dtype) == "torch.bfloat16"
+        is_fast = str(dtype).removeprefix("torch.") in matrix.weight_format.fast_dtypes
+        return matrix.input_encoding is not None or is_fast
     return matrix.data.dtype == dtype and dtype.itemsize == 2
 
 

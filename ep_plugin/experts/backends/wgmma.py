@@ -1,9 +1,10 @@
-"""Hopper's own kernels, for BF16 activations."""
+"""Hopper's own kernels, for BF16 activations, and with INT4 weights for FP16 too."""
 
 from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from ep_plugin import formats
 from ep_plugin.abi import FEW_PAIRS, WGMMA_SLAB
 from ep_plugin.abi import WGMMA_STEP as STEP
 from ep_plugin.experts.backends.base import Backend, Batch, Problem
@@ -31,8 +32,9 @@ class Wgmma(Backend):
     def why_not(self, problem: Problem, batch: Batch) -> str | None:
         if problem.gpu.arch != "sm_90":
             return "it needs sm_90"
-        if problem.dtype != "bfloat16" or len(set(problem.formats)) > 1:
-            return "it needs bfloat16 activations, and one format for all matrices"
+        dtypes = formats.find(problem.formats[0]).fast_dtypes
+        if problem.dtype not in dtypes or len(set(problem.formats)) > 1:
+            return f"it needs {' or '.join(dtypes)} activations, and one format for all matrices"
         if problem.inner % STEP or problem.hidden % (2 * STEP):
             return f"it needs multiples of {2 * STEP} and {STEP} as hidden and intermediate size"
         if not problem.fits_wgmma:
