@@ -96,6 +96,7 @@ _GGUF_KERNELS = "vllm_gguf_plugin.quantization"
 _GGUF_INTERFACE: dict[str, str | None] = {
     "huggingface_hub.errors:StrictDataclassError": None,
     "vllm_gguf_plugin.ops:_CUDA_ENABLED": None,
+    "vllm_gguf_plugin.ops:_CUDA_GEMV_QUANT_TYPES": None,
     f"{_GGUF_KERNELS}:DEQUANT_TYPES": None,
     f"{_GGUF_KERNELS}:fused_mul_mat_gguf": None,
     f"{_GGUF_KERNELS}:apply_gguf_embedding": None,

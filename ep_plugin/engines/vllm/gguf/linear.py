@@ -14,6 +14,7 @@ from torch import Tensor
 from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm.platforms import current_platform
+from vllm_gguf_plugin import ops
 from vllm_gguf_plugin.quantization import apply_gguf_embedding, fused_mul_mat_gguf
 
 from ep_plugin.checkpoints.gguf.checkpoint import StoredTensor, dequantize
@@ -21,6 +22,10 @@ from ep_plugin.checkpoints.gguf.checkpoint import StoredTensor, dequantize
 # The matrix kernel reads whole tiles, and so past the last row. What it finds there is multiplied
 # by zero, and must not be NaN.
 _TILE_COLS = 512
+
+# The extension's codebook for IQ3_S has 15.5 where ggml's has 15, which puts a matrix off by 2%.
+# Without this entry the type runs on the Triton kernels, whose codebook is the gguf package's.
+ops._CUDA_GEMV_QUANT_TYPES -= {GGMLQuantizationType.IQ3_S}
 
 
 @dataclass
