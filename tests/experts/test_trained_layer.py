@@ -59,15 +59,16 @@ def test_the_reference(check, format):
     assert check(format, "cpu") == {"reference"}
 
 
-@pytest.mark.parametrize(("wire", "most"), [("fp8", 0.031), ("fp4", 0.17)])
-def test_the_error_that_a_wire_adds(layer, wire, most):
-    """`most` is that of the worst layer in docs/data/wire-error.csv."""
+@pytest.mark.parametrize(("wire", "error"), [("fp8", 0.03), ("fp4", 0.18)])
+def test_the_error_that_a_wire_adds(layer, wire, error):
+    """If it changes, measure docs/data/wire-error.csv again. That has a little less, as there all
+    of a token's experts count."""
     matrices = [ExpertMatrix(data.float()) for data in layer["matrices"]]
     exact, rounded = (
         fused_moe(x, *matrices, layer["weights"], layer["ids"], expert_map=layer["expert_map"])
         for x in (layer["x"].float(), round_to(layer["x"], encoding_of(wire)))
     )
-    assert most / 2 < wire_error.row_errors(rounded, exact).nanmedian() < most
+    assert wire_error.row_errors(rounded, exact).nanmedian().item() == pytest.approx(error, rel=0.1)
 
 
 @gpu
