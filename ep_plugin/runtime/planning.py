@@ -63,7 +63,12 @@ def why_slower(spec: ExpertSpec, gpu: Gpu) -> str | None:
     """The same for one layer. On Hopper, the portable kernels lose at some sizes."""
     if spec.format in _ONLY_ON_HOPPER and gpu.sm != 90:
         return f"the plugin's {spec.format} is measured only on Hopper"
-    reason = gpu.sm == 90 and WGMMA.why_not(spec.problem(gpu), Batch(1, 1, 1))
+    if gpu.sm != 90:
+        return None
+    problem = spec.problem(gpu)
+    reason: str | None = "it has no code for this format"
+    if WGMMA.formats.issuperset(problem.formats):
+        reason = WGMMA.why_not(problem, Batch(1, 1, 1))
     return f"the Hopper kernel does not take this layer, as {reason}" if reason else None
 
 

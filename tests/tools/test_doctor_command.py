@@ -205,6 +205,20 @@ def test_other_models(doctor, tiny, tiny_v4, tiny_gguf):
 
 @on_the_cpu
 @pytest.mark.vllm
+@pytest.mark.parametrize("kind", ["w4a16", "modelopt-nvfp4", "quark-mxfp4"])
+def test_quantized_models_are_told_from_their_configuration(doctor, tiny, tmp_path, kind):
+    from support.quantized import KINDS
+
+    fields = json.loads((tiny("v3") / "config.json").read_text())
+    fields["quantization_config"] = KINDS[kind].config
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    findings, facts = doctor("", H200, model=tmp_path)
+    assert [each.experts for each in facts.layers] == ["plugin"], findings
+    assert f"the plugin's ({KINDS[kind].format})" in " ".join(texts(findings, "ok"))
+
+
+@on_the_cpu
+@pytest.mark.vllm
 def test_every_problem_at_once(doctor):
     options = flag(family="x", wirre="fp8", profile="none.json", experts="plugin", transport="peer")
     recipe = "-dp 2 -ep --enable-eplb --cpu-offload-gb 1 --all2all-backend deepep_low_latency"

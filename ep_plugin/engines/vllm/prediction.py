@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from ep_plugin.errors import LoadError
-from ep_plugin.formats import is_gguf
+from ep_plugin.formats import fp8_block, is_gguf
 from ep_plugin.options import Options
 from ep_plugin.runtime.planning import (
     ExpertSpec,
@@ -113,7 +113,7 @@ def engine_kernels(
     spec: ExpertSpec, gpu: Gpu, reason: str, variables: Mapping[str, str]
 ) -> Kernels:
     """`spec` has no format where the plugin does not know that of the weights."""
-    takes_fp8 = bool(spec.format) and spec.multiplies_fp8 and _vllm_takes_fp8(gpu, variables)
+    takes_fp8 = spec.format == fp8_block.FORMAT.name and _vllm_takes_fp8(gpu, variables)
     return Kernels("engine", reason, takes_fp8, f"vLLM's experts run ({reason})")
 
 
