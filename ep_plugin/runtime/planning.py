@@ -20,7 +20,7 @@ from ep_plugin.tuning.gpus import Gpu, canonical_gpu
 from ep_plugin.tuning.matching import match, required
 from ep_plugin.wording import Wording
 
-_ONLY_ON_HOPPER = ("fp8_channel", "int4", "nvfp4")  # and not on the CPU, as the other formats are
+_NOT_TIMED = ("fp8_channel", "int4", "nvfp4")  # against the engines' kernels, on any device
 
 
 class ExpertSpec(NamedTuple):
@@ -61,8 +61,8 @@ def why_unmeasured(on_rocm: bool, sm: int) -> str | None:
 
 def why_slower(spec: ExpertSpec, gpu: Gpu) -> str | None:
     """The same for one layer. On Hopper, the portable kernels lose at some sizes."""
-    if spec.format in _ONLY_ON_HOPPER and gpu.sm != 90:
-        return f"the plugin's {spec.format} is measured only on Hopper"
+    if spec.format in _NOT_TIMED:
+        return f"the plugin's {spec.format} has not been measured to be faster"
     if gpu.sm != 90:
         return None
     problem = spec.problem(gpu)

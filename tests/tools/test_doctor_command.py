@@ -212,7 +212,7 @@ def test_quantized_models_are_told_from_their_configuration(doctor, tiny, tmp_pa
     fields = json.loads((tiny("v3") / "config.json").read_text())
     fields["quantization_config"] = KINDS[kind].config
     (tmp_path / "config.json").write_text(json.dumps(fields))
-    findings, facts = doctor("", H200, model=tmp_path)
+    findings, facts = doctor(flag(experts="plugin"), H200, model=tmp_path)
     assert [each.experts for each in facts.layers] == ["plugin"], findings
     assert f"the plugin's ({KINDS[kind].format})" in " ".join(texts(findings, "ok"))
 

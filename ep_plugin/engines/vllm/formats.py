@@ -95,10 +95,9 @@ def _as_vllm_loads_it(layer: Any, prefix: str, quant_config: Any) -> WeightForma
 
 
 def _as_deepseek_has_it(prefix: str, quant_config: Any, v4: bool) -> WeightFormat:
-    fix = _USE_ANOTHER
     fp4, online = v4 and quant_config.expert_dtype == "fp4", quant_config.online_quantization_config
     if online is not None and not (fp4 and _only_asks_for_bf16(online.args)):
-        raise _foreign("online quantization", fix)
+        raise _foreign("online quantization", _USE_ANOTHER)
     if is_layer_skipped(
         prefix=prefix,
         ignored_layers=quant_config.ignored_layers,
@@ -109,13 +108,13 @@ def _as_deepseek_has_it(prefix: str, quant_config: Any, v4: bool) -> WeightForma
 
     block, stored = quant_config.weight_block_size, quant_config.store_dtype
     if stored not in (None, "fp8"):
-        raise _foreign(f"storing experts as {stored}", fix)
+        raise _foreign(f"storing experts as {stored}", _USE_ANOTHER)
     if tuple(block or ()) != fp8_block.FORMAT.block:
-        raise _foreign(f"FP8 with weight_block_size {block}", fix)
+        raise _foreign(f"FP8 with weight_block_size {block}", _USE_ANOTHER)
     if not fp4:
         return fp8_block.FORMAT
     if quant_config.moe_quant_algo not in ("", "MXFP4"):
-        raise _foreign(f"storing experts as {quant_config.moe_quant_algo}", fix)
+        raise _foreign(f"storing experts as {quant_config.moe_quant_algo}", _USE_ANOTHER)
     return mxfp4.WITH_FP8 if online is None else mxfp4.FORMAT
 
 
@@ -153,6 +152,9 @@ def check_one_format(config: Any, layer: Any, prefix: str, quant_config: Any, mo
     in_draft = int(number[0]) >= model.num_hidden_layers  # as DeepSeek numbers them
     index = model.num_hidden_layers if in_draft else getattr(model, "first_k_dense_replace", 0)
     first = prefix.replace(number[0], str(index), 1)
+    is_built = first in config.compilation_config.static_forward_context
+    if not (is_built or isinstance(quant_config, Fp8Config)):
+        return  # it may have no experts, and a list of quantized layers would then lack it
     choices = (weight_format(layer, name, quant_config, moe) for name in (first, prefix))
     if len({format_of(choice).word for choice in choices}) > 1:
         raise support.unsupported(

@@ -113,7 +113,8 @@ def _rewritten(stored: Tensor, rows: int, as_rows: Callable[[Tensor], Tensor]) -
 def _awq_codes(words: Tensor) -> Tensor:
     """[..., n, rows / 8] to a byte for each code, [..., rows, n]."""
     nibbles = codes_of(words.view(torch.uint8)).unflatten(-1, (-1, 8))
-    return nibbles[..., _AWQ_NIBBLES].flatten(-2).mT
+    codes: Tensor = nibbles[..., _AWQ_NIBBLES]
+    return codes.flatten(-2).mT
 
 
 def find_scheme(layer: Any, prefix: str, quant_config: Any) -> Scheme | WeightFormat | str:
