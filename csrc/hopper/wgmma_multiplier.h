@@ -228,12 +228,12 @@ class Multiplier {
   // stand between that and each reading. Where there are records, it follows those of the last
   // step.
   EP_DEVICE void copy_row_scale(const Job& job) const {
-    const int half = me() / kGroupRows;
+    const int half = me() / kGroupRows, step = kHasRecords<Format> ? steps_ : 0;
     const int row = job.row_of<S>(half) + group_ * kGroupRows + me() % kGroupRows;
     const Matrix& matrix = job.part(matmul_).matrices[half];
     copy_bytes<4>(shared_address(row_scales() + me()),
                   matrix.scales + job.expert() * matrix.scales_expert_stride +
-                      row * matrix.scales_row_stride + steps_ * matrix.scales_step_stride,
+                      row * matrix.scales_row_stride + step * matrix.scales_step_stride,
                   true);
     __syncwarp();  // as in run(); without it, ptxas also serializes FP8's products
   }
