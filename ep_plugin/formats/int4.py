@@ -72,7 +72,7 @@ class Int4(Nibbles):
 
         own, rest = scales.tensor_split([records.PANEL * count], 2)
         zeros = spread(rest.view(torch.uint8)) if has_zeros else 8
-        return (codes_of(data).float() - zeros) * spread(own)
+        return codes_of(data).float().sub_(zeros).mul_(spread(own))
 
     def random_scales(self, experts: int, rows: int, cols: int, random: Generator) -> Tensor:
         """Random codes are about 4.6 in size."""

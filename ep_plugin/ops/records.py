@@ -64,12 +64,14 @@ def to_panels(values: "Tensor", per_step: int) -> "Tensor":
 
     size, data = per_step * values.dtype.itemsize, values.contiguous().view(torch.uint8)
     data = torch.nn.functional.pad(data, (0, -data.shape[2] % size, 0, -data.shape[1] % PANEL))
-    return data.unflatten(2, (-1, size)).unflatten(1, (-1, PANEL)).transpose(2, 3).flatten(3)
+    panels = data.view(len(data), -1, PANEL, data.shape[2] // size, size)
+    return panels.transpose(2, 3).flatten(3)
 
 
 def from_panels(panels: "Tensor", rows: int) -> "Tensor":
     """One expert's [panels, steps, items] to [rows, values]."""
-    return panels.unflatten(2, (PANEL, -1)).transpose(1, 2).flatten(2).flatten(0, 1)[:rows]
+    by_row = panels.reshape(*panels.shape[:2], PANEL, -1).transpose(1, 2)
+    return by_row.flatten(2).flatten(0, 1)[:rows]
 
 
 def by_step(panels: "Tensor") -> "Tensor":
