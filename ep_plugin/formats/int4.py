@@ -72,7 +72,7 @@ class Int4(Nibbles):
 
         own, rest = scales.tensor_split([records.PANEL * count], 2)
         zeros = spread(rest.view(torch.uint8)) if has_zeros else 8
-        return codes_of(data).float().sub_(zeros).mul_(spread(own))
+        return torch.mul(codes_of(data).float() - zeros, spread(own))
 
     def random_scales(self, experts: int, rows: int, cols: int, random: Generator) -> Tensor:
         """Random codes are about 4.6 in size."""
@@ -80,7 +80,7 @@ class Int4(Nibbles):
 
         shape = self.scales_shape(experts, rows, cols)
         factors = torch.rand(shape, generator=random, device=random.device) + 0.5
-        return (factors * cols**-0.5 / 4.6).bfloat16()
+        return factors.mul_(cols**-0.5 / 4.6).bfloat16()
 
     def random_extras(
         self, experts: int, rows: int, cols: int, random: Generator

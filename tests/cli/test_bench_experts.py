@@ -124,6 +124,7 @@ def test_all_gguf_formats_are_offered():
         "bf16",
         "fp8",
         "fp8_channel",
+        "fp8_tensor",
         "mxfp4",
         "mxfp4_fp8",
         *("int4", "int4_g128", "int4_g128_zp", "nvfp4"),
@@ -139,7 +140,9 @@ def test_the_baselines_get_our_weights_and_no_two_experts_are_equal(format):
     assert experts.held() == list(share.held) == [3, 4, 5]
     assert sum(t.nbytes for t in made.stored + made.scales) == 3 * share.expert_bytes
     w13, w2 = (
-        ExpertMatrix(made.stored[i], matrix.format, made.scales[i] if made.scales else None)
+        ExpertMatrix(
+            made.stored[i], matrix.format, made.scales[i] if made.scales else None, **made.extras[i]
+        )
         for i, matrix in enumerate((experts.gate, experts.down))
     )
     for e in range(3):
