@@ -46,10 +46,10 @@ def test_v4_is_as_close_to_transformers_as_stock_vllm_is(tiny_v4, tmp_path, name
 
 @pytest.mark.usefixtures("hopper")
 @pytest.mark.parametrize(
-    ("name", "long", "cache"), [("deepseek32", 1200, "auto"), ("deepseek4", 2600, "fp8")]
+    ("name", "long", "cache"), [("deepseek32", [1200] * 4, "auto"), ("deepseek4", [2600], "fp8")]
 )
 def test_a_sparse_gguf_agrees_with_transformers(tiny_gguf, tmp_path, name, long, cache):
-    """In the long prompt the indexer has more entries than it may choose."""
+    """In a long prompt the indexer has more entries than it may choose."""
     arguments = [
         "--cudagraph-capture-sizes",
         "1",
@@ -57,17 +57,18 @@ def test_a_sparse_gguf_agrees_with_transformers(tiny_gguf, tmp_path, name, long,
         f"--kv-cache-dtype={cache}",
         *plugin_flag(),
     ]
-    arguments += [f"--max-model-len={long + 100}", "--kv-cache-memory-bytes=2G"]
+    arguments += [f"--max-model-len={max(long) + 100}", "--kv-cache-memory-bytes=2G"]
     arguments += [] if find_spec("tilelang") else WITHOUT_TILELANG
     arguments += [] if find_spec("cutlass") else [WITHOUT_CUTE]
     folder, environment = tiny_gguf(name), serving.environment(tmp_path) | DEEP_GEMM
     with serve(folder / "model.gguf", arguments, tmp_path / "log", environment) as server:
         gaps = []
-        for lengths in (PROMPT_LENGTHS, [long]):
+        for lengths in (PROMPT_LENGTHS, long):
             gaps += measure_agreement(server, folder / "dequantized", lengths).values()
             print(name, gaps[-2:], flush=True)
         chat = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2}
         server.post("/v1/chat/completions", chat)
-    # The indexer's keys and V4's cache are in FP8. A wrong indexer or compressor gives 0.7 to 1.
-    assert all(stage.median < 0.25 for stage in gaps)
+    # The indexer chooses in FP8, and so differs at the margin. A wrong one gives V3.2 about 1.
+    assert all(stage.median < 0.1 for stage in gaps[:2])
+    assert all(stage.median < 0.25 for stage in gaps[2:])
     assert "experts=plugin (gguf " in server.log.read_text()
