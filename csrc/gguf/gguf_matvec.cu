@@ -10,13 +10,7 @@ namespace ep {
 namespace {
 
 constexpr int kSlices = 4, kTeams = 2 * kSlices, kThreads = kTeams * kTeam;
-#ifndef X_BLOCKS
-#define X_BLOCKS 3
-#endif
-#ifndef X_AHEAD
-#define X_AHEAD 3
-#endif
-[[maybe_unused]] constexpr int kResidentBlocks = X_BLOCKS;
+[[maybe_unused]] constexpr int kResidentBlocks = 4;
 static_assert(kTeam == kPanelRows && kMatvecTileRows <= kTeam);
 
 // `total` plus a step's dot product. Every rounding is spelled out, so that the bits do not depend
@@ -68,10 +62,8 @@ using Partials = float[kMatvecTileRows][kPanelRows];
 template <class F>
 EP_DEVICE void multiply_slice(const Q8Work& work, const Job& job, const Panel<F>& panel,
                               const Codebook& codebook, Bytes16* staged, Partials& partials) {
-  constexpr int kPieces = kInputPieces<F>;
+  constexpr int kPieces = kStepPieces - (F::kBiases <= kGroups);  // few formats need the last
   constexpr int kStaged = kTeam / kPieces;  // inputs that a team fetches with one load
-  // A step of few bytes takes long to unpack, so memory would idle if the next were not on its way.
-  constexpr bool kLoadsAhead = F::kPieces <= X_AHEAD;
   const int lane = team_lane(), slice = job.team % kSlices;
 #pragma unroll 1
   for (int i = 0; i < job.num_pairs; ++i) partials[i][lane] = 0;
@@ -83,16 +75,13 @@ EP_DEVICE void multiply_slice(const Q8Work& work, const Job& job, const Panel<F>
     const int pair = min_of(first + lane / kPieces, job.num_pairs - 1);
     return team_read(own_row, pair) + lane % kPieces;
   };
-  PackedStep<F> next;
-  if constexpr (kLoadsAhead) next = panel.load(min_of(slice, work.steps - 1), lane);
   const unsigned first_piece = piece_index(0);
   wait_for_last_kernel();
 
 #pragma unroll 1
   for (int step = slice; step < work.steps; step += kSlices) {
-    const PackedStep<F> packed = kLoadsAhead ? next : panel.load(step, lane);
+    const PackedStep<F> packed = panel.load(step, lane);
     Bytes16 piece = inputs[first_piece + step * kStepPieces];
-    if (kLoadsAhead && step + kSlices < work.steps) next = panel.load(step + kSlices, lane);
     const UnpackedStep weights = unpack(packed, step, codebook);
     int pair = 0;
 #pragma unroll 1

@@ -100,8 +100,8 @@ EP_DEVICE void multiply_panel(const Q8Work& work, int num_pairs, const unsigned*
   const auto copy_inputs = [&](int step) {
     const auto* source = reinterpret_cast<const Bytes16*>(work.inputs + step);
 #pragma unroll 1
-    for (unsigned i = threadIdx.x; i < unsigned(num_pairs) * kInputPieces<F>; i += kThreads) {
-      const unsigned pair = i / kInputPieces<F>, piece = i % kInputPieces<F>;
+    for (unsigned i = threadIdx.x; i < unsigned(num_pairs) * kStepPieces; i += kThreads) {
+      const unsigned pair = i / kStepPieces, piece = i % kStepPieces;
       auto* target = reinterpret_cast<Bytes16*>(&shared.operands.inputs[step % 2][pair]);
       start_copy(target + piece, source + (first_pieces[pair] + piece));
     }

@@ -11,10 +11,6 @@ namespace ep {
 
 constexpr int kStepPieces = sizeof(Q8Step) / sizeof(Bytes16);
 
-// Those that a format reads. Few need the last.
-template <class F>
-constexpr int kInputPieces = kStepPieces - (F::kBiases <= kGroups);
-
 // A team's 32 values become group `group` of a row. NaN or infinity makes the scale so.
 EP_DEVICE void quantize_group(float value, Q8Step* row, int group) {
   const float scale = bits_to_float(team_max(float_to_bits(value) & 0x7FFFFFFF)) / 127;
