@@ -24,7 +24,7 @@ class Fp8Channel(Fp8Block):
 
 
 class Fp8PerTensor(Fp8Channel):
-    """For benchmarks, whose peers have other kernels for it. It is the same format to a profile."""
+    """The engines have other kernels for it. It is the same format to a profile."""
 
     short_name = "fp8_tensor"
 

@@ -20,7 +20,9 @@ from ep_plugin.tuning.gpus import Gpu, canonical_gpu
 from ep_plugin.tuning.matching import match, required
 from ep_plugin.wording import Wording
 
-_NOT_TIMED = ("fp8_channel", "int4", "nvfp4")  # against the engines' kernels, on any device
+# Formats of which `auto` takes only some variants, as --format names them: those that were faster
+# than vLLM's kernels at every batch size, on Hopper and with BF16 activations.
+_FASTER_VARIANTS = {"fp8_channel": ("fp8_channel",), "int4": ("int4",), "nvfp4": ("nvfp4",)}
 
 
 class ExpertSpec(NamedTuple):
@@ -29,6 +31,7 @@ class ExpertSpec(NamedTuple):
     intermediate: int
     dtype: str  # of the activations
     lacking: str | None = None  # what they need, and the plugin's kernels lack
+    variant: str | None = None  # of the format, as --format names it
 
     @property
     def formats(self) -> list[WeightFormat]:
@@ -61,8 +64,11 @@ def why_unmeasured(on_rocm: bool, sm: int) -> str | None:
 
 def why_slower(spec: ExpertSpec, gpu: Gpu) -> str | None:
     """The same for one layer. On Hopper, the portable kernels lose at some sizes."""
-    if spec.format in _NOT_TIMED:
-        return f"the plugin's {spec.format} has not been measured to be faster"
+    if (faster := _FASTER_VARIANTS.get(spec.format)) is not None:
+        variant = spec.variant or spec.format
+        if not (gpu.sm == 90 and spec.dtype == "bfloat16" and variant in faster):
+            where = f"with {spec.dtype} on {gpu.arch}"
+            return f"the plugin's {variant} has not been measured to be faster {where}"
     if gpu.sm != 90:
         return None
     problem = spec.problem(gpu)

@@ -54,7 +54,8 @@ def choose_experts(
             raise
         return str(error.args[0]).partition(". ")[0]  # without the fix
     sizes = (moe.hidden_dim, moe.intermediate_size_per_partition)
-    spec = ExpertSpec(format_of(choice).name, *sizes, str(moe.in_dtype).removeprefix("torch."))
+    format, dtype = format_of(choice), str(moe.in_dtype).removeprefix("torch.")
+    spec = ExpertSpec(format.name, *sizes, dtype, variant=format.word)
     return choice if insists else why_slower(spec, gpu) or choice
 
 

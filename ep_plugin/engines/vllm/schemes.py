@@ -13,6 +13,7 @@ from torch import Tensor
 from vllm.model_executor.layers.quantization.online.requantization import (
     skip_checkpoint_backend_selection,
 )
+from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8StaticChannelSym
 
 from ep_plugin.abi import GROUP_COLS, NVFP4_BLOCK
 from ep_plugin.formats import WeightFormat, dense, fp8_block, fp8_channel, int4, mxfp4, nvfp4
@@ -151,7 +152,9 @@ def _without_moe_wna16(method: Any) -> Any:
 def _fp8(method: Any) -> Scheme | str:
     block = getattr(method, "weight_block_size", None)
     if block is None:
-        return _Fp8ByRow(method, fp8_channel.FORMAT, coarser_activations=True)
+        by_row = getattr(method, "weight_quant_key", None) == kFp8StaticChannelSym
+        format = fp8_channel.FORMAT if by_row else fp8_channel.PER_TENSOR
+        return _Fp8ByRow(method, format, coarser_activations=True)
     if tuple(block) != fp8_block.FORMAT.block:
         return f"FP8 with weight_block_size {block}"
     return Scheme(

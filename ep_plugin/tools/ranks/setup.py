@@ -42,7 +42,8 @@ class BenchSetup(msgspec.Struct, frozen=True):
         workload = self.workload
         shape = msgspec.structs.asdict(workload.model)
         del shape["name"]  # a path, which may differ between hosts
-        del shape["dtype"], shape["other_format"], shape["unsupported"]  # the wire tells them
+        for name in ("dtype", "other_format", "variant", "unsupported"):
+            del shape[name]  # the wire stands for them
         return {
             "--model": shape,
             "--routing": workload.identity(),

@@ -36,13 +36,14 @@ class Model(msgspec.Struct, frozen=True):
     dtype: str = "bfloat16"  # of the activations
     other_format: str | None = msgspec.field(default=None, name="gguf_format")
     unsupported: str | None = None  # what the experts need, and the plugin's kernels lack
+    variant: str | None = None  # of other_format, as --format names it
 
     @property
     def weights(self) -> ExpertSpec:
         own = fp8_block if self.fp8_experts else mxfp4 if self.mxfp4_experts else dense
         sizes = (self.hidden, self.intermediate)
         return ExpertSpec(
-            self.other_format or own.FORMAT.name, *sizes, self.dtype, self.unsupported
+            self.other_format or own.FORMAT.name, *sizes, self.dtype, self.unsupported, self.variant
         )
 
     def with_format(self, format: str) -> Self:
@@ -54,6 +55,7 @@ class Model(msgspec.Struct, frozen=True):
             mxfp4_experts=found is mxfp4.FORMAT,
             other_format=None if found in _WITH_A_FIELD else format,
             unsupported=None,
+            variant=None,
         )
 
     def check_ranks(self, num_ranks: int) -> None:
@@ -140,13 +142,13 @@ def _read_model(name: str) -> Model:
     path = config_path(name)
     config = read_config(name, path, _Config)
     quantization = config.quantization_config
-    format = quantization.format() if quantization else dense.FORMAT.name
+    format = quantization.format() if quantization else dense.FORMAT
     foreign = quantization.described() if quantization and format is None else None
     is_silu = config.hidden_act.lower() in ("silu", "swish")
     activation = None if is_silu else f"activation {config.hidden_act!r}"
     stored = config.expert_dtype or ("fp4" if config.model_type == "deepseek_v4" else "fp8")
-    if format == fp8_block.FORMAT.name and stored == "fp4":
-        format = mxfp4.FORMAT.name
+    if format is fp8_block.FORMAT and stored == "fp4":
+        format = mxfp4.FORMAT
     groups, topk_groups = config.groups()
     half = config.dtype in ("float16", "half") if config.dtype else _stores_only_fp16(path.parent)
     model = Model(
@@ -159,9 +161,10 @@ def _read_model(name: str) -> Model:
         topk_groups=topk_groups,
         group_scored_by=1 if config.topk_method == "group_limited_greedy" else 2,
         dtype="float16" if half else "bfloat16",  # which vLLM also takes in place of float32
-    ).with_format(format or dense.FORMAT.name)
+    ).with_format((format or dense.FORMAT).name)
     unsupported = foreign or activation or _IMPLIED.get(config.model_type or "")
-    return replace(model, unsupported=unsupported)
+    variant = format.word if format and model.other_format else None
+    return replace(model, unsupported=unsupported, variant=variant)
 
 
 def config_path(name: str) -> Path:

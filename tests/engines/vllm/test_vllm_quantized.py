@@ -254,7 +254,13 @@ STRICT = {"variables": {"VLLM_STRICT_QUANT_SCHEME": "1"}}
     ("kind", "changes", "circumstances", "outcome"),
     [
         ("quark-mxfp4", {}, {}, "mxfp4"),
-        ("w4a16", {}, {}, "the plugin's int4 has not been measured to be faster"),
+        ("w4a16", {}, {}, "int4"),
+        ("nvfp4", {}, {}, "nvfp4"),
+        ("fp8-channel", {}, {}, "fp8_channel"),
+        ("quark-fp8-channel", {}, {}, "fp8_channel"),
+        ("fp8-tensor", {}, {}, "the plugin's fp8_tensor has not been measured to be faster"),
+        ("awq", {}, {}, "the plugin's int4_g128_zp has not been measured to be faster"),
+        ("w4a16", {}, {"arch": "cpu"}, "the plugin's int4 has not been measured to be faster"),
         ("nvfp4", {}, {"arch": "sm_100"}, "the plugin's are not measured on Blackwell"),
         ("nvfp4", {}, {"arch": "sm_100", "experts": "plugin"}, "nvfp4"),
         ("w4a16", {"ignore": ["re:.*experts.*"]}, {}, "dense"),
@@ -268,7 +274,7 @@ STRICT = {"variables": {"VLLM_STRICT_QUANT_SCHEME": "1"}}
         ("w4a16-asym", {}, {"tp_size": 8}, "cutting INT4 blocks of 128 into shards of 64"),
         ("fp8-channel", {}, {"arch": "sm_80", "experts": "plugin"}, "FP8 needs sm_89 or later"),
         ("modelopt-nvfp4", {}, STRICT, "VLLM_STRICT_QUANT_SCHEME with this checkpoint's"),
-        ("modelopt-nvfp4", {"quant_algo": "W4A16_NVFP4"}, STRICT | OURS, "nvfp4"),
+        ("modelopt-nvfp4", {"quant_algo": "W4A16_NVFP4"}, STRICT, "nvfp4"),
     ],
 )  # fmt: skip
 def test_whose_experts_run_a_checkpoint(in_worker, kind, changes, circumstances, outcome):

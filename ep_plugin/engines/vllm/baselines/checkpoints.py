@@ -9,7 +9,7 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
     UnquantizedFusedMoEMethod,
 )
-from vllm.model_executor.layers.quantization import fp8, modelopt
+from vllm.model_executor.layers.quantization import auto_awq, fp8, modelopt
 from vllm.model_executor.layers.quantization.compressed_tensors.compressed_tensors_moe import (
     compressed_tensors_moe_w8a8_fp8 as compressed_fp8,
 )
@@ -21,6 +21,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dyna
 
 from ep_plugin.engines.vllm.baselines.case import Case, block_fp8
 from ep_plugin.formats import fp8_channel
+from ep_plugin.formats.base import codes_of
 from ep_plugin.formats.int4 import Int4
 
 _INPUT_SCALE = 1 / 8  # FP8 then reaches 56, which the benchmark's activations do not
@@ -30,9 +31,11 @@ def method_for(case: Case, layer: Any, fp8_activations: bool) -> Any:
     format, moe = case.format, layer.moe_config
     if case.is_mxfp4:
         return Mxfp4MoEMethod(moe, kMxfp8Dynamic if fp8_activations else None)
+    if isinstance(format, Int4) and format.has_zero_points:  # which Humming takes only from AWQ
+        config = auto_awq.AutoAWQConfig(4, format.block[1], True, False)
+        return auto_awq.AutoAWQMoEMethod(config, moe)
     if isinstance(format, Int4):
-        symmetric = not format.has_zero_points
-        weights = QuantizationArgs(num_bits=4, group_size=format.block[1], symmetric=symmetric)
+        weights = QuantizationArgs(num_bits=4, group_size=format.block[1])
         return compressed_int.CompressedTensorsWNA16MoEMethod(weights, None, moe)
     if format.name == "nvfp4":
         return modelopt.ModelOptNvFp4FusedMoE(modelopt.ModelOptNvFp4Config("NVFP4", True), moe)
@@ -53,18 +56,22 @@ def parameters_of(case: Case) -> Iterator[tuple[str, Tensor]]:
             yield f"{part}_{name}", tensor
 
 
+def _awq_words(codes: Tensor) -> Tensor:
+    """[..., rows, n] to [..., n, rows / 8]. A word has its even rows and then its odd ones."""
+    nibbles: Tensor = codes.mT.unflatten(-1, (-1, 4, 2)).mT.flatten(-3)
+    return (nibbles[..., 0::2] | nibbles[..., 1::2] << 4).contiguous().view(torch.int32)
+
+
 def _parameters(case: Case, index: int) -> dict[str, Tensor]:
     format, stored = case.format, case.stored[index]
     if not case.scales:
         return {"weight": stored}
     scales, extras = case.scales[index], case.extras[index] if case.extras else {}
+    if isinstance(format, Int4) and format.has_zero_points:
+        words = torch.stack([_awq_words(codes_of(expert)) for expert in stored])
+        return {"qweight": words, "scales": scales.mT, "qzeros": _awq_words(extras["zero_points"])}
     if isinstance(format, Int4):
-        found = {"weight_packed": stored, "weight_scale": scales}
-        if format.has_zero_points:  # a word has those of eight rows
-            zeros = extras["zero_points"].mT
-            pairs = (zeros[..., 0::2] | zeros[..., 1::2] << 4).contiguous()
-            found["weight_zero_point"] = pairs.view(torch.int32).mT
-        return found
+        return {"weight_packed": stored, "weight_scale": scales}
 
     def by_expert(values: Tensor) -> Tensor:
         return values if index else values[:, None]
