@@ -20,6 +20,7 @@ PUBLISHED = [
     "R1-Q4_0.gguf", "R1-Zero-Q4_0.gguf", "R1.Q6_K.gguf.part1of2", "R1.Q6_K.gguf.part2of2",
     "mmproj-F16.gguf", "R1.mmproj-Q8_0.gguf", "mtp-R1-Q2_K.gguf", "imatrix_unsloth.gguf",
     "R1-imatrix.gguf", ".cache/R1-Q2_K.gguf", "R1-Q2_K.gguf.md5", "README.md",
+    "R1-mtp-Q8_0.gguf", "R1-eagle3-BF16.gguf",
 ]  # fmt: skip
 CHOICES = (
     "BF16, IQ2XXS, IQ2_M, MXFP4_MOE, Q2_K, Q2_K_L, R1-Q4_0.gguf, UD-IQ2_M, R1-Zero-Q4_0.gguf, "
@@ -67,6 +68,12 @@ def test_a_name_that_is_not_one_model_gets_the_choices(folder, suffix, start, en
     with pytest.raises(LoadError, match=start) as error:
         shard_paths(Path(f"{folder}{suffix}"))
     assert str(error.value).endswith(end)
+
+
+def test_the_only_model_may_have_a_drafts_word_in_its_name(tmp_path):
+    for name in ("M-mtp-Q8_0.gguf", "dflash-M-Q8_0.gguf"):
+        (tmp_path / name).touch()
+    assert is_gguf(tmp_path) and shard_paths(tmp_path) == [tmp_path / "M-mtp-Q8_0.gguf"]
 
 
 def test_which_names_are_on_the_hub(tmp_path, monkeypatch):

@@ -7,12 +7,13 @@ import re
 import pytest
 import transformers
 from support import gguf_files, llama_cpp
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
 from ep_plugin.checkpoints.gguf.checkpoint import Checkpoint
 from ep_plugin.checkpoints.gguf.config import model_config
 from ep_plugin.checkpoints.gguf.folder import write_model_folder
 from ep_plugin.checkpoints.gguf.generation import generation_config
+from ep_plugin.checkpoints.gguf.splitting import RULES
 from ep_plugin.checkpoints.gguf.tokenizer import tokenizer_files
 
 BOS, EOS, USER = (f"<\uff5c{name}\uff5c>" for name in ("begin\u2581of", "end\u2581of", "User"))
@@ -54,7 +55,11 @@ def learnt():
 def test_the_tokenizer_agrees_with_llama_cpp(tiny_gguf, learnt, tmp_path, rule):
     model, shown, hidden, stops = CASES[rule]
     markers = [*shown, *hidden, *stops]
-    text = "".join(random.Random(0).choices(PIECES + markers, k=9000))
+    pieces = PIECES
+    if rule == "kimi-k2":  # llama.cpp departs from its rule at capitals, marks and rare Han
+        unlike = ("Expert", "'LL", "Привет", "\U0001d400", "e\u0301", "हिन्दी", "々", "\u3007")
+        pieces = [piece for piece in PIECES if piece not in unlike]
+    text = "".join(random.Random(0).choices(pieces + markers, k=9000))
     if rule == "deepseek-llm":  # its own pattern joins this space to CJK, and llama.cpp does not
         text = text.replace("\u2003", " ")
     keys = {
@@ -82,6 +87,12 @@ def test_the_tokenizer_agrees_with_llama_cpp(tiny_gguf, learnt, tmp_path, rule):
     assert len(generation["eos_token_id"]) == 1 + len(stops)
     chat = tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False)
     assert chat == f"{BOS}{USER}Hi"
+
+
+def test_kimis_words_keep_their_marks_and_end_before_a_capital():
+    words = ["हिन्दी", " ที่นี่", " cafe\u0301", " get", "HTTPName's", " I'LL", "人々\u3007", "202", "6"]
+    split = pre_tokenizers.Split(Regex(*RULES["kimi-k2"].splits), "isolated")
+    assert [word for word, _ in split.pre_tokenize_str("".join(words))] == words
 
 
 @pytest.mark.parametrize(("rule", "ids"), [("glm4", [3]), ("qwen2", [2, 1])])

@@ -60,4 +60,5 @@ def model_config(
         "num_experts_per_tok": keys.get("expert_used_count", between(1, experts)),
         **{name: keys.get(*key) for name, key in {**_KEYS, **architecture.keys}.items()},
     }
-    return config | architecture.derive(Source(keys, checkpoint.tensors, overrides or {}), config)
+    source = Source(keys, checkpoint.tensors, overrides or {}, metadata.get("tokenizer.ggml.pre"))
+    return config | architecture.derive(source, config)

@@ -17,7 +17,8 @@ _QUANT = re.compile(r"(?<![a-z\d])(UD-)?([IT]?Q|B?F|(MX|NV)?FP)\d\w*", re.IGNORE
 # A repository, with a quant behind a colon or with the path of a file.
 _ON_HUB = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::(.+)|/(.+\.gguf))?")
 # Hidden files, and the vision encoders and drafts that are published with models.
-_NOT_A_MODEL = re.compile(r"(^|/)(\.|(mtp|dflash|dspark|eagle3)-)|mmproj")
+_DRAFT = re.compile(r"(mtp|dflash|dspark|eagle3)-")
+_NOT_A_MODEL = re.compile(rf"(^|/)(\.|{_DRAFT.pattern})|mmproj")
 _OTHER_WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "*.pt")
 _MOST_SHARDS_NAMED, _MOST_MODELS_NAMED = 8, 64
 
@@ -125,7 +126,9 @@ def _models(files: Iterable[str]) -> dict[str, str]:
         is_matrix = "imatrix" in Path(file).name and not _quant_of(Path(file).name)
         if whole.endswith(".gguf") and not _NOT_A_MODEL.search(file) and not is_matrix:
             firsts.setdefault(_SHARD.sub(r"\1-of-\2", whole), file)
-    quants = {file: _quant_of(file) for file in firsts.values()}
+    # Inside a name, a draft's word can also describe a model, so it counts only beside a plain one.
+    plain = [file for file in firsts.values() if not _DRAFT.search(Path(file).name)]
+    quants = {file: _quant_of(file) for file in plain or firsts.values()}
     uses = Counter(map(str.lower, quants.values()))
     return {q if q and uses[q.lower()] == 1 else file: file for file, q in quants.items()}
 

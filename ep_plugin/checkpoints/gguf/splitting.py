@@ -1,4 +1,4 @@
-"""What a GGUF's tokenizer.ggml.pre stands for, as llama.cpp understands it."""
+"""What a GGUF's tokenizer.ggml.pre stands for. All but Kimi's rule are as in llama.cpp."""
 
 from dataclasses import dataclass
 
@@ -39,13 +39,15 @@ _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)
 _CONTRACTION = r"(?:'[sStTmMdD]|'[rRvV][eE]|'[lL][lL])"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SIGNS_AND_SPACES = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_HAN = (
-    r"[\x{3400}-\x{4dbf}\x{4e00}-\x{9fff}\x{f900}-\x{faff}\x{20000}-\x{2a6df}\x{2a700}-\x{2ebef}"
-    r"\x{2f800}-\x{2fa1f}]"
-)
 _QWEN = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}|{_SIGNS_AND_SPACES}"
 _GLM = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+|\p{{N}}{{1,3}}|{_SIGNS_AND_SPACES}"
-_KIMI = rf"{_HAN}+|{_LEAD}[\p{{L}}&&[^{_HAN}]]+{_CONTRACTION}?|\p{{N}}{{1,3}}|{_SIGNS_AND_SPACES}"
+# The model's own rule. llama.cpp ends its words at combining marks, and not where the case changes.
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}&&[^\p{Han}]]"
+_KIMI_WORD = "|".join(
+    f"{_LEAD}{letters}{_CONTRACTION}?" for letters in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")
+)
+_KIMI = rf"\p{{Han}}+|{_KIMI_WORD}|\p{{N}}{{1,3}}|{_SIGNS_AND_SPACES}"
 
 RULES = {
     "deepseek-llm": Rule(_DEEPSEEK_V2, _DEEPSEEK_MARKERS),

@@ -13,6 +13,7 @@ from ep_plugin.engines.vllm import compatibility, core_watch, export, patches, s
 from ep_plugin.runtime.flag import read_options
 
 _front_end_pid: int | None = None  # of the process that made the configuration
+_not_cached: dict[str, Exception] = {}  # vLLM's errors by name, until the flag is known
 
 
 def install() -> None:
@@ -26,8 +27,9 @@ def install() -> None:
 def _offline_path(stock: Callable[..., Any], model: Any, /, *rest: Any, **more: Any) -> Any:
     try:
         return stock(model, *rest, **more)
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
         if is_gguf(Path(model)):
+            _not_cached[str(model)] = error
             return model
         raise
 
@@ -35,7 +37,11 @@ def _offline_path(stock: Callable[..., Any], model: Any, /, *rest: Any, **more: 
 def _create_config(stock: Callable[..., Any], args: Any, /, *rest: Any, **more: Any) -> Any:
     global _front_end_pid
     options = read_options(args.additional_config)
+    names = (str(args.model), str(args.tokenizer))
+    held = [_not_cached.pop(name) for name in names if name in _not_cached]
     if options is None:
+        if held:
+            raise held[0]
         return stock(args, *rest, **more)
     compatibility.check_front_end(options)
     if is_gguf(Path(str(args.model))):

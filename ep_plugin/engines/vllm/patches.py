@@ -1,7 +1,8 @@
 """Every patch of vLLM, with its reason. No other file replaces anything of vLLM's, and a load with
 the flag on checks that each target is still there.
 
-With the flag off, the first five only pass their calls on, and the others are not applied.
+With the flag off, the first five pass their calls on, though OFFLINE_PATH's error comes later, and
+the others are not applied.
 """
 
 from ep_plugin.engines.seam import Patch, patches_among
@@ -17,7 +18,7 @@ _LAUNCHERS = "vllm.entrypoints.launchers"
 # the metrics' directory and port. vllm-gguf-plugin wraps a method that this one calls.
 CREATE_CONFIG = Patch("vllm.engine.arg_utils:EngineArgs.create_engine_config")
 # With HF_HUB_OFFLINE, vLLM looks for the model in the cache before that, and fails on repo:quant.
-# That error is held back, flag or not, as this call does not see the flag.
+# This call does not see the flag, so the error is held, and CREATE_CONFIG raises it if that is off.
 OFFLINE_PATH = Patch("vllm.engine.arg_utils:get_model_path")
 # By itself the command takes up to 10 s to find a dead engine, and then mostly exits with 0.
 SERVE_COMMAND = Patch("vllm.entrypoints.cli.serve:ServeSubcommand.cmd")

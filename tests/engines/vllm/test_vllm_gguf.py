@@ -254,6 +254,22 @@ def test_a_configuration_that_does_not_fit_is_named(in_worker, tmp_path, text, m
     assert message in in_worker(refusal, {"hf_config_path": str(tmp_path)})
 
 
+def tool_call_ids(worker, path, folder):
+    from vllm.renderers.chat_utils.tool_call import get_tool_call_id_type
+    from vllm.tokenizers import get_tokenizer
+
+    assert get_tool_call_id_type(configure(worker, path).model_config) == "random"
+    kimi = gguf_files.change(path, folder / "kimi.gguf", {"tokenizer.ggml.pre": "kimi-k2"})
+    config = configure(worker, kimi)
+    assert get_tool_call_id_type(config.model_config) == "kimi_k2"
+    assert get_tokenizer(config.model_config.tokenizer).encode("Hi!!") == [256, 39, 72, 255]
+    assert type(load(worker, config)).__name__ == V3 and config.model_config.use_mla
+
+
+def test_kimi_gets_its_own_tool_call_ids(in_worker, tmp_path):
+    in_worker(tool_call_ids, tmp_path)
+
+
 def stops_and_sampling(worker, path, folder):
     from vllm import SamplingParams
 
@@ -354,12 +370,16 @@ def from_the_hub(worker, path, folder):
     given = {"revision": "v1", "download_dir": str(folder / "mine"), "hf_token": "made-up"}
     with hubs.serve({"v1": files}, folder / "hub", "made-up") as hub:
         assert "ffn_up_exps.weight is I8" in refusal(worker, f"{hubs.REPOSITORY}:I8", given)
+        assert "with -tp 4" in refusal(worker, name, given | {"tensor_parallel_size": 4})
         words = ["serve", name, "--revision=v1", "--hf-token=made-up"]
         assert doctor.make_config(doctor.parse(words).args, Options(), None).quant_config.weights
         assert not hub.downloaded
         assert configure(worker, name, **given).model_config.served_model_name == name
         assert hub.downloaded == ["T-Q4_K_M.gguf"]
         with hubs.offline():
+            with pytest.raises(ValueError, match="Repo id must") as error:
+                configure(worker, name, None, **given)
+            assert "get_model_path" in [entry.name for entry in error.traceback]
             config = configure(worker, name, **given)
     assert config.model_config.served_model_name == name
     layer = load(worker, config).model.layers[1].mlp.experts.routed_experts
@@ -395,13 +415,12 @@ def changed_kernels(worker, path):
 
 
 def tp_that_cuts_a_block(worker, path):
-    from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
-
-    config = configure(worker, path)
-    cut = r"K blocks of tensor blk\.1\.ffn_down_exps\.weight with -tp 4 .* -tp from \[1, 2\]"
-    with worker.building(config), pytest.raises(LoadError, match=cut):
-        prefix = "model.layers.1.mlp.experts"
-        FusedMoEFactory(5, 2, 256, 512, prefix=prefix, quant_config=config.quant_config, tp_size=4)
+    message = refusal(worker, path, {"tensor_parallel_size": 4})
+    assert "K blocks of tensor blk.1.ffn_down_exps.weight with -tp 4" in message
+    assert "choose -tp from [1, 2]" in message
+    both = {"tensor_parallel_size": 2, "data_parallel_size": 2}
+    assert "choose -tp x -dp x -pcp from [1, 2]" in refusal(worker, path, both)
+    configure(worker, path, enable_expert_parallel=True, **both)
 
 
 def grouped_mmid_settings(worker, path):

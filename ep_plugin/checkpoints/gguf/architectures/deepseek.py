@@ -49,9 +49,11 @@ def _derive(source: Source, given: dict[str, Any]) -> dict[str, Any]:
     has_bias = any("exp_probs_b" in name for name in source.tensors)
     routing = _routing(keys, given["n_routed_experts"], has_bias)
     version = 2 if routing["scoring_func"] == "softmax" else 3
+    # vLLM tells from the type that tool calls need the ids of Kimi's chat format.
+    is_kimi = version == 3 and source.tokenizer == "kimi-k2"
     config: dict[str, Any] = given | {
         "architectures": [f"DeepseekV{version}ForCausalLM"],
-        "model_type": f"deepseek_v{version}",
+        "model_type": "kimi_k2" if is_kimi else f"deepseek_v{version}",
         "num_nextn_predict_layers": 0,
         "first_k_dense_replace": keys.get("leading_dense_block_count", dense, 0),
         "rope_parameters": _rope(keys),

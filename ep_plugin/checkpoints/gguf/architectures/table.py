@@ -26,6 +26,7 @@ class Source:
     keys: Keys
     tensors: Collection[str]
     overrides: Mapping[str, Any]
+    tokenizer: object  # its tokenizer.ggml.pre
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from ep_plugin.checkpoints.gguf.generation import generation_config
 from ep_plugin.checkpoints.gguf.hub import HubModel
 from ep_plugin.checkpoints.gguf.original import original_config, original_generation_config
 from ep_plugin.checkpoints.gguf.paths import on_hub
-from ep_plugin.checkpoints.gguf.weights import find_weights
+from ep_plugin.checkpoints.gguf.weights import GgufWeights, find_weights
 from ep_plugin.engines.vllm.compatibility import GGUF_FORMAT
 from ep_plugin.engines.vllm.logs import log_as_vllm_does
 from ep_plugin.engines.vllm.support import unsupported
@@ -66,6 +66,7 @@ def configure(given: Any, create_engine_config: Callable[[Any], Any], download: 
         # vLLM builds shared experts unless this is None, which transformers refuses to set.
         vars(hf_config)["n_shared_experts"] = None
     config.quant_config.weights = find_weights(checkpoint, hf_config)
+    _check_tp(config.parallel_config, config.quant_config.weights)
     config.quant_config.folder = folder
     if hub and download:
         config.quant_config.weights = find_weights(hub.download(), hf_config)
@@ -90,6 +91,24 @@ def _with_float_scale(values: Any) -> Any:
     if isinstance(values, dict) and type(scale := values.get("routed_scaling_factor")) is int:
         return values | {"routed_scaling_factor": float(scale)}
     return values
+
+
+def _check_tp(parallel: Any, weights: GgufWeights) -> None:
+    """Without EP, each rank of TP, DP and PCP holds some columns of every down matrix."""
+    if parallel.enable_expert_parallel:
+        return
+    tp = parallel.tensor_parallel_size
+    ranks = tp * parallel.data_parallel_size * parallel.prefill_context_parallel_size
+    downs = (layer["down"] for layer in weights.experts.values())
+    widest = max(downs, key=lambda weight: weight.tensor.block)
+    down = widest.tensor
+    sizes = widest.format.tp_sizes(down.shape[-1])
+    if ranks not in sizes:
+        flags = "-tp" if ranks == tp else "-tp x -dp x -pcp"
+        raise unsupported(
+            f"cutting the {down.type.name} blocks of tensor {down.name} with {flags} {ranks}",
+            f"Add --enable-expert-parallel, or choose {flags} from {sizes}",
+        )
 
 
 def _check(args: Any) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ep_plugin.checkpoints.gguf.weights import ExpertWeight, GgufWeights
 from ep_plugin.engines.vllm.method import PluginMethod
-from ep_plugin.engines.vllm.support import resolve_grouped_mmid, unsupported
+from ep_plugin.engines.vllm.support import resolve_grouped_mmid
 from ep_plugin.experts.matrix import ExpertMatrix
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.formats import GgufFormat, WeightFormat
@@ -26,7 +26,6 @@ class GgufExpertsMethod(PluginMethod):
     def __init__(
         self, config: Any, options: Options, moe: Any, weights: GgufWeights, prefix: str
     ) -> None:
-        _check_tp(moe, weights)
         self._grouped_mmid = resolve_grouped_mmid(options, torch.device(moe.device))
         formats = "+".join(weights.expert_formats())
         super().__init__(config, options, moe, f"gguf {formats}, grouped_mmid={self._grouped_mmid}")
@@ -120,17 +119,3 @@ def _shared_filler(size: int, device: torch.device) -> Tensor:
     if filler is None:
         filler = _fillers[size, device] = torch.zeros(size, dtype=torch.uint8, device=device)
     return filler
-
-
-def _check_tp(moe: Any, weights: GgufWeights) -> None:
-    """Without EP, each rank holds some columns of every down matrix."""
-    widest = max(
-        (layer["down"] for layer in weights.experts.values()), key=lambda w: w.tensor.block
-    )
-    down = widest.tensor
-    sizes = widest.format.tp_sizes(down.shape[-1])
-    if moe.tp_size not in sizes:
-        raise unsupported(
-            f"cutting the {down.type.name} blocks of tensor {down.name} with -tp {moe.tp_size}",
-            f"Add --enable-expert-parallel, or choose -tp from {sizes}",
-        )
