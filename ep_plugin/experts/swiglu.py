@@ -34,7 +34,7 @@ class Experts(SwigluWeights, AnyExperts):
         return Traits(
             "plugin", gate.data.device, self.num_global, gate.num_experts, gate.cols, gate.rows,
             self._input_encoding, self.format, tolerance,
-            (*(matrix.format for matrix in matrices), self.swiglu_limit is None),
+            (*((m.format, m.wgmma_variant) for m in matrices), self.swiglu_limit is None),
         )  # fmt: skip
 
     @property

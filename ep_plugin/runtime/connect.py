@@ -82,10 +82,10 @@ def connect(
     layer = layer_of(shape, fp8_experts, owners)
     site = _survey(options, ranks, Site([gpu], topology, {}, invariant, torch.version.hip, wording))
     planned = plan(layer, options, site, profile)
-    shape = on_the_wire(shape, planned, gpu)
-    ranks.agree({"FP8 encoding": shape.encoding})
 
     while True:
+        shape = on_the_wire(shape, planned, gpu)  # the profile may give each transport another
+        ranks.agree({"FP8 encoding": shape.encoding})
         plans = planned.launches and replan(planned.launches)
         args = ConnectArgs(shape, ranks, site, owners, plans, deadline, device)
         try:

@@ -1,5 +1,6 @@
 """What a load gets, and why. The load and the tools decide here, with no torch and no device."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from ep_plugin.wording import Wording
 # Formats of which `auto` takes only some variants, as --format names them: those that were faster
 # than vLLM's kernels at every batch size, on Hopper and with BF16 activations.
 _FASTER_VARIANTS = {"fp8_channel": ("fp8_channel",), "int4": ("int4",), "nvfp4": ("nvfp4",)}
+GPTQ = "gptq"  # a variant of its own, whatever its groups
 
 
 class ExpertSpec(NamedTuple):
@@ -31,7 +33,7 @@ class ExpertSpec(NamedTuple):
     intermediate: int
     dtype: str  # of the activations
     lacking: str | None = None  # what they need, and the plugin's kernels lack
-    variant: str | None = None  # of the format, as --format names it
+    variant: str | None = None  # of the format, as --format names it, or GPTQ
 
     @property
     def formats(self) -> list[WeightFormat]:
@@ -64,6 +66,8 @@ def why_unmeasured(on_rocm: bool, sm: int) -> str | None:
 
 def why_slower(spec: ExpertSpec, gpu: Gpu) -> str | None:
     """The same for one layer. On Hopper, the portable kernels lose at some sizes."""
+    if spec.variant == GPTQ:  # only the load shows them, and that is too late to change kernels
+        return "a GPTQ file may have expert biases, which the plugin's lack"
     if (faster := _FASTER_VARIANTS.get(spec.format)) is not None:
         variant = spec.variant or spec.format
         if not (gpu.sm == 90 and spec.dtype == "bfloat16" and variant in faster):
@@ -97,13 +101,33 @@ class LoadPlan:
 
 def plan(layer: Layer, options: Options, site: Site, profile: Profile | None = None) -> LoadPlan:
     """A pure function. It raises LoadError for what a load refuses before it builds anything."""
-    wire = _choose_wire(options.wire, layer, site)
+    wire, plain = _choose_wire(options.wire, layer, site), plain_wire(layer.dtype)
+    planned = _plan_tiers(layer, wire, options, site, profile)
+    if profile and options.wire == "auto" and wire != plain:
+        # FP8 experts take either wire, and the profile may be from kernels that took only this.
+        with suppress(LoadError):
+            other = _plan_tiers(layer, plain, options, site, profile)
+            planned = max(planned, other, key=lambda each: _coverage(each.tiers, profile))
+    for tier in planned.tiers:
+        found = match(tier.key, profile)
+        if options.require_profile and found.entry is None:
+            raise required(options, tier.key, found.reason)
+    units = min(gpu.compute_units for gpu in site.gpus)
+    rules, tiers = find_transport(planned.transport).launches, planned.tiers
+    launches = resolve_plans(options, tiers, profile, units, rules.default) if rules else ()
+    return LoadPlan(planned.transport, planned.reason, planned.wire, tiers, launches)
+
+
+def _plan_tiers(
+    layer: Layer, wire: str, options: Options, site: Site, profile: Profile | None
+) -> LoadPlan:
+    """All but the launches."""
     spec, reason = choose_transport(options.transport, layer, wire, site)
     _check_geometry_is_used(options.geometry or Geometry(), spec, reason)
     if options.overlap:
         _check_overlap(layer, spec, reason, site)
 
-    topology, rules = site.topology, spec.launches
+    topology = site.topology
     key = Key(
         gpu="",
         transport=spec.name,
@@ -120,13 +144,12 @@ def plan(layer: Layer, options: Options, site: Site, profile: Profile | None = N
     keys = [replace(key, gpu=name) for name in _gpu_names(site)]
     nearest = min(keys, key=lambda key: _remoteness(key, profile))
     tiers = make_tiers(options, nearest, profile, spec.buffers_per_tier)
-    for tier in tiers:
-        found = match(tier.key, profile)
-        if options.require_profile and found.entry is None:
-            raise required(options, tier.key, found.reason)
-    units = min(gpu.compute_units for gpu in site.gpus)
-    launches = resolve_plans(options, tiers, profile, units, rules.default) if rules else ()
-    return LoadPlan(spec.name, reason, wire, tiers, launches)
+    return LoadPlan(spec.name, reason, wire, tiers, ())
+
+
+def _coverage(tiers: tuple[Tier, ...], profile: Profile | None) -> tuple[bool, bool]:
+    hits = [match(tier.key, profile).entry is not None for tier in tiers]
+    return all(hits), any(hits)
 
 
 def check_kept(options: Options, reason: str, dispatches: bool, wording: Wording) -> None:

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from support.profiles import entry, launches, profile
 
 from ep_plugin.errors import LoadError
 from ep_plugin.ops import extension
@@ -15,6 +16,7 @@ from ep_plugin.runtime.connect import connect, on_the_wire
 from ep_plugin.runtime.planning import plan
 from ep_plugin.transports.base import Shape
 from ep_plugin.transports.facts import ALONE, Layer, Site, Topology
+from ep_plugin.tuning import Key
 
 R1 = Layer(7168, 8, 256, 8192)
 SHAPE = Shape(7168, 8, 256, 8192, torch.bfloat16)
@@ -93,6 +95,25 @@ def test_topology(hosts, gpus, counts):
 def test_wire(wanted, arch, fp8_experts, encoding):
     chosen = planned(replace(R1, takes_fp8=fp8_experts), on("aa"), arch=arch, wire=wanted)
     assert on_the_wire(SHAPE, chosen, Device("", arch)) == replace(SHAPE, encoding=encoding)
+
+
+@pytest.mark.parametrize(
+    ("wanted", "stored", "wire", "hits"),
+    [
+        ("auto", ["bf16"], "bf16", True),
+        ("auto", ["bf16", "fp8"], "fp8", True),
+        ("auto", ["fp4"], "fp8", False),
+        ("fp8", ["bf16"], "fp8", False),
+    ],
+)
+def test_auto_takes_the_plain_wire_for_a_profile_that_has_only_that(wanted, stored, wire, hits):
+    keys = [Key("NVIDIA H200", "peer", 2, 2, 7168, 8, 128, own, "ll", 128) for own in stored]
+    selected = profile(*(entry(key, launches(1, 128, 8)) for key in keys))
+    site = Site([Device("NVIDIA H200", "sm_90", 132)], on("aa"))
+    options = Options(wire=wanted, require_profile=hits)
+    chosen = plan(replace(R1, capacity=128, takes_fp8=True), options, site, selected)
+    assert chosen.wire == wire
+    assert (chosen.launches[0].resolved.source == "profile") == hits
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,8 @@ def compress(format, scheme, weight):
     )
     values = compressor.decompress(wide, scheme)["weight"].float()
     if (inputs := scheme.input_activations) and inputs.dynamic is not True:
-        name, value = ("input_global_scale", 100.0) if format == NVFP4 else ("input_scale", 0.25)
+        own = weight.abs().max().item()  # so that it differs among experts and versions
+        name, value = ("input_global_scale", 100.0) if format == NVFP4 else ("input_scale", own)
         tensors[name] = torch.tensor([value])
     return tensors, values
 

@@ -92,7 +92,7 @@ def test_a_quantized_model_has_the_format_that_a_load_gives_it(tmp_path):
         model = find_model(folder_with(tmp_path, V3 | {"quantization_config": kind.config}))
         assert (model.weights.format, model.unsupported) == (kind.format, None)
         variants[name] = model.weights.variant
-    assert (variants["awq"], variants["gptq"]) == ("int4_g128_zp", "int4_g64")
+    assert (variants["awq"], variants["gptq"]) == ("int4_g128_zp", "gptq")
     assert (variants["fp8-tensor"], variants["quark-fp8-channel"]) == ("fp8_tensor", "fp8_channel")
 
 

@@ -53,7 +53,7 @@ class ConvertedMethod(PluginMethod):
         scales, extras = scheme.take_scales(partial(_stored, layer, part), rows)
         scales = format.pack_scales(scales, format.cols(data.shape[2]), **extras)
         parameter.data = format.adapt_in_place(data, scales, describe(data.device))
-        replace_parameter(layer, names, _in_other_order(scales).contiguous())
+        _replace(layer, names, _in_other_order(scales).contiguous())
         for name, _ in layer.named_parameters():
             if name.startswith(f"{part}_") and name not in (weights, names):
                 retire_parameter(layer, name)  # so that EPLB does not move it
@@ -70,6 +70,14 @@ class ConvertedMethod(PluginMethod):
 def _stored(layer: Any, part: str, name: str) -> Tensor:
     data: Tensor = layer.get_parameter(f"{part}_{name}").data
     return data
+
+
+def _replace(layer: Any, name: str, data: Tensor) -> None:
+    """What outgrows its offloaded memory lands on the GPU. vLLM offloads it again if unmarked."""
+    address = layer.get_parameter(name).data_ptr()
+    replace_parameter(layer, name, data)
+    if (parameter := layer.get_parameter(name)).data_ptr() != address:
+        vars(parameter).pop("_vllm_is_uva_offloaded", None)
 
 
 def _in_other_order(scales: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from ep_plugin.errors import LoadError
 from ep_plugin.formats import WeightFormat, dense, fp8_block, mxfp4
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
-from ep_plugin.runtime.planning import ExpertSpec, why_slower
+from ep_plugin.runtime.planning import GPTQ, ExpertSpec, why_slower
 
 _USE_ANOTHER = "Use a checkpoint in BF16, FP8, INT4, NVFP4 or MXFP4, or the path of a .gguf file"
 
@@ -42,7 +42,8 @@ def choose_experts(
         support.require_our_experts(config, layer, moe, 'Set "experts": "auto"')
     lacking, backend = support.what_our_experts_lack(layer, moe), config.kernel_config.moe_backend
     on_rocm, gpu = bool(torch.version.hip), describe(torch.device(moe.device))
-    if reason := why_engine(options, on_rocm, gpu.sm, lacking, envs.VLLM_BATCH_INVARIANT, backend):
+    reason = why_engine(options, on_rocm, gpu.sm, lacking, envs.VLLM_BATCH_INVARIANT, backend)
+    if reason := reason or (None if insists else _why_shared_as_processed(config)):
         with suppress(ForeignFormat):
             check_one_format(config, layer, prefix, quant_config, moe)
         return reason
@@ -55,8 +56,16 @@ def choose_experts(
         return str(error.args[0]).partition(". ")[0]  # without the fix
     sizes = (moe.hidden_dim, moe.intermediate_size_per_partition)
     format, dtype = format_of(choice), str(moe.in_dtype).removeprefix("torch.")
-    spec = ExpertSpec(format.name, *sizes, dtype, variant=format.word)
+    variant = GPTQ if isinstance(choice, schemes.Gptq) else format.word
+    spec = ExpertSpec(format.name, *sizes, dtype, variant=variant)
     return choice if insists else why_slower(spec, gpu) or choice
+
+
+def _why_shared_as_processed(config: Any) -> str | None:
+    """These pass weights from one process to another in the layout of vLLM's kernels."""
+    if (load_format := config.load_config.load_format) in ("ipc_cache", "model_share"):
+        return f"--load-format {load_format}"
+    return "--model-share-config" if versions.exports_its_weights(config) else None
 
 
 def format_of(choice: WeightFormat | Scheme) -> WeightFormat:

@@ -111,11 +111,19 @@ class RoutedExperts(stock.RoutedExperts):
         if isinstance(self.quant_method, ConvertedMethod):  # the loader goes by the method's class
             layer = copy.copy(self)
             layer.quant_method = self.quant_method.scheme.method
+            if weight_name.endswith("input_scale"):
+                self._clear_input_scales(param, places)
         load = partial(stock.RoutedExperts.weight_loader, layer, param, loaded_weight, weight_name)
         loaded = [load(shard_id, _Place(place), True) for place in places]
         return any(loaded) if return_success else None
 
     weight_loader.supports_moe_loading = True  # type: ignore[attr-defined]
+
+    def _clear_input_scales(self, param: Any, places: Iterable[int]) -> None:
+        """The loader of compressed-tensors replaces only a 1. Our kernels read none of them."""
+        for local in map(super()._map_global_expert_id_to_local_expert_id, places):
+            if local >= 0:
+                param.data[local].fill_(1)
 
     def _map_global_expert_id_to_local_expert_id(self, expert_id: int) -> int:
         """Loaders that quantize ask this first, and skip an expert for which it gives -1."""

@@ -67,7 +67,7 @@ class _Int4WithZeros(Scheme):
         }
 
 
-class _Gptq(Scheme):
+class Gptq(Scheme):
     """[columns / 8, rows]. vLLM takes only symmetric ones, whose zero points are all 8."""
 
     def take_weights(self, stored: Tensor) -> Tensor:
@@ -184,7 +184,7 @@ def _compressed_int(method: Any) -> Scheme | str:
 def _gptq(method: Any) -> Scheme | str:
     """vLLM refuses desc_act itself."""
     config = method.quant_config
-    return _int4(_Gptq, method, config.weight_bits, config.group_size, False, "qweight", "scales")
+    return _int4(Gptq, method, config.weight_bits, config.group_size, False, "qweight", "scales")
 
 
 def _awq(method: Any) -> Scheme | str:

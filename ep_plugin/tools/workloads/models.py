@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ep_plugin.errors import InputError
 from ep_plugin.formats import FORMATS, dense, fp8_block, mxfp4
-from ep_plugin.runtime.planning import ExpertSpec
+from ep_plugin.runtime.planning import GPTQ, ExpertSpec
 from ep_plugin.text import printable
 from ep_plugin.tools.workloads.quantization import Quantization
 
@@ -36,7 +36,7 @@ class Model(msgspec.Struct, frozen=True):
     dtype: str = "bfloat16"  # of the activations
     other_format: str | None = msgspec.field(default=None, name="gguf_format")
     unsupported: str | None = None  # what the experts need, and the plugin's kernels lack
-    variant: str | None = None  # of other_format, as --format names it
+    variant: str | None = None  # of other_format, as ExpertSpec has it
 
     @property
     def weights(self) -> ExpertSpec:
@@ -164,6 +164,8 @@ def _read_model(name: str) -> Model:
     ).with_format((format or dense.FORMAT).name)
     unsupported = foreign or activation or _IMPLIED.get(config.model_type or "")
     variant = format.word if format and model.other_format else None
+    if variant and quantization and quantization.quant_method.lower() == "gptq":
+        variant = GPTQ
     return replace(model, unsupported=unsupported, variant=variant)
 
 

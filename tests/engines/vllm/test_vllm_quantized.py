@@ -45,11 +45,11 @@ def random_layer(kind, version=0):
     return quantized.random_layer(kind, EXPERTS, HIDDEN, INNER, version)
 
 
-def build(quant_config, **arguments):
+def build(quant_config, prefix=PREFIX, **arguments):
     from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
 
     return FusedMoEFactory(
-        EXPERTS, TOPK, HIDDEN, INNER, prefix=PREFIX, quant_config=quant_config,
+        EXPERTS, TOPK, HIDDEN, INNER, prefix=prefix, quant_config=quant_config,
         custom_routing_function=route_as_given, **arguments,
     )  # fmt: skip
 
@@ -145,6 +145,43 @@ def test_fp8_becomes_fnuz_for_gfx942(in_worker, kind, mode):
     in_worker(through_its_life, kind, mode, "gfx942")
 
 
+def offloaded(worker, kind):
+    """The parameters that vLLM will offload again, and those that have left their memory."""
+    with worker.building(worker.config(OURS)):
+        layer = build(KINDS[kind].quant_config()).routed_experts
+        list(layer.load_weights(random_layer(kind)[0]))
+        before = {name: p.data for name, p in layer.named_parameters()}
+        for parameter in layer.parameters():
+            parameter._vllm_is_uva_offloaded = True
+        layer.quant_method.process_weights_after_loading(layer)
+    now = dict(layer.named_parameters())
+    unmarked = {name for name, p in now.items() if not hasattr(p, "_vllm_is_uva_offloaded")}
+    return unmarked, {name for name, p in now.items() if p.data_ptr() != before[name].data_ptr()}
+
+
+@pytest.mark.parametrize(("kind", "count"), [("w4a16", 0), ("awq", 2), ("nvfp4", 2)])
+def test_scales_that_outgrow_their_offloaded_memory_are_offloaded_again(in_worker, kind, count):
+    unmarked, moved = in_worker(offloaded, kind)
+    assert unmarked == moved and len(moved) == count
+
+
+def variants_checked(worker):
+    from ep_plugin.runtime.runtime import Runtime
+
+    config, counts = worker.config(OURS), []
+    with worker.building(config), mock.patch.object(Runtime, "_prove", return_value=()) as prove:
+        for index, kind in enumerate(("w4a16", "gptq", "awq", "w4a16-asym")):
+            quant_config, prefix = KINDS[kind].quant_config(), PREFIX.replace("1", str(index))
+            layer = build(quant_config, prefix).routed_experts
+            layer.quant_method.process_weights_after_loading(layer)
+            counts.append(prove.call_count)
+    return counts
+
+
+def test_each_variant_of_int4_in_a_model_is_checked_once(in_worker):
+    assert in_worker(variants_checked) == [1, 2, 3, 3]
+
+
 def in_shares(worker, kind, expert_parallel):
     checkpoint, matrices = random_layer(kind)
     batch, total = oracle.random_batch(9, HIDDEN, EXPERTS, TOPK, BF16, device=worker.device), 0
@@ -220,7 +257,17 @@ def test_a_model_loads_from_its_files(in_worker, tmp_path, kind):
     ) in saved
 
 
-def chosen(worker, kind, changes, experts="auto", arch="sm_90", variables=(), **arguments):
+def chosen(
+    worker,
+    kind,
+    changes,
+    experts="auto",
+    arch="sm_90",
+    variables=(),
+    load="auto",
+    exports=False,
+    **arguments,
+):
     """The reason for vLLM's experts, or our format, or the refusal."""
     fields = KINDS[kind].config
     if "config_groups" in fields and "ignore" not in changes:
@@ -230,8 +277,12 @@ def chosen(worker, kind, changes, experts="auto", arch="sm_90", variables=(), **
     def theirs(self, prefix, quant_config, moe_config):
         raise LoadError(self.why_kept)
 
+    config = worker.config({"experts": experts})
+    config.load_config.load_format = load
+    if exports:
+        config.model_share_config = mock.Mock(export=True)
     with (
-        worker.building(worker.config({"experts": experts})),
+        worker.building(config),
         mock.patch("ep_plugin.engines.vllm.formats.describe", lambda _: Device("", arch)),
         mock.patch(f"{MOE}.routed_experts.RoutedExperts._get_quant_method", theirs),
         mock.patch.dict(os.environ, variables),
@@ -260,6 +311,11 @@ STRICT = {"variables": {"VLLM_STRICT_QUANT_SCHEME": "1"}}
         ("quark-fp8-channel", {}, {}, "fp8_channel"),
         ("fp8-tensor", {}, {}, "the plugin's fp8_tensor has not been measured to be faster"),
         ("awq", {}, {}, "the plugin's int4_g128_zp has not been measured to be faster"),
+        ("gptq", {"group_size": 32}, {}, "a GPTQ file may have expert biases"),
+        ("gptq", {"group_size": 32}, {"experts": "plugin"}, "int4"),
+        ("fp8-channel", {}, {"load": "ipc_cache"}, "--load-format ipc_cache"),
+        ("nvfp4", {}, {"load": "model_share"}, "--load-format model_share"),
+        ("nvfp4", {}, {"exports": True}, "--model-share-config"),
         ("w4a16", {}, {"arch": "cpu"}, "the plugin's int4 has not been measured to be faster"),
         ("nvfp4", {}, {"arch": "sm_100"}, "the plugin's are not measured on Blackwell"),
         ("nvfp4", {}, {"arch": "sm_100", "experts": "plugin"}, "nvfp4"),

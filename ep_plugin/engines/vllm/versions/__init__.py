@@ -38,6 +38,11 @@ def eplb_has_a_plan(parallel: Any) -> bool:
     return getattr(parallel.eplb_config, "initial_placement", None) is not None
 
 
+def exports_its_weights(config: Any) -> bool:
+    sharing = getattr(config, "model_share_config", None)  # new in 0.36
+    return bool(sharing and sharing.export)
+
+
 def repack_mxfp4(backend: Any, kernels: type, moe: Any, *weights: Any) -> Any:
     """w13, w2 and the scales of each, as those kernels read them. From 0.36 on their class does
     the work, and reads the layer's configuration."""
