@@ -205,7 +205,7 @@ def _compressed_nvfp4(method: Any) -> Scheme:
 
 
 def _quark_mx(method: Any) -> Scheme | str:
-    if method.weight_dtype != "mxfp4":
+    if method.weight_dtype != mxfp4.FORMAT.name:  # Quark has the same name for it
         return str(method.weight_dtype).upper()
     return Scheme(method, mxfp4.FORMAT, method.input_dtype is not None)
 

@@ -15,7 +15,7 @@ from ep_plugin.engines.vllm.baselines.mega import mega_moe
 from ep_plugin.engines.vllm.baselines.methods import by_method, default_kernels
 from ep_plugin.engines.vllm.baselines.tuning import TileSearch, autotuned
 from ep_plugin.experts.swiglu import Experts
-from ep_plugin.formats import GgufFormat, fp8_channel
+from ep_plugin.formats import GgufFormat, dense, fp8_block, fp8_channel, mxfp4
 
 Baselines = dict[str, Kernel | str]  # a text says why that baseline is absent
 
@@ -75,7 +75,7 @@ def _builders(search: TileSearch, case: Case) -> dict[str, Callable[[], Kernel |
             found[_HUMMING] = partial(by_method, case, "humming")
         found[_HUMMING_BF16] = partial(by_method, case, "humming", False)
         found["MarlinExperts"] = partial(by_method, case, "marlin", False)
-    if case.format.name not in ("dense", "fp8_block", "mxfp4"):
+    if case.format.name not in (dense.FORMAT.name, fp8_block.FORMAT.name, mxfp4.FORMAT.name):
         if case.format is fp8_channel.PER_TENSOR and not is_amd:
             found["FlashInferExperts"] = partial(_flashinfer, case, "flashinfer_cutlass")
         return found

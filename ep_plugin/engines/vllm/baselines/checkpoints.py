@@ -20,7 +20,7 @@ from vllm.model_executor.layers.quantization.mxfp4 import Mxfp4MoEMethod
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic
 
 from ep_plugin.engines.vllm.baselines.case import Case, block_fp8
-from ep_plugin.formats import fp8_channel
+from ep_plugin.formats import fp8_channel, nvfp4
 from ep_plugin.formats.base import codes_of
 from ep_plugin.formats.int4 import Int4
 
@@ -37,7 +37,7 @@ def method_for(case: Case, layer: Any, fp8_activations: bool) -> Any:
     if isinstance(format, Int4):
         weights = QuantizationArgs(num_bits=4, group_size=format.block[1])
         return compressed_int.CompressedTensorsWNA16MoEMethod(weights, None, moe)
-    if format.name == "nvfp4":
+    if format is nvfp4.FORMAT:
         return modelopt.ModelOptNvFp4FusedMoE(modelopt.ModelOptNvFp4Config("NVFP4", True), moe)
     if format is fp8_channel.PER_TENSOR:
         static = fp8.Fp8Config(is_checkpoint_fp8_serialized=True, activation_scheme="static")
@@ -78,7 +78,7 @@ def _parameters(case: Case, index: int) -> dict[str, Tensor]:
 
     found = {"weight": stored, f"weight{format.scales_suffix}": scales}
     inputs = {"input_scale": torch.tensor(_INPUT_SCALE, dtype=torch.float32)}
-    if format.name == "nvfp4":
+    if format is nvfp4.FORMAT:
         return found | inputs | {"weight_scale_2": by_expert(extras["global_scales"])}
     if format is fp8_channel.PER_TENSOR:
         return found | inputs | {"weight_scale": by_expert(scales[:, 0, 0])}

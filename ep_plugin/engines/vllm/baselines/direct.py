@@ -19,6 +19,7 @@ from vllm.utils.deep_gemm import is_deep_gemm_supported
 from ep_plugin.abi import FP8_BLOCK
 from ep_plugin.engines.vllm.baselines.case import SILU, Case, Kernel
 from ep_plugin.engines.vllm.versions import repack_mxfp4
+from ep_plugin.formats import fp8_channel
 
 
 def triton(case: Case) -> Kernel:
@@ -73,7 +74,7 @@ def gguf(case: Case) -> Kernel | str:
 def _quant(case: Case) -> Any:
     if not case.scales:
         return moe_config.FUSED_MOE_UNQUANTIZED_CONFIG
-    if case.format.name == "fp8_channel":
+    if case.format.name == fp8_channel.FORMAT.name:
         by_row = {"per_act_token_quant": True, "per_out_ch_quant": True}
         return moe_config.fp8_w8a8_moe_quant_config(*case.scales, **by_row)
     return moe_config.fp8_w8a8_moe_quant_config(*case.scales, block_shape=[FP8_BLOCK, FP8_BLOCK])
