@@ -117,6 +117,7 @@ TRITON_CASES = [  # with the most shared memory in KiB, and the matrix instructi
     ("gfx1151", "q5_k+q4_0", 64, r"v_wmma_f32_\w+_bf16"),
     ("gfx1201", "q8_0+q5_0", 64, r"v_wmma_f32_\w+_bf16"),
     ("gfx942", "iq1_m+iq3_s", 64, r"v_mfma_f32_\w+_bf16"),
+    ("gfx942", "q3_k+q4_1", 64, r"v_mfma_f32_\w+_bf16"),
     ("gfx1100", "iq2_xs+q2_k", 64, r"v_wmma_f32_\w+_bf16"),
 ]
 
