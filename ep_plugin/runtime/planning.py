@@ -22,7 +22,7 @@ from ep_plugin.tuning.matching import match, required
 from ep_plugin.wording import Wording
 
 # Formats of which `auto` takes only some variants, as --format names them: those that were faster
-# than vLLM's kernels at every batch size, on Hopper and with BF16 activations.
+# than vLLM's kernels, and at no batch size 3% slower, on Hopper and with BF16 activations.
 _FASTER_VARIANTS = {"fp8_channel": ("fp8_channel",), "int4": ("int4",), "nvfp4": ("nvfp4",)}
 GPTQ = "gptq"  # a variant of its own, whatever its groups
 
