@@ -33,7 +33,8 @@ FIND_TORCH = "from importlib.util import find_spec; print(find_spec('torch').ori
 
 IMPORT_ALL = """
 import importlib, pkgutil, ep_plugin
-OF_EXTRAS = {"plot": ["matplotlib"], "gguf": ["gguf", "transformers", "tokenizers"]}
+OF_EXTRAS = {"plot": ["matplotlib"]}
+OF_EXTRAS["gguf"] = ["gguf", "huggingface_hub", "tokenizers", "transformers"]
 for module in pkgutil.walk_packages(ep_plugin.__path__, "ep_plugin."):
     if not module.name.startswith(("ep_plugin.engines.", "ep_plugin.__main__")):
         try:
