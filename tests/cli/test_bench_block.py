@@ -132,7 +132,7 @@ def test_the_check_finds(monkeypatch, fault):
 
 def test_the_floor_has_the_gate_and_the_shared_experts_slice(monkeypatch):
     monkeypatch.setattr(Rates, "measure", lambda *_: Rates(bytes_per_us=1, flops_per_us=1))
-    one, many = measure(tp=2, find_baselines=lambda *_: {})
+    one, many = measure(tp=2, find_baselines=lambda **_: {})
     weights = 256 * (2 * 3 * 128 + 3 * 256 + 16)
     assert (one.floor.bytes_us, many.floor.flops_us) == (2 * weights, 64 * 2 * weights)
 

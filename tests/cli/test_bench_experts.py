@@ -182,7 +182,7 @@ def test_baselines_are_checked_timed_or_named_as_absent(monkeypatch):
     monkeypatch.setattr(Rates, "measure", lambda *_: Rates(bytes_per_us=1000, flops_per_us=2000))
 
     def time_with(factor):
-        def find_baselines(experts, *_):
+        def find_baselines(experts, **_):
             return {"a": lambda *batch: factor * experts.expected(*batch), "b": "not built"}
 
         request = ExpertsRequest(("bf16",), (1, 64), 1, False, 1, 2, False)

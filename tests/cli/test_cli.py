@@ -72,7 +72,7 @@ def test_default_tokens_reach_both_families_and_fill_a_given_capacity():
         (["--ranks=2"], TORCHRUN, "--ranks 2, but torchrun started 4. Leave --ranks out."),
         (["--ranks=2", "--transport=local"], {}, "local needs one rank, not 2"),
         (["--ranks=1", "--transport=peer"], {}, "peer needs two ranks or more, not 1"),
-        (["--wire=fp4"], {}, "'fp8'"),
+        (["--wire=fp2"], {}, "'fp8'"),
         (["--tokens=4,-1"], {}, "An example: --tokens 1,64,513"),
         (["--tokens=0"], {}, "would send nothing"),
         (["--tokens=9", "--capacity=8"], {}, "--tokens 9 is over --capacity 8"),
