@@ -161,13 +161,6 @@ class WeightFormat(ABC):
         return {}
 
 
-def codes_of(data: Tensor) -> Tensor:
-    """The two 4-bit codes of each byte, the low one first."""
-    import torch
-
-    return torch.stack([data & 15, data >> 4], dim=-1).flatten(-2)
-
-
 def is_like(value: object, dtypes: tuple[str, ...], shape: list[int], beside: Tensor) -> bool:
     """Whether it is a tensor of one of these types and this shape, on the other's device."""
     import torch

@@ -7,7 +7,8 @@ from math import gcd
 from typing import TYPE_CHECKING
 
 from ep_plugin.abi import GROUP_COLS, STEP_COLS
-from ep_plugin.formats.base import codes_of, is_like, show
+from ep_plugin.formats.base import is_like, show
+from ep_plugin.formats.bits import fields
 from ep_plugin.formats.nibbles import Nibbles
 from ep_plugin.ops import records
 
@@ -72,7 +73,7 @@ class Int4(Nibbles):
 
         own, rest = scales.tensor_split([records.PANEL * count], 2)
         zeros = spread(rest.view(torch.uint8)) if has_zeros else 8
-        return torch.mul(codes_of(data).float() - zeros, spread(own))
+        return torch.mul(fields(data, 4).float() - zeros, spread(own))
 
     def random_scales(self, experts: int, rows: int, cols: int, random: Generator) -> Tensor:
         """Random codes are about 4.6 in size."""

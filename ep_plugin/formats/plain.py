@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from ep_plugin.formats.bits import halves, join, number, quants, split
+from ep_plugin.formats.bits import fields, halves, join, number, quants, split
 from ep_plugin.formats.gguf import GgufFormat
 from ep_plugin.ops.packed import GROUP, LEVELS, PIECE, STEP
 
@@ -53,8 +53,8 @@ class PlainFormat(GgufFormat):
     def take_apart(self, rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         import torch.nn.functional as F
 
-        fields = self._read(rows.reshape(-1, self.unit[1]))
-        values, records, headers = (f.reshape(len(rows), -1) for f in fields)
+        parts = self._read(rows.reshape(-1, self.unit[1]))
+        values, records, headers = (f.reshape(len(rows), -1) for f in parts)
         steps = F.pad(values, (0, -values.shape[1] % STEP)).reshape(-1, STEP)
         return self._to_pieces(steps), records, headers
 
@@ -102,5 +102,5 @@ class LevelFormat(PlainFormat):
         return join(steps.view(-1, GROUPS, 2, 4, 4).transpose(2, 3), 4)
 
     def _values(self, steps: Tensor) -> Tensor:
-        places = quants(steps, 1, 4).view(-1, 4, 2, 4).transpose(1, 2).flatten().int()
+        places = fields(steps, 4).view(-1, 4, 2, 4).transpose(1, 2).flatten().int()
         return self.codebook(steps)[:LEVELS].index_select(0, places)

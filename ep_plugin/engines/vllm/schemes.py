@@ -17,7 +17,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kFp8Static
 
 from ep_plugin.abi import GROUP_COLS, NVFP4_BLOCK
 from ep_plugin.formats import WeightFormat, dense, fp8_block, fp8_channel, int4, mxfp4, nvfp4
-from ep_plugin.formats.base import codes_of
+from ep_plugin.formats.bits import fields
 
 # The configurations whose methods can be built twice, and with no kernel.
 CONFIGS = (
@@ -61,7 +61,7 @@ class _Fp8ByRow(Scheme):
 class _Int4WithZeros(Scheme):
     def take_scales(self, stored: Stored, rows: int) -> tuple[Tensor, dict[str, Tensor]]:
         """A word has the zero points of eight rows. Like the codes, they have 8 added."""
-        zeros = codes_of(stored("weight_zero_point").mT.flatten().view(torch.uint8))
+        zeros = fields(stored("weight_zero_point").mT.flatten().view(torch.uint8), 4)
         return stored(self.scales), {
             "zero_points": zeros.view(len(stored(self.scales)), -1, rows).mT
         }
@@ -113,7 +113,7 @@ def _rewritten(stored: Tensor, rows: int, as_rows: Callable[[Tensor], Tensor]) -
 
 def _awq_codes(words: Tensor) -> Tensor:
     """[..., n, rows / 8] to a byte for each code, [..., rows, n]."""
-    nibbles = codes_of(words.view(torch.uint8)).unflatten(-1, (-1, 8))
+    nibbles = fields(words.view(torch.uint8), 4).unflatten(-1, (-1, 8))
     codes: Tensor = nibbles[..., _AWQ_NIBBLES]
     return codes.flatten(-2).mT
 
@@ -143,10 +143,10 @@ def _without_moe_wna16(method: Any) -> Any:
         return method
     from vllm.model_executor.layers.quantization import auto_awq, auto_gptq
 
-    fields = method.quant_config.full_config
+    given = method.quant_config.full_config
     if method.quant_config.linear_quant_method == "gptq":
-        return auto_gptq.AutoGPTQMoEMethod(auto_gptq.AutoGPTQConfig.from_config(fields), method.moe)
-    return auto_awq.AutoAWQMoEMethod(auto_awq.AutoAWQConfig.from_config(fields), method.moe)
+        return auto_gptq.AutoGPTQMoEMethod(auto_gptq.AutoGPTQConfig.from_config(given), method.moe)
+    return auto_awq.AutoAWQMoEMethod(auto_awq.AutoAWQConfig.from_config(given), method.moe)
 
 
 def _fp8(method: Any) -> Scheme | str:

@@ -102,8 +102,9 @@ def default_tiles(
     row = sum(pairs_per_expert > limit for limit in LIMITS[:-1])
     others = [matrix for matrix in matrices if matrix.format not in LAYOUTS]
     # A GGUF file may keep some of a layer's matrices as floats.
-    if len(others) < len(matrices) and all(matrix.data.dtype == dtype for matrix in others):
-        return GGUF[row] if not others or dtype.itemsize == 2 else GENERAL
+    are_halves = all(matrix.data.dtype == dtype and dtype.itemsize == 2 for matrix in others)
+    if are_halves and len(others) < len(matrices):
+        return GGUF[row]
     first = matrices[0]
     if not all(m.format == first.format and _is_native(m, dtype) for m in matrices):
         return GENERAL

@@ -21,7 +21,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dyna
 
 from ep_plugin.engines.vllm.baselines.case import Case, block_fp8
 from ep_plugin.formats import fp8_channel, nvfp4
-from ep_plugin.formats.base import codes_of
+from ep_plugin.formats.bits import fields
 from ep_plugin.formats.int4 import Int4
 
 _INPUT_SCALE = 1 / 8  # FP8 then reaches 56, which the benchmark's activations do not
@@ -68,7 +68,7 @@ def _parameters(case: Case, index: int) -> dict[str, Tensor]:
         return {"weight": stored}
     scales, extras = case.scales[index], case.extras[index] if case.extras else {}
     if isinstance(format, Int4) and format.has_zero_points:
-        words = torch.stack([_awq_words(codes_of(expert)) for expert in stored])
+        words = torch.stack([_awq_words(fields(expert, 4)) for expert in stored])
         return {"qweight": words, "scales": scales.mT, "qzeros": _awq_words(extras["zero_points"])}
     if isinstance(format, Int4):
         return {"weight_packed": stored, "weight_scale": scales}
