@@ -1,11 +1,15 @@
 """What the plugin needs to know about a device."""
 
+from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from ep_plugin.errors import LoadError
+from ep_plugin.ops import extension
 from ep_plugin.tuning.gpus import Gpu
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
@@ -26,7 +30,11 @@ def describe(device: torch.device) -> Device:
         raise ValueError(f"ep-plugin runs on CPU, CUDA and ROCm devices, not on {device.type}")
     gpu: Any = torch.cuda.get_device_properties(device)
     if not torch.version.hip:
-        return Device(gpu.name, f"sm_{gpu.major}{gpu.minor}", gpu.multi_processor_count)
+        found = Device(gpu.name, f"sm_{gpu.major}{gpu.minor}", gpu.multi_processor_count)
+        with suppress(LoadError):  # whatever needs the extension says that it is missing
+            if found.runs_hopper and not extension.has_hopper():
+                return replace(found, allows_hopper=False)
+        return found
     # torch's pci_device_id is the slot on the bus, and not the id of the product.
     slot = f"{gpu.pci_domain_id:04x}:{gpu.pci_bus_id:02x}:{gpu.pci_device_id:02x}"
     pci_id = _amd_pci_id(PCI_DEVICES / f"{slot}.0")

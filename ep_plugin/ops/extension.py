@@ -19,6 +19,10 @@ def load() -> Any:
     return _module
 
 
+def has_hopper() -> bool:
+    return hasattr(load(), "wgmma_experts")
+
+
 def _import() -> Any:
     backend, toolkit = ("hip", "ROCm") if torch.version.hip else ("cuda", "the CUDA toolkit")
     fix = (

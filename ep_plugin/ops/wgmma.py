@@ -24,10 +24,6 @@ FORMATS["fp8_channel"] = FORMATS["fp8_block"]
 FORMATS |= dict.fromkeys((*records.RECORDS, *LAYOUTS), torch.uint8)
 
 
-def is_built() -> bool:
-    return hasattr(extension.load(), "wgmma_experts")
-
-
 class _Layout(NamedTuple):
     address: int
     dtype: torch.dtype
@@ -52,8 +48,8 @@ def _layouts(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
 
 
 def takes(data: Tensor, format: str, scales: Tensor | None) -> bool:
-    """Of weights on an sm_90 GPU."""
-    if not (data.dtype == FORMATS.get(format) and data.is_cuda and is_built()):
+    """Of weights on a GPU that runs these kernels."""
+    if not (data.dtype == FORMATS.get(format) and data.is_cuda):
         return False
     if format in records.RECORDS:
         return _records_are_aligned(*(_Layout(*fields) for fields in _layouts((data, scales))))

@@ -75,6 +75,8 @@ def why_slower(spec: ExpertSpec, gpu: Gpu) -> str | None:
             return f"the plugin's {variant} has not been measured to be faster {where}"
     if gpu.sm != 90:
         return None
+    if not gpu.runs_hopper:
+        return "the plugin's are not measured without the Hopper kernels"
     problem = spec.problem(gpu)
     reason: str | None = "it has no code for this format"
     if WGMMA.formats.issuperset(problem.formats):

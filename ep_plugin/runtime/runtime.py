@@ -223,7 +223,7 @@ class Runtime:
             f"{carrier} experts={known.owner} ({layer.weights}, {share}{reason}) "
             f"kernels={kernels} ({gpu.arch}) capacity={layer.shape.capacity}"
         )
-        lacks_hopper = gpu.sm == 90 and known.format in wgmma.FORMATS and not wgmma.is_built()
+        lacks_hopper = gpu.sm == 90 and known.format in wgmma.FORMATS and not extension.has_hopper()
         if lacks_hopper and self.stage.rank == 0:
             logger.warning("ep-plugin: %s. %s", wgmma.NOT_BUILT, wgmma.TO_BUILD)
 

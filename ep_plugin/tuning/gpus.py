@@ -1,8 +1,13 @@
 """What a GPU is, whatever its driver calls it and however people type it."""
 
+import os
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+from ep_plugin.errors import LoadError
+
+HOPPER_VARIABLE = "EP_PLUGIN_HOPPER"
 
 _BRANDS = {"amd", "instinct", "oam", "nvidia", "geforce", "tesla"}
 # What drivers call any card that they have no name for.
@@ -12,6 +17,14 @@ _NAMELESS = {"", "radeongraphics", "radeontmgraphics", "graphicsdevice"}
 def sm_of(arch: str) -> int:
     """NVIDIA's compute capability, such as 90. Zero for other devices."""
     return int(arch[3:]) if arch.startswith("sm_") else 0
+
+
+def hopper_is_on() -> bool:
+    """Whether the environment leaves the Hopper kernels on."""
+    value = os.environ.get(HOPPER_VARIABLE) or "1"
+    if value not in ("0", "1"):
+        raise LoadError(f"{HOPPER_VARIABLE}={value!r} is not valid. Set it to 0 or 1, or unset it.")
+    return value == "1"
 
 
 class Card(NamedTuple):
@@ -50,6 +63,8 @@ class Gpu:
     arch: str  # "cpu", "sm_90", "gfx942", ...
     compute_units: int = 0
     pci_id: int | None = None  # of the device, on AMD
+    # Whether the build has the Hopper kernels, and they are not switched off.
+    allows_hopper: bool = field(default_factory=hopper_is_on)
 
     @property
     def is_amd(self) -> bool:
@@ -58,6 +73,10 @@ class Gpu:
     @property
     def sm(self) -> int:
         return sm_of(self.arch)
+
+    @property
+    def runs_hopper(self) -> bool:
+        return self.arch == "sm_90" and self.allows_hopper
 
     @property
     def has_int8_mma(self) -> bool:

@@ -32,13 +32,15 @@ class Wgmma(Backend):
     def why_not(self, problem: Problem, batch: Batch) -> str | None:
         if problem.gpu.arch != "sm_90":
             return "it needs sm_90"
+        if not problem.gpu.allows_hopper:
+            return "it is switched off, or not in this build"
         dtypes = formats.find(problem.formats[0]).fast_dtypes
         if problem.dtype not in dtypes or len(set(problem.formats)) > 1:
             return f"it needs {' or '.join(dtypes)} activations, and one format for all matrices"
         if problem.inner % STEP or problem.hidden % (2 * STEP):
             return f"it needs multiples of {2 * STEP} and {STEP} as hidden and intermediate size"
         if not problem.fits_wgmma:
-            return "it is not in this build, or the weights have another type or alignment"
+            return "the weights have another type or alignment"
         return None
 
     def takes_shared(self, problem: Problem) -> bool:

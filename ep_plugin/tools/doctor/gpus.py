@@ -58,7 +58,7 @@ def devices(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
 
 def extension(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     from ep_plugin.ops import wgmma
-    from ep_plugin.ops.extension import load
+    from ep_plugin.ops.extension import has_hopper, load
 
     if not facts.gpus and not {"hip", "cuda"} & set(facts.versions):
         yield check.ok("not needed with a torch for the CPU")
@@ -79,7 +79,7 @@ def extension(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     elif lacking := [arch for arch in found if found[arch] == "ptx"]:
         text += f"; for {', '.join(lacking)} the driver must compile an older GPU's PTX"
         yield check.warning(text, _rebuild_for(facts.gpus))
-    elif "sm_90" in found and not wgmma.is_built():
+    elif "sm_90" in found and not has_hopper():
         yield check.warning(f"{text}; {wgmma.NOT_BUILT}", wgmma.TO_BUILD)
     else:
         yield check.ok(text)

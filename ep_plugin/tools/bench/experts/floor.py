@@ -28,7 +28,7 @@ class Rates(NamedTuple):
         copy_us = _median_us(partial(torch.neg, source, out=torch.empty_like(source)), source)
         a, b = torch.randn((2, _SIDE, _SIDE), dtype=torch.bfloat16, device=device)
         multiply: Callable[[], Tensor] = partial(torch.mm, a, b.T)
-        if format.activations == "fp8" or (format.allows_fp8 and describe(device).sm == 90):
+        if format.activations == "fp8" or (format.allows_fp8 and describe(device).runs_hopper):
             a, b, one = a.to(describe(device).fp8), b.to(describe(device).fp8), source.new_ones(())
             multiply = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)
         elif format.activations == "q8_1" and describe(device).has_int8_mma:
