@@ -13,7 +13,7 @@ from ep_plugin.tuning.settings import Key, Tile
 
 MAX_NAME = 200
 _SIDES = (16, 32, 64, 128, 256, 512)
-_TILE_VALUES = {
+TILE_VALUES = {
     "pairs": _SIDES,
     "features": _SIDES,
     "depth": _SIDES,
@@ -124,14 +124,14 @@ def _experts(experts: ExpertEntry, key: Key) -> Flaws:
     for index, span in enumerate(experts.ranges):
         if (tiles := span.tiles) is not None:
             field = f"ranges[{index}].tiles"
-            yield from _under(f"{field}.gate_up", _tile(tiles.gate_up, formats))
-            yield from _under(f"{field}.down", _tile(tiles.down, formats))
+            yield from _under(f"{field}.gate_up", tile_flaws(tiles.gate_up, formats))
+            yield from _under(f"{field}.down", tile_flaws(tiles.down, formats))
             if tiles.down.pairs != tiles.gate_up.pairs:
                 yield f"{field}.down.pairs", "must equal gate_up's, as the two share one sort"
 
 
-def _tile(tile: Tile, formats: list[str]) -> Flaws:
-    for name, values in _TILE_VALUES.items():
+def tile_flaws(tile: Tile, formats: list[str]) -> Flaws:
+    for name, values in TILE_VALUES.items():
         yield from _one_of(name, getattr(tile, name), values)
     for format in formats:
         if format in FORMATS:
