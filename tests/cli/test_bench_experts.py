@@ -9,10 +9,11 @@ from typer.testing import CliRunner
 
 from ep_plugin.cli.app import app
 from ep_plugin.errors import InputError, RunError
+from ep_plugin.experts import timing
 from ep_plugin.experts.matrix import ExpertMatrix
 from ep_plugin.formats import gguf_formats
 from ep_plugin.ops.device import describe
-from ep_plugin.tools.bench.experts import points, timing, weights
+from ep_plugin.tools.bench.experts import points, weights
 from ep_plugin.tools.bench.experts.batches import as_layer, draw
 from ep_plugin.tools.bench.experts.exact import Exact
 from ep_plugin.tools.bench.experts.floor import Rates

@@ -15,10 +15,10 @@ from ep_plugin.experts.backends import Batch
 from ep_plugin.experts.backends.tiled import LIMITS, TILED, default_tiles, tiles_for
 from ep_plugin.experts.operands import Chunk
 from ep_plugin.experts.swiglu import Experts
+from ep_plugin.experts.timing import Inputs, Round, microseconds
 from ep_plugin.ops.library import synchronize
-from ep_plugin.tools.bench.experts.batches import DTYPE, Inputs, as_layer, draw
+from ep_plugin.tools.bench.experts.batches import DTYPE, as_layer, draw
 from ep_plugin.tools.bench.experts.exact import Exact
-from ep_plugin.tools.bench.experts.timing import Round, microseconds
 from ep_plugin.tools.bench.experts.weights import Share
 from ep_plugin.tools.ranks.setup import BenchSetup
 from ep_plugin.tools.tuner.descent import MAX_CANDIDATES, descend

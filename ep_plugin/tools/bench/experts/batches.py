@@ -1,12 +1,10 @@
 """The inputs of a point's calls."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import torch
 from torch import Generator, Tensor
 
 from ep_plugin.experts.swiglu import Experts
+from ep_plugin.experts.timing import Inputs, Layer
 from ep_plugin.ops import wire
 from ep_plugin.ops.device import describe
 from ep_plugin.ops.timers import UNTIMED
@@ -14,20 +12,6 @@ from ep_plugin.tools.workloads.routings import seed_of
 from ep_plugin.tools.workloads.workload import Workload
 
 DTYPE = torch.bfloat16
-
-
-class Inputs(NamedTuple):
-    x: Tensor
-    weights: Tensor
-    ids: Tensor
-    scales: Tensor | None = None  # of an x that came over the FP8 wire
-
-    def live(self, held: range) -> Tensor:
-        """Which of the pairs reach these experts."""
-        return (self.ids >= held.start) & (self.ids < held.stop)
-
-
-Layer = Callable[[Inputs], Tensor]
 
 
 def draw(

@@ -10,8 +10,10 @@ from torch import Generator, Tensor
 from ep_plugin.errors import InputError
 from ep_plugin.experts.router import Router
 from ep_plugin.experts.swiglu import Experts
-from ep_plugin.tools.bench.experts.batches import DTYPE, Inputs, Layer, as_layer
-from ep_plugin.tools.bench.experts.weights import RandomExperts, Share, sliced
+from ep_plugin.experts.synthetic import RandomExperts
+from ep_plugin.experts.timing import Inputs, Layer
+from ep_plugin.tools.bench.experts.batches import DTYPE, as_layer
+from ep_plugin.tools.bench.experts.weights import Share, sliced
 from ep_plugin.tools.workloads.blocks import Block
 from ep_plugin.tools.workloads.routings import seed_of
 

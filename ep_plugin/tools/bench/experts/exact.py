@@ -9,7 +9,7 @@ from ep_plugin import reference
 from ep_plugin.errors import RunError
 from ep_plugin.experts.operands import SwigluWeights
 from ep_plugin.experts.swiglu import Experts
-from ep_plugin.tools.bench.experts.batches import Inputs, Layer
+from ep_plugin.experts.timing import Inputs, Layer
 from ep_plugin.tools.bench.experts.weights import Share
 
 MAX_ROWS = 512

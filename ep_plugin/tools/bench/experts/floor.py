@@ -8,11 +8,10 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from ep_plugin.experts.timing import Inputs, Round, microseconds
 from ep_plugin.formats import WeightFormat
 from ep_plugin.ops.device import describe
-from ep_plugin.tools.bench.experts.batches import Inputs
 from ep_plugin.tools.bench.experts.report import Floor
-from ep_plugin.tools.bench.experts.timing import Round, microseconds
 
 _COPY_BYTES, _SIDE = 1 << 30, 8192
 

@@ -16,14 +16,15 @@ from ep_plugin.experts.operands import Chunk
 from ep_plugin.experts.router import Router
 from ep_plugin.experts.routes import last_route
 from ep_plugin.experts.swiglu import Experts
+from ep_plugin.experts.synthetic import usable_bytes
+from ep_plugin.experts.timing import Inputs, Round, microseconds
 from ep_plugin.ops.device import describe
-from ep_plugin.tools.bench.experts.batches import Inputs, as_layer, draw
+from ep_plugin.tools.bench.experts.batches import as_layer, draw
 from ep_plugin.tools.bench.experts.block import BlockShare, Surroundings, steer
 from ep_plugin.tools.bench.experts.exact import Exact, wrong
 from ep_plugin.tools.bench.experts.floor import Rates
 from ep_plugin.tools.bench.experts.report import ExpertsReport, ExpertsRequest, ExpertsRow
-from ep_plugin.tools.bench.experts.timing import Round, microseconds
-from ep_plugin.tools.bench.experts.weights import Share, sliced, usable_bytes
+from ep_plugin.tools.bench.experts.weights import Share, sliced
 from ep_plugin.tools.bench.stats import Stats
 from ep_plugin.tools.workloads.workload import Workload, digest
 

@@ -3,11 +3,26 @@
 import time
 from collections.abc import Callable, Sequence
 from itertools import cycle, pairwise
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from ep_plugin.ops.library import capture, on_device
-from ep_plugin.tools.bench.experts.batches import Inputs, Layer
+
+
+class Inputs(NamedTuple):
+    x: Tensor
+    weights: Tensor
+    ids: Tensor
+    scales: Tensor | None = None  # of an x that came over the FP8 wire
+
+    def live(self, held: range) -> Tensor:
+        """Which of the pairs reach these experts."""
+        return (self.ids >= held.start) & (self.ids < held.stop)
+
+
+Layer = Callable[[Inputs], Tensor]
 
 
 class Round:

@@ -1,0 +1,1 @@
+"""The choice between the plugin's experts and the engine's, by measuring both at load."""
