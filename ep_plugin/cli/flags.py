@@ -24,6 +24,10 @@ Ranks = Annotated[
     int | None,
     Option(help="Ranks to start here.", show_default="torchrun's, or one per GPU and 2 at least"),
 ]
+Tp = Annotated[
+    int | None, Option(min=1, max=1024, help="The -tp of a server without DP, in place of --ranks.")
+]
+Ep = Annotated[bool, Option("--ep", help="With --tp: that server has --enable-expert-parallel.")]
 Transport = Annotated[TransportOption, Option(help="As when serving.")]
 Wire = Annotated[WireOption, Option(help="Dispatch payload.")]
 Family = Annotated[FamilyOption, Option(help="Kernel family.")]

@@ -86,17 +86,17 @@ def showing_progress(time_left: bool = False) -> Iterator[ShowProgress]:
     )
     task = bar.add_task("starting the ranks", total=None)
 
-    first: tuple[float, int] | None = None  # a resumed run does not start at zero
+    firsts: dict[int, tuple[float, int]] = {}  # by total. A resumed run does not start at zero
     printed = (0.0, -1)  # when, and in which quarter
 
     def show(progress: tuple[str, int, int | None]) -> None:
-        nonlocal first, printed
+        nonlocal printed
         (text, done, total), now = progress, time.monotonic()
         text = _printable_lines(text)
         if total is None:
             console.print(text)
             return
-        first = first or (now, done)
+        first = firsts.setdefault(total, (now, done))
         if time_left and done > first[1]:
             seconds = (now - first[0]) / (done - first[1]) * (total - done)
             text = f"about {timedelta(seconds=round(seconds))} left: {text}"

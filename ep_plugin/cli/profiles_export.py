@@ -29,6 +29,7 @@ def export(
     gpu: Text = None,
     transport: Text = None,
     ranks: Count = None,
+    tp: Count = None,
     gpus_per_node: Count = None,
     ranks_per_gpu: Count = None,
     wire: Text = None,
@@ -39,7 +40,7 @@ def export(
     ] = None,
     ll_max_tokens: Count = None,
     experts: Annotated[
-        ExpertsOption | None, Option(help="As when serving.", show_default="as it was tuned")
+        ExpertsOption | None, Option(help="As when serving.", show_default="as `tune` chose")
     ] = None,
     require_profile: flags.RequireProfile = False,
     style: Annotated[
@@ -54,6 +55,7 @@ def export(
         "--gpu": gpu and canonical_gpu(gpu),
         "--transport": None if transport == "auto" else transport,
         "--ranks": ranks,
+        "--tp": tp,
         "--gpus-per-node": gpus_per_node,
         "--ranks-per-gpu": ranks_per_gpu,
         "--wire": None if wire == "auto" else wire,
@@ -62,7 +64,7 @@ def export(
         "--ll-max-tokens": ll_max_tokens,
     }
     load = choose_load(loaded, model, wanted)
-    experts = experts or loaded.provenance.experts or "auto"
+    experts = experts or loaded.provenance.experts or load.entry.chosen_experts or "auto"
     config = vllm_config(load, name, experts, require_profile)
 
     arguments, lines = [], []

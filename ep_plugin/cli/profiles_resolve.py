@@ -9,11 +9,13 @@ from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import check_counts, check_ranks, parse_options
 from ep_plugin.cli.output import print_document
 from ep_plugin.cli.profiles_show import show_tiles
+from ep_plugin.errors import InputError
 from ep_plugin.runtime.planning import LoadPlan
 from ep_plugin.runtime.profiles.files import load_profile
 from ep_plugin.tools.preview import preview, read_gpu, read_topology, resolve_step
 from ep_plugin.tools.workloads.formats import in_format
 from ep_plugin.tools.workloads.models import find_model
+from ep_plugin.tools.workloads.sharding import Sharding, read_sharding
 from ep_plugin.transports.facts import Site
 from ep_plugin.transports.registry import find_transport
 from ep_plugin.tuning import Bucket
@@ -23,11 +25,13 @@ from ep_plugin.tuning.profile_use import ProfileUse
 
 def resolve(
     gpu: Annotated[str, Option(help="Such as MI308X, or as `ep-plugin doctor` names it; or cpu.")],
-    ranks: Annotated[int, Option(min=1, help="That exchange tokens, on all hosts.")],
     model: flags.Model,
     capacity: Annotated[
-        int, Option(min=1, max=2**31 - 1, help="--max-num-batched-tokens, divided by TP.")
+        int, Option(min=1, max=2**31 - 1, help="--max-num-batched-tokens, divided by TP with DP.")
     ],
+    ranks: Annotated[int | None, Option(min=1, help="That exchange tokens, on all hosts.")] = None,
+    tp: flags.Tp = None,
+    ep: flags.Ep = False,
     profile: flags.Profile = None,
     transport: flags.Transport = "auto",
     gpus_per_node: Annotated[
@@ -63,6 +67,10 @@ def resolve(
 
     Where it says `default`, MORI's own table may still apply."""
     shape, tokens = in_format(find_model(model, dtype), weight_format), tokens or capacity
+    if ranks is None and tp is None:
+        raise InputError("give --ranks for a server with DP and EP, or --tp for one without DP.")
+    sharding = read_sharding(tp, ep, ranks) or Sharding()
+    shape, ranks = sharding.of(shape), ranks or 1
     options = parse_options(
         geometry, transport=transport, wire=wire, family=family, ll_max_tokens=ll_max_tokens,
         experts=experts, profile=profile, require_profile=require_profile,
@@ -72,7 +80,7 @@ def resolve(
     device, assumed = read_gpu(gpu, arch, compute_units)
     site = Site([device], read_topology(device, ranks, gpus_per_node, ranks_per_gpu, transport))
     selected = None if profile is None else load_profile(profile)
-    found = preview(shape, capacity, options, site, selected)
+    found = preview(shape, capacity, options, site, selected, sharding.shares)
     kernels, planned, uses = found.parts.kernels, found.plan, found.uses
     bucket, notes = resolve_step(found, tokens, options, device)
 

@@ -13,9 +13,9 @@ from ep_plugin.cli.arguments import one_profile
 from ep_plugin.cli.output import print_document, print_table
 from ep_plugin.runtime.profiles.files import load_profile, profile_path, shipped_profiles
 from ep_plugin.text import printable
-from ep_plugin.tuning import Bucket, Key, Launch, Profile
+from ep_plugin.tuning import Bucket, Launch, Profile
 from ep_plugin.tuning.plans import show_bucket
-from ep_plugin.tuning.profile import Entry, LaunchRange, Range, TileRange
+from ep_plugin.tuning.profile import Choice, Entry, LaunchRange, Range, TileRange
 from ep_plugin.tuning.settings import Tiles
 
 _TITLES = ("wire", "family", "capacity", "tokens", "verdict", "reference us", "candidate us")
@@ -82,14 +82,29 @@ def show(
         if value:
             text = ", ".join(map(str, value)) if isinstance(value, tuple) else value
             print(f"{field}: {printable(text)}")
-    groups: dict[str, list[Sequence[object]]] = {}
+    groups: dict[str, list[Entry]] = {}
     for entry in loaded.entries:
         key = entry.key
         layer = f"hidden {key.hidden}, top-{key.topk}, {key.experts_per_rank} experts on each rank"
-        groups.setdefault(f"{entry.model} ({layer}) on {_hardware(key)}", []).extend(_rows(entry))
-    for title, rows in groups.items():
+        groups.setdefault(f"{entry.model} ({layer}) on {_hardware(entry)}", []).append(entry)
+    for title, entries in groups.items():
         print(f"\n{printable(title)}")
+        rows = [row for entry in entries for row in _rows(entry)]
         print_table((*_TITLES, "settings"), rows, right=_TITLES)
+        for choice in dict.fromkeys(e.choice for one in entries for e in one.experts if e.choice):
+            print_choice(choice)
+
+
+def print_choice(choice: Choice) -> None:
+    titles = ("tokens of all ranks", "plugin us", "engine us", "speed-up")
+    rows = [
+        (t.rows, f"{t.plugin_us:.1f}", f"{t.engine_us:.1f}", f"{t.engine_us / t.plugin_us:.2f}x")
+        for t in choice.timings
+    ]
+    print()
+    if rows:
+        print_table(titles, rows, right=titles)
+    print(printable(f"experts={choice.experts} ({choice.reason})"))
 
 
 def show_tiles(tiles: Tiles) -> str:
@@ -106,7 +121,7 @@ def _summarize(profile: Profile, name: str) -> ProfileSummary:
         profile.name,
         str(profile_path(name)),
         profile.provenance.measured_by,
-        list(dict.fromkeys(_hardware(entry.key) for entry in entries)),
+        list(dict.fromkeys(_hardware(entry) for entry in entries)),
         any(entry.key.ranks_per_gpu > 1 for entry in entries),
         list(dict.fromkeys(entry.model for entry in entries)),
         len(entries),
@@ -115,7 +130,10 @@ def _summarize(profile: Profile, name: str) -> ProfileSummary:
     )
 
 
-def _hardware(key: Key) -> str:
+def _hardware(entry: Entry) -> str:
+    key = entry.key
+    if entry.tp > 1:
+        return f"{key.gpu}, -tp {entry.tp}{' with EP' * entry.has_ep}"
     if key.ranks_per_gpu > 1:
         place = f"{key.ranks_per_gpu} sharing one GPU, so never for a GPU to each rank"
     else:

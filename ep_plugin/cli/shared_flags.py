@@ -2,15 +2,19 @@
 
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import wraps
 from inspect import Signature, signature
 from typing import TYPE_CHECKING
 
+import msgspec
+
 from ep_plugin.cli import arguments, flags
+from ep_plugin.errors import InputError
 from ep_plugin.options import Options
-from ep_plugin.tools.ranks.torchrun import is_first
+from ep_plugin.tools.ranks.torchrun import is_first, under_torchrun
 from ep_plugin.tools.workloads.models import Model
+from ep_plugin.tools.workloads.sharding import read_sharding
 
 if TYPE_CHECKING:
     from ep_plugin.tools.ranks.setup import BenchSetup
@@ -85,3 +89,22 @@ class TimingFlags(TransportFlags):
             print(f"note: {note}", file=sys.stderr)
         method = TimingMethod(self.mode, self.warmup, self.rounds)
         return set_up(options, workload, num_ranks, capacity, self.device, method)
+
+
+@dataclass(frozen=True)
+class TuningFlags(TimingFlags):
+    tp: flags.Tp = None
+    ep: flags.Ep = False
+
+    def set_up(
+        self, options: Options, model: Model, counts: tuple[int, ...], capacity: int
+    ) -> "BenchSetup":
+        if (sharding := read_sharding(self.tp, self.ep, self.ranks)) is None:
+            return super().set_up(options, model, counts, capacity)
+        if under_torchrun():
+            raise InputError("--tp measures on one GPU. Start it without torchrun.")
+        if self.transport not in ("auto", "local") or self.wire != "auto":
+            raise InputError("under --tp no token is dispatched. Leave --transport and --wire out.")
+        alone = replace(self, ranks=1, tp=None, ep=False)
+        setup = alone.set_up(options, sharding.of(model), counts, capacity)
+        return msgspec.structs.replace(setup, sharding=sharding)

@@ -9,7 +9,8 @@ from typer import Option
 from ep_plugin.cli import flags
 from ep_plugin.cli.arguments import parse_tokens
 from ep_plugin.cli.output import print_report, print_table, showing_progress
-from ep_plugin.cli.shared_flags import TimingFlags, with_shared_flags
+from ep_plugin.cli.profiles_show import print_choice
+from ep_plugin.cli.shared_flags import TuningFlags, with_shared_flags
 from ep_plugin.errors import InputError
 from ep_plugin.runtime.profiles.validation import MAX_NAME, is_name
 from ep_plugin.text import printable
@@ -18,6 +19,7 @@ from ep_plugin.tools.workloads.formats import in_format, read_format
 from ep_plugin.tools.workloads.models import find_model
 
 if TYPE_CHECKING:
+    from ep_plugin.tools.tuner.evidence import Part
     from ep_plugin.tools.tuner.outcome import TuneReport
     from ep_plugin.tools.tuner.request import TuneRequest
 
@@ -26,7 +28,7 @@ SERVING_CAPACITY = 8192
 
 @with_shared_flags
 def tune(
-    shared: TimingFlags,
+    shared: TuningFlags,
     out: Annotated[
         Path, Option(help="The folder for the profile and its evidence. A run resumes from it.")
     ] = Path("tuned"),
@@ -37,7 +39,7 @@ def tune(
         int | None,
         Option(
             min=1,
-            help="The server's --max-num-batched-tokens, divided by its TP size.",
+            help="The server's --max-num-batched-tokens, divided by its TP size if it has DP.",
             show_default=f"the most --tokens, or {SERVING_CAPACITY}",
         ),
     ] = None,
@@ -75,6 +77,13 @@ def tune(
         raise InputError("--grid and --search are for the transport. Leave out --only experts.")
     if candidates or search:
         only = "transport"
+    if shared.tp and only == "transport":
+        raise InputError(
+            "under --tp no token is dispatched, so only tiles are tuned. Leave out --grid, "
+            "--search and --only."
+        )
+    if shared.tp:
+        only = "experts"
     name = out.resolve().name if name is None else name
     if not is_name(name):
         raise InputError(f"{name!r} cannot name a profile. Give --name 1 to {MAX_NAME} characters.")
@@ -99,7 +108,7 @@ def tune(
 
 @with_shared_flags
 def compare(
-    shared: TimingFlags,
+    shared: TuningFlags,
     candidate: Annotated[
         str | None,
         Option(help='What differs from the reference: {"combine": {"warps": 8}}. {} is itself.'),
@@ -121,6 +130,8 @@ def compare(
             "give either --candidate or --profile. --candidate '{}' compares the reference with "
             "itself, which shows the noise."
         )
+    if shared.tp and profile is None:
+        raise InputError("--candidate is for the transport. With --tp, give --profile.")
     counts = parse_tokens(tokens)
     grid = parse_grid(candidate, "--candidate") if candidate is not None else None
     if grid and grid.size > 1:
@@ -130,7 +141,8 @@ def compare(
     setup = shared.set_up(options, model, counts, capacity or max(counts))
     from ep_plugin.tools.tuner.request import TuneRequest
 
-    _run(TuneRequest(setup, counts, "given", grid, profile), out, None, shared.as_json)
+    parts: tuple[Part] = ("experts" if shared.tp else "transport",)
+    _run(TuneRequest(setup, counts, "given", grid, profile, parts), out, None, shared.as_json)
 
 
 def _run(request: "TuneRequest", out: Path | None, profile_name: str | None, as_json: bool) -> None:
@@ -157,7 +169,10 @@ def _print_report(report: "TuneReport") -> None:
         )
         for point in sorted(report.points, key=lambda point: point.part, reverse=True)
     ]
-    print_table(titles, rows, right=("tokens", "us", "gain"))
+    if rows:
+        print_table(titles, rows, right=("tokens", "us", "gain"))
+    if report.choice:
+        print_choice(report.choice)
     where, seconds = report.provenance.gpu, report.seconds
     lines = [f"{report.accepted} of {report.proposed} accepted on {where}, in {seconds:.0f} s"]
     lines += [f"note: {note}" for note in report.notes]

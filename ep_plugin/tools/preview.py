@@ -56,11 +56,19 @@ def kernels_of(model: Model, options: Options, gpu: Gpu) -> Kernels:
 
 
 def preview(
-    model: Model, capacity: int, options: Options, site: Site, profile: Profile | None = None
+    model: Model,
+    capacity: int,
+    options: Options,
+    site: Site,
+    profile: Profile | None = None,
+    shares: int = 1,
 ) -> Preview:
+    """TP with EP divides the experts into `shares`, though nothing is dispatched."""
     is_old = 0 < site.gpus[0].sm < 80
     dtype = "float16" if is_old and model.dtype == "bfloat16" else model.dtype  # as vLLM
     layer = Layer(model.hidden, model.topk, model.num_experts, capacity, dtype)
+    if shares > 1:
+        layer = replace(layer, owners=(0,) * layer.experts_per_rank(shares))
     return preview_parts(predict_parts(layer, model.weights, options, site), options, site, profile)
 
 

@@ -34,6 +34,7 @@ class MatchingLoad(NamedTuple):
             "--gpu": canonical_gpu(key.gpu),
             "--transport": key.transport,
             "--ranks": key.ranks,
+            "--tp": self.entry.tp,
             "--gpus-per-node": key.gpus_per_node,
             "--ranks-per-gpu": key.ranks_per_gpu,
             "--wire": key.wire,
@@ -51,12 +52,16 @@ def _for_model(profile: Profile, name: str | None) -> list[Entry]:
         entry
         for entry in profile.entries
         if (entry.key.hidden, entry.key.topk) == (model.hidden, model.topk)
-        and entry.key.experts_per_rank == -(-model.num_experts // entry.key.ranks)
+        and entry.key.experts_per_rank == -(-model.num_experts // _shares(entry))
     ]
     if not alike:
         offered = _list(entry.model for entry in profile.entries)
         raise InputError(f"profile {profile.name} has no entry for --model {name}. Use {offered}.")
     return alike
+
+
+def _shares(entry: Entry) -> int:
+    return entry.key.ranks * entry.tp if entry.has_ep else 1
 
 
 def _loads(entries: list[Entry]) -> Iterator[MatchingLoad]:
@@ -131,7 +136,11 @@ def vllm_config(load: MatchingLoad, name: str, experts: str, required: bool) -> 
     elif key.ranks > 1:
         options["wire"] = key.wire
     if key.ranks > 1:
-        config |= {"data-parallel-size": key.ranks, "enable-expert-parallel": True}
+        config["data-parallel-size"] = key.ranks
+    if load.entry.tp > 1:
+        config["tensor-parallel-size"] = load.entry.tp
+    if load.entry.has_ep:
+        config["enable-expert-parallel"] = True
     if (on_a_host := key.gpus_per_node * key.ranks_per_gpu) < key.ranks:
         config["data-parallel-size-local"] = on_a_host
     if load.ll_max_tokens:

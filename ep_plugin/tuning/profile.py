@@ -73,18 +73,45 @@ class TileRange(Range, frozen=True, kw_only=True):
         return self.tiles is not None
 
 
+class Timing(_Record, frozen=True, kw_only=True):
+    rows: Count  # the tokens of all ranks
+    plugin_us: Microseconds
+    engine_us: Microseconds
+
+
+class Choice(_Record, frozen=True, kw_only=True):
+    """Whose experts to serve with. It is for `profiles export` to pin, and no load reads it."""
+
+    experts: Literal["plugin", "engine"]
+    reason: str
+    timings: tuple[Timing, ...] = ()
+
+
 class ExpertEntry(_Record, frozen=True, kw_only=True):
     num_experts: Count  # on all ranks
     intermediate: Count
     format: str
     ranges: tuple[TileRange, ...]
+    choice: Choice | None = None
 
 
 class Entry(_Record, frozen=True, kw_only=True):
     model: str  # for people: it is not matched
     key: Key
+    tp: Count = 1  # of the server without DP that has this key. It is not matched either
     launches: tuple[LaunchRange, ...] = ()
     experts: tuple[ExpertEntry, ...] = ()
+
+    @property
+    def has_ep(self) -> bool:
+        shared_out = any(self.key.experts_per_rank < each.num_experts for each in self.experts)
+        return self.key.ranks > 1 or (self.tp > 1 and shared_out)
+
+    @property
+    def chosen_experts(self) -> Literal["plugin", "engine"] | None:
+        """None unless its layers agree."""
+        chosen = {each.choice.experts for each in self.experts if each.choice}
+        return chosen.pop() if len(chosen) == 1 else None
 
 
 class Profile(_Record, frozen=True, kw_only=True):

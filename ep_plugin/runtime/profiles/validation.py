@@ -46,6 +46,8 @@ def _entry(entry: Entry) -> Flaws:
         yield from _one_of("key.transport", key.transport, TRANSPORTS)
         return
     yield from _under("key", _key(key, spec))
+    if entry.tp > 1 and key.ranks > 1:
+        yield "tp", "is only for a key of one rank, as TP without DP dispatches nothing"
     yield from _ranges("launches", entry.launches, key.capacity)
     for index, launches in enumerate(entry.launches):
         yield from _under(f"launches[{index}]", _launches(launches, spec))

@@ -28,7 +28,7 @@ def count_gpus(device: str, options: Options) -> int:
         return 0
     # Asked in a child, because a process that has started the driver cannot fork.
     job = {"the search for GPUs": _count_gpus}
-    (count,) = supervise(job, _at_startup(options), lambda _: None)
+    (count,) = supervise(job, at_startup(options), lambda _: None)
     if device == "cuda" and not count:
         raise InputError(
             f"--device cuda, but torch {torch.__version__} sees no GPU. Check the driver, the "
@@ -64,12 +64,12 @@ def launch(
         local = [RankIdentity(rank, num_ranks, rank, store) for rank in range(num_ranks)]
         identities = [torchrun_rank()] if under_torchrun() else local
         jobs = {f"rank {one.rank}": partial(run, one) for one in identities}
-        return supervise(jobs, _at_startup(options), show)[0]
+        return supervise(jobs, at_startup(options), show)[0]
 
 
 def _count_gpus(_: ParentPipe) -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def _at_startup(options: Options) -> SilenceLimit:
+def at_startup(options: Options) -> SilenceLimit:
     return SilenceLimit(Timeouts.for_command(options).startup_s, "--startup-timeout")

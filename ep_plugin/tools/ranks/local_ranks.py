@@ -31,7 +31,7 @@ class LocalRanks:
         world.ranks.agree(setup.facts())
         self.setup, self.world = setup, world
         self.ranks = list(range(setup.ranks)) if setup.streams else [world.ranks.rank]
-        self.owners = place_experts(setup.workload.model.num_experts, setup.ranks, "linear")
+        self.owners = place_experts(setup.workload.model.num_experts, setup.shares, "linear")
         self.streams: list[torch.cuda.Stream] = []
         if world.device.type == "cuda":  # a graph cannot be captured on the default stream
             self.streams = streams_for(len(self.ranks))

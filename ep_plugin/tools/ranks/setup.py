@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Literal, TypeVar
 
 import msgspec
+import torch
 
 from ep_plugin.errors import InputError
 from ep_plugin.options import Options
@@ -13,6 +14,7 @@ from ep_plugin.tools.ranks.supervisor import ShowProgress
 from ep_plugin.tools.ranks.torchrun import under_torchrun
 from ep_plugin.tools.ranks.world import CommWorld
 from ep_plugin.tools.workloads.payload import check_fit
+from ep_plugin.tools.workloads.sharding import Sharding
 from ep_plugin.tools.workloads.workload import Workload
 
 T = TypeVar("T")
@@ -32,6 +34,16 @@ class BenchSetup(msgspec.Struct, frozen=True):
     options: Options
     num_gpus: int  # zero for the CPU
     streams: bool  # the ranks are streams of one process, and not processes
+    sharding: Sharding | None = None  # of a TP server, for which one rank stands
+
+    @property
+    def shares(self) -> int:
+        """Into which the experts are divided."""
+        return self.sharding.shares if self.sharding else self.ranks
+
+    @property
+    def first_device(self) -> torch.device:
+        return torch.device("cuda:0" if self.num_gpus else "cpu")
 
     def launch(self, job: Callable[[CommWorld], T], show: ShowProgress) -> T:
         processes = 1 if self.streams else self.ranks

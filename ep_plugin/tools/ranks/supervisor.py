@@ -11,14 +11,17 @@ import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
 from ep_plugin.errors import InputError, LoadError, RankLostError, RunError
 from ep_plugin.tools.child import Child
 
+P = ParamSpec("P")
+S = TypeVar("S")
 T = TypeVar("T")
 
 MARGIN_S = 20.0  # lets a rank's own deadline, which knows more, expire before ours
@@ -95,6 +98,39 @@ def supervise(
             child.reap(until)
 
 
+class Resident(Generic[S]):
+    """An object that lives in a child process. A call that fails, dies or hangs ends that process,
+    and the next call makes the object again in a new one."""
+
+    def __init__(self, name: str, make: Callable[[], S], show: ShowProgress) -> None:
+        self._name, self._make, self._show = name, make, show
+        self._child: Child | None = None
+
+    def call(
+        self,
+        limit: SilenceLimit,
+        method: Callable[Concatenate[S, P], T],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> T:
+        """Raises InputError or RunError."""
+        child = self._child = self._child or Child(partial(_serve, self._name, self._make))
+        try:
+            with suppress(OSError):  # it has died, which is noticed next
+                child.pipe.send((method, args, kwargs))
+            result: T = _watch({self._name: child}, limit, self._show)[self._name].value
+        except BaseException:
+            self.close()
+            raise
+        return result
+
+    def close(self) -> None:
+        if self._child is not None:
+            self._child.kill()
+            self._child.reap(time.monotonic() + REAP_S)
+        self._child = None
+
+
 def _watch(
     children: Mapping[str, Child], silence_limit: SilenceLimit, show: ShowProgress
 ) -> dict[str, _Result]:
@@ -143,7 +179,18 @@ def _receive(name: str, child: Child) -> object:
     return _Failure(0, RunError(f"{name} {how} before it finished. {hint}"))
 
 
-def _run_job(name: str, job: Callable[[ParentPipe], object], pipe: Connection) -> None:
+def _serve(name: str, make: Callable[[], object], pipe: Connection) -> None:
+    def answer(request: Any, _: ParentPipe) -> object:
+        method, args, kwargs = request
+        return method(made(), *args, **kwargs)
+
+    made, request = cache(make), pipe.recv()
+    while True:
+        request = _run_job(name, partial(answer, request), pipe)
+
+
+def _run_job(name: str, job: Callable[[ParentPipe], object], pipe: Connection) -> Any:
+    """Then waits for its parent's next word."""
     warnings.simplefilter("ignore", FutureWarning)  # torch's, which a user cannot fix
     parent = ParentPipe(pipe)
     logger = logging.getLogger("ep_plugin")
@@ -153,7 +200,7 @@ def _run_job(name: str, job: Callable[[ParentPipe], object], pipe: Connection) -
     except Exception as error:
         lost_rank = isinstance(error, RankLostError)
         parent.send(_Failure(time.monotonic(), _explain(name, error), lost_rank))
-    pipe.recv()  # waits to be ended: an exit would look like a fault to the other ranks
+    return pipe.recv()  # an exit would look like a fault to the other ranks
 
 
 def _explain(name: str, error: Exception) -> Exception:

@@ -10,7 +10,7 @@ from ep_plugin.options import Launch
 from ep_plugin.tools.bench.stats import Samples, Stats
 from ep_plugin.tools.tuner.gates import LONGEST_US, TRIALS, TrialTimes, impossible_figure
 from ep_plugin.tuning.plans import show_bucket
-from ep_plugin.tuning.profile import Provenance
+from ep_plugin.tuning.profile import Choice, Provenance
 from ep_plugin.tuning.settings import Bucket, Key, Tiles
 
 FORMAT_VERSION = 1
@@ -96,10 +96,14 @@ class TuningStudy(msgspec.Struct):
     searched: list[SearchResult] = []
     candidate: KernelConfig | None = None
     trials: list[TrialRuns] = []
+    dropped: dict[str, str] = {}  # the tiles that could not be used, with the reason
+    failure: str | None = None  # of the reference, so that nothing could be measured
 
     @property
     def stage(self) -> int:
         """Zero while there is no candidate, and then the number of its next trial."""
+        if self.failure:
+            return TRIALS + 1
         return 0 if self.candidate is None else 1 + len(self.trials)
 
     def times(self) -> list[TrialTimes]:
@@ -114,14 +118,18 @@ class Evidence(msgspec.Struct, kw_only=True):
     overridden: list[OverrideRange] = []  # the reference, if overrides made it
     notes: list[str] = []
     studies: list[TuningStudy]
+    awaits_choice: bool = False  # the tuned experts are yet to be timed against the engine's
+    choice: Choice | None = None
 
-    @property
-    def stage(self) -> int:
-        return min(study.stage for study in self.studies)
+    def of(self, part: Part) -> list[TuningStudy]:
+        return [study for study in self.studies if study.point.part == part]
+
+    def stage(self, part: Part) -> int:
+        return min((study.stage for study in self.of(part)), default=TRIALS + 1)
 
     @property
     def finished(self) -> bool:
-        return self.stage > TRIALS
+        return not self.awaits_choice and all(study.stage > TRIALS for study in self.studies)
 
 
 def first_flaw(evidence: Evidence) -> str | None:
@@ -131,6 +139,8 @@ def first_flaw(evidence: Evidence) -> str | None:
     for study in evidence.studies:
         if study.point.part == "experts" and evidence.expert_format is None:
             return f"{study.point} has no expert_format"
+        if study.point.part == "experts" and study.point.reference.tiles is None:
+            return f"{study.point} has a reference without tiles"
         if study.trials and study.candidate is None:
             return f"{study.point} has trials of no candidate"
         for choice in filter(None, (study.point.reference, study.candidate)):

@@ -1,28 +1,19 @@
-"""The experts' tiles as something to tune. Ranks have like shares, so rank 0 measures alone."""
+"""The experts' tiles as something to tune. Ranks have like shares, so rank 0 speaks for all."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
+from importlib.util import find_spec
 from typing import TypeVar
 
 from ep_plugin.errors import InputError
-from ep_plugin.tools.bench.stats import Samples
+from ep_plugin.formats import is_gguf
+from ep_plugin.runtime.profiles.files import load_profile
 from ep_plugin.tools.ranks.local_ranks import LocalRanks
-from ep_plugin.tools.tuner.evidence import (
-    KernelConfig,
-    SearchResult,
-    Side,
-    TrialRuns,
-    TuningPoint,
-    TuningStudy,
-    first_with_same,
-)
-from ep_plugin.tools.tuner.protocol import run_trial
+from ep_plugin.tools.tuner.evidence import KernelConfig, TuningPoint, TuningStudy, first_with_same
 from ep_plugin.tools.tuner.request import TuneRequest
-from ep_plugin.tools.tuner.tiles import SEARCH_STEPS, TileBench
-from ep_plugin.tools.workloads.formats import default_format
-from ep_plugin.tools.workloads.workload import digest
-from ep_plugin.tuning import Key
+from ep_plugin.tools.tuner.tiles import TileBench
+from ep_plugin.tuning import Key, Tier
+from ep_plugin.tuning.profile_use import ExpertKey, choose
 
 T = TypeVar("T")
 
@@ -41,7 +32,8 @@ class ExpertTiles:
                 return f"no tiles are tuned: {error}"
 
         world, model = self._local.world, self._local.setup.workload.model
-        if (kernels := world.kernels(model, world.options)).owner == "engine":
+        kernels = world.kernels(model, world.options)
+        if kernels.owner == "engine" and not kernels.measured:
             return (
                 f"no tiles are tuned, as {kernels.no_tiles}. For a server with "
                 '"experts": "plugin", give --experts plugin'
@@ -51,6 +43,14 @@ class ExpertTiles:
         if model.dtype != "bfloat16":
             return f"tiles are tuned only for bfloat16, and this model has {model.dtype}"
         return self._on_rank_0(make_weights)
+
+    def why_no_choice(self) -> str | None:
+        """Why the tuned experts are not timed against the engine's."""
+        if is_gguf(self.format()):
+            return "GGUF experts are always the plugin's, so they are not timed against vLLM's"
+        if self._on_rank_0(lambda: find_spec("vllm") is None):
+            return "vLLM is not installed, so the plugin's experts are not timed against its own"
+        return None
 
     def format(self) -> str:
         return self._on_rank_0(lambda: self._bench.format)
@@ -69,34 +69,26 @@ class ExpertTiles:
         )
         if isinstance(found, str):
             return found
-        return TuningStudy(TuningPoint("experts", key, min_tokens, tokens, found, "table"))
+        point = TuningPoint("experts", key, min_tokens, tokens, found, "table")
+        given = self._from_profile(key, tokens) if self._request.profile else None
+        return TuningStudy(point, candidate=given)
 
-    def search_steps(self, point: TuningPoint) -> int:
-        return SEARCH_STEPS
-
-    def search(self, study: TuningStudy, tick: Callable[[str], None]) -> None:
-        found = self._on_rank_0(lambda: self._bench.search(study.point.tokens, tick))
-        study.searched = [SearchResult(KernelConfig(tiles=tiles), us) for tiles, us in found]
-        study.candidate = study.searched[0].choice if found else study.point.reference
-
-    def trial(self, study: TuningStudy, tick: Callable[[], None]) -> TrialRuns:
-        tokens, setup = study.point.tokens, self._local.setup
-        study.routing_digest = digest(setup.workload.ids(r, tokens) for r in range(setup.ranks))
-
-        def open_side(side: Side) -> AbstractContextManager[Callable[[], Samples]]:
-            assert study.candidate is not None
-            tiles = study.candidate.tiles if side == "candidate" else None
-            run = self._bench.timed_run(tokens, tiles)
-            return nullcontext(lambda: [run()])
-
-        return self._on_rank_0(lambda: run_trial(open_side, study.stage, tick))
+    def _from_profile(self, key: Key, tokens: int) -> KernelConfig:
+        assert self._request.profile is not None
+        model, profile = self._local.setup.workload.model, load_profile(self._request.profile)
+        layer = ExpertKey(model.num_experts, model.intermediate, self.format())
+        (use,) = choose(self._local.world.options, [Tier(key, tokens, tokens)], (), profile, layer)
+        if not use.tiles:
+            raise InputError(
+                f"--profile has no candidate for {tokens} tokens: {use.reason}. "
+                "See `ep-plugin profiles show` for what it has."
+            )
+        return KernelConfig(tiles=use.tiles[0].tiles)
 
     @cached_property
     def _bench(self) -> TileBench:
-        setup, device = self._local.setup, self._local.world.device
-        format = self._request.expert_format or default_format(setup.workload.model)
-        return TileBench(setup, format, device, self._wire)
+        return TileBench(self._local.setup, self._request.format, self._wire)
 
     def _on_rank_0(self, action: Callable[[], T]) -> T:
-        self._local.world.started = False  # Triton compiles
+        self._local.world.started = False  # the weights take their time
         return self._local.world.from_rank_0(action)

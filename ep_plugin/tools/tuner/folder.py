@@ -73,6 +73,9 @@ class Folder:
         if saved is None or not any(study.stage for study in saved.studies):
             self.save(planned)  # nothing has been measured
             return planned
+        if not saved.expert_format and _build(saved.provenance) != _build(planned.provenance):
+            # That version may have tuned no tiles under these options.
+            planned = replace(planned, studies=planned.of("transport"), expert_format=None)
         if difference := next(_differences(saved, planned), None):
             raise InputError(f"{self.path} holds a run with {printable(difference)}. {_ELSEWHERE}")
         then, now = (_build(evidence.provenance) for evidence in (saved, planned))
@@ -211,5 +214,5 @@ def _trials(evidence: Evidence, part: Part, model: str) -> dict[PointKey, list[T
     return {
         PointKey(model, point.key.wire, point.key.family, point.tokens): study.times()
         for study in evidence.studies
-        if (point := study.point).part == part
+        if (point := study.point).part == part and not study.failure
     }

@@ -7,13 +7,15 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from ep_plugin.tools.ranks.setup import BenchSetup
 from ep_plugin.tools.tuner.evidence import Evidence, KernelConfig, OverrideRange, Part, TuningStudy
-from ep_plugin.tools.tuner.folder import PROFILE, Folder
+from ep_plugin.tools.tuner.folder import PROFILE, SAMPLES, Folder
 from ep_plugin.tools.tuner.gates import TrialTimes, judge
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tuning.profile import (
     FORMAT_VERSION,
     REACH,
+    Choice,
     Entry,
     ExpertEntry,
     LaunchRange,
@@ -45,6 +47,7 @@ class TuneReport(msgspec.Struct, frozen=True, kw_only=True):
     proposed: int
     accepted: int
     points: list[PointResult]
+    choice: Choice | None
     profile: str | None
     files: list[str]
     notes: list[str]
@@ -53,15 +56,20 @@ class TuneReport(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def publish(
-    evidence: Evidence, model: Model, folder: Folder | None, profile_name: str | None, start: float
+    evidence: Evidence, setup: BenchSetup, folder: Folder | None, name: str | None, start: float
 ) -> TuneReport:
     """Writes the folder's results. `start` is the monotonic time at which the run began."""
-    profile = profile_of(evidence, profile_name, model) if profile_name else None
+    model, tp = setup.workload.model, setup.sharding.tp if setup.sharding else 1
+    profile = profile_of(evidence, name, model, tp) if name else None
     files, kept = folder.publish(evidence, label_of(model), profile) if folder else ([], [])
-    points = [judged(study) for study in evidence.studies]
+    points = [judged(study) for study in evidence.studies if not study.failure]
     accepted = sum(point.accepted for point in points)
     differs = "is not what this run would write, and is kept. Move it away to get a new one"
     notes = [*evidence.notes, *(f"{file} {differs}" for file in kept)]
+    if dropped := sum(len(study.dropped) for study in evidence.studies):
+        notes.append(f"{dropped} candidate(s) could not be used, and {SAMPLES} says why")
+    if profile and setup.sharding and (more := model.num_experts % setup.shares):
+        notes.append(f"the first {more} rank(s) hold one expert more, and only they will match")
     if profile and any(entry.key.ranks_per_gpu > 1 for entry in profile.entries):
         notes.append("the ranks shared a GPU, so this profile matches only ranks that do the same")
     if profile and evidence.overridden:
@@ -72,6 +80,7 @@ def publish(
         proposed=len(points),
         accepted=accepted,
         points=points,
+        choice=evidence.choice,
         profile=str(folder.path / PROFILE) if folder and profile else None,
         files=list(map(str, files)),
         notes=notes,
@@ -98,22 +107,28 @@ def judged(study: TuningStudy) -> PointResult:
     )
 
 
-def profile_of(evidence: Evidence, name: str, model: Model) -> Profile:
+def profile_of(evidence: Evidence, name: str, model: Model, tp: int = 1) -> Profile:
     entries = []
     for key in dict.fromkeys(study.point.key for study in evidence.studies):
-        points = [judged(study) for study in evidence.studies if study.point.key == key]
+        studies = [study for study in evidence.studies if study.point.key == key]
+        points = [judged(study) for study in studies if not study.failure]
         launches = [_launch_range(point) for point in points if point.part == "transport"]
         for stretch in evidence.overridden:
             if stretch.family == key.family:
                 launches = _keep(stretch, launches)
         experts = []
-        if tiles := tuple(_tile_range(point) for point in points if point.part == "experts"):
+        if any(study.point.part == "experts" for study in studies):
             assert evidence.expert_format is not None
-            sizes = {"num_experts": model.num_experts, "intermediate": model.intermediate}
-            experts.append(ExpertEntry(**sizes, format=evidence.expert_format, ranges=tiles))
-        entries.append(
-            Entry(model=label_of(model), key=key, launches=tuple(launches), experts=tuple(experts))
-        )
+            tiles = ExpertEntry(
+                num_experts=model.num_experts,
+                intermediate=model.intermediate,
+                format=evidence.expert_format,
+                ranges=tuple(_tile_range(point) for point in points if point.part == "experts"),
+                choice=evidence.choice,
+            )
+            experts.append(tiles)
+        found = Entry(model=label_of(model), key=key, tp=tp)
+        entries.append(replace(found, launches=tuple(launches), experts=tuple(experts)))
     return Profile(
         format_version=FORMAT_VERSION,
         name=name,

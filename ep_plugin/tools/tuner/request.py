@@ -8,6 +8,8 @@ from ep_plugin.runtime.profiles.files import digest, load_profile
 from ep_plugin.tools.ranks.setup import BenchSetup
 from ep_plugin.tools.tuner.evidence import Part
 from ep_plugin.tools.tuner.grid import Grid
+from ep_plugin.tools.workloads.formats import default_format
+from ep_plugin.tools.workloads.sharding import Sharding
 
 
 class TuneRequest(msgspec.Struct, frozen=True):
@@ -21,8 +23,17 @@ class TuneRequest(msgspec.Struct, frozen=True):
     parts: tuple[Part, ...] = ("transport",)
     expert_format: str | None = None
 
+    @property
+    def format(self) -> str:
+        """Of the experts, as --format names it."""
+        return self.expert_format or default_format(self.setup.workload.model)
+
     def facts(self) -> dict[str, object]:
-        return self.setup.facts() | {
+        sharding = self.setup.sharding or Sharding()
+        return {
+            "--tp": sharding.tp,
+            "--ep": sharding.ep,
+            **self.setup.facts(),
             "--tokens": self.tokens and sorted(self.tokens),
             "--search": self.search,
             "--candidate" if self.search == "given" else "--grid": self.grid,

@@ -1,10 +1,10 @@
-"""A tuning run: the search in one set of fresh processes, and then each trial in another."""
+"""A tuning run: the search in one set of fresh processes, and then each trial in another. The
+transport is first, and then the tiles."""
 
 import time
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from itertools import count, pairwise
+from itertools import pairwise
 from pathlib import Path
 
 import msgspec
@@ -17,7 +17,6 @@ from ep_plugin.tools.ranks.local_ranks import LocalRanks
 from ep_plugin.tools.ranks.supervisor import ShowProgress, StatusUpdate
 from ep_plugin.tools.ranks.torchrun import is_first
 from ep_plugin.tools.ranks.world import CommWorld
-from ep_plugin.tools.tuner import protocol
 from ep_plugin.tools.tuner.evidence import Evidence, Part, TuningStudy
 from ep_plugin.tools.tuner.expert_tiles import ExpertTiles
 from ep_plugin.tools.tuner.folder import Folder
@@ -25,9 +24,10 @@ from ep_plugin.tools.tuner.gates import TRIALS
 from ep_plugin.tools.tuner.launches import Launches
 from ep_plugin.tools.tuner.outcome import TuneReport, publish
 from ep_plugin.tools.tuner.plot import why_no_plot
+from ep_plugin.tools.tuner.progress import due
 from ep_plugin.tools.tuner.request import TuneRequest
+from ep_plugin.tools.tuner.tile_stages import tune_tiles
 
-Subjects = dict[Part, Launches | ExpertTiles]
 
 
 def run(
@@ -39,48 +39,40 @@ def run(
     with folder.claimed() if folder and is_first() else nullcontext():
         if profile_name and is_first() and (problem := why_no_plot()):
             show(StatusUpdate(f"note: {problem} The same command then draws the plot."))
-        while evidence is None or not evidence.finished:
+        while evidence is None or evidence.stage("transport") <= TRIALS:
             evidence = request.setup.launch(partial(advance, request, folder, evidence), show)
-        model = request.setup.workload.model
-        return publish(evidence, model, folder, profile_name, start) if is_first() else None
+        if not is_first():
+            return None
+        tune_tiles(request, evidence, folder.save if folder else lambda _: None, show)
+        return publish(evidence, request.setup, folder, profile_name, start)
 
 
 def advance(
     request: TuneRequest, folder: Folder | None, so_far: Evidence | None, world: CommWorld
 ) -> Evidence:
-    """Takes every study through the earliest stage that one of them lacks."""
+    """Takes every study of the transport through the earliest stage that one of them lacks."""
     world.ranks.agree(request.facts() | {"--out": folder is not None})
     local = LocalRanks(request.setup, world)
     with local.build() as built:
         connection, transport = built[0], built[0].transport
     launches = Launches(request, local, transport)
-    experts = ExpertTiles(request, local, transport.shape.wire)
-    subjects: Subjects = {"transport": launches, "experts": experts}
-    evidence = so_far or _plan(request, local, connection, launches, experts)
+    evidence = so_far or _plan(request, local, connection, launches)
     if so_far is None and folder is not None:
         evidence = world.from_rank_0(partial(folder.resume, evidence, world.show))
-    if evidence.finished:
+    if (stage := evidence.stage("transport")) > TRIALS:
         return evidence
 
-    searches, stage = request.search != "given", evidence.stage
-    steps = [
-        subjects[s.point.part].search_steps(s.point) if searches else 0 for s in evidence.studies
-    ]
-    work = zip(evidence.studies, steps, strict=True)
-    total = sum(_weight(study) * (own + TRIALS * protocol.STEPS) for study, own in work)
-    # The slowest first, so that the time left is not underrated.
-    for study in sorted(evidence.studies, key=lambda study: -study.point.tokens):
-        if study.stage != stage:
-            continue
-        subject = subjects[study.point.part]
-        done = sum(map(_work_done, evidence.studies, steps))
-        ticker = partial(_ticker, world, done, total, _weight(study))
+    def show(text: str, done: int, total: int) -> None:
+        world.keep_alive()
+        world.show(text, done, total)
+
+    studies, searches = evidence.of("transport"), request.search != "given"
+    steps = [launches.search_steps(study.point) if searches else 0 for study in studies]
+    for study, tick in due(studies, steps, stage, show):
         if stage == 0:
-            most = subject.search_steps(study.point)
-            subject.search(study, ticker(most, f"search, {study.point}"))
+            launches.search(study, tick)
         else:
-            tick = ticker(protocol.STEPS, f"trial {stage} of {TRIALS}, {study.point}")
-            study.trials.append(subject.trial(study, partial(tick, "")))
+            study.trials.append(launches.trial(study, partial(tick, "")))
         if folder is not None:
             world.from_rank_0(partial(folder.save, evidence))
     return evidence
@@ -92,15 +84,12 @@ def token_counts(low: int, high: int, limits: set[int]) -> list[int]:
 
 
 def _plan(
-    request: TuneRequest,
-    local: LocalRanks,
-    connection: Connection,
-    launches: Launches,
-    experts: ExpertTiles,
+    request: TuneRequest, local: LocalRanks, connection: Connection, launches: Launches
 ) -> Evidence:
     """Evidence with nothing measured yet, and with each reference read from what a load builds."""
     world, transport = local.world, connection.transport
-    subjects: Subjects = {"transport": launches, "experts": experts}
+    experts = ExpertTiles(request, local, transport.shape.wire)
+    subjects: dict[Part, Launches | ExpertTiles] = {"transport": launches, "experts": experts}
     problems = {part: subjects[part].why_not() for part in request.parts}
     notes = [problem.rstrip(".") for problem in problems.values() if problem]
     parts = [part for part in request.parts if not problems[part]]
@@ -121,12 +110,19 @@ def _plan(
                 else:
                     notes.append(f"no tiles are tuned at {tokens} tokens: {study}")
     if not studies:
-        raise InputError(
-            f"there is nothing to measure: {'; '.join(notes)}. Launch settings are those of peer "
-            "and mori, on GPUs. `ep-plugin bench` times any transport."
-        )
-    if request.profile:
+        hint = "`ep-plugin bench experts` times any experts."
+        if "transport" in request.parts:
+            hint = (
+                "Launch settings are those of peer and mori, on GPUs. `ep-plugin bench` times any "
+                "transport."
+            )
+        raise InputError(f"there is nothing to measure: {'; '.join(notes)}. {hint}")
+    if request.profile and "experts" not in parts:
         notes.append("the profile's launch settings are compared, and not its tiles")
+    chooses = request.search != "given" and any(s.point.part == "experts" for s in studies)
+    if chooses and (problem := experts.why_no_choice()):
+        chooses = False
+        notes.append(problem)
     for line in (f"reference: {connection}", *(f"note: {note}" for note in notes)):
         world.show(line)
 
@@ -141,26 +137,5 @@ def _plan(
         overridden=list(launches.overridden()),
         notes=notes,
         studies=studies,
+        awaits_choice=chooses,
     )
-
-
-def _weight(study: TuningStudy) -> int:
-    """A step's rough cost: building it, and then rounds that grow with the tokens."""
-    return 1 + study.point.tokens // 2048
-
-
-def _work_done(study: TuningStudy, search_steps: int) -> int:
-    return _weight(study) * (search_steps * (study.stage > 0) + len(study.trials) * protocol.STEPS)
-
-
-def _ticker(
-    world: CommWorld, done: int, total: int, weight: int, most: int, text: str
-) -> Callable[[str], None]:
-    ticks = count()
-
-    def tick(detail: str) -> None:
-        world.keep_alive()
-        work = done + weight * min(next(ticks), most - 1)
-        world.show(f"{text}, {detail}" if detail else text, work, total)
-
-    return tick

@@ -1,49 +1,59 @@
-"""Times and searches the tiles of one rank's experts, on its own GPU."""
+"""Compiles, checks and times the tiles of one rank's experts, on its own GPU."""
 
-import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from math import exp
 from statistics import median
+from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import torch
 
-from ep_plugin.errors import RunError
 from ep_plugin.experts.backends import Batch
-from ep_plugin.experts.backends.tiled import LIMITS, TILED, default_tiles, tiles_for
+from ep_plugin.experts.backends.tiled import LIMITS, default_tiles, tiles_for
 from ep_plugin.experts.operands import Chunk
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.experts.timing import Inputs, Round, microseconds
+from ep_plugin.ops.device import describe
 from ep_plugin.ops.library import synchronize
 from ep_plugin.tools.bench.experts.batches import DTYPE, as_layer, draw
 from ep_plugin.tools.bench.experts.exact import Exact
 from ep_plugin.tools.bench.experts.weights import Share
+from ep_plugin.tools.bench.stats import Samples
 from ep_plugin.tools.ranks.setup import BenchSetup
-from ep_plugin.tools.tuner.descent import MAX_CANDIDATES, descend
+from ep_plugin.tools.tuner.descent import TileSpace
+from ep_plugin.tools.tuner.evidence import Side, TrialRuns
+from ep_plugin.tools.tuner.protocol import run_trial
+from ep_plugin.tools.workloads.workload import digest
 from ep_plugin.tuning.settings import Tiles, TileSpan
 
-SEARCH_STEPS = 2 * MAX_CANDIDATES  # at most: a search that stops gaining ends sooner
 SEARCH_ROUNDS = 5
 
 # A round has as many calls as take about the time of reading this much, at so many FLOPs a byte.
 _ROUND_BYTES, _FLOPS_PER_BYTE, _MAX_CALLS = 3e9, 150, 32
+_MAX_THREADS = 32
 
-logger = logging.getLogger("ep_plugin")
+
+class SearchStart(NamedTuple):
+    reference_us: float
+    others: list[Tiles]  # worth a try, though they are more than a step away
+    space: TileSpace
 
 
 class TileBench:
     """`tokens` is a step's bound, so the experts see that many rows from each rank."""
 
-    def __init__(self, setup: BenchSetup, format: str, device: torch.device, wire: str) -> None:
+    def __init__(self, setup: BenchSetup, format: str, wire: str) -> None:
         self._workload = workload = setup.workload
-        self._method, self._device, self._fp8_wire = setup.method, device, wire == "fp8"
-        self._share = Share(workload.model, format, setup.ranks)
-        self._copies = [weights.experts for weights in self._share.make(workload.seed, device)]
+        self._method, self._device, self._fp8_wire = setup.method, setup.first_device, wire == "fp8"
+        self._share, self._sources = Share(workload.model, format, setup.shares), setup.ranks
+        self._copies = [made.experts for made in self._share.make(workload.seed, self._device)]
         self._experts = experts = self._copies[0]
         self._matrices = (experts.gate, experts.up, experts.down)
         self._points: dict[int, tuple[list[Inputs], Exact]] = {}
+        self._started: tuple[int, Round, SearchStart] | None = None
         self.format, self.no_tiles = experts.format, experts.why_no_tiles(DTYPE)
 
     def why_not(self, tokens: int) -> str | None:
@@ -61,37 +71,65 @@ class TileBench:
         kernel = self._checked_round(tokens, tiles)
         return lambda: microseconds([kernel], self._method.warmup, self._method.rounds)[0]
 
-    def search(self, tokens: int, tick: Callable[[str], None]) -> list[tuple[Tiles, float]]:
-        """The candidates that ran, best first. Each alternates with the reference, and its median
-        is corrected for the drift of that one's."""
-        reference = self._checked_round(tokens, None)
-        reference_us = median(microseconds([reference], 2, SEARCH_ROUNDS)[0])
+    def trial(self, tokens: int, tiles: Tiles, number: int) -> tuple[TrialRuns, str]:
+        """With the digest of its routing."""
 
-        def measure(candidates: Sequence[Tiles]) -> dict[Tiles, float]:
-            self._compile(tokens, candidates, tick)
-            times = {}
-            for tiles in candidates:
-                if kernel := self._candidate(tokens, tiles):
-                    base, own = map(median, microseconds([reference, kernel], 1, SEARCH_ROUNDS))
-                    times[tiles] = reference_us * own / base
-                del kernel  # frees its graph's memory
-                tick(f"timed {tiles}")
-            return times
+        def open_side(side: Side) -> AbstractContextManager[Callable[[], Samples]]:
+            run = self.timed_run(tokens, tiles if side == "candidate" else None)
+            return nullcontext(lambda: [run()])
 
-        # A step in `pairs` alone seldom pays, so the table's rows for other sizes are tried too.
-        load = self._size(tokens).pairs_per_expert
-        row = sum(load > limit for limit in LIMITS)
-        others = [
-            default_tiles(self._matrices, DTYPE, limit)
-            for limit in LIMITS[max(0, row - 1) : row + 2]
-        ]
-        return descend(
-            self.reference(tokens), reference_us, others, self._share.formats[0], measure
-        )
+        routing = digest(self._workload.ids(rank, tokens) for rank in range(self._sources))
+        return run_trial(open_side, number, lambda: None), routing
+
+    def search_start(self, tokens: int) -> SearchStart:
+        """Checks and times the reference, unless this process has just done so."""
+        if self._started is None or self._started[0] != tokens:
+            self._started = None  # frees its graph's memory
+            reference, model = self._checked_round(tokens, None), self._workload.model
+            # A step in `pairs` alone seldom pays, so the table's rows for other sizes are tried.
+            row = sum(self._size(tokens).pairs_per_expert > limit for limit in LIMITS)
+            limits = LIMITS[max(0, row - 1) : row + 2]
+            start = SearchStart(
+                median(microseconds([reference], 2, SEARCH_ROUNDS)[0]),
+                [default_tiles(self._matrices, DTYPE, limit) for limit in limits],
+                TileSpace(describe(self._device), self.format, model.hidden, model.intermediate),
+            )
+            self._started = tokens, reference, start
+        return self._started[2]
+
+    def relative_time(self, tiles: Tiles) -> float | str:
+        """Against the reference of search_start(), with which it alternates; or why it is of no
+        use. A wrong result raises RunError, as such a kernel may have written anywhere."""
+        from triton import TritonError
+
+        assert self._started is not None
+        tokens, reference, _ = self._started
+        try:
+            with _launched_kernels() as kernels:
+                self._run_masked(tokens, tiles)
+        except (TritonError, RuntimeError) as error:
+            synchronize(self._device)  # raises again if it is the GPU that failed
+            return str(error).strip().partition("\n")[0]
+        if words := sum(kernel.n_spills for kernel in kernels):
+            return f"it spills {words} register(s)"
+        both = [reference, self._checked_round(tokens, tiles)]
+        base, own = map(median, microseconds(both, 1, SEARCH_ROUNDS))
+        return own / base
+
+    def compile(self, tokens: int, candidates: Sequence[Tiles]) -> None:
+        """In threads, as Triton's compiler lets go of the GIL."""
+
+        def warm(tiles: Tiles) -> None:
+            with suppress(Exception):  # it fails again when it is measured, and is judged there
+                self._run_masked(tokens, tiles)
+
+        with ThreadPoolExecutor(min(_MAX_THREADS, len(os.sched_getaffinity(0)))) as pool:
+            list(pool.map(warm, candidates))
+        synchronize(self._device)
 
     def _size(self, tokens: int) -> Batch:
         model = self._workload.model
-        return Batch(self._share.num_ranks * tokens, model.topk, model.num_experts)
+        return Batch(self._sources * tokens, model.topk, model.num_experts, self._fp8_wire)
 
     def _point(self, tokens: int) -> tuple[list[Inputs], Exact]:
         if tokens not in self._points:
@@ -100,7 +138,7 @@ class TileBench:
             cost = len(share.held) * max(1, read, multiplied / _FLOPS_PER_BYTE)
             calls = min(max(1, int(_ROUND_BYTES / cost)), _MAX_CALLS)
             batches = [
-                draw(self._workload, share.num_ranks, tokens, index, self._device, self._fp8_wire)
+                draw(self._workload, self._sources, tokens, index, self._device, self._fp8_wire)
                 for index in range(calls if self._device.type == "cuda" else 1)
             ]
             self._points[tokens] = batches, Exact(share, self._experts, batches)
@@ -122,37 +160,29 @@ class TileBench:
         exact.check(f"the result of {name} at {tokens} tokens", layers[0])
         return Round(layers, batches, self._method.mode == "graph")
 
-    def _candidate(self, tokens: int, tiles: Tiles) -> Round | None:
-        from triton import OutOfResources, TritonError
+    def _run_masked(self, tokens: int, tiles: Tiles) -> None:
+        """No kernel is specialized on the number of rows, so one masked row launches those that
+        the point will run."""
+        batch, size = self._point(tokens)[0][0], self._size(tokens)
+        x, scales = batch.x[:1], None if batch.scales is None else batch.scales[:1]
+        out = torch.empty_like(x, dtype=DTYPE)
+        if scales is not None and x.dtype != self._experts.traits.input_encoding:
+            x, scales = torch.zeros_like(out), None
+        chunk = Chunk(x, scales, batch.weights[:1], torch.full_like(batch.ids[:1], -1), out)
+        experts = self._with(self._experts, tokens, tiles)
+        experts.choose(size, DTYPE)[0].run(experts, chunk, size)
 
-        try:
-            return self._checked_round(tokens, tiles)
-        except OutOfResources:
-            pass
-        except RunError as error:
-            logger.warning("%s", error)
-        except (TritonError, RuntimeError) as error:
-            synchronize(self._device)  # raises again if it is the GPU that failed
-            cause = str(error).strip().partition("\n")[0]
-            logger.warning("the tiles %s do not run, and are skipped: %s", tiles, cause)
-        return None
 
-    def _compile(
-        self, tokens: int, candidates: Sequence[Tiles], tick: Callable[[str], None]
-    ) -> None:
-        """In threads, as Triton's compiler lets go of the GIL. No kernel is specialized on the
-        number of rows, so one masked row compiles what the point will run."""
-        model, device = self._workload.model, self._device
-        x = torch.zeros((1, model.hidden), dtype=DTYPE, device=device)
-        weights = torch.zeros((1, model.topk), device=device)
-        ids = torch.full((1, model.topk), -1, dtype=torch.int32, device=device)
+@contextmanager
+def _launched_kernels() -> Iterator[list[Any]]:
+    """Triton's hooks are told a kernel's name, but not what it spills."""
+    from triton.compiler import CompiledKernel
 
-        def warm(tiles: Tiles | None) -> None:
-            experts, size = self._with(self._experts, tokens, tiles), self._size(tokens)
-            with suppress(Exception):  # it fails again when it is measured, and is judged there
-                TILED.run(experts, Chunk(x, None, weights, ids, torch.empty_like(x)), size)
+    kernels, describe_launch = [], CompiledKernel.launch_metadata
 
-        warm(None)  # the kernels that the threads share
-        with ThreadPoolExecutor(min(16, len(os.sched_getaffinity(0)))) as pool:
-            for tiles, _ in zip(candidates, pool.map(warm, candidates), strict=True):
-                tick(f"compiled {tiles}")
+    def note(kernel: Any, *args: Any) -> Any:
+        kernels.append(kernel)
+        return describe_launch(kernel, *args)
+
+    with patch.object(CompiledKernel, "launch_metadata", note):
+        yield kernels
