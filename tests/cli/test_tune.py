@@ -222,7 +222,7 @@ def test_a_verdict_does_not_reach_far_smaller_steps(tuned):
 
 
 @pytest.mark.parametrize(("experts", "ours"), [("auto", False), ("plugin", True)])
-def test_on_rocm_the_wire_and_the_tiles_follow_the_experts_that_run(monkeypatch, experts, ours):
+def test_on_rocm_the_wire_and_the_tiles_follow_the_experts_that_may_run(monkeypatch, experts, ours):
     monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
     monkeypatch.setattr(worlds, "describe", lambda _: MI308X)
     monkeypatch.setattr(worlds, "connect", connect := mock.Mock())
@@ -235,8 +235,9 @@ def test_on_rocm_the_wire_and_the_tiles_follow_the_experts_that_run(monkeypatch,
     world.kernels = lambda *asked: worlds.CommWorld.kernels(world, *asked)
     worlds.CommWorld.connect(world, world.options, model, 4, [], tuple)
     assert connect.call_args.args[6] is ours  # AITER takes no FP8 wire
-    problem = ExpertTiles(None, local_ranks, "fp8").why_not()
-    assert problem is None if ours else "give --experts plugin" in problem
+    assert ExpertTiles(None, local_ranks, "fp8").why_not() is None
+    world.options = Options(experts="engine")
+    assert "give --experts plugin" in ExpertTiles(None, local_ranks, "fp8").why_not()
 
 
 def test_compare_takes_its_candidate_from_a_profile(tuned, model):

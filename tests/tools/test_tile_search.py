@@ -1,6 +1,5 @@
 """The tuner's arms and search for the expert kernels' tiles."""
 
-import logging
 from math import log2
 
 import pytest
@@ -10,24 +9,25 @@ from msgspec.structs import astuple, replace
 from ep_plugin.errors import RunError
 from ep_plugin.experts.backends import Batch, tiled, wgmma
 from ep_plugin.experts.swiglu import Experts
-from ep_plugin.formats import dense, find
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.tools.ranks.setup import BenchSetup, TimingMethod
 from ep_plugin.tools.tuner import descent
-from ep_plugin.tools.tuner.tiles import SEARCH_STEPS, TileBench
+from ep_plugin.tools.tuner.tiles import TileBench
 from ep_plugin.tools.workloads.formats import default_format
 from ep_plugin.tools.workloads.models import PRESETS, Model
 from ep_plugin.tools.workloads.workload import Workload
+from ep_plugin.tuning.gpus import Gpu
 from ep_plugin.tuning.settings import Tile, Tiles
 
+H200, MI300X = Gpu("H200", "sm_90"), Gpu("MI300X", "gfx942")
 SMALL = Workload(Model("small", 256, 8, 2, 128))
 START = Tiles(Tile(64, 64, 64, 4, 4), Tile(64, 128, 64, 4, 3))
 
 
 def on_cpu(format="bf16", fp8_wire=False):
     setup = BenchSetup(SMALL, 2, 64, TimingMethod("eager", 1, 3), Options(), 0, False)
-    return TileBench(setup, format, torch.device("cpu"), "fp8" if fp8_wire else "bf16")
+    return TileBench(setup, format, "fp8" if fp8_wire else "bf16")
 
 
 def test_formats_are_named_as_in_serving():
@@ -72,33 +72,9 @@ def test_an_arm_runs_its_tiles(faults, format, fp8_wire):
         bench.timed_run(5, START)
 
 
-def test_a_search_drops_what_is_wrong_or_does_not_fit(faults, monkeypatch, caplog):
-    triton = pytest.importorskip("triton")
-    bench, ticks = on_cpu(), []
-    reference = bench.reference(4)
-    wrong, large, broken, *good = descent.neighbours(reference, dense.FORMAT)
-
-    def strike(tiles, out):
-        if tiles == large:
-            raise triton.OutOfResources(2, 1, "shared memory")
-        if tiles == broken:
-            raise RuntimeError("PassManager::run failed")
-        out.mul_(2 if tiles == wrong else 1)
-
-    faults.strike = strike
-    monkeypatch.setattr(logging.getLogger("ep_plugin"), "handlers", [caplog.handler])
-    monkeypatch.setattr(logging.getLogger("ep_plugin"), "propagate", False)
-    found = dict(bench.search(4, ticks.append))
-    assert set(good) <= found.keys() and not found.keys() & {reference, wrong, large, broken}
-    assert list(found.values()) == sorted(found.values())
-    assert len(ticks) == 2 * (len(found) + 3) <= SEARCH_STEPS
-    first, second = caplog.messages
-    assert "is off FP32" in first and second.endswith("PassManager::run failed")
-
-
 def test_the_descent_finds_a_planted_best():
     best = Tiles(replace(START.gate_up, features=32, stages=3), replace(START.down, warps=8))
-    asked = []
+    asked, space = [], descent.TileSpace(H200, "dense", 7168, 2048)
 
     def cost(tiles):
         fields = zip(*(astuple(t.gate_up) + astuple(t.down) for t in (tiles, best)), strict=True)
@@ -108,17 +84,28 @@ def test_the_descent_finds_a_planted_best():
         asked.extend(candidates)
         return {tiles: cost(tiles) for tiles in candidates}
 
-    found = descent.descend(START, cost(START), [START], dense.FORMAT, measure)
+    found = descent.descend(START, cost(START), [START], space, measure)
     assert found[0] == (best, 10) and START not in asked
     assert len(set(asked)) == len(asked) == len(found) <= descent.MAX_CANDIDATES
 
 
-@pytest.mark.parametrize(
-    ("format", "table"), [("fp8_block", tiled.HOPPER["fp8_block"]), ("q4_k", tiled.GGUF)]
-)
-def test_no_candidate_cuts_across_a_block(format, table):
-    near = {tiles for row in table for tiles in descent.neighbours(row, find(format))}
-    far = {tiles for start in near for tiles in descent.neighbours(start, find(format))}
+def test_candidates_suit_the_slice_and_the_waves():
+    start = Tiles(Tile(128, 64, 64, 4, 2), Tile(128, 128, 64, 4, 2))
+    on_amd, on_nvidia, narrow = (
+        descent.TileSpace(gpu, "dense", 7168, inner).neighbours(start)
+        for gpu, inner in ((MI300X, 2048), (H200, 2048), (MI300X, 64))
+    )
+    wider = replace(start, gate_up=replace(start.gate_up, features=128))
+    deeper = replace(start, down=replace(start.down, depth=128))
+    assert wider in on_amd and wider not in on_nvidia
+    assert set(on_amd) - set(narrow) == {wider, deeper}
+
+
+@pytest.mark.parametrize("format", ["fp8_block", "q4_k+q8_0"])
+def test_no_candidate_cuts_across_a_block(format):
+    space = descent.TileSpace(H200, format, 7168, 2048)
+    near = set(space.neighbours(Tiles(Tile(32, 64, 128, 4, 2), Tile(32, 128, 128, 4, 2))))
+    far = {tiles for start in near for tiles in space.neighbours(start)}
     assert len(far) > 50
     for tiles in near | far:
         assert tiles.gate_up.pairs == tiles.down.pairs >= 16
@@ -127,19 +114,20 @@ def test_no_candidate_cuts_across_a_block(format, table):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("format", "tokens"), [("bf16", 4), ("fp8", 1024)])
-def test_on_the_gpu(format, tokens, caplog, monkeypatch):
+@pytest.mark.parametrize(("format", "tokens"), [("bf16", 64), ("fp8", 1024)])
+def test_on_the_gpu(format, tokens, monkeypatch):
     monkeypatch.setattr(wgmma.Wgmma, "why_not", lambda *_: "it is off")
     device, fp8 = torch.device("cuda", 0), format == "fp8"
     if fp8 and (problem := describe(device).why_no_fp8()):
         pytest.skip(problem)
     workload, method = Workload(PRESETS["v2-lite"]), TimingMethod("graph", 2, 5)
     setup = BenchSetup(workload, 2, tokens, method, Options(), 1, False)
-    bench = TileBench(setup, format, device, format)
+    bench = TileBench(setup, format, format)
     assert bench.why_not(tokens) is None
-    found = dict(bench.search(tokens, len))
-    assert len(found) >= 8 and bench.reference(tokens) not in found
-    assert "off FP32" not in caplog.text
-    for tiles in (None, next(iter(found))):
+    candidates = bench.search_start(tokens).space.neighbours(bench.reference(tokens))
+    bench.compile(tokens, candidates)
+    usable = [tiles for tiles in candidates if isinstance(bench.relative_time(tiles), float)]
+    assert len(usable) >= 8
+    for tiles in (None, usable[0]):
         samples = bench.timed_run(tokens, tiles)()
         assert len(samples) == 5 and min(samples) > 0

@@ -152,6 +152,15 @@ def test_tiles_that_are_no_longer_tuned_by_default_are_named(interrupted):
         run_again(interrupted)
 
 
+def test_a_run_without_tiles_is_resumed_by_a_version_that_would_tune_them(interrupted):
+    evidence = planned()
+    (study,) = evidence.studies
+    evidence.studies = [study, replace(study, point=replace(study.point, part="experts"))]
+    evidence.expert_format, evidence.awaits_choice = "dense", True
+    resumed = Folder(interrupted).resume(evidence, print)
+    assert not resumed.awaits_choice and [len(each.trials) for each in resumed.studies] == [2]
+
+
 def _study(document):
     return document["studies"][0]
 
