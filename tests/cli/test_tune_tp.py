@@ -8,8 +8,8 @@ import torch
 from support import commands, simulated_tiles
 from support.commands import small_model
 
-from ep_plugin.experts.backends.tiled import tiles_for
 from ep_plugin.experts.backends import Batch
+from ep_plugin.experts.backends.tiled import tiles_for
 from ep_plugin.runtime.profiles.files import load_profile
 from ep_plugin.tools.bench.experts.weights import Share
 from ep_plugin.tools.tuner.descent import TileSpace

@@ -29,7 +29,6 @@ from ep_plugin.tools.tuner.request import TuneRequest
 from ep_plugin.tools.tuner.tile_stages import tune_tiles
 
 
-
 def run(
     request: TuneRequest, out: Path | None, profile_name: str | None, show: ShowProgress
 ) -> TuneReport | None:

@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 from support import commands, oracle, simulated_tiles
 from support.in_vllm import checkpoint_of
-from support.vllm_layer import BF16, EXPERTS, HIDDEN, INNER, ON_GPU, TOPK, Layer
+from support.vllm_layer import BF16, EXPERTS, HIDDEN, INNER, TOPK, Layer
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
@@ -27,11 +27,19 @@ def loaded(worker, ep, flag):
 @pytest.mark.parametrize("ep", [False, True])
 def test_every_rank_of_a_tp_load_takes_the_tuned_tiles(vllm_ranks, tmp_path, ep):
     sizes = {"hidden_size": HIDDEN, "moe_intermediate_size": INNER}
-    model = commands.small_model(tmp_path, n_routed_experts=EXPERTS, num_experts_per_tok=TOPK, **sizes)
+    model = commands.small_model(
+        tmp_path, n_routed_experts=EXPERTS, num_experts_per_tok=TOPK, **sizes
+    )
     workers, out = vllm_ranks(2, 1), tmp_path / "tuned"
     args = (f"--model={model}", "--tp=2", f"--capacity={workers.run(capacity)[0]}", "--family=ll")
     tuned = simulated_tiles.run(
-        "tune", *args, *["--ep"] * ep, "--tokens=8", f"--out={out}", "--experts=plugin", engine_us=99
+        "tune",
+        *args,
+        *["--ep"] * ep,
+        "--tokens=8",
+        f"--out={out}",
+        "--experts=plugin",
+        engine_us=99,
     )
     assert tuned.status == 0, tuned.stderr
     export = ("profiles", "export", out / "profile.json", "--require-profile", "--json")
