@@ -103,14 +103,15 @@ class TileBench:
         from triton import TritonError
 
         assert self._started is not None
-        tokens, reference, _ = self._started
+        tokens, reference, start = self._started
         try:
             with _launched_kernels() as kernels:
                 self._run_masked(tokens, tiles)
         except (TritonError, RuntimeError) as error:
             synchronize(self._device)  # raises again if it is the GPU that failed
             return str(error).strip().partition("\n")[0]
-        if words := sum(kernel.n_spills for kernel in kernels):
+        # On NVIDIA's GPUs a spill is only slow, which the time shows.
+        if (words := sum(kernel.n_spills for kernel in kernels)) and not start.space.gpu.sm:
             return f"it spills {words} register(s)"
         both = [reference, self._checked_round(tokens, tiles)]
         base, own = map(median, microseconds(both, 1, SEARCH_ROUNDS))

@@ -1,11 +1,14 @@
-"""From `ep-plugin tune --tp` to the layers of real vLLM workers, on the CPU."""
+"""From `ep-plugin tune --tp` to the layers of real vLLM workers."""
 
 from unittest import mock
 
 import pytest
+import torch
 from support import commands, oracle, simulated_tiles
 from support.in_vllm import checkpoint_of
-from support.vllm_layer import BF16, EXPERTS, HIDDEN, INNER, TOPK, Layer
+from support.vllm_layer import BF16, EXPERTS, HIDDEN, INNER, ON_GPU, TOPK, Layer
+
+from ep_plugin.ops.device import describe
 
 pytestmark = [pytest.mark.vllm, pytest.mark.slow]
 
@@ -17,7 +20,10 @@ def capacity(worker):
 def loaded(worker, ep, flag):
     """The profile's lines in the log, and the tiles that the layer runs."""
     matrices = oracle.random_experts(EXPERTS, HIDDEN, INNER, BF16)
-    with mock.patch("ep_plugin.runtime.runtime.logger") as logger:
+    with (
+        mock.patch("ep_plugin.runtime.runtime.logger") as logger,
+        mock.patch.dict("os.environ", EP_PLUGIN_HOPPER="0"),
+    ):
         layer = Layer(worker, ep, checkpoint_of(matrices), flag)
     layer.check(matrices, BF16)
     lines = [str(call.args[-1]) for call in logger.log.call_args_list]
@@ -42,6 +48,9 @@ def test_every_rank_of_a_tp_load_takes_the_tuned_tiles(vllm_ranks, tmp_path, ep)
         engine_us=99,
     )
     assert tuned.status == 0, tuned.stderr
+    if ON_GPU:
+        name, path = describe(torch.device("cuda")).names[0], out / "profile.json"
+        path.write_text(path.read_text().replace('"cpu"', f'"{name}"'))
     export = ("profiles", "export", out / "profile.json", "--require-profile", "--json")
     config = commands.run(*export).document["config"]
     assert (config["tensor-parallel-size"], "enable-expert-parallel" in config) == (2, ep)

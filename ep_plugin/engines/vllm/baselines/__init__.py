@@ -26,7 +26,7 @@ _FAMILIES = {"TritonOrDeepGemm": "DeepGemmExperts", "Aiter": "AiterExperts"}
 
 @contextmanager
 def open_baselines(
-    device: torch.device, topk: int, max_tokens: int
+    device: torch.device, topk: int, max_tokens: int, only_default: bool = False
 ) -> Iterator[Callable[..., Baselines]]:
     """Gives the baselines of some experts, from their w13 and w2 and the scales and extras of
     those.
@@ -38,13 +38,14 @@ def open_baselines(
     """
     with set_current_vllm_config(VllmConfig()):
         init_workspace_manager(device)
-        yield partial(_baselines, TileSearch(), topk, max_tokens)
+        yield partial(_baselines, TileSearch(), topk, max_tokens, only_default)
 
 
 def _baselines(
     search: TileSearch,
     topk: int,
     max_tokens: int,
+    only_default: bool,
     experts: Experts,
     stored: Sequence[Tensor],
     scales: Sequence[Tensor],
@@ -61,6 +62,7 @@ def _baselines(
     return {
         f"{name} (default)" if name == default else name: _if_it_fits(build)
         for name, build in builders.items()
+        if name == default or not only_default
     }
 
 

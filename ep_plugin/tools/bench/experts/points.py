@@ -109,8 +109,8 @@ class _Kernels:
         self._request, self._workload, self._share, self._device = request, workload, share, device
         self._rates = Rates.measure(share.formats[0], device) if find_baselines else None
         copies = share.make(workload.seed, device, for_baselines=find_baselines is not None)
-        self._copies, self._experts = [copy.experts for copy in copies], copies[0].experts
-        self._layers = {OURS: [as_layer(copy.experts) for copy in copies]}
+        self._copies = [copy.experts.with_tiles(request.tuned) for copy in copies]
+        self._experts, self._layers = self._copies[0], {OURS: list(map(as_layer, self._copies))}
         for route, backend in ROUTES.items() if request.routes else ():
             self._layers[route] = [partial(_on_backend, copy.experts, backend) for copy in copies]
         self._baselines: dict[str, list[Kernel]] = {}

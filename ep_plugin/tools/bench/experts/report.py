@@ -5,6 +5,7 @@ import msgspec
 from ep_plugin.tools.bench.stats import Stats
 from ep_plugin.tools.workloads.blocks import Block
 from ep_plugin.tools.workloads.models import Model
+from ep_plugin.tuning.settings import TileSpan
 
 
 class ExpertsRequest(msgspec.Struct, frozen=True):
@@ -17,6 +18,7 @@ class ExpertsRequest(msgspec.Struct, frozen=True):
     routes: bool
     tp: int = 1
     block: Block | None = None
+    tuned: tuple[TileSpan, ...] = ()
 
 
 class Floor(msgspec.Struct, frozen=True):
