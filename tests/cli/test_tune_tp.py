@@ -62,7 +62,7 @@ def faulty():
 @pytest.fixture(scope="module")
 def tuned(faulty, made_once):
     def make(folder):
-        report = answer(tune(folder, "--timeout=3", faults=faulty, engine_us=90))
+        report = answer(tune(folder, "--timeout=3", faults=faulty, engine_us=88))
         (folder / "report").write_text(json.dumps(report))
 
     return made_once("tuned-for-tp", make)
@@ -80,12 +80,12 @@ def test_no_fault_of_a_candidate_ends_the_run_or_wins(tuned, faulty):
 
 def test_ours_win_only_with_the_tuned_tiles_and_export_pins_them(tuned):
     choice = json.loads((tuned / "report").read_text())["choice"]
-    assert choice["timings"] == [{"rows": n, "plugin_us": 80, "engine_us": 90} for n in (1, 4)]
+    assert choice["timings"] == [{"rows": n, "plugin_us": 80, "engine_us": 88} for n in (1, 4)]
     config, options = exported(tuned)
     assert config == {"max-num-batched-tokens": 4, "tensor-parallel-size": 2}
     assert options["experts"] == choice["experts"] == "plugin"
     shown = commands.run("profiles", "show", tuned / "mine" / "profile.json").stdout
-    assert "-tp 2" in shown and "experts=plugin (the plugin's measured 1.12x" in shown
+    assert "-tp 2" in shown and "experts=plugin (the plugin's measured 1.10x" in shown
 
 
 def test_resolve_audit_and_compare_take_its_files(tuned):
@@ -112,7 +112,7 @@ def resumed(tuned, folder, change, *more, **plan):
 @pytest.mark.parametrize(
     ("plan", "experts", "text"),
     [
-        ({"engine_us": 70}, "engine", "0.88x the speed of vLLM's StandIn"),
+        ({"engine_us": 72}, "engine", "0.90x the speed of vLLM's StandIn"),
         ({"engine_us": "crashes"}, None, "none are chosen: the GPU's process was ended"),
         ({"engine_us": "is wrong"}, None, "none are chosen: StandIn (default): in bf16"),
         ({"engine_us": 90, "faults": {"*": "is wrong"}}, "engine", "the plugin's fail: "),

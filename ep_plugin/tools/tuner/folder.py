@@ -110,7 +110,8 @@ class Folder:
             if not (self.path / name).exists():
                 write_atomically(self.path / name, data)
         plot = self.path / PLOT
-        if profile is not None and not plot.exists() and not why_no_plot():
+        has_times = any(study.trials for study in evidence.studies)
+        if profile is not None and has_times and not plot.exists() and not why_no_plot():
             plot_profile(profile, plot)
         return [self.path / name for name in (SAMPLES, *files, *[PLOT] * plot.exists())], changed
 

@@ -37,6 +37,10 @@ def build_all(_):
                 batch = draw(Workload(MODEL, "uniform"), 1, 16, 0, cpu)
                 exact = Exact(share, made.experts, [batch])
                 exact.check("the default", lambda batch, kernel=default: kernel(*batch[:3]))
+    with open_baselines(cpu, MODEL.topk, 64, only_default=True) as find_baselines:
+        (made,) = Share(MODEL, "bf16", 1).make(0, cpu, True)
+        ((name, default),) = find_baselines(made.experts, made.stored, made.scales).items()
+        exact.check(name, lambda batch: default(*batch[:3]))
     return found
 
 

@@ -54,6 +54,8 @@ def _baselines(
     case = Case(topk, max_tokens, experts, stored, scales, extras)
     if isinstance(case.format, GgufFormat):
         return {"vllm-gguf-plugin": direct.gguf(case)}
+    if only_default:
+        return _default(case)
     builders = _builders(search, case)
     if default := default_kernels(case):
         families = _FAMILIES | {"Humming": _HUMMING if case.is_mxfp4 else _HUMMING_BF16}
@@ -62,8 +64,17 @@ def _baselines(
     return {
         f"{name} (default)" if name == default else name: _if_it_fits(build)
         for name, build in builders.items()
-        if name == default or not only_default
     }
+
+
+def _default(case: Case) -> Baselines:
+    """Through its method, as some classes choose between two kernels in each call. AITER needs a
+    mask of the experts, which only a server's layer would give its method."""
+    if (name := default_kernels(case)) is None:
+        return {}
+    build = direct.aiter if name.startswith("Aiter") else partial(by_method, backend="auto")
+    kernel = _if_it_fits(partial(build, case))
+    return {f"{name} (default)": autotuned(kernel) if name.startswith("FlashInfer") else kernel}
 
 
 def _builders(search: TileSearch, case: Case) -> dict[str, Callable[[], Kernel | str]]:
