@@ -5,7 +5,6 @@ from typing import NamedTuple, get_args
 
 from msgspec.structs import replace
 
-from ep_plugin.engines.vllm.prediction import why_engine
 from ep_plugin.errors import InputError
 from ep_plugin.formats import is_gguf
 from ep_plugin.options import KEY, WIRES, Options, WireOption
@@ -14,7 +13,7 @@ from ep_plugin.text import printable
 from ep_plugin.tools.workloads.models import find_model
 from ep_plugin.transports.registry import find_transport
 from ep_plugin.tuning import Key, Profile, make_tiers
-from ep_plugin.tuning.gpus import canonical_gpu, known_card, sm_of
+from ep_plugin.tuning.gpus import canonical_gpu
 from ep_plugin.tuning.matching import canonical, match
 from ep_plugin.tuning.profile import Entry
 
@@ -157,14 +156,12 @@ def vllm_config(load: MatchingLoad, name: str, experts: str, required: bool) -> 
 def export_notes(entry: Entry, options: Options) -> Iterator[str]:
     key = entry.key
     yield f"For {entry.model} on {key.gpu}."
-    card = known_card(key.gpu)
-    on_rocm = card.arch.startswith("gfx") if card else key.gpu.startswith("AMD")
+    for choice in dict.fromkeys(experts.choice for experts in entry.experts if experts.choice):
+        yield f"`tune` chose the {choice.experts}'s experts ({choice.reason})."
     formats = [e.format for e in entry.experts if any(r.tiles for r in e.ranges)]
-    has_tiles = not all(map(is_gguf, formats))
-    if has_tiles and (
-        reason := why_engine(options, on_rocm, sm_of(card.arch) if card else 0, None)
-    ):
-        yield f"Its tiles go unused, as vLLM's experts run ({reason}). --experts plugin uses them."
+    if not all(map(is_gguf, formats)) and options.experts != "plugin":
+        when = "as" if options.experts == "engine" else "if the load decides that"
+        yield f"Its tiles go unused {when} vLLM's experts run. --experts plugin uses them."
     if key.gpu == "cpu":
         yield "vLLM's CPU build sets the capacity itself: to --max-model-len, and 2048 at least."
     if key.ranks_per_gpu > 1:

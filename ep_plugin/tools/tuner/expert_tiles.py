@@ -33,7 +33,7 @@ class ExpertTiles:
 
         world, model = self._local.world, self._local.setup.workload.model
         kernels = world.kernels(model, world.options)
-        if kernels.owner == "engine" and not kernels.measured:
+        if kernels.owner == "engine" and kernels.no_tiles:  # so no trial at load can choose ours
             return (
                 f"no tiles are tuned, as {kernels.no_tiles}. For a server with "
                 '"experts": "plugin", give --experts plugin'

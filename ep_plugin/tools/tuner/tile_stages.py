@@ -17,7 +17,7 @@ from ep_plugin.tools.tuner.evidence import Evidence, KernelConfig, SearchResult,
 from ep_plugin.tools.tuner.gates import TRIALS
 from ep_plugin.tools.tuner.progress import Tick, due
 from ep_plugin.tools.tuner.request import TuneRequest
-from ep_plugin.tools.tuner.tiles import TileBench
+from ep_plugin.tools.tuner.tiles import SearchStart, TileBench
 from ep_plugin.tuning.settings import Tiles
 
 
@@ -51,8 +51,11 @@ class _Stage:
     def search(self, study: TuningStudy, tick: Tick) -> None:
         tokens, reference = study.point.tokens, study.point.reference.tiles
         assert reference is not None
-        # After a fault the next process needs this too, and no candidate is to blame if it fails.
-        prepare = partial(self._bench.call, self._slow, TileBench.search_start, tokens)
+
+        def prepare() -> SearchStart:
+            """After a fault the next process needs it too, and no candidate is to blame for it."""
+            return self._bench.call(self._slow, TileBench.search_start, tokens)
+
         try:
             start = prepare()
         except RunError as error:
