@@ -19,6 +19,7 @@ from ep_plugin.cli.output import print_document, print_error
 from ep_plugin.cli.profiles_export import export
 from ep_plugin.cli.profiles_resolve import resolve
 from ep_plugin.cli.profiles_show import list_profiles, show
+from ep_plugin.cli.report import report
 from ep_plugin.cli.top import top
 from ep_plugin.cli.tune import compare, tune
 from ep_plugin.errors import InputError, LoadError, RunError
@@ -33,6 +34,7 @@ _UsageError: type[Exception] = typer.BadParameter.__mro__[1]
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 app.command()(doctor)
 app.command()(check)
+app.command()(report)
 app.command()(tune)
 app.command()(compare)
 app.command()(compare_servers)

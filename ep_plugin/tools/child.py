@@ -44,10 +44,23 @@ class Child:
             signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
         theirs.close()
 
-    def kill(self) -> None:
+    @property
+    def ending(self) -> str:
+        """After reap(), for a sentence about it."""
+        if (code := self.exit_code) is None:
+            return "was lost"
+        return f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
+
+    def kill(self, number: signal.Signals = signal.SIGKILL) -> None:
         if self.exit_code is None:
             with suppress(ProcessLookupError):
-                (os.killpg if self._leads_group else os.kill)(self._pid, signal.SIGKILL)
+                (os.killpg if self._leads_group else os.kill)(self._pid, number)
+
+    def wait_for_end(self, until: float) -> None:
+        """Until that monotonic time. It is not reaped, so kill() still reaches its group."""
+        unreaped = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        while time.monotonic() < until and not os.waitid(os.P_PID, self._pid, unreaped):
+            time.sleep(0.01)
 
     def reap(self, until: float) -> None:
         """Gives up at that monotonic time: a process inside a stuck driver outlives SIGKILL."""

@@ -69,7 +69,7 @@ def provenance_of(local: LocalRanks, transport: str) -> Provenance:
         gpu=gpu.names[0] if is_nameless(gpu.name) else gpu.name,
         fabric=_fabric(local, transport),
         nic=environment.nic() if local.world.topology.num_hosts > 1 else None,
-        driver=_driver() if device.type == "cuda" else None,
+        driver=driver_version() if device.type == "cuda" else None,
         rocm=environment.rocm_version(),
         cuda=torch.version.cuda,
         mori=environment.mori_version() if transport == "mori" else None,
@@ -105,7 +105,7 @@ def _fabric(local: LocalRanks, transport: str) -> str:
     return f"{link}, {topology.num_hosts} host(s) of {topology.gpus_per_node}"
 
 
-def _driver() -> str | None:
+def driver_version() -> str | None:
     for path in filter(Path.exists, map(Path, _DRIVERS)):
         if version := re.search(r"\d+(\.\d+)+", path.read_text()):
             return version[0]

@@ -3,7 +3,7 @@
 import os
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import PurePath
@@ -53,14 +53,17 @@ def read_command(given: Sequence[str]) -> Command:
         ]
     if not arguments:
         raise InputError("the command names no model. Paste all of it.")
-    named = (os.environ | variables).items()
-    secrets = {value for name, value in named if _SECRET_NAME.search(name)} | _secrets_in(arguments)
+    secrets = secrets_of(os.environ | variables) | _secrets_in(arguments)
     if is_text and any(word.startswith(("$", "`")) and word not in secrets for word in arguments):
         raise InputError(
             "the command needs a shell, for a `$(...)` or for a variable that is not exported. "
             "Give it without the quotes around it, so that yours fills that in."
         )
     return Command(arguments, variables, secrets)
+
+
+def secrets_of(variables: Mapping[str, str]) -> set[str]:
+    return {value for name, value in variables.items() if _SECRET_NAME.search(name)} - _SWITCHES
 
 
 def _split(text: str) -> list[str]:

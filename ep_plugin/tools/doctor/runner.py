@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-import signal
 import time
 from collections.abc import Sequence
 from functools import partial
@@ -65,7 +64,7 @@ class CheckRunner:
             if command and any(word.startswith("--config") for word in command.arguments):
                 line = ""  # only the child knew that file's secrets
             line = (command.redact(line) if command else line)[:300]
-            yield check.failed(f"the check {_ending(child.exit_code)}{line and f': {line}'}")
+            yield check.failed(f"the check {child.ending}{line and f': {line}'}")
         else:
             self._end_child()
             fix = f"If this machine is only slow, raise --timeout. {check.fix}"
@@ -76,12 +75,6 @@ class CheckRunner:
             self._child = None
             child.kill()
             child.reap(time.monotonic() + REAP_S)
-
-
-def _ending(code: int | None) -> str:
-    if code is None:
-        return "was lost"
-    return f"crashed ({signal.strsignal(-code)})" if code < 0 else f"exited with {code}"
 
 
 def _serve(request: DoctorRequest, checks: Sequence[Check], pipe: Connection) -> None:

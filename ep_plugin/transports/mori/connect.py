@@ -22,7 +22,7 @@ _FABRIC = f"Run `mori check` on every host, and see MORI_RDMA_DEVICES. {_OR_COLL
 def connect_mori(args: ConnectArgs) -> MoriTransport:
     """For arguments for which plan() chose mori. After a LoadError the process must end,
     as MORI may still be waiting in it."""
-    shape, ranks, site, _, plans, _, device = args
+    shape, ranks, site, _, plans, *_ = args
     mori = library.MoriApi()
     laid_out = ranks.together(
         lambda: [geometry.lay_out(mori, shape, site, ranks.rank, p) for p in plans], _OR_COLLECTIVE
@@ -38,6 +38,17 @@ def connect_mori(args: ConnectArgs) -> MoriTransport:
     ranks.agree({"MORI's version": library.version()})
     ranks.agree({f"MORI's launch settings for {p.family} up to {p.capacity}": p for p in running})
 
+    arenas = [mori.arena_bytes(config) for _, _, config in wanted]
+    communicator, ops = open_ops(mori, args, wanted, arenas)
+    return MoriTransport(args._replace(plans=running), communicator, ops, sum(arenas))
+
+
+def open_ops(
+    mori: library.MoriApi, args: ConnectArgs, wanted: list[tuple[str, int, Any]], arenas: list[int]
+) -> tuple[Any, dict[int, Any]]:
+    """The communicator, and an op for each family, largest bound and config, by that bound.
+    `arenas` has the bytes of each."""
+    shape, ranks, site, *_, device = args
     together = partial(guard.together, ranks, device)
     unique_id = together(
         "open its rendezvous",
@@ -46,7 +57,6 @@ def connect_mori(args: ConnectArgs) -> MoriTransport:
     )
     unique_id = ranks.share(unique_id)[0]
     # Only addresses are reserved. The spare ones are for alignment, and for each op's queues.
-    arenas = [mori.arena_bytes(config) for _, _, config in wanted]
     vmm_bytes = sum(size // _GIB + 2 for size in arenas) * _GIB
     communicator = together(
         "join the other ranks",
@@ -58,7 +68,7 @@ def connect_mori(args: ConnectArgs) -> MoriTransport:
         op = together(f"build its {family} op", partial(mori.op, config, communicator), fix)
         together(f"finish an empty {family} step", partial(_idle, op, shape, device), _FABRIC)
         ops[max_tokens] = op
-    return MoriTransport(args._replace(plans=running), communicator, ops, sum(arenas))
+    return communicator, ops
 
 
 def _share_an_op(plan: LaunchPlan, after: LaunchPlan | None) -> bool:

@@ -1,6 +1,6 @@
 """vLLM's own expert kernels, built as its server builds them, for `bench experts --peers`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -26,10 +26,14 @@ _FAMILIES = {"TritonOrDeepGemm": "DeepGemmExperts", "Aiter": "AiterExperts"}
 
 @contextmanager
 def open_baselines(
-    device: torch.device, topk: int, max_tokens: int, only_default: bool = False
+    device: torch.device,
+    topk: int,
+    max_tokens: int,
+    only_default: bool = False,
+    only: Container[str] | None = None,
 ) -> Iterator[Callable[..., Baselines]]:
     """Gives the baselines of some experts, from their w13 and w2 and the scales and extras of
-    those.
+    those. With `only`, just the ones that it names are built, and none is marked as the default.
 
     The name of the one that vLLM would choose here ends in " (default)". Each must be called once
     with a token count before it is captured with it, because some then tune themselves.
@@ -38,7 +42,7 @@ def open_baselines(
     """
     with set_current_vllm_config(VllmConfig()):
         init_workspace_manager(device)
-        yield partial(_baselines, TileSearch(), topk, max_tokens, only_default)
+        yield partial(_baselines, TileSearch(), topk, max_tokens, only_default, only)
 
 
 def _baselines(
@@ -46,6 +50,7 @@ def _baselines(
     topk: int,
     max_tokens: int,
     only_default: bool,
+    only: Container[str] | None,
     experts: Experts,
     stored: Sequence[Tensor],
     scales: Sequence[Tensor],
@@ -57,6 +62,8 @@ def _baselines(
     if only_default:
         return _default(case)
     builders = _builders(search, case)
+    if only is not None:
+        return {name: _if_it_fits(build) for name, build in builders.items() if name in only}
     if default := default_kernels(case):
         families = _FAMILIES | {"Humming": _HUMMING if case.is_mxfp4 else _HUMMING_BF16}
         default = next((own for its, own in families.items() if default.startswith(its)), default)
