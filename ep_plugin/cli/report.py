@@ -58,5 +58,7 @@ def report(
             print(f"The report is in {printable(str(path))}.", file=sys.stderr)
     if made.summary.startswith("incomplete") and is_first():
         print("For what was left out, raise --time-limit, or run again.", file=sys.stderr)
-    error = None if made.ok else "some checks did not pass. Please attach the report to a bug report."
+    error = (
+        None if made.ok else "some checks did not pass. Please attach the report to a bug report."
+    )
     print_report(made, as_json, lambda _: print(made.summary), error)

@@ -14,6 +14,7 @@ import sys
 import threading
 import uuid
 from dataclasses import dataclass, field
+from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import torch
@@ -169,6 +170,40 @@ class _LaunchGroup:
         run() if machine.graph is None else machine.graph.append(run)
 
 
+class _OneHostPlan:
+    """A compiled kernel for one host. It has other names for what those between hosts take."""
+
+    def __init__(self, kernel, arena, dtype, **request):
+        _enter("compile")
+        self._kernel, self._arena, self._request = kernel, arena, SimpleNamespace(**request)
+        assert dtype == torch.bfloat16 and not request.get("scale_bytes")
+
+    def bind(self, rank):
+        self._rank = rank
+
+    def close(self):
+        self._kernel = None
+
+    def launch(self, stream, num_tokens, disp_dest_tok_id_map, **tensors):
+        request, arena, routes = self._request, self._arena, disp_dest_tok_id_map
+        at = {name: tensor.data_ptr() for name, tensor in tensors.items() if tensor is not None}
+        if self._kernel is _dispatch:
+            routes[: num_tokens * request.num_expert_per_token] = tensors["token_indices"].flatten()
+        arguments = SimpleNamespace(
+            rank=self._rank, worldSize=request.world_size, gpuPerNode=request.world_size,
+            curRankNumToken=num_tokens, maxNumInpTokenPerRank=request.max_tok_per_rank,
+            numExpertPerToken=request.num_expert_per_token, hiddenDim=request.hidden_dim,
+            numExpertPerRank=request.num_expert_per_rank, dtype="bf16", window=arena.handle,
+            tokenIndices=routes.data_ptr(), inpTokenBuf=at["inp_token_buf"],
+            weightsBuf=at.get("weights_buf"), totalRecvTokenNum=at["total_recv_token_num"],
+            scalesBuf=0, offOutScales=0, scaleDim=0, scaleTypeSize=0,
+            offOutIndices=arena.offset("out_idx"), offDispatchOut=arena.offset("disp_out"),
+            offDispatchOutWeights=arena.offset("out_wts"),
+            offCombineOut=at.get("out_token_buf", 0) - arena.handle,
+        )  # fmt: skip
+        self._kernel(arguments)
+
+
 _DTYPES = {
     "bf16": torch.bfloat16,
     "f32": torch.float32,
@@ -244,6 +279,7 @@ class _Torch:
 
     cuda = SimpleNamespace(
         current_device=lambda: 0,
+        current_stream=lambda: SimpleNamespace(cuda_stream=0),
         synchronize=lambda device=None: None,
         get_device_properties=lambda device: SimpleNamespace(
             gcnArchName="gfx942", multi_processor_count=machine.gpu[0]
@@ -274,7 +310,12 @@ def install(wheel):
         kernel: lambda kernel=kernel, **request: _Plan(kernel, **request)
         for kernel in (*_KERNELS, *_HELPER_KERNELS)
     }
-    _register(f"{v2}.ep_plans", EP_INTERNODE_PLANS=plans)
+    _register(
+        f"{v2}.ep_plans",
+        EP_INTERNODE_PLANS=plans,
+        EpDispatchPlan=partial(_OneHostPlan, _dispatch),
+        EpCombinePlan=partial(_OneHostPlan, _combine),
+    )
     importlib.import_module("mori.cco").cco = cco
     importlib.import_module("mori.tensor_utils").from_gpu_ptr = _at
     importlib.import_module("mori.jit.v2.plan_api").make_launch_group = _LaunchGroup

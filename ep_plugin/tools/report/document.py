@@ -65,7 +65,9 @@ def as_text(report: Report) -> str:
         "Skipped": list(_grouped(results, "skipped")),
         "Passed": [describe(result) for result in results if result.status == "passed"],
     }
-    parts = [f"{title}\n{indent(_lines(lines), '  ')}\n" for title, lines in sections.items() if lines]
+    parts = [
+        f"{title}\n{indent(_lines(lines), '  ')}\n" for title, lines in sections.items() if lines
+    ]
     return "\n".join(parts)
 
 
@@ -97,7 +99,9 @@ def _machine(report: Report) -> Iterator[str]:
 
 def _times(results: list[Result]) -> Iterator[str]:
     """The transports of a wire stand side by side, as do the kernels of a layer."""
-    tables: defaultdict[str, defaultdict[int, list[Timing]]] = defaultdict(lambda: defaultdict(list))
+    tables: defaultdict[str, defaultdict[int, list[Timing]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
     for result in results:
         for timing in result.timings:
             tables[result.case.removeprefix("time ")][timing.tokens].append(timing)

@@ -52,7 +52,9 @@ def _router(on_cpu: Router, device: torch.device) -> Answer:
         if tokens <= FEW_TOKENS:
             x = torch.randn(tokens, on_cpu.gate.shape[1], generator=random).bfloat16()
             exact = x.double() @ on_cpu.gate.double().T
-            _compare(f"the logits of {tokens} token(s)", ours.logits(x.to(device)), exact, _ROUNDING)
+            _compare(
+                f"the logits of {tokens} token(s)", ours.logits(x.to(device)), exact, _ROUNDING
+            )
         logits = 2 * torch.randn(tokens, len(on_cpu.gate), generator=random)
         got, wanted = (
             torch.zeros_like(logits).scatter_add_(1, ids.cpu().long(), weights.cpu())
@@ -91,7 +93,9 @@ def _sum(device: torch.device) -> Answer:
         rows[experts < 0] = torch.nan
         out = torch.full((tokens, HIDDEN), torch.nan, dtype=dtype, device=device)
         sum_pairs(rows.flatten(0, 1).to(device), experts.to(device), out)
-        _compare(f"the sums of {tokens} token(s)", out, rows.nansum(1, dtype=torch.double), _ROUNDING)
+        _compare(
+            f"the sums of {tokens} token(s)", out, rows.nansum(1, dtype=torch.double), _ROUNDING
+        )
     return Answer()
 
 
@@ -172,7 +176,7 @@ def screens(context: Context) -> Cases:
 
 
 def _screen(device: torch.device) -> Answer:
-    (ids, _), fillers = _routing(300), torch.arange(TOPK, dtype=torch.int32)
+    (ids, _), fillers = _routing(TOKENS[-1]), torch.arange(TOPK, dtype=torch.int32)
     x = torch.randn(len(ids), HIDDEN, generator=_random()).bfloat16()
     given = x, torch.rand(ids.shape, generator=_random()), ids, _PLACES, fillers
     x, weights, ids, names, fillers = (tensor.to(device) for tensor in given)

@@ -28,7 +28,9 @@ MODEL, RANKS, MAX_TOKENS = Model("small", 1024, 32, 2, 512), 2, 8192
 SWIGLU_LIMIT = 1.0  # low enough to bite
 
 
-def cases(context: Context, words: str, dtype_name: str = "bfloat16", shared: bool = False) -> Cases:
+def cases(
+    context: Context, words: str, dtype_name: str = "bfloat16", shared: bool = False
+) -> Cases:
     """`words` has the format, or that of gate and up + that of down."""
     device, dtype = device_of(context), getattr(torch, dtype_name)
     experts = _make(words, dtype, device, MODEL, RANKS)
@@ -46,7 +48,9 @@ def cases(context: Context, words: str, dtype_name: str = "bfloat16", shared: bo
     return {name: partial(_check, own, dtype) for name, own in calls.items()}
 
 
-def _make(words: str, dtype: torch.dtype, device: torch.device, model: Model, ranks: int) -> Experts:
+def _make(
+    words: str, dtype: torch.dtype, device: torch.device, model: Model, ranks: int
+) -> Experts:
     made = []
     for word in words.split("+"):
         if problem := FORMATS[word].why_not(describe(device)):

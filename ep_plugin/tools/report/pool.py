@@ -80,7 +80,7 @@ class Pool:
         ]
 
     def run(self) -> Generator[tuple[Result, Facts | None], None, None]:
-        """Gives each result as it comes, with any facts found. Close it, or it leaves its workers."""
+        """Gives each result as it comes, with any facts. Close it, or it leaves its workers."""
         scratch = TemporaryDirectory(prefix="ep-plugin-", ignore_cleanup_errors=True)
         with scratch as folder, _ending_orphans():
             try:
@@ -155,7 +155,10 @@ class Pool:
                 Worker.end([self._workers.pop(key)])
             if reply.status == "crashed":
                 reply = replace(reply, text=f"its process {worker.child.ending}")
-        yield self._record(run.task, reply, None if step.forks else worker.gpu, seconds), reply.facts
+        yield (
+            self._record(run.task, reply, None if step.forks else worker.gpu, seconds),
+            reply.facts,
+        )
 
     def _list(self, listing: Task, cases: list[str]) -> None:
         tasks = list(self._tasks.items())

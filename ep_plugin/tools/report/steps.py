@@ -17,7 +17,9 @@ from ep_plugin.tools.workloads.models import PRESETS
 from ep_plugin.transports.mori.limits import ARCHITECTURES
 from ep_plugin.tuning.environment import mori_version
 
-FIRST = Step("software", "doctor", "software:doctor", ("machine", MACHINE), lane="ranks", forks=True)
+FIRST = Step(
+    "software", "doctor", "software:doctor", ("machine", MACHINE), lane="ranks", forks=True
+)
 
 _USUAL_FORMATS = ("fp8", "bf16", "mxfp4")
 _MOST_JOBS, _HOST_BYTES, _GPU_BYTES = 16, 2 << 30, 4 << 30  # the bytes are a worker's

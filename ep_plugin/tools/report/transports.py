@@ -52,12 +52,13 @@ def _time(context: Context, transport: str, wire: WireOption) -> Answer:
     if (transport, f"{wire} wire") not in context.passed:
         raise InputError("its check did not pass")
     mori_one_host.register()
-    return _bench(context, transport, wire, TimingMethod("auto", 20, 30))
+    rounds = (20, 30) if _on_gpus(context) else (1, 3)
+    return _bench(context, transport, wire, TimingMethod("auto", *rounds))
 
 
 def _bench(context: Context, transport: str, wire: WireOption, method: TimingMethod) -> Answer:
     # The capacity is that of the check, for which MORI has compiled its kernels.
-    counts = (4, 65) if context.gpu is None else (4, 64, 512, 2048)
+    counts = (4, 64, 512, 2048) if _on_gpus(context) else (4, 65)
     options, workload = _options(transport, wire), _workload(context)
     setup = set_up(options, workload, _ranks(), max(counts), _device(context), method)
     report = setup.launch(partial(time_dispatch, setup, counts), _show)
@@ -75,11 +76,15 @@ def _options(transport: str, wire: WireOption) -> Options:
 
 
 def _workload(context: Context) -> Workload:
-    return Workload(PRESETS["v2-lite" if context.gpu is None else "r1"])
+    return Workload(PRESETS["r1" if _on_gpus(context) else "v2-lite"])
 
 
 def _device(context: Context) -> str:
-    return "cpu" if context.gpu is None else "cuda"
+    return "cuda" if _on_gpus(context) else "cpu"
+
+
+def _on_gpus(context: Context) -> bool:
+    return context.gpu is not None
 
 
 def _ranks() -> int | None:

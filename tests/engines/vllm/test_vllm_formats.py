@@ -361,6 +361,39 @@ def test_aiter_is_a_baseline_where_it_is_installed(in_worker, format):
     assert 0 < in_worker(aiter_baseline, format, "gfx950", True) < 0.003
 
 
+def reported_kernels(worker):
+    """That `ep-plugin report` times, when AITER has passed its rehearsal and when it has not."""
+    from support import aiter_stand_in
+
+    from ep_plugin.errors import InputError
+    from ep_plugin.tools.bench.experts import points
+    from ep_plugin.tools.report import experts
+    from ep_plugin.tools.report.work import Context
+    from ep_plugin.tools.workloads.models import Model
+
+    point = experts.Point(Model("small", 256, 8, 2, 128), "bf16", ranks=2, tokens=(16,))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(experts, "ON_A_CPU", (point,))
+        patch.setattr(points.Rates, "measure", lambda *_: None)
+        patch.setattr(Device, "is_amd", True)
+        (rehearse,) = experts.rehearsals(Context(None, frozenset()), "aiter").values()
+        with pytest.raises(InputError, match="needs the aiter package"):
+            rehearse()
+        with aiter_stand_in.installed():
+            assert rehearse().status == "passed"
+            found = []
+            for steps in (("experts", "aiter"), ("experts",)):
+                passed = frozenset((step, str(point)) for step in steps)
+                (time,) = experts.timings(Context(None, passed)).values()
+                found.append([timing.kernel for timing in time().timings])
+    return found
+
+
+@on_cpu
+def test_the_report_times_aiter_only_after_its_rehearsal(in_worker):
+    assert in_worker(reported_kernels) == [["ep-plugin", "AiterExperts"], ["ep-plugin"]]
+
+
 @on_cpu
 def test_aiter_is_missed_only_on_rocm(in_worker):
     assert "needs the aiter package" in in_worker(aiter_baseline, "bf16", "gfx942", False)
