@@ -35,7 +35,8 @@ CHUNK_ROWS = 1024  # in FP32 at once
 
 _FIX = (
     "The plugin would return wrong tokens here. `ep-plugin check` tests the transport alone: if it "
-    'fails, set another "transport"; if not, {turn_off}. Please report either.'
+    'fails, set another "transport"; if not, {turn_off}. Please report either, with the file '
+    "that `ep-plugin report` writes."
 )
 
 

@@ -138,7 +138,9 @@ def test_what_explains_a_fault_is_kept(text):
 @pytest.mark.parametrize("private", [*PRIVATE, "127.0.0.1", "0.0.0.0:9400", "/opt/rocm", "[::1]"])
 def test_no_known_word_carries_a_private_one_through(private):
     for text in (private, f"rank={private},", f"(see '{private}'.)", f"rank: {private}"):
-        assert set(privacy.public(text).replace("rank", "").replace("see", "")) <= set("*=,:()'. []")
+        assert set(privacy.public(text).replace("rank", "").replace("see", "")) <= set(
+            "*=,:()'. []"
+        )
 
 
 @pytest.fixture

@@ -79,7 +79,7 @@ def _bench(context: Context, point: Point, baselines: list[str], rounds: int) ->
     device = device_of(context)
     request = ExpertsRequest(
         (point.format,), point.tokens, point.ranks, graph=device.type == "cuda",
-        warmup=min(2, rounds - 1), rounds=rounds, routes=False, tp=point.tp,
+        warmup=min(2, rounds - 1), rounds=rounds, routes=False, tp=point.tp, floor=False,
     )  # fmt: skip
     with ExitStack() as stack, torch.no_grad():
         stack.callback(torch.cuda.empty_cache)  # for the other workers
@@ -87,7 +87,7 @@ def _bench(context: Context, point: Point, baselines: list[str], rounds: int) ->
         if baselines:
             from ep_plugin.engines.vllm.baselines import open_baselines
 
-            opened = open_baselines(device, point.model.topk, max(point.tokens), baselines)
+            opened = open_baselines(device, point.model.topk, max(point.tokens), only=baselines)
             find = stack.enter_context(opened)
         workload = Workload(point.model)
         return time_experts(request, workload, device, find, lambda _: None, lambda: None).rows

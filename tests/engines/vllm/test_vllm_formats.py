@@ -366,7 +366,6 @@ def reported_kernels(worker):
     from support import aiter_stand_in
 
     from ep_plugin.errors import InputError
-    from ep_plugin.tools.bench.experts import points
     from ep_plugin.tools.report import experts
     from ep_plugin.tools.report.work import Context
     from ep_plugin.tools.workloads.models import Model
@@ -374,7 +373,6 @@ def reported_kernels(worker):
     point = experts.Point(Model("small", 256, 8, 2, 128), "bf16", ranks=2, tokens=(16,))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(experts, "ON_A_CPU", (point,))
-        patch.setattr(points.Rates, "measure", lambda *_: None)
         patch.setattr(Device, "is_amd", True)
         (rehearse,) = experts.rehearsals(Context(None, frozenset()), "aiter").values()
         with pytest.raises(InputError, match="needs the aiter package"):

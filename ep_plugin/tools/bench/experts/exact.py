@@ -75,4 +75,4 @@ def _result(experts: SwigluWeights, expert: int, x: Tensor) -> Tensor:
 
 
 def wrong(what: str, problem: str) -> RunError:
-    return RunError(f"{what} {problem}. Please report this, with the GPU's name.")
+    return RunError(f"{what} {problem}. Please report this, with `ep-plugin report`'s file.")

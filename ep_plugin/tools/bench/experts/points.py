@@ -107,7 +107,8 @@ class _Kernels:
         find_baselines: FindBaselines | None,
     ) -> None:
         self._request, self._workload, self._share, self._device = request, workload, share, device
-        self._rates = Rates.measure(share.formats[0], device) if find_baselines else None
+        has_floor = request.floor and find_baselines is not None
+        self._rates = Rates.measure(share.formats[0], device) if has_floor else None
         copies = share.make(workload.seed, device, for_baselines=find_baselines is not None)
         self._copies = [copy.experts.with_tiles(request.tuned) for copy in copies]
         self._experts, self._layers = self._copies[0], {OURS: list(map(as_layer, self._copies))}

@@ -19,6 +19,7 @@ class ExpertsRequest(msgspec.Struct, frozen=True):
     tp: int = 1
     block: Block | None = None
     tuned: tuple[TileSpan, ...] = ()
+    floor: bool = True  # beside any baselines
 
 
 class Floor(msgspec.Struct, frozen=True):
