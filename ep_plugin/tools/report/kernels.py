@@ -164,10 +164,10 @@ def _counters(device: torch.device) -> Answer:
     (capture(layer)[1] if device.type == "cuda" else layer)()
     synchronize(device)
     read = counted.read()
-    got = [read.layer_calls[0], read.expert_tokens[0], read.invalid_ids, read.nonfinite]
-    wanted = [1, (experts >= 0).sum(), (ids >= len(_PLACES)).sum(), out.isnan().sum()]
-    got_counts, counts = (torch.tensor([*map(int, own)]) for own in (got, wanted))
-    _compare("the counts of calls, pairs, invalid ids and NaNs", got_counts, 2 * counts)
+    got = [read.layer_calls[0], read.expert_tokens[0], int(read.invalid_ids), int(read.nonfinite)]
+    once = [1, *(int(mask.sum()) for mask in (experts >= 0, ids >= len(_PLACES), out.isnan()))]
+    what = "the counts of calls, pairs, invalid ids and NaNs"
+    _compare(what, torch.tensor(got), 2 * torch.tensor(once))
     return Answer()
 
 
