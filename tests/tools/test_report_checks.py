@@ -88,7 +88,7 @@ def test_every_size_of_batch_has_a_case_with_its_kernels(as_gpu, arch, word):
     cases = layers.cases(CPU, word)
     experts = layers._make(word, torch.bfloat16, torch.device("cpu"), layers.MODEL, layers.RANKS)
     for tokens in range(1, 4000, 3):
-        batch = layers.Batch(tokens, layers.MODEL.topk, layers.MODEL.num_experts)
+        batch = layers.Batch(tokens, layers.MODEL.topk, layers.MODEL.num_experts, tokens % 2 == 0)
         backend, _ = experts.choose(batch, torch.bfloat16)
         tiles = f" {tiled.tiles_for(experts, batch, torch.bfloat16)}" * (backend is tiled.TILED)
         assert f"{backend.name}{tiles}" in cases

@@ -3,9 +3,12 @@
 from collections import defaultdict
 from dataclasses import replace
 from functools import partial
+from itertools import product
+from typing import NamedTuple
 
 import torch
 
+from ep_plugin import reference
 from ep_plugin.errors import InputError, RunError
 from ep_plugin.experts.backends import Batch, tiled, token_counts_for_every_kernel
 from ep_plugin.experts.matrix import ExpertMatrix
@@ -23,9 +26,15 @@ from ep_plugin.tools.workloads.formats import FORMATS
 from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tools.workloads.workload import Workload
 
-# Small, yet with several tiles in each direction. Half of the pairs are another rank's.
+# Small, yet with several tiles in each direction. Half of the experts are another rank's.
 MODEL, RANKS, MAX_TOKENS = Model("small", 1024, 32, 2, 512), 2, 8192
 SWIGLU_LIMIT = 1.0  # low enough to bite
+
+
+class Call(NamedTuple):
+    experts: Experts
+    batch: Batch
+    dtype: torch.dtype
 
 
 def cases(
@@ -41,11 +50,17 @@ def cases(
     if is_gguf(experts.format) and not why_not_grouped(describe(device)):
         settings.append(replace(experts, grouped_mmid="on"))
 
-    calls: defaultdict[str, dict[int, Experts]] = defaultdict(dict)
-    for each in settings:
-        for tokens in token_counts_for_every_kernel(MODEL.topk, MODEL.num_experts, MAX_TOKENS):
-            calls[_kernels(each, tokens, dtype)][tokens] = each
-    return {name: partial(_check, own, dtype) for name, own in calls.items()}
+    counts = token_counts_for_every_kernel(MODEL.topk, MODEL.num_experts, MAX_TOKENS)
+    # The largest call between each two limits of its back end, and a single token.
+    calls: defaultdict[str, dict[tuple[int, bool], Call]] = defaultdict(dict)
+    for tokens, in_fp8, each in product(counts, (False, True), settings):
+        batch = Batch(tokens, MODEL.topk, MODEL.num_experts, in_fp8)
+        backend, _ = each.choose(batch, dtype)
+        tiles = f" {tiled.tiles_for(each, batch, dtype)}" if backend is tiled.TILED else ""
+        limits = (1, *backend.token_limits(MODEL.topk, MODEL.num_experts))
+        passed = sum(tokens > limit for limit in limits)
+        calls[backend.name + tiles][passed, in_fp8] = Call(each, batch, dtype)
+    return {name: partial(_check, [*own.values()]) for name, own in calls.items()}
 
 
 def _make(
@@ -66,39 +81,38 @@ def _make(
     return experts
 
 
-def _kernels(experts: Experts, tokens: int, dtype: torch.dtype) -> str:
-    batch = Batch(tokens, MODEL.topk, MODEL.num_experts)
-    backend, _ = experts.choose(batch, dtype)
-    if backend is tiled.TILED:
-        return f"{backend.name} {tiled.tiles_for(experts, batch, dtype)}"
-    return backend.name
+def _check(calls: list[Call]) -> Answer:
+    worst = max(_error(call, replay=call is calls[-1]) for call in calls)
+    counts = [call.batch.tokens for call in calls]
+    return Answer(f"error {worst:.4f} from {min(counts)} to {max(counts)} tokens")
 
 
-def _check(calls: dict[int, Experts], dtype: torch.dtype) -> Answer:
-    worst = max(_error(experts, tokens, dtype) for tokens, experts in calls.items())
-    return Answer(f"error {worst:.4f} from {min(calls)} to {max(calls)} tokens")
-
-
-def _error(experts: Experts, tokens: int, dtype: torch.dtype) -> float:
-    """Of the worst row, against plain torch. A graph must then give the same bits."""
+def _error(call: Call, replay: bool) -> float:
+    """Of the worst row, against plain torch. A second run must give the same bits."""
+    experts, (tokens, *_, in_fp8), dtype = call
     device = experts.traits.device
-    x, weights, ids, _ = draw(Workload(MODEL), 1, tokens, 0, device)
-    x, ids[0, 0], ids[3::7, 1], ids[5::11] = x.to(dtype), 0, -1, -1
-    got, again = (torch.full_like(x, torch.nan) for _ in range(2))
-    experts.run(x, weights, ids, got, UNTIMED, None)
+    x, weights, ids, scales = draw(Workload(MODEL), 1, tokens, 0, device, fp8_wire=in_fp8)
+    if scales is None:  # these crowd this rank's experts, and may repeat one
+        x = plain = x.to(dtype)
+        ids %= experts.gate.num_experts
+    else:
+        plain = reference.dequantize(x, scales).to(dtype)
+    ids[0, 0], ids[3::7, 1], ids[5::11] = 0, -1, -1
+    got, again = (torch.full_like(plain, torch.nan) for _ in range(2))
+    experts.run(x, weights, ids, got, UNTIMED, scales)
 
     formats = [matrix.weight_format for matrix in experts.matrices]
     rounds = any(format.activations or format.allows_fp8 for format in formats)
     tolerance = experts.traits.tolerance if rounds else DENSE_TOLERANCE
-    wanted = experts.expected(x, weights, ids).float()
+    wanted = experts.expected(plain, weights, ids).float()
     errors = (got - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30)
     if len(wrong := (~(errors <= tolerance)).nonzero()[:, 0]):
         raise RunError(
             f"{len(wrong)} of {tokens} rows are wrong. Row {wrong[0]} is off by "
             f"{errors[wrong[0]]:.3g}, where {tolerance:g} is allowed"
         )
-    repeat = partial(experts.run, x, weights, ids, again, UNTIMED, None)
-    (capture(repeat)[1] if device.type == "cuda" else repeat)()
+    repeat = partial(experts.run, x, weights, ids, again, UNTIMED, scales)
+    (capture(repeat)[1] if replay and device.type == "cuda" else repeat)()
     if not torch.equal(got, again):
-        raise RunError(f"with {tokens} token(s), a replay gave other bits than the first call")
+        raise RunError(f"with {tokens} token(s), a second run gave other bits than the first")
     return float(errors.max())
