@@ -1,5 +1,6 @@
 """The ranks that exchange tokens, and how their hosts talk while they set up."""
 
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -12,6 +13,8 @@ from torch import Tensor
 from ep_plugin.errors import LoadError
 
 T = TypeVar("T")
+
+_POLL_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,29 @@ class Ranks:
                 f"only slow, raise that option. ({error})"
             ) from error
         return values
+
+    def once(self, name: str, action: Callable[[], bytes]) -> bytes:
+        """The first rank that asks for `name` runs `action`, and any that asks gets the result,
+        which may not be empty. It is no collective: ranks may ask in any order, or never."""
+        if self.size == 1:
+            return action()
+        store, result = self.host_group.get_group_store(), b""
+        if store.add(f"{name}/asked", 1) == 1:
+            try:
+                result = action()
+            finally:
+                store.set(name, result)  # type: ignore[arg-type]
+            return result
+        until = time.monotonic() + self.startup_timeout_s
+        # The store's own wait would keep its connection from torch's other threads.
+        while not (is_there := store.check([name])) and time.monotonic() < until:
+            time.sleep(_POLL_S)
+        if not (is_there and (result := store.get(name))):
+            raise LoadError(
+                f"rank {self.rank} waited for a peer that has failed while loading, or is late "
+                f"(startup_timeout_s = {self.startup_timeout_s:g} s). See the other ranks' logs."
+            )
+        return result
 
     def sum(self, values: Tensor) -> Tensor:
         """Of a CPU tensor from each rank."""

@@ -95,7 +95,7 @@ def resolve(
             "transport": planned.transport,
             "transport_reason": planned.reason,
             "wire": planned.wire,
-            "experts": kernels.owner,
+            "experts": kernels.chosen,
             "experts_reason": kernels.reason,
             "path": found.path,
             "source": plans[index].resolved.source_for(tokens) if plans else choice.source,

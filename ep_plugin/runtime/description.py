@@ -1,6 +1,7 @@
 """What an engine's adapter tells the runtime: once about the engine, and then about each layer."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -50,6 +51,7 @@ class EngineSpec:
     replays_graphs: bool = False
     stage: Stage | None = None  # under pipeline parallelism
     outlives_ranks: bool = False  # the engine goes on when ranks leave, so no heartbeat runs
+    device: torch.device | None = None  # this rank's, if the adapter may ask for a trial
 
     @property
     def own_stage(self) -> Stage:
@@ -62,8 +64,9 @@ class LayerSpec:
     shape: Shape
     dispatches: bool  # or else every rank has all the tokens already
     weights: str = ""  # their format, for the log
-    reason: str = ""  # why the experts' kernels are the engine's, if they are
+    reason: str = ""  # why the experts' kernels are the engine's, or how a trial found ours
     borrowed: Borrowed | None = None  # in place of a dispatch; the capacity is then of all ranks
+    probation: Callable[[], AbstractContextManager[None]] | None = None  # if a trial chose them
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ from ep_plugin.tuning.gpus import Gpu, canonical_gpu
 from ep_plugin.tuning.matching import match, required
 from ep_plugin.wording import Wording
 
-# Formats of which `auto` takes only some variants, as --format names them: those that were faster
+# Formats of which `auto` trusts only some variants, as --format names them: those that were faster
 # than vLLM's kernels, and at no batch size 3% slower, on Hopper and with BF16 activations.
 _FASTER_VARIANTS = {"fp8_channel": ("fp8_channel",), "int4": ("int4",), "nvfp4": ("nvfp4",)}
 GPTQ = "gptq"  # a variant of its own, whatever its groups
@@ -53,21 +53,35 @@ class Kernels(NamedTuple):
     reason: str
     takes_fp8: bool  # the FP8 wire's tokens, as they are
     no_tiles: str | None  # why a profile's tiles change nothing
+    measured: bool = False  # a trial at load decides, and `owner` has them if that cannot run
+
+    @property
+    def chosen(self) -> str:
+        """As the tools show the owner."""
+        return "measured" if self.measured else self.owner
 
 
-def why_unmeasured(on_rocm: bool, sm: int) -> str | None:
-    """Why `auto` leaves a checkpoint's experts to the engine on this GPU, where the plugin has
-    only its portable kernels."""
+def why_gpu_is_unmeasured(on_rocm: bool, sm: int) -> str | None:
+    """On such a GPU the plugin has only its portable kernels."""
     if on_rocm or sm not in (0, 90):
         name = "ROCm" if on_rocm else "Blackwell" if sm >= 100 else f"sm_{sm}"
         return f"the plugin's are not measured on {name}"
     return None
 
 
-def why_slower(spec: ExpertSpec, gpu: Gpu) -> str | None:
-    """The same for one layer. On Hopper, the portable kernels lose at some sizes."""
+def why_passed_over(spec: ExpertSpec, gpu: Gpu) -> str | None:
+    """Why `auto` leaves a layer to the engine without a trial, although our kernels could run."""
     if spec.variant == GPTQ:  # only the load shows them, and that is too late to change kernels
         return "a GPTQ file may have expert biases, which the plugin's lack"
+    return why_unmeasured(spec, gpu) if gpu.arch == "cpu" else None
+
+
+def why_unmeasured(spec: ExpertSpec, gpu: Gpu) -> str | None:
+    """Why our own measurements do not speak for this layer, so that `auto` needs a trial."""
+    if reason := why_gpu_is_unmeasured(gpu.is_amd, gpu.sm):
+        return reason
+    if gpu.sm == 90 and not gpu.runs_hopper:
+        return "the plugin's are not measured without the Hopper kernels"
     if (faster := _FASTER_VARIANTS.get(spec.format)) is not None:
         variant = spec.variant or spec.format
         if not (gpu.sm == 90 and spec.dtype == "bfloat16" and variant in faster):
@@ -75,10 +89,8 @@ def why_slower(spec: ExpertSpec, gpu: Gpu) -> str | None:
             return f"the plugin's {variant} has not been measured to be faster {where}"
     if gpu.sm != 90:
         return None
-    if not gpu.runs_hopper:
-        return "the plugin's are not measured without the Hopper kernels"
     problem = spec.problem(gpu)
-    reason: str | None = "it has no code for this format"
+    reason = "it has no code for this format"
     if WGMMA.formats.issuperset(problem.formats):
         reason = WGMMA.why_not(problem, Batch(1, 1, 1))
     return f"the Hopper kernel does not take this layer, as {reason}" if reason else None

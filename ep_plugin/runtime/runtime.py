@@ -1,11 +1,16 @@
 """What the layers of one rank share: transports, launch settings, the heartbeat and the metrics."""
 
 import logging
+from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 import torch
+from msgspec.structs import replace as replace_fields
 
+from ep_plugin.errors import LoadError
 from ep_plugin.experts.traits import AnyExperts
+from ep_plugin.formats import WeightFormat
 from ep_plugin.health.heartbeat import Heartbeat
 from ep_plugin.health.messages import Call
 from ep_plugin.layer import RoutedLayer
@@ -14,16 +19,20 @@ from ep_plugin.ops.device import describe
 from ep_plugin.ops.meter import Meter
 from ep_plugin.options import Options
 from ep_plugin.ranks import Ranks
-from ep_plugin.runtime.connect import Connection, agree_on_options, connect
+from ep_plugin.runtime.connect import Connection, agree_on_options, connect, layer_of
 from ep_plugin.runtime.description import EngineSpec, KeptLayer, LayerSpec
-from ep_plugin.runtime.planning import check_kept
+from ep_plugin.runtime.planning import check_kept, plan
 from ep_plugin.runtime.profiles.files import profile_path
 from ep_plugin.runtime.profiles.selection import select_profile
 from ep_plugin.runtime.self_check import self_check
 from ep_plugin.runtime.telemetry import Telemetry
+from ep_plugin.runtime.trial.chooser import Chooser
 from ep_plugin.runtime.tuned_tiles import in_rows, prove_tiles
 from ep_plugin.transports.base import NO_DEADLINE, Shape, Transport
 from ep_plugin.transports.borrowed import BorrowedTransport
+from ep_plugin.transports.facts import ALONE, Site
+from ep_plugin.transports.local import LocalTransport
+from ep_plugin.transports.topology import find_topology
 from ep_plugin.tuning.profile_use import ExpertKey, ProfileUse, choose
 from ep_plugin.tuning.settings import TileSpan
 
@@ -38,6 +47,8 @@ class Runtime:
     """All ranks make theirs together, before they read any weight, and then make the same calls in
     the same order."""
 
+    chooser: Chooser  # if the engine has named its device, and its ranks stay together
+
     def __init__(self, engine: EngineSpec, options: Options) -> None:
         self.activity = engine.activity
         self._engine, self._options = engine, options
@@ -48,6 +59,7 @@ class Runtime:
         self._stopped = False
         self.stage = engine.own_stage.ranks
         self._heartbeat: Heartbeat | None = None
+        self._topology = ALONE
         with self.activity.during(_SET_UP, "start-up"):
             if engine.outlives_ranks:  # and the others may have started long ago
                 select_profile(options, None)
@@ -59,11 +71,41 @@ class Runtime:
                     engine.ranks, engine.timeouts, self._sample, engine.role, engine.policy,
                     stage=engine.own_stage.number,
                 )  # fmt: skip
+            if engine.device is not None and not engine.outlives_ranks:
+                self.chooser = Chooser(engine, engine.device)
+                if options.profile is not None and self.stage.size > 1:
+                    self._topology = find_topology(self.stage, engine.device)
         self._telemetry = Telemetry(
             engine,
             options.metrics_settings,
             lambda: self._heartbeat.late if self._heartbeat else (),
         )
+
+    def foresee_tiles(
+        self,
+        shape: Shape,
+        device: torch.device,
+        dispatches: bool,
+        format: WeightFormat,
+        inner: int,
+        places: Sequence[int],
+    ) -> Spans:
+        """Those that add_layer() would give the plugin's experts, if the planned transport then
+        connects. It waits for no other rank."""
+        if (profile := select_profile(self._options, None)) is None:
+            return ()
+        options = replace_fields(self._options, require_profile=False)
+        layer = layer_of(shape, format.activations == "fp8", [0] * sum(p >= 0 for p in places))
+        site = Site([describe(device)], hip=torch.version.hip, wording=self._engine.wording)
+        if dispatches:
+            layer, site = replace(layer, owners=None), replace(site, topology=self._topology)
+        try:
+            planned = plan(layer, options, site, profile)
+        except LoadError:  # which the load raises too, if it holds for the experts that it gets
+            return ()
+        key = ExpertKey(shape.num_experts, inner, format.name)
+        uses = choose(options, planned.tiers, planned.launches, profile, key)
+        return tuple(in_rows(span, site.topology.size) for use in uses for span in use.tiles)
 
     def add_layer(self, layer: LayerSpec, experts: AnyExperts) -> RoutedLayer:
         """Connects the layer, compiles its kernels and checks it, unless a like one came before.
@@ -205,10 +247,14 @@ class Runtime:
         engine, ranks = self._engine, self._ranks(layer.dispatches)
         shape, buffers, size = transport.shape, transport.buffers(), ranks.size if ranks else 1
         replay, index, wording = engine.replays_graphs, layer.index, engine.wording
-        experts.compile(
-            shape.dtype, shape.topk, size * shape.capacity, buffers, size, shape.encoding
-        )
         invariant, overlap_from = engine.batch_invariant, self._options.overlap_from
+        with (layer.probation or nullcontext)():
+            experts.compile(
+                shape.dtype, shape.topk, size * shape.capacity, buffers, size, shape.encoding
+            )
+            if layer.probation:  # first alone, so that no other rank's failure counts against them
+                alone = LocalTransport(replace(shape, encoding=None))
+                self_check(index, experts, alone, None, wording=wording)
         self_check(index, experts, transport, ranks, replay, invariant, wording, overlap_from)
         if self._options.profile is not None:
             file = profile_path(self._options.profile)

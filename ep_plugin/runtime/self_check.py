@@ -155,12 +155,7 @@ class Trial:
         return transport.combine(got)
 
     def _judge(self, got: Tensor, rows: Rows) -> str | None:
-        tolerance = self.experts.traits.tolerance
-        underflow = torch.finfo(got.dtype).tiny * got.shape[1] ** 0.5
-        error, size = (got - rows.result).norm(dim=1), rows.result.norm(dim=1)
-        for row in (~(error <= tolerance * size + underflow)).nonzero()[:1, 0].tolist():
-            return f"the experts' result for row {row} is off by {error[row] / size[row]:.0%}"
-        return None
+        return why_off(got, rows.result, self.experts.traits.tolerance)
 
     def _judge_echo(self, got: Tensor, rows: Rows) -> str | None:
         allowed = ECHO_TOLERANCE * rows.echo.abs() + torch.finfo(got.dtype).tiny
@@ -170,6 +165,15 @@ class Trial:
                 f"{got[row, column]:.4g} and not {rows.echo[row, column]:.4g}"
             )
         return None
+
+
+def why_off(got: Tensor, wanted: Tensor, tolerance: float) -> str | None:
+    """The tolerance is of a row's L2 norm."""
+    underflow = torch.finfo(got.dtype).tiny * got.shape[1] ** 0.5
+    error, size = (got - wanted).norm(dim=1), wanted.norm(dim=1)
+    for row in (~(error <= tolerance * size + underflow)).nonzero()[:1, 0].tolist():
+        return f"the experts' result for row {row} is off by {error[row] / size[row]:.0%}"
+    return None
 
 
 def _holds_any(experts: AnyExperts, ids: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 import os
 from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
 import torch
 
@@ -77,6 +78,17 @@ def balance(config, redundant):
     parallel.eplb_config.num_redundant_experts = redundant
     parallel.eplb_config.use_async, parallel.eplb_config.communicator = False, "torch_gloo"
     return config
+
+
+def without_trials():
+    """A layer that needs a trial gets vLLM's experts, and the reason for the trial."""
+    from ep_plugin.runtime.trial.chooser import Choice
+    from ep_plugin.runtime.trial.verdict import Verdict
+
+    def measure(*arguments):
+        return Choice(Verdict(False, f"trial: {arguments[-1]}"), {})
+
+    return mock.patch("ep_plugin.engines.vllm.measuring.measure", measure)
 
 
 def become_worker(rank, model, store, dp=1, tp=1, eplb=False):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from ep_plugin.options import Options
-from ep_plugin.runtime.planning import why_unmeasured
+from ep_plugin.runtime.planning import why_gpu_is_unmeasured
 
 OUR_BACKEND = "customized"  # SGLang's name for an all-to-all that a plugin brings
 
@@ -73,7 +73,7 @@ def _why_experts(args: Any, options: Options, on_rocm: bool, sm: int) -> str:
         return "requested"
     if args._moe_runner_backend_explicitly_set:
         return f"--moe-runner-backend {runner}"
-    return "" if options.experts == "plugin" else why_unmeasured(on_rocm, sm) or ""
+    return "" if options.experts == "plugin" else why_gpu_is_unmeasured(on_rocm, sm) or ""
 
 
 def _why_gathered(args: Any, model: Any, options: Options, engine_experts: bool) -> Iterator[str]:

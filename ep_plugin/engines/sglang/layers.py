@@ -28,7 +28,7 @@ from ep_plugin.layer import RoutedLayer
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.runtime.description import LayerSpec
-from ep_plugin.runtime.planning import ExpertSpec, why_slower
+from ep_plugin.runtime.planning import ExpertSpec, why_unmeasured
 from ep_plugin.runtime.runtime import Runtime
 from ep_plugin.transports.base import Shape
 
@@ -110,7 +110,7 @@ class Layers:
         spec = ExpertSpec(
             choice.name, *sizes, str(torch.get_default_dtype()).removeprefix("torch.")
         )
-        return why_slower(spec, describe(torch.empty(0).device)) or choice
+        return why_unmeasured(spec, describe(torch.empty(0).device)) or choice
 
     def _build_block(self, stock: Callable[..., None], block: Any, *args: Any, **more: Any) -> None:
         """As under SGLang's own all-to-alls: each rank has the whole shared expert, for its own

@@ -1,6 +1,7 @@
 """Joins one of vLLM's layers to the worker's transport, whoever's experts it has."""
 
 import logging
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +17,7 @@ from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from ep_plugin.engines.stacked import Stacked
 from ep_plugin.engines.vllm import patches
 from ep_plugin.engines.vllm.block import Block
-from ep_plugin.engines.vllm.layers import layer_index, shape_of
+from ep_plugin.engines.vllm.layers import capacity_of, layer_index, shape_of
 from ep_plugin.engines.vllm.padding import Padding, building_a_draft, have_padding_marked
 from ep_plugin.engines.vllm.worker import state_of
 from ep_plugin.experts.swiglu import Experts
@@ -91,17 +92,14 @@ class Attachment:
     ) -> tuple[TileSpan, ...]:
         """Once the weights are loaded. Gives the profile's tilings for these experts."""
         moe, borrowed = self._moe, None
-        shares = (
-            moe.ep_size // moe.dp_size if self.dispatches else moe.sp_size
-        )  # of an engine's batch
-        capacity = -(-moe.max_num_tokens // shares)
         if self._why_gathered:
-            capacity *= shares * moe.dp_size
             group, split = get_ep_group(), {"is_sequence_parallel": moe.is_sequence_parallel}
             collectives = (partial(group.dispatch, **split), partial(group.combine, **split))
             borrowed = Borrowed(*collectives, self._why_gathered)
-        shape = shape_of(moe, capacity)
+        shape = shape_of(moe, capacity_of(moe, self.dispatches, bool(self._why_gathered)))
         spec = LayerSpec(layer_index(layer), shape, self.dispatches, weights, reason, borrowed)
+        if layer.trial is not None and layer.trial.verdict.ours:
+            spec = replace(spec, reason=layer.trial.verdict.reason, probation=layer.trial.probation)
         self._routed = self._runtime.add_layer(spec, experts)
         self._state.note_open_layer()
         self._padding = Padding(

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 _MLP_PARTS = {"gate_up_proj", "down_proj", "act_fn"}
 _TRIED_TOKENS = 8
-_TAKEN = "ep_plugin_has_shared_experts"
+_OURS, _TAKEN = "ep_plugin_has_experts", "ep_plugin_has_shared_experts"
 
 
 class Block:
@@ -44,6 +44,8 @@ class Block:
     def take_over(self, experts: Experts, is_alone: bool) -> None:
         """After the whole model has loaded, and before it is compiled."""
         runner, router = self._runner, self._router
+        vars(runner)[_OURS] = True
+        patches.COMPILE_FACTORS.wrap(_with_taken_layers)
         why_router = self._why_not() or router.why_not()
         why_router = why_router or self._try_once("router", router.rule(), router.fault)
         if why_router:
@@ -61,7 +63,6 @@ class Block:
         self._mlp, router.output_scale = mlp, runner.routed_scaling_factor
         vars(runner).update(_shared_experts=None, routed_scaling_factor=1.0, **{_TAKEN: True})
         runner._forward_entry = runner._select_forward()
-        patches.COMPILE_FACTORS.wrap(_with_taken_layers)
 
     @property
     def linears(self) -> tuple[Any, ...]:
@@ -81,6 +82,8 @@ class Block:
         runner = self._runner
         if type(runner) is not MoERunner:
             return f"the layer is a {type(runner).__name__}"
+        if runner.routed_experts.trial is not None:  # these parts first run in the server itself
+            return "only the routed experts were measured here"
         if runner.shared_expert_gate is not None:
             return "it also weighs the shared expert"
         if self._config.lora_config is not None:
@@ -143,6 +146,8 @@ class Block:
 
 def _with_taken_layers(stock: Callable[..., Any], config: Any, *args: Any, **kwargs: Any) -> Any:
     layers = config.compilation_config.static_forward_context
-    taken = [name for name, layer in layers.items() if getattr(layer, _TAKEN, False)]
-    factors = stock(config, *args, **kwargs)
-    return factors | {_TAKEN: taken} if taken else factors
+    taken = {
+        part: [name for name, layer in layers.items() if getattr(layer, part, False)]
+        for part in (_OURS, _TAKEN)
+    }
+    return stock(config, *args, **kwargs) | {part: own for part, own in taken.items() if own}

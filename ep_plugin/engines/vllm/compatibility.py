@@ -85,6 +85,7 @@ _INTERFACE: dict[str, str | None] = {
     f"{MOE}.modular_kernel:FusedMoEKernel.output_is_reduced": "self",
     f"{MOE}.router.base_router:get_moe_padding_mask": "num_tokens",
     f"{MOE}.router.fused_moe_router:FusedMoERouter.masks_padding": None,
+    "vllm.v1.worker.workspace:_manager": None,
     "vllm.forward_context:ForwardContext.is_padding": None,
     "vllm.forward_context:DPMetadata.num_tokens_across_dp_cpu": None,
     "vllm.forward_context:DPMetadata.get_chunk_sizes_across_dp_rank": "self",

@@ -10,14 +10,15 @@ from vllm.config.quantization import QuantizationConfigArgs, QuantSpec
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
 from vllm.model_executor.layers.quantization.utils.quant_utils import is_layer_skipped
 
-from ep_plugin.engines.vllm import schemes, support, versions
+from ep_plugin.engines.vllm import measuring, schemes, support, versions
 from ep_plugin.engines.vllm.prediction import why_engine
 from ep_plugin.engines.vllm.schemes import Scheme
+from ep_plugin.engines.vllm.worker import state_of
 from ep_plugin.errors import LoadError
 from ep_plugin.formats import WeightFormat, dense, fp8_block, mxfp4
 from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
-from ep_plugin.runtime.planning import GPTQ, ExpertSpec, why_slower
+from ep_plugin.runtime.planning import GPTQ, ExpertSpec, why_passed_over, why_unmeasured
 
 _USE_ANOTHER = "Use a checkpoint in BF16, FP8, INT4, NVFP4 or MXFP4, or the path of a .gguf file"
 
@@ -41,8 +42,7 @@ def choose_experts(
     if insists:
         support.require_our_experts(config, layer, moe, 'Set "experts": "auto"')
     lacking, backend = support.what_our_experts_lack(layer, moe), config.kernel_config.moe_backend
-    on_rocm, gpu = bool(torch.version.hip), describe(torch.device(moe.device))
-    reason = why_engine(options, on_rocm, gpu.sm, lacking, envs.VLLM_BATCH_INVARIANT, backend)
+    reason = why_engine(options, lacking, envs.VLLM_BATCH_INVARIANT, backend)
     if reason := reason or (None if insists else _why_shared_as_processed(config)):
         with suppress(ForeignFormat):
             check_one_format(config, layer, prefix, quant_config, moe)
@@ -54,11 +54,25 @@ def choose_experts(
         if insists:
             raise
         return str(error.args[0]).partition(". ")[0]  # without the fix
+    return choice if insists else _why_not_by_default(config, options, layer, choice) or choice
+
+
+def _why_not_by_default(
+    config: Any, options: Options, layer: Any, ours: WeightFormat | Scheme
+) -> str | None:
+    """A trial decides wherever any rank of the layer needs one."""
+    moe, format = layer.moe_config, format_of(ours)
     sizes = (moe.hidden_dim, moe.intermediate_size_per_partition)
-    format, dtype = format_of(choice), str(moe.in_dtype).removeprefix("torch.")
-    variant = GPTQ if isinstance(choice, schemes.Gptq) else format.word
-    spec = ExpertSpec(format.name, *sizes, dtype, variant=variant)
-    return choice if insists else why_slower(spec, gpu) or choice
+    variant = GPTQ if isinstance(ours, schemes.Gptq) else format.word
+    spec = ExpertSpec(format.name, *sizes, str(moe.in_dtype).removeprefix("torch."), None, variant)
+    gpu = describe(torch.device(moe.device))
+    if reason := why_passed_over(spec, gpu):
+        return reason
+    reasons = (why_unmeasured(spec, each) for each in (gpu, *state_of(config).gpus(options)))
+    if unmeasured := next(filter(None, reasons), None):
+        layer.trial = measuring.measure(config, options, layer, ours, unmeasured)
+        return None if layer.trial.verdict.ours else str(layer.trial.verdict.reason)
+    return None
 
 
 def _why_shared_as_processed(config: Any) -> str | None:

@@ -17,6 +17,12 @@ def shape_of(moe: Any, capacity: int) -> Shape:
     return Shape(moe.hidden_dim, moe.experts_per_token, moe.num_experts, capacity, moe.in_dtype)
 
 
+def capacity_of(moe: Any, dispatches: bool, gathers: bool) -> int:
+    """The most tokens that a rank dispatches, or else that it has."""
+    shares = moe.ep_size // moe.dp_size if dispatches else moe.sp_size  # of an engine's batch
+    return int(-(-moe.max_num_tokens // shares) * (shares * moe.dp_size if gathers else 1))
+
+
 def kernels_of(method: Any) -> Any:
     """None for a method that calls its kernels by itself."""
     return method.moe_kernel and method.moe_kernel.fused_experts

@@ -105,8 +105,8 @@ COMPUTE_ROUTING = Patch(
     f"{MOE}.router.base_router:BaseRouter._compute_routing",
     "self hidden_states router_logits indices_type input_ids",
 )
-# A compiled model calls a layer whose shared experts are ours in another way, and vLLM would take
-# it from its cache for a layer whose are not, or the other way round.
+# A compiled model calls a layer whose experts, routed or shared, are ours in another way. With the
+# same flags, vLLM would take it from its cache for a layer whose are not, or the other way round.
 COMPILE_FACTORS = Patch("vllm.config:VllmConfig.compile_factors")
 # vLLM's own expert kernel exists only once this has run. Our transport then goes around it, or
 # our metrics do.

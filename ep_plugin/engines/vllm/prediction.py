@@ -12,7 +12,7 @@ from ep_plugin.runtime.planning import (
     ExpertSpec,
     Kernels,
     plugin_kernels,
-    why_slower,
+    why_passed_over,
     why_unmeasured,
 )
 from ep_plugin.transports.facts import ALONE, Layer, Site
@@ -65,20 +65,18 @@ def predict_parts(layer: Layer, weights: ExpertSpec, options: Options, site: Sit
 
 def why_engine(
     options: Options,
-    on_rocm: bool,
-    sm: int,
     lacking: str | None,
     batch_invariant: bool = False,
     moe_backend: str = "auto",
 ) -> str | None:
-    """Why a checkpoint other than a GGUF gets the engine's experts, or None if it gets ours."""
+    """Why a checkpoint other than a GGUF gets the engine's experts on any GPU."""
     if options.experts != "auto":
         return "requested" if options.experts == "engine" else None
     if moe_backend != "auto":
         return f"--moe-backend {moe_backend}"
     if batch_invariant:
         return "VLLM_BATCH_INVARIANT"
-    return why_unmeasured(on_rocm, sm) or (lacking and f"the plugin's lack {lacking}")
+    return lacking and f"the plugin's lack {lacking}"
 
 
 def is_batch_invariant(variables: Mapping[str, str]) -> bool:
@@ -101,9 +99,11 @@ def predict_kernels(
             f'the plugin\'s experts lack {lacking or "batch invariance"}. Leave "experts" at '
             '"auto".'
         )
-    reason = why_engine(options, gpu.is_amd, gpu.sm, lacking, invariant)
-    if not reason and options.experts == "auto":
-        reason = why_slower(spec, gpu)
+    reason = why_engine(options, lacking, invariant)
+    if not (reason or gguf) and options.experts == "auto":
+        reason = why_passed_over(spec, gpu)
+        if not reason and (unmeasured := why_unmeasured(spec, gpu)):
+            return measured_kernels(spec, gpu, unmeasured, variables)
     if reason and not gguf:
         return engine_kernels(spec, gpu, reason, variables)
     return plugin_kernels(spec, gpu, "requested" if options.experts == "plugin" else "the default")
@@ -115,6 +115,12 @@ def engine_kernels(
     """`spec` has no format where the plugin does not know that of the weights."""
     takes_fp8 = spec.format == fp8_block.FORMAT.name and _vllm_takes_fp8(gpu, variables)
     return Kernels("engine", reason, takes_fp8, f"vLLM's experts run ({reason})")
+
+
+def measured_kernels(spec: ExpertSpec, gpu: Gpu, why: str, variables: Mapping[str, str]) -> Kernels:
+    """The plan is that for vLLM's, with the tiles that the trial gives ours."""
+    theirs = engine_kernels(spec, gpu, f"the load times both, as {why}", variables)
+    return theirs._replace(no_tiles=plugin_kernels(spec, gpu, why).no_tiles, measured=True)
 
 
 def _vllm_takes_fp8(gpu: Gpu, variables: Mapping[str, str]) -> bool:

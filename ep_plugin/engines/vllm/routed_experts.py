@@ -22,6 +22,7 @@ from ep_plugin.engines.vllm.tensors import TensorMethod
 from ep_plugin.engines.vllm.worker import state_of
 from ep_plugin.options import Options
 from ep_plugin.runtime.flag import read_options
+from ep_plugin.runtime.trial.chooser import Choice
 
 
 class _Place(int):
@@ -33,6 +34,7 @@ class RoutedExperts(stock.RoutedExperts):
 
     _attachment: Attachment | None = None  # unless the flag is off, or the layer is kept
     why_kept: str | None = None
+    trial: Choice | None = None  # if one chose whose kernels run
     _engine: EngineLayer | None = None  # if the kernels are vLLM's
     writes = 0  # of weights, since EPLB took the layer over
     loads_stacks = False  # whether the model's loader picks this rank's experts by itself

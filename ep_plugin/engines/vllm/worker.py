@@ -28,6 +28,7 @@ from ep_plugin.ranks import Ranks
 from ep_plugin.runtime.description import EngineSpec, Stage
 from ep_plugin.runtime.runtime import Runtime
 from ep_plugin.transports.topology import find_topology
+from ep_plugin.tuning.gpus import Gpu
 
 logger = logging.getLogger(__name__)
 
@@ -87,6 +88,10 @@ class WorkerState:
                 ranks = self.runtime(options).stage
                 self._nvidia_hosts = find_topology(ranks, torch.device("cpu")).num_hosts
         return parts.why_vllm_gathers(self.config, options, self._nvidia_hosts)
+
+    def gpus(self, options: Options) -> list[Gpu]:
+        """Of the ranks that have this rank's layers. As runtime(), it is for all together."""
+        return self.runtime(options).chooser.gpus
 
     def note_open_layer(self) -> None:
         self._has_layers = True
@@ -157,6 +162,7 @@ class WorkerState:
             and config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE,
             stage=None if group is stage else Stage(own, stage.ranks, get_pp_group().rank_in_group),
             outlives_ranks=outlives_ranks(config.parallel_config),
+            device=torch.empty(0, device=config.device_config.device).device,
         )
 
 

@@ -71,7 +71,9 @@ def plan(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
 
 
 def summarize(found: Preview) -> PlanSummary:
-    return PlanSummary(found.plan.transport, found.plan.wire, found.parts.kernels.owner, found.path)
+    return PlanSummary(
+        found.plan.transport, found.plan.wire, found.parts.kernels.chosen, found.path
+    )
 
 
 def buffers(check: Check, request: DoctorRequest, facts: Facts) -> Findings:

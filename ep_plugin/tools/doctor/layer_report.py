@@ -54,6 +54,8 @@ def _transport(found: Preview, facts: Facts) -> tuple[str, str | None]:
 
 def _experts(found: Preview) -> str:
     parts = found.parts
+    if parts.kernels.measured:
+        return f"the faster of the plugin's experts and vLLM's run ({parts.kernels.reason})"
     if parts.kernels.owner == "plugin":
         return f"the experts are the plugin's ({parts.weights.format})"
     whole = ", and the whole layer is on vLLM's own path" if parts.is_kept else ""
@@ -68,6 +70,7 @@ def left_to_the_load(args: Namespace, kinds: Kinds, site: Site, other_gpu: Gpu |
     unknown = {
         "which hosts and GPUs the other ranks have": site.topology.size > 1,
         "whether the ranks can reach each other": any(each.dispatches for each in parts),
+        "whose experts are faster": any(each.kernels.measured for each in parts),
         "which of its expert kernels vLLM picks": engines,
         "whether those fit behind the plugin's transport, and on which wire": wrapped,
         "the parts of a draft model": args.speculative_config or args.spec_method,

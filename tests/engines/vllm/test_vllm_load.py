@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
-from support.in_vllm import balance, become_worker
+from support.in_vllm import balance, become_worker, without_trials
 from support.processes import Processes, shared_process
 
 from ep_plugin.engines.vllm import versions
@@ -200,10 +200,10 @@ def chosen(worker, experts, circumstance):
     if circumstance == "invariant-eplb":
         balance(config, redundant=0)
     moe = "vllm.model_executor.layers.fused_moe"
-    arch = {"b200": "sm_100", "a100": "sm_80"}.get(circumstance, "sm_90")
+    arch = {"b200": "sm_100", "a100": "sm_80", "rocm": "gfx942"}.get(circumstance, "sm_90")
     inner = 704 if circumstance == "narrow" else 128  # as V2-Lite has on two TP ranks
     with (
-        mock.patch("torch.version.hip", "7.1" if circumstance == "rocm" else None),
+        without_trials(),
         mock.patch("ep_plugin.engines.vllm.formats.describe", lambda _: Device("", arch)),
         mock.patch.dict(os.environ, VLLM_BATCH_INVARIANT=str(int("invariant" in circumstance))),
         mock.patch(f"{moe}.expert_map_manager.init_aiter_topK_meta_data"),  # which needs a GPU
@@ -229,12 +229,12 @@ def _raise(error):
         ("engine", "", "requested"),
         ("auto", "small-blocks", "FP8 with weight_block_size .* is not .* plugin's experts"),
         ("auto", "gelu", "the plugin's lack activation gelu"),
-        ("auto", "rocm", "the plugin's are not measured on ROCm"),
+        ("auto", "rocm", "trial: the plugin's are not measured on ROCm"),
         ("plugin", "rocm", "ours"),
-        ("auto", "b200", "the plugin's are not measured on Blackwell"),
+        ("auto", "b200", "trial: the plugin's are not measured on Blackwell"),
         ("plugin", "b200", "ours"),
-        ("auto", "a100", "the plugin's are not measured on sm_80"),
-        ("auto", "narrow", "the Hopper kernel does not take this layer, as it needs multiples.*"),
+        ("auto", "a100", "trial: the plugin's are not measured on sm_80"),
+        ("auto", "narrow", "trial: the Hopper kernel does not take this layer, as it needs mul.*"),
         ("plugin", "narrow", "ours"),
         ("auto", "backend", "--moe-backend triton"),
         ("plugin", "backend", "--moe-backend triton with the plugin's experts is not supported.*"),

@@ -9,7 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import oracle, quantized
-from support.in_vllm import become_worker, route_as_given
+from support.in_vllm import become_worker, route_as_given, without_trials
 from support.processes import Processes, shared_process
 from support.quantized import KINDS, ROLES
 
@@ -286,6 +286,7 @@ def chosen(
         mock.patch("ep_plugin.engines.vllm.formats.describe", lambda _: Device("", arch)),
         mock.patch(f"{MOE}.routed_experts.RoutedExperts._get_quant_method", theirs),
         mock.patch.dict(os.environ, variables),
+        without_trials(),
     ):
         try:
             quant_config = KINDS[kind]._replace(config=fields | changes).quant_config()
@@ -309,15 +310,15 @@ STRICT = {"variables": {"VLLM_STRICT_QUANT_SCHEME": "1"}}
         ("nvfp4", {}, {}, "nvfp4"),
         ("fp8-channel", {}, {}, "fp8_channel"),
         ("quark-fp8-channel", {}, {}, "fp8_channel"),
-        ("fp8-tensor", {}, {}, "the plugin's fp8_tensor has not been measured to be faster"),
-        ("awq", {}, {}, "the plugin's int4_g128_zp has not been measured to be faster"),
+        ("fp8-tensor", {}, {}, "trial: the plugin's fp8_tensor has not been measured to be faster"),
+        ("awq", {}, {}, "trial: the plugin's int4_g128_zp has not been measured to be faster"),
         ("gptq", {"group_size": 32}, {}, "a GPTQ file may have expert biases"),
         ("gptq", {"group_size": 32}, {"experts": "plugin"}, "int4"),
         ("fp8-channel", {}, {"load": "ipc_cache"}, "--load-format ipc_cache"),
         ("nvfp4", {}, {"load": "model_share"}, "--load-format model_share"),
         ("nvfp4", {}, {"exports": True}, "--model-share-config"),
         ("w4a16", {}, {"arch": "cpu"}, "the plugin's int4 has not been measured to be faster"),
-        ("nvfp4", {}, {"arch": "sm_100"}, "the plugin's are not measured on Blackwell"),
+        ("nvfp4", {}, {"arch": "sm_100"}, "trial: the plugin's are not measured on Blackwell"),
         ("nvfp4", {}, {"arch": "sm_100", "experts": "plugin"}, "nvfp4"),
         ("w4a16", {"ignore": ["re:.*experts.*"]}, {}, "dense"),
         ("w4a16", {"num_bits": 8}, {}, "INT8 is not supported by the plugin's experts"),

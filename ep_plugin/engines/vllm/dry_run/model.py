@@ -14,11 +14,17 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.utils.torch_utils import set_default_torch_dtype
 
-from ep_plugin.engines.vllm import formats, parts, routed_experts, support, worker
+from ep_plugin.engines.vllm import formats, measuring, parts, routed_experts, support, worker
 from ep_plugin.engines.vllm.compatibility import GGUF_FORMAT
 from ep_plugin.engines.vllm.dry_run import stand_ins
 from ep_plugin.engines.vllm.kept import Kept, why_kept
-from ep_plugin.engines.vllm.prediction import GATHER, LayerParts, count_nvidia_hosts, engine_kernels
+from ep_plugin.engines.vllm.prediction import (
+    GATHER,
+    LayerParts,
+    count_nvidia_hosts,
+    engine_kernels,
+    measured_kernels,
+)
 from ep_plugin.engines.vllm.switch import register_layer
 from ep_plugin.errors import LoadError
 from ep_plugin.options import Options
@@ -26,6 +32,8 @@ from ep_plugin.runtime.connect import layer_of
 from ep_plugin.runtime.description import KeptLayer, LayerSpec
 from ep_plugin.runtime.planning import ExpertSpec, plugin_kernels
 from ep_plugin.runtime.runtime import Runtime
+from ep_plugin.runtime.trial.chooser import Choice
+from ep_plugin.runtime.trial.verdict import Verdict
 from ep_plugin.transports.facts import Site
 from ep_plugin.tuning.gpus import Gpu
 
@@ -47,6 +55,9 @@ class _State(worker.WorkerState):
     def __init__(self, config: Any, nvidia_hosts: int) -> None:
         super().__init__(config)
         self.recorder, self._nvidia_hosts = _Recorder(), nvidia_hosts
+
+    def gpus(self, options: Options) -> list[Gpu]:
+        return []
 
     def _start(self, options: Options) -> Runtime:
         return cast(Runtime, self.recorder)
@@ -87,6 +98,7 @@ class DryModel:
             stand_ins.device(self._config, self._other_gpu),
             mock.patch.object(worker, "_latest", self._state),
             mock.patch.object(routed_experts, "read_options", lambda _: options),
+            mock.patch.object(measuring, "measure", _left_to_the_load),
             mock.patch.multiple(support, **noting),
         ):
             parts.check_options(self._config, options)
@@ -130,7 +142,9 @@ class DryModel:
         moe, dtype = layer.moe_config, str(spec.shape.dtype).removeprefix("torch.")
         inner = moe.intermediate_size_per_partition
         weights = ExpertSpec(_format_of(layer), moe.hidden_dim, inner, dtype)
-        if spec.reason:
+        if getattr(layer, "trial", None):
+            kernels = measured_kernels(weights, self._gpu, spec.reason, os.environ)
+        elif spec.reason:
             kernels = engine_kernels(weights, self._gpu, spec.reason, os.environ)
         else:
             asked = "requested" if options.experts == "plugin" else "the default"
@@ -149,6 +163,10 @@ class DryModel:
         described = layer_of(spec.shape, kernels.takes_fp8, owners)
         is_kept = isinstance(spec, KeptLayer)
         return LayerParts(described, weights, kernels, dispatches, theirs or None, is_kept)
+
+
+def _left_to_the_load(config: Any, options: Options, layer: Any, ours: Any, why: str) -> Choice:
+    return Choice(Verdict(False, why), {})
 
 
 def _pick_cpu_kernels(layer: Any) -> None:

@@ -1,0 +1,122 @@
+"""The plugin's side of a trial. It is a process of its own, because a fault of the GPU, an abort of
+the compiler or a hang must end nothing else. It leaves its kernels in Triton's cache."""
+
+import ctypes
+import os
+import resource
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
+from multiprocessing.connection import Connection
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from ep_plugin.experts.swiglu import Experts
+from ep_plugin.experts.synthetic import random_experts
+from ep_plugin.experts.timing import Inputs
+from ep_plugin.ops.library import on_device, synchronize
+from ep_plugin.ops.timers import UNTIMED
+from ep_plugin.runtime.self_check import why_off
+from ep_plugin.runtime.trial.case import Stopwatch
+from ep_plugin.runtime.trial.contender import Failure, Stage, first_line
+from ep_plugin.runtime.trial.fitness import why_spills
+from ep_plugin.transports.topology import gpu_id
+
+CHECKED_ROWS = 32  # of each size, as the reference takes an expert at a time
+
+_PR_SET_PDEATHSIG = 1
+_COMPILERS = 8
+
+
+def main() -> NoReturn:
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    parent = Connection(int(sys.argv[-1]))
+    try:
+        _serve(parent)
+    except Failure as failure:
+        parent.send(failure)
+    except Exception as error:  # Triton's have no common class
+        passes = isinstance(error, torch.OutOfMemoryError | MemoryError | OSError)
+        parent.send(Failure(first_line(error), lasting=not passes))
+    finally:
+        os._exit(0)  # a driver that has faulted may not let go
+
+
+def _serve(parent: Connection) -> None:
+    case, device, gpu = parent.recv()
+    if gpu_id(device) != gpu:
+        raise Failure(f"a new process has another GPU as {device}")
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    shape, random = case.shape, torch.Generator(device).manual_seed(0)
+    sizes = (shape.hidden, case.inner, case.places)
+    experts = random_experts((case.format, case.format), *sizes, random, shape.dtype).experts
+    experts = replace(experts, swiglu_limit=case.swiglu_limit, tuned=case.tiles)
+    batches = case.batches(device)
+    synchronize(device)
+
+    parent.send(Stage("compile"))
+    counts = {*experts.warm_up_rows(shape.topk, shape.capacity, 1), *case.rows}
+    counts |= {span.min_tokens for span in case.tiles}
+    counts = {min(count, max(case.rows)) for count in counts}
+    largest = batches[max(case.rows)][0]
+    calls = [Inputs(largest.x[:n], largest.weights[:n], largest.ids[:n]) for n in sorted(counts)]
+    _compile(experts, calls)
+    if spills := why_spills():
+        raise Failure(spills, lasting=True)
+
+    parent.send(Stage("pass their check"))
+    for call in calls:
+        _check(experts, call)
+    parent.send(Stage("be timed"))
+    stopwatch = Stopwatch(partial(_run, experts), batches, case.graph_rows)
+    synchronize(device)
+    parent.send(None)
+    while True:
+        parent.send(stopwatch.time(parent.recv()))
+
+
+def _run(experts: Experts, batch: Inputs) -> Tensor:
+    out = torch.empty_like(batch.x)
+    experts.run(batch.x, batch.weights, batch.ids, out, UNTIMED, None)
+    return out
+
+
+def _compile(experts: Experts, calls: list[Inputs]) -> None:
+    """Side by side, as Triton's compiler lets go of the GIL. All rows are masked."""
+    device = experts.traits.device
+
+    def run(call: Inputs) -> None:
+        with on_device(device):
+            _run(experts, call._replace(ids=torch.full_like(call.ids, -1)))
+
+    if device.type == "cuda":
+        import triton
+
+        triton.runtime.driver.active.get_current_target()  # which is set up with no lock
+    with ThreadPoolExecutor(min(_COMPILERS, len(os.sched_getaffinity(0)))) as pool:
+        list(pool.map(run, calls))
+    synchronize(device)
+
+
+def _check(experts: Experts, call: Inputs) -> None:
+    got, where = _run(experts, call), f"with {len(call.x)} token(s)"
+    reached = call.ids >= 0 if experts.expert_map is None else experts.expert_map[call.ids] >= 0
+    live = reached.any(1).nonzero().flatten()
+    rows = live[:: len(live) // CHECKED_ROWS + 1]
+    wanted = experts.expected(call.x[rows], call.weights[rows], call.ids[rows]).float()
+    if fault := why_off(got[rows], wanted, experts.traits.tolerance):
+        raise Failure(f"{where}, {fault}", lasting=True)
+    if not got.isfinite().all() or got[~reached.any(1)].any():
+        raise Failure(f"{where}, a row is not finite, or has a result of no expert", lasting=True)
+    if not torch.equal(got, _run(experts, call)):
+        raise Failure(f"{where}, two calls give different bits", lasting=True)
+
+
+if __name__ == "__main__":
+    main()
