@@ -44,10 +44,10 @@ class Preview(NamedTuple):
 
     def __str__(self) -> str:
         planned, kernels = self.plan, self.parts.kernels
-        is_kept = self.parts.is_kept and not kernels.measured
+        path = " path=vLLM" + " if vLLM's win" * kernels.measured if self.parts.is_kept else ""
         return (
             f"transport={planned.transport} ({planned.reason}) wire={planned.wire} "
-            f"experts={kernels.chosen} ({kernels.reason}){' path=vLLM' * is_kept}"
+            f"experts={kernels.chosen} ({kernels.reason}){path}"
         )
 
 

@@ -107,11 +107,12 @@ def test_only_mori_takes_smaller_entries_and_an_entrys_own_measurements_come_fir
         (H200, "fp8_block", "engine", {"VLLM_USE_DEEP_GEMM_E8M0": "0"}, ("engine", True, False)),
         (H200, "dense", "auto", {"VLLM_BATCH_INVARIANT": "1"}, ("engine", False, False)),
         (A100, "fp8_block", "auto", {}, ("engine", False, False)),
-        (A100, "dense", "auto", {}, ("engine", False, False)),
+        (A100, "dense", "auto", {}, ("measured", False, True)),
         (A100, "dense", "plugin", {}, ("plugin", False, True)),
         (A100, "q4_k+q8_0", "auto", {}, ("plugin", False, False)),
-        (MI308X, "fp8_block", "auto", {}, ("engine", True, False)),
-        (MI308X, "fp8_block", "auto", AITER, ("engine", False, False)),
+        (MI308X, "fp8_block", "auto", {}, ("measured", True, True)),
+        (MI308X, "fp8_block", "auto", AITER, ("measured", False, True)),
+        (MI308X, "fp8_block", "auto", {"VLLM_BATCH_INVARIANT": "1"}, ("engine", True, False)),
         (MI308X, "fp8_block", "plugin", AITER, ("plugin", True, True)),
         (MI308X, "q4_k", "auto", AITER, ("plugin", False, True)),
     ],
@@ -119,7 +120,7 @@ def test_only_mori_takes_smaller_entries_and_an_entrys_own_measurements_come_fir
 def test_whose_experts_run(gpu, format, experts, variables, wanted):
     weights = PRESETS["r1"].with_format(format).weights
     kernels = predict_kernels(weights, Options(experts=experts), gpu, variables)
-    assert (kernels.owner, kernels.takes_fp8, kernels.no_tiles is None) == wanted
+    assert (kernels.chosen, kernels.takes_fp8, kernels.no_tiles is None) == wanted
 
 
 def test_experts_that_a_load_would_refuse_are_refused():

@@ -68,7 +68,8 @@ def _why_not_by_default(
     gpu = describe(torch.device(moe.device))
     if reason := why_passed_over(spec, gpu):
         return reason
-    reasons = (why_unmeasured(spec, each) for each in (gpu, *state_of(config).gpus(options)))
+    gpus = (gpu, *state_of(config).other_gpus(options))
+    reasons = (why_unmeasured(spec, each) for each in gpus)
     if unmeasured := next(filter(None, reasons), None):
         layer.trial = measuring.measure(config, options, layer, ours, unmeasured)
         return None if layer.trial.verdict.ours else str(layer.trial.verdict.reason)

@@ -89,9 +89,9 @@ class WorkerState:
                 self._nvidia_hosts = find_topology(ranks, torch.device("cpu")).num_hosts
         return parts.why_vllm_gathers(self.config, options, self._nvidia_hosts)
 
-    def gpus(self, options: Options) -> list[Gpu]:
-        """Of the ranks that have this rank's layers. As runtime(), it is for all together."""
-        return self.runtime(options).chooser.gpus
+    def other_gpus(self, options: Options) -> list[Gpu]:
+        """Those of this stage that are unlike this rank's. As runtime(), it is for all together."""
+        return self.runtime(options).chooser.other_gpus
 
     def note_open_layer(self) -> None:
         self._has_layers = True

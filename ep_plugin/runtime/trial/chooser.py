@@ -65,8 +65,8 @@ class Chooser:
             for rank, (*_, marks) in enumerate(shared)
             for digest, path in marks.items()
         }
-        of_stage = [(gpu, facts) for _, number, gpu, facts, _ in shared if number == stage.number]
-        self.gpus: list[Gpu] = [gpu for gpu, _ in of_stage]  # that have this rank's layers
+        of_stage = [(its, facts) for _, number, its, facts, _ in shared if number == stage.number]
+        self.other_gpus: list[Gpu] = [its for its, _ in of_stage if its != gpu]  # in this stage
         self._unlike = _difference([facts for _, facts in of_stage])
         self._choices: dict[str, Choice] = {}
 

@@ -56,7 +56,7 @@ class _State(worker.WorkerState):
         super().__init__(config)
         self.recorder, self._nvidia_hosts = _Recorder(), nvidia_hosts
 
-    def gpus(self, options: Options) -> list[Gpu]:
+    def other_gpus(self, options: Options) -> list[Gpu]:
         return []
 
     def _start(self, options: Options) -> Runtime:
@@ -102,7 +102,7 @@ class DryModel:
             mock.patch.multiple(support, **noting),
         ):
             parts.check_options(self._config, options)
-            for layer in self._layers:
+            for layer in map(copy.copy, self._layers):
                 spec = self._open(layer, options)
                 kinds.setdefault(self._parts(layer, spec, options), []).append(spec.index)
         return kinds
@@ -126,9 +126,8 @@ class DryModel:
 
         return run
 
-    def _open(self, built: Any, options: Options) -> LayerSpec | KeptLayer:
-        layer = copy.copy(built)
-        layer.moe_config = moe = copy.deepcopy(built.moe_config)
+    def _open(self, layer: Any, options: Options) -> LayerSpec | KeptLayer:
+        layer.moe_config = moe = copy.deepcopy(layer.moe_config)
         layer.quant_method = layer._get_quant_method(layer.layer_name, layer.quant_config, moe)
         if reason := why_kept(layer):
             if self._gpu.arch == "cpu":
