@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 from unittest import mock
 
 import torch
@@ -69,7 +69,7 @@ def open_twin(
 def _apart(device: torch.device) -> Iterator[None]:
     """The other ranks take no part, so a collective must fail, and not wait for them."""
     alone = SimpleNamespace(rank=0, rank_in_group=0, world_size=1)
-    groups = {
+    groups: dict[str, Any] = {
         name: alone
         for name, group in vars(parallel_state).items()
         if isinstance(group, parallel_state.GroupCoordinator)
@@ -114,7 +114,7 @@ def _peer(config: Any, twin: Any, device: torch.device) -> Peer:
     if "FlashInfer" in name and config.kernel_config.enable_flashinfer_autotune is not False:
         from ep_plugin.engines.vllm.baselines.tuning import autotuned
 
-        call = autotuned(kernel)
+        call = cast(Any, autotuned(kernel))
 
     def run(batch: Inputs) -> Tensor:
         return call(batch.x, batch.weights, batch.ids)
