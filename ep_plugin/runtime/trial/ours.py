@@ -61,12 +61,15 @@ def _serve(parent: Connection) -> None:
     synchronize(device)
 
     parent.send(Stage("compile"))
-    counts = {*experts.warm_up_rows(shape.topk, shape.capacity, 1), *case.rows}
-    counts |= {span.min_tokens for span in case.tiles}
-    counts = {min(count, max(case.rows)) for count in counts}
     largest = batches[max(case.rows)][0]
-    calls = [Inputs(largest.x[:n], largest.weights[:n], largest.ids[:n]) for n in sorted(counts)]
-    _compile(experts, calls)
+    kinds = {*experts.warm_up_rows(shape.topk, shape.capacity, 1)}
+    kinds |= {span.min_tokens for span in case.tiles}
+    if device.type == "cuda":
+        _fill_tritons_cache(experts, _first_rows(largest, kinds))
+    calls = _first_rows(largest, kinds | set(case.rows))
+    for call in calls:
+        _run_masked(experts, call)
+    synchronize(device)
     if spills := why_spills():
         raise Failure(spills, lasting=True)
 
@@ -87,21 +90,25 @@ def _run(experts: Experts, batch: Inputs) -> Tensor:
     return out
 
 
-def _compile(experts: Experts, calls: list[Inputs]) -> None:
-    """Side by side, as Triton's compiler lets go of the GIL. All rows are masked."""
-    device = experts.traits.device
+def _first_rows(batch: Inputs, counts: set[int]) -> list[Inputs]:
+    fitting = sorted({min(count, len(batch.x)) for count in counts})
+    return [Inputs(batch.x[:n], batch.weights[:n], batch.ids[:n]) for n in fitting]
 
-    def run(call: Inputs) -> None:
-        with on_device(device):
-            _run(experts, call._replace(ids=torch.full_like(call.ids, -1)))
 
-    if device.type == "cuda":
-        import triton
+def _run_masked(experts: Experts, call: Inputs) -> None:
+    with on_device(call.x.device):
+        _run(experts, call._replace(ids=torch.full_like(call.ids, -1)))
 
-        triton.runtime.driver.active.get_current_target()  # which is set up with no lock
+
+def _fill_tritons_cache(experts: Experts, calls: list[Inputs]) -> None:
+    """Side by side, as its compiler lets go of the GIL. Errors are left for the same calls to raise
+    one after the other, so that none comes from the threads."""
+    import triton
+
+    triton.runtime.driver.active.get_current_target()  # which is set up with no lock
     with ThreadPoolExecutor(min(_COMPILERS, len(os.sched_getaffinity(0)))) as pool:
-        list(pool.map(run, calls))
-    synchronize(device)
+        for call in calls:
+            pool.submit(_run_masked, experts, call)
 
 
 def _check(experts: Experts, call: Inputs) -> None:
