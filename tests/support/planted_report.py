@@ -57,15 +57,13 @@ def passes(plan):
 def plant(plan):
     import torch
 
-    from ep_plugin.tools.doctor.findings import Facts, GpuInfo
+    from ep_plugin.tools.doctor.findings import Extension, Facts, GpuInfo
     from ep_plugin.tools.report import kernels, pool, software
     from ep_plugin.tools.report.work import Answer
 
-    gpus = [
-        GpuInfo(index, "AMD Instinct MI308X", "gfx942", 80, 192 << 30, True) for index in (0, 1)
-    ]
+    gpus = [GpuInfo(index, "MI308X", "gfx942", 80, 192 << 30, False) for index in (0, 1)]
     versions = {"torch": "2.11.0+rocm7.2.acme.git1a2b3c4"}
-    software._doctor = lambda _: Answer(facts=Facts(versions, gpus))
+    software._doctor = lambda _: Answer(facts=Facts(versions, gpus, Extension("hip", ["gfx942"])))
     kernels.device_of = lambda context: torch.device("cpu")
     for name in ("_sort", "_sum", "_wire", "_clock", "_counters"):
         setattr(kernels, name, lambda *_, name=name: globals()[plan.get(name, "passes")](plan))

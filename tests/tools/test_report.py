@@ -49,7 +49,7 @@ def test_a_cpu_checks_and_times_what_it_has(tmp_path):
     assert outcome.status == 0 and outcome.stdout.startswith("ok: "), outcome.stderr
     text = out.read_text()
     assert "passed  collective, bf16 wire" in text and "4 tokens: collective " in text
-    assert "it needs a GPU that runs the kernels: pairs" in text and "torch: 2." in text
+    assert "it needs a GPU and the extension: pairs" in text and "torch: 2." in text
 
 
 def test_a_crash_a_hang_and_an_error_lose_nothing_else_and_show_nothing_private(

@@ -26,9 +26,12 @@ _MOST_JOBS, _HOST_BYTES, _GPU_BYTES = 16, 2 << 30, 4 << 30  # the bytes are a wo
 
 
 def usable_gpus(facts: Facts) -> list[GpuInfo]:
-    """Those of the first one's kind. A desktop's second GPU may be that of its CPU."""
-    working = [gpu for gpu in facts.gpus if gpu.runs_kernels]
-    return [gpu for gpu in working if (gpu.name, gpu.arch) == (working[0].name, working[0].arch)]
+    """Those of the largest kind, as a desktop's other GPU is that of its CPU. One on which doctor's
+    kernel failed counts too: the other kernels may be right."""
+    if facts.extension is None or not facts.gpus:
+        return []
+    largest = max(facts.gpus, key=lambda gpu: gpu.compute_units)
+    return [gpu for gpu in facts.gpus if (gpu.name, gpu.arch) == (largest.name, largest.arch)]
 
 
 def default_jobs(facts: Facts) -> int:
@@ -42,7 +45,7 @@ def default_jobs(facts: Facts) -> int:
 def steps_for(facts: Facts) -> list[Step]:
     """Those after FIRST. Every machine has the same names, and skips what it cannot run."""
     gpus = usable_gpus(facts)
-    no_gpu = None if gpus else "it needs a GPU that runs the kernels"
+    no_gpu = None if gpus else "it needs a GPU and the extension"
     no_vllm = None if find_spec("vllm") else "vLLM is not installed"
     no_aiter = None if find_spec("aiter") else "AITER is not installed"
     kernel = partial(Step, "kernels", why_not=no_gpu)
