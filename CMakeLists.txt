@@ -28,6 +28,7 @@ set(EP_KERNELS
     csrc/comm/wire.cu
     csrc/comm/peer_dispatch_combine.cu
     csrc/common/device_runtime.cu
+    csrc/decode/matvec_experts.cu
     csrc/gguf/gguf_matvec.cu
     csrc/gguf/gguf_mma.cu
     csrc/gguf/q8_prepare.cu

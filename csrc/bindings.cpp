@@ -172,30 +172,41 @@ void bind_decode(py::module_& m) {
   py::class_<ExpertMatrices>(m, "ExpertMatrices", py::module_local())
       .def(py::init<>())
       .def(py::init<Matrix, Matrix, Matrix, int>());
+  py::class_<DecodeArgs>(m, "DecodeArgs", py::module_local())
+      .def(py::init([](ExpertMatrices routed, ExpertMatrices shared, Address routed_middle,
+                       Address shared_middle, Routing routing, Address weights, Address x,
+                       Address out, int tokens, int hidden, float limit, Span span, int route,
+                       int units) {
+             return DecodeArgs{
+                 {{shared, at<uint16_t>(shared_middle)}, {routed, at<uint16_t>(routed_middle)}},
+                 routing,
+                 at<float>(weights),
+                 at<uint16_t>(x),
+                 at<uint16_t>(out),
+                 tokens,
+                 hidden,
+                 limit,
+                 span,
+                 route,
+                 units,
+                 false};
+           }),
+           "routed"_a, "shared"_a, "routed_middle"_a, "shared_middle"_a, "routing"_a, "weights"_a,
+           "x"_a, "out"_a, "tokens"_a, "hidden"_a, "limit"_a, "span"_a, "route"_a, "units"_a);
+  m.def(
+      "matvec_experts",
+      [](DecodeArgs args, int format, int encoding, Address stream) {
+        matvec_experts(args, static_cast<WgmmaFormat>(format), static_cast<Encoding>(encoding),
+                       stream);
+      },
+      WithoutGil());
 #if defined(EP_WITH_HOPPER) || defined(EP_PLATFORM_OVERRIDE)
   m.def(
       "decode_experts",
-      [](ExpertMatrices routed, ExpertMatrices shared, Address routed_middle, Address shared_middle,
-         Routing routing, Address weights, Address x, Address out, int tokens, int hidden,
-         float limit, Span span, int route, int units, int format, Address stream) {
-        decode_experts(
-            {{{shared, at<uint16_t>(shared_middle)}, {routed, at<uint16_t>(routed_middle)}},
-             routing,
-             at<float>(weights),
-             at<uint16_t>(x),
-             at<uint16_t>(out),
-             tokens,
-             hidden,
-             limit,
-             span,
-             route,
-             units,
-             false},
-            static_cast<WgmmaFormat>(format), stream);
+      [](DecodeArgs args, int format, Address stream) {
+        decode_experts(args, static_cast<WgmmaFormat>(format), stream);
       },
-      "routed"_a, "shared"_a, "routed_middle"_a, "shared_middle"_a, "routing"_a, "weights"_a, "x"_a,
-      "out"_a, "tokens"_a, "hidden"_a, "limit"_a, "span"_a, "route"_a, "units"_a, "format"_a,
-      "stream"_a, WithoutGil());
+      WithoutGil());
 #endif
 }
 

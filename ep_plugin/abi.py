@@ -63,6 +63,7 @@ WGMMA_SLAB = 1024  # columns of down's results that a chunk always has room for
 
 # csrc/router and csrc/decode
 FEW_TOKENS = 8  # up to this many, a matmul only reads its weights, and has a kernel of its own
+MATVEC_TOKENS, MATVEC_PAIRS = 31, 128  # a block has a lane for each token, and a thread a pair
 MAX_GATE_COLS, MAX_ROUTER_EXPERTS = 8192, 512
 
 # csrc/metrics

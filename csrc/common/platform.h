@@ -149,9 +149,15 @@ EP_DEVICE uint32_t native_fp8x4(float a, float b, float c, float d) {
   return __builtin_amdgcn_cvt_pk_fp8_f32(c, d, __builtin_amdgcn_cvt_pk_fp8_f32(a, b, 0, false),
                                          true);
 }
+EP_DEVICE void widen_native_fp8x4(float* values, uint32_t codes) {
+  const auto low = __builtin_amdgcn_cvt_pk_f32_fp8(codes, false);
+  const auto high = __builtin_amdgcn_cvt_pk_f32_fp8(codes, true);
+  values[0] = low[0], values[1] = low[1], values[2] = high[0], values[3] = high[1];
+}
 #else
 constexpr Encoding kNativeFp8 = Encoding::plain;
 EP_DEVICE uint32_t native_fp8x4(float, float, float, float) { __builtin_unreachable(); }
+EP_DEVICE void widen_native_fp8x4(float*, uint32_t) { __builtin_unreachable(); }
 #endif
 
 EP_DEVICE float half_to_float(uint16_t bits) { return __builtin_bit_cast(_Float16, bits); }
@@ -267,9 +273,20 @@ EP_DEVICE uint32_t native_fp8x4(float a, float b, float c, float d) {
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(high) : "f"(d), "f"(c));
   return uint32_t{high} << 16 | low;
 }
+EP_DEVICE void widen_native_fp8x4(float* values, uint32_t codes) {
+#pragma unroll
+  for (int i = 0; i < 4; i += 2) {
+    asm("{ .reg .b32 both; .reg .b16 low, high;"
+        "cvt.rn.f16x2.e4m3x2 both, %2; mov.b32 {low, high}, both;"
+        "cvt.f32.f16 %0, low; cvt.f32.f16 %1, high; }"
+        : "=f"(values[i]), "=f"(values[i + 1])
+        : "h"(static_cast<uint16_t>(codes >> 8 * i)));
+  }
+}
 #else
 constexpr Encoding kNativeFp8 = Encoding::plain;
 EP_DEVICE uint32_t native_fp8x4(float, float, float, float) { __builtin_unreachable(); }
+EP_DEVICE void widen_native_fp8x4(float*, uint32_t) { __builtin_unreachable(); }
 #endif
 
 EP_DEVICE float half_to_float(uint16_t bits) { return __half2float(__ushort_as_half(bits)); }

@@ -1,5 +1,4 @@
-// All of a layer's experts for up to kFewTokens tokens, in two launches. Activations keep their
-// 16 bits.
+// All of a layer's experts for a few tokens, in two launches. Activations keep their 16 bits.
 #pragma once
 
 #include "abi.h"
@@ -9,7 +8,7 @@
 namespace ep {
 
 struct DecodeExperts : ExpertMatrices {
-  uint16_t* middle;  // scratch [experts with a token, tokens, inner]
+  uint16_t* middle;  // scratch [experts with a token, tokens, inner]; for mat-vec, [pairs, inner]
 };
 
 struct DecodeArgs {
@@ -26,6 +25,11 @@ struct DecodeArgs {
   bool down_starts_early;  // set by decode_experts()
 };
 
+// On Hopper, for up to kFewTokens and kFewPairs.
 void decode_experts(DecodeArgs args, WgmmaFormat format, uintptr_t stream);
+
+// On any GPU, for up to kMatvecTokens and kMatvecPairs, with no shared expert. `encoding` is that
+// of FP8 weights.
+void matvec_experts(DecodeArgs args, WgmmaFormat format, Encoding encoding, uintptr_t stream);
 
 }  // namespace ep

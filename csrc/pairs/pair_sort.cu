@@ -7,7 +7,7 @@ namespace {
 
 EP_KERNEL void group_kernel(GroupArgs args) {
   if (blockIdx.x == 0 && threadIdx.x == 0) open_span(args.span);
-  sort_pairs(args, gridDim.x);
+  sort_pairs(args, gridDim.x, true);
 }
 
 }  // namespace

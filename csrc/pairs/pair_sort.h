@@ -53,7 +53,7 @@ EP_DEVICE void for_each_pair(const GroupArgs& args, int begin, int end, Visit vi
 // A counting sort, with a thread for each local expert. Each of the first `blocks` blocks counts
 // all pairs and places its own share, so none waits for another. The order within an expert varies
 // from run to run; no result depends on it, as a row's dot products are its own.
-EP_DEVICE void sort_pairs(const GroupArgs& args, int blocks) {
+EP_DEVICE void sort_pairs(const GroupArgs& args, int blocks, bool counts_tiles = false) {
   EP_SHARED(uint32_t, cursors, kMaxLocalExperts);
   EP_SHARED(uint32_t, later, kMaxLocalExperts);
   EP_SHARED(int, row_scratch, kMaxLocalExperts / kWave);
@@ -92,6 +92,7 @@ EP_DEVICE void sort_pairs(const GroupArgs& args, int blocks) {
   }
   if (threadIdx.x == blockDim.x - 1) {
     if (blockIdx.x == 0) *args.num_live = first_row + rows;
+    if (blockIdx.x == 0 && counts_tiles) args.num_live[1] = first_tile + tiles;
     num_tiles[0] = first_tile + tiles;
   }
   block_barrier();

@@ -22,7 +22,7 @@ struct GroupArgs {
   const int32_t* expert_map;  // [num_global], or null where ids are local already
   int32_t* pair_expert;       // out [num_pairs]: the local expert, or -1
   int32_t* grouped_pairs;     // out [num_pairs]: the live pairs, by expert
-  int32_t* num_live;          // out [1]
+  int32_t* num_live;          // out: of the pairs, and from group_pairs() then of the tiles
   Tile* tiles;                // out [max_tiles]
   int num_pairs, num_global, num_local, tile_rows, max_tiles;
   Span span;        // opened

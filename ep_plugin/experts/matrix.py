@@ -74,7 +74,7 @@ class ExpertMatrix:
     def _hold(self, data: Tensor, scales: Tensor | None) -> None:
         self.data, self.scales = data.detach(), None if scales is None else scales.detach()
         # Found now, because torch.compile cannot trace the addresses that it depends on.
-        self.fits_wgmma = self.device_info.runs_hopper and wgmma.takes(data, self.format, scales)
+        self.is_aligned = wgmma.is_aligned(data, self.format, scales)
         self.wgmma_variant = wgmma.variant(self.format, scales)
 
     def _describe(self, data: Tensor, rows: int, cols: int) -> None:

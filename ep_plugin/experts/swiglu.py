@@ -123,7 +123,7 @@ class Experts(SwigluWeights, AnyExperts):
 
 def _kind(weights: SwigluWeights, dtype: torch.dtype) -> tuple[tuple[str, ...], bool, object]:
     gate, up, down = weights.gate, weights.up, weights.down
-    fits = gate.fits_wgmma and up.fits_wgmma and down.fits_wgmma
+    fits = gate.is_aligned and up.is_aligned and down.is_aligned
     variant = gate.wgmma_variant
     fits = fits and variant[0] == dtype and variant == up.wgmma_variant == down.wgmma_variant
     return (gate.format, up.format, down.format), fits, (variant, weights.swiglu_limit)

@@ -12,6 +12,8 @@ from ep_plugin.tuning.settings import Tile
 if TYPE_CHECKING:
     from torch import Generator, Tensor
 
+    from ep_plugin.ops.device import Device
+
 
 class Mxfp4(WeightFormat):
     name = "mxfp4"
@@ -24,6 +26,14 @@ class Mxfp4(WeightFormat):
 
         assert scales is not None
         return dequantize_fp4(data, scales)
+
+    def pack(
+        self, data: Tensor, scales: Tensor | None, device: Device
+    ) -> tuple[Tensor, Tensor | None]:
+        """The kernels read words."""
+        if any(offset % 4 for offset in (data.storage_offset(), *data.stride()[:2])):
+            data = data.new_empty(data.shape).copy_(data)
+        return super().pack(data, scales, device)
 
     def tile_flaws(self, tile: Tile) -> Iterator[tuple[str, str]]:
         if tile.depth < GROUP:

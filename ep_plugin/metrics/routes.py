@@ -28,6 +28,7 @@ ROUTES = [
     Route("per_pair", "unsupported_gpu"),
     Route("wgmma", "hopper"),
     Route("decode", "few_tokens"),
+    Route("matvec", "few_tokens"),
 ]
 
 

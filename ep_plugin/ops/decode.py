@@ -6,7 +6,7 @@ from math import inf
 import torch
 from torch import Tensor
 
-from ep_plugin.abi import PACK_BYTES
+from ep_plugin.abi import ENCODINGS, PACK_BYTES
 from ep_plugin.ops import extension
 from ep_plugin.ops.library import address, kernel_op, stream_of
 from ep_plugin.ops.stamps import native_routing, native_span
@@ -24,23 +24,25 @@ def decode_experts(
     format: str,
     swiglu_limit: float | None,
     units: int,
+    on_hopper: bool,
     out: Tensor,
     counters: Tensor | None,
     place: Sequence[int],
     route: int,
 ) -> None:
     """Writes out [T, hidden], and takes the whole span. `matrices` are gate, up and down, and then
-    those of a shared expert if there is one."""
+    those of a shared expert if there is one, which only the kernels `on_hopper` take."""
     native, (tokens, topk), hidden = extension.load(), ids.shape, x.shape[1]
     dtype, _ = variant(format, scales[0])
     if address("x", x, dtype, tokens, hidden) % PACK_BYTES:
         x = x.clone()
     routed, shared = native_experts(matrices, scales, format, format, hidden)
-    middles = [
-        x.new_empty((min(len(gate), tokens * topk), tokens, gate.shape[1]))
-        for gate in matrices[::3]
+    # Hopper's kernels keep a row for each token in each expert that has one.
+    rows = [
+        min(len(gate), ids.numel()) * tokens if on_hopper else ids.numel() for gate in matrices[::3]
     ]
-    native.decode_experts(
+    middles = [x.new_empty((n, gate.shape[1])) for n, gate in zip(rows, matrices[::3], strict=True)]
+    arguments = native.DecodeArgs(
         routed=routed,
         shared=shared,
         routed_middle=middles[0].data_ptr(),
@@ -55,6 +57,11 @@ def decode_experts(
         span=native_span(counters, place),
         route=route,
         units=units,
-        format=kernel_of(format, scales[0]),
-        stream=stream_of(x),
     )
+    kernel = kernel_of(format, scales[0])
+    if on_hopper:
+        native.decode_experts(arguments, kernel, stream_of(x))
+    else:
+        fnuz = matrices[0].dtype == torch.float8_e4m3fnuz
+        encoding = ENCODINGS.index("float8_e4m3fnuz" if fnuz else "float8_e4m3fn")
+        native.matvec_experts(arguments, kernel, encoding, stream_of(x))

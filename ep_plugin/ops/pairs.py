@@ -28,9 +28,10 @@ def max_tiles(num_pairs: int, num_local: int, tile_rows: int) -> int:
 
 
 def empty_groups(ids: Tensor, num_local: int, tile_rows: int) -> list[Tensor]:
-    """What a sort writes: the pairs in their experts' order, how many are live, and the tiles."""
+    """What a sort writes: the pairs in their experts' order, how many pairs and tiles are live,
+    and the tiles."""
     tiles = ids.new_empty((max_tiles(ids.numel(), num_local, tile_rows), TILE_WORDS))
-    return [ids.new_empty(ids.numel()), ids.new_empty(1), tiles]
+    return [ids.new_empty(ids.numel()), ids.new_empty(2), tiles]
 
 
 def native_grouping(
@@ -52,7 +53,7 @@ def native_grouping(
         expert_map=optional_address("expert_map", expert_map, torch.int32, num_global),
         pair_expert=address("pair_expert", pair_expert, torch.int32, *ids.shape),
         grouped_pairs=optional_address("grouped_pairs", grouped_pairs, torch.int32, num_pairs),
-        num_live=optional_address("num_live", num_live, torch.int32, 1),
+        num_live=optional_address("num_live", num_live, torch.int32, 2),
         tiles=optional_address("tiles", tiles, torch.int32, num_tiles, TILE_WORDS),
         num_pairs=num_pairs,
         num_global=num_global,

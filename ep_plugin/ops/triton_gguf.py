@@ -189,7 +189,7 @@ def _load_half(
     codebook: tl.tensor,
     step: tl.tensor,
     PART: tl.constexpr,
-    STEPS: tl.constexpr,
+    steps: tl.tensor,
     PIECES: tl.constexpr,
     SCHEME: tl.constexpr,
     DTYPE: tl.constexpr,
@@ -198,9 +198,9 @@ def _load_half(
     RECORD: tl.constexpr = RECORD_WORDS[SCHEME]
     HEADER: tl.constexpr = HEADER_SHORTS[SCHEME]
     pieces = panels + places * 4 + step * (PIECES * PIECE_WORDS)
-    records = panels + STEPS * PIECES * PIECE_WORDS
+    records = panels + steps * PIECES * PIECE_WORDS
     record = records + places * RECORD + step * (PANEL * RECORD)
-    headers = records + STEPS * PANEL * RECORD + step // 2 * (PANEL * HEADER // 2)
+    headers = records + steps * PANEL * RECORD + step // 2 * (PANEL * HEADER // 2)
     header = places * HEADER  # in 16 bits, from `headers`
 
     if SCHEME >= IQ1_S:
@@ -228,13 +228,13 @@ def load_step(
     places: tl.tensor,
     codebook: tl.tensor,
     step: tl.tensor,
-    STEPS: tl.constexpr,
+    steps: tl.tensor,
     PIECES: tl.constexpr,
     SCHEME: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
     """[rows, 128]. Each row is given by the start of its panel and its place in that."""
     panels, places = panels[:, None, None], places[:, None, None]
-    first = _load_half(panels, places, codebook, step, 0, STEPS, PIECES, SCHEME, DTYPE)
-    second = _load_half(panels, places, codebook, step, 1, STEPS, PIECES, SCHEME, DTYPE)
+    first = _load_half(panels, places, codebook, step, 0, steps, PIECES, SCHEME, DTYPE)
+    second = _load_half(panels, places, codebook, step, 1, steps, PIECES, SCHEME, DTYPE)
     return tl.join(first, second).permute(0, 1, 5, 2, 3, 4).reshape(panels.shape[0], STEP)

@@ -1,6 +1,7 @@
 """One step of some rows of MXFP4 weights, dequantized from the checkpoint's own layout.
 
-Tensors here are [row, block, byte].
+Between the loads and the product there is no tl.arange(). Triton then moves the packed words to the
+threads that multiply them, and not the eight times larger result.
 """
 
 import triton
@@ -9,41 +10,72 @@ import triton.language as tl
 from ep_plugin import abi
 
 BLOCK = tl.constexpr(abi.MXFP4_BLOCK)
+WORDS = tl.constexpr(abi.MXFP4_BLOCK // 8)  # of a block
 
 
 @triton.jit
-def widen_e2m1(codes: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """The low nibbles times `factors`. Placed in an FP16, an e2m1 code is worth 2^-14 of itself."""
-    halves = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.float16, bitcast=True)
-    values = (halves * 16384.0).to(tl.float32) * factors
-    if DTYPE.is_bf16():  # which holds them exactly, and CDNA3 would round in software
-        values = (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
+def load_blocks(
+    places: tl.tensor, blocks: tl.tensor, num_blocks: tl.tensor, RAGGED: tl.constexpr
+) -> tl.tensor:
+    return tl.load(places, mask=blocks < num_blocks, other=0) if RAGGED else tl.load(places)
+
+
+@triton.jit
+def _widen(words: tl.tensor, factors: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
+    """That nibble of each half of a word, times its factor: [row, block, word, half] in BF16."""
+    # The product lays the three low bits and the sign where a BF16 is 2^-126 of the code.
+    SHIFT: tl.constexpr = NIBBLE % 2 * 4
+    both = (words >> NIBBLE // 2 * 8 & 0x000F000F << SHIFT) * (0x1040 >> SHIFT) & 0x81C081C0
+    if factors.dtype.is_bf16():
+        halves = tl.join(both.to(tl.uint16), (both >> 16).to(tl.uint16))
+        values = halves.to(tl.bfloat16, bitcast=True) * tl.full((1,), 2.0**126, tl.bfloat16)
+        values *= factors
+    else:  # the results are exact in BF16, so cutting them is rounding them
+        values = tl.join(both << 16, both & 0xFFFF0000).to(tl.float32, bitcast=True)
+        values = (values * 2.0**126 * factors).to(tl.uint32, bitcast=True) >> 16
+        values = values.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     return values
 
 
 @triton.jit
 def load_mxfp4(
-    weight_rows: tl.tensor,
-    scale_rows: tl.tensor,
+    words: tl.tensor,
+    row_stride: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
     step: tl.tensor,
-    COLS: tl.constexpr,
+    num_blocks: tl.tensor,
     BLOCK_K: tl.constexpr,
-    DTYPE: tl.constexpr,
+    RAGGED: tl.constexpr,
+    BF16_MATH: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, BLOCK_K]: in BF16 if that is DTYPE, and else in FP32, as FP16 lacks the range."""
-    blocks = step * (BLOCK_K // BLOCK) + tl.arange(0, BLOCK_K // BLOCK)[None, :, None]
-    places = blocks * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, None, :]
-    weight_rows, scale_rows = weight_rows[:, None, None], scale_rows[:, None, None]
-    if COLS % BLOCK_K != 0:
-        codes = tl.load(weight_rows + places, mask=blocks < COLS // BLOCK, other=0)
-        exponents = tl.load(scale_rows + blocks, mask=blocks < COLS // BLOCK, other=0)
-    else:
-        codes, exponents = tl.load(weight_rows + places), tl.load(scale_rows + blocks)
+    """[rows, BLOCK_K] in BF16. `rows` count from those at `words` and at `scales`."""
+    BLOCKS: tl.constexpr = BLOCK_K // BLOCK
+    first, rows = step * BLOCKS, rows[:, None]
+    places, blocks = tl.arange(0, BLOCKS * WORDS)[None, :], tl.arange(0, BLOCKS)[None, :]
+    words = words + first * WORDS + (rows * row_stride + places)
+    words = load_blocks(words, places, (num_blocks - first) * WORDS, RAGGED)
+    scales = scales + first + (rows * num_blocks + blocks)
+    exponents = load_blocks(scales, blocks, num_blocks - first, RAGGED).to(tl.uint32)
 
-    # The top bit of the mantissa makes byte 0 the subnormal 2^-127, and byte 255 a NaN.
-    exponents = exponents.to(tl.int32)
-    ends = (exponents == 0) | (exponents == 255)
-    factors = (exponents << 23 | ends.to(tl.int32) << 22).to(tl.float32, bitcast=True)
-    codes = codes.to(tl.uint16)
-    both = tl.join(widen_e2m1(codes, factors, DTYPE), widen_e2m1(codes >> 4, factors, DTYPE))
-    return both.reshape(weight_rows.shape[0], BLOCK_K)
+    # Byte 0 is the subnormal 2^-127. Byte 255 gives infinity, and zero times that is its NaN.
+    bits = tl.maximum(exponents << 7, 0x40)[:, :, None, None]
+    if BF16_MATH:
+        factors = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    else:
+        factors = (bits << 16).to(tl.float32, bitcast=True)
+    factors = tl.fma(factors, tl.zeros((1, 1, 1, 1), factors.dtype), factors)
+    words = words.reshape(rows.shape[0], BLOCKS, WORDS)
+    even = tl.join(_widen(words, factors, 0), _widen(words, factors, 2))
+    odd = tl.join(_widen(words, factors, 1), _widen(words, factors, 3))
+    return tl.join(even, odd).reshape(rows.shape[0], BLOCK_K)
+
+
+@triton.jit
+def in_register_order(tile: tl.tensor) -> tl.tensor:
+    """Weights or inputs, with each 128 columns in an order that a matrix instruction takes for
+    nothing: a thread gets a whole block under one scale, and a register a word's two halves."""
+    ROWS: tl.constexpr = tile.shape[0]
+    COLS: tl.constexpr = tile.shape[1]
+    by_block_word_half_nibble = tile.reshape(ROWS, COLS // 128, 4, WORDS, 2, 4)
+    return by_block_word_half_nibble.permute(0, 1, 3, 2, 5, 4).reshape(ROWS, COLS)

@@ -7,17 +7,20 @@ import triton
 import triton.language as tl
 
 from ep_plugin import abi
-from ep_plugin.ops.triton_mxfp4 import widen_e2m1
+from ep_plugin.ops.triton_mxfp4 import load_blocks
 
 PANEL, STEP = tl.constexpr(abi.RECORD_ROWS), tl.constexpr(abi.STEP_COLS)
 INT4_BLOCK, NVFP4_BLOCK = tl.constexpr(abi.GROUP_COLS), tl.constexpr(abi.NVFP4_BLOCK)
 
 
 @triton.jit
-def _load(
-    places: tl.tensor, blocks: tl.tensor, BLOCKS: tl.constexpr, RAGGED: tl.constexpr
-) -> tl.tensor:
-    return tl.load(places, mask=blocks < BLOCKS, other=0) if RAGGED else tl.load(places)
+def _widen_e2m1(codes: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """The low nibbles times `factors`. Placed in an FP16, an e2m1 code is worth 2^-14 of itself."""
+    halves = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.float16, bitcast=True)
+    values = (halves * 16384.0).to(tl.float32) * factors
+    if DTYPE.is_bf16():  # which holds them exactly, and CDNA3 would round in software
+        values = (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
+    return values
 
 
 @triton.jit
@@ -27,37 +30,37 @@ def load_records(
     step_stride: tl.tensor,
     rows: tl.tensor,
     step: tl.tensor,
+    cols: tl.tensor,
     RECORD: tl.constexpr,
     E2M1: tl.constexpr,
-    COLS: tl.constexpr,
+    RAGGED: tl.constexpr,
     BLOCK_K: tl.constexpr,
     DTYPE: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, BLOCK_K], from one expert's `scales`. NVFP4 comes as load_mxfp4() gives it, and
-    without its rows' factors. INT4 is rounded to DTYPE."""
+    """[rows, BLOCK_K], from one expert's `scales`. INT4 is rounded to DTYPE. NVFP4 comes without
+    its rows' factors: in BF16 if that is DTYPE, and else in FP32."""
     BLOCK: tl.constexpr = NVFP4_BLOCK if E2M1 else INT4_BLOCK
-    BLOCKS: tl.constexpr = COLS // BLOCK
-    RAGGED: tl.constexpr = COLS % BLOCK_K != 0
+    count = cols // BLOCK
     blocks = step * (BLOCK_K // BLOCK) + tl.arange(0, BLOCK_K // BLOCK)[None, :, None]
     places = blocks * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, None, :]
-    codes = _load(weight_rows[:, None, None] + places, blocks, BLOCKS, RAGGED).to(tl.uint16)
+    codes = load_blocks(weight_rows[:, None, None] + places, blocks, count, RAGGED).to(tl.uint16)
     rows, within = rows[:, None, None], blocks % (STEP // BLOCK)
     steps = scales + blocks // (STEP // BLOCK) * step_stride
 
     if E2M1:
         # Placed in an FP16, an e4m3 is worth 2^-8 of itself.
-        bits = _load(steps + rows * RECORD + within, blocks, BLOCKS, RAGGED).to(tl.uint16)
+        bits = load_blocks(steps + rows * RECORD + within, blocks, count, RAGGED).to(tl.uint16)
         halves = ((bits & 127) << 7 | (bits & 128) << 8).to(tl.float16, bitcast=True)
         factors = (halves * 256.0).to(tl.float32)
-        low, high = widen_e2m1(codes, factors, DTYPE), widen_e2m1(codes >> 4, factors, DTYPE)
+        low, high = _widen_e2m1(codes, factors, DTYPE), _widen_e2m1(codes >> 4, factors, DTYPE)
     else:
         COUNT: tl.constexpr = RECORD // 3 if RECORD % 3 == 0 else RECORD // 2
         panels = steps + rows // PANEL * (PANEL * RECORD // 2)
         index = rows % PANEL * COUNT + within * COUNT // (STEP // BLOCK)
-        factors = _load(panels + index, blocks, BLOCKS, RAGGED).to(tl.float32)
+        factors = load_blocks(panels + index, blocks, count, RAGGED).to(tl.float32)
         if RECORD % 3 == 0:
             points = (panels + PANEL * COUNT).to(tl.pointer_type(tl.uint8)) + index
-            zeros = _load(points, blocks, BLOCKS, RAGGED).to(tl.float32)
+            zeros = load_blocks(points, blocks, count, RAGGED).to(tl.float32)
         else:
             zeros = 8.0
         low = (((codes & 15).to(tl.float32) - zeros) * factors).to(DTYPE)

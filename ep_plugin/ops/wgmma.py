@@ -47,13 +47,17 @@ def _layouts(tensors: Sequence[Tensor | None]) -> tuple[Any, ...]:
     )
 
 
-def takes(data: Tensor, format: str, scales: Tensor | None) -> bool:
-    """Of weights on a GPU that runs these kernels."""
-    if not (data.dtype == FORMATS.get(format) and data.is_cuda):
+def is_aligned(data: Tensor, format: str, scales: Tensor | None) -> bool:
+    """Whether weights have the type and the alignment that these kernels and decode's read."""
+    if _as_ocp(data.dtype) != FORMATS.get(format) or not data.is_cuda:
         return False
     if format in records.RECORDS:
         return _records_are_aligned(*(_Layout(*fields) for fields in _layouts((data, scales))))
-    return _is_aligned(*(fields and _Layout(*fields) for fields in _layouts((data, scales))))
+    return _rows_are_aligned(*(fields and _Layout(*fields) for fields in _layouts((data, scales))))
+
+
+def _as_ocp(dtype: torch.dtype) -> torch.dtype:
+    return torch.float8_e4m3fn if dtype == torch.float8_e4m3fnuz else dtype
 
 
 def variant(format: str, scales: Tensor | None) -> tuple[torch.dtype, int]:
@@ -80,7 +84,7 @@ def _records_are_aligned(data: _Layout, scales: _Layout) -> bool:
     return data.lies_on(16) and not (address | expert | step * has_steps) % 16
 
 
-def _is_aligned(data: _Layout, scales: _Layout | None) -> bool:
+def _rows_are_aligned(data: _Layout, scales: _Layout | None) -> bool:
     """Whether the copy engine can read these weights, and four bytes at a time their scales."""
     return data.lies_on(16) and (scales is None or scales.lies_on(4))
 
@@ -96,8 +100,8 @@ def _place(
         (FORMATS[format], (experts, rows, cols // per_item)),
         scales_dtype and (scales_dtype, (experts, rows // block[0], cols // (block[1] or cols))),
     ]
-    given = [None if t is None else (t.dtype, t.shape) for t in (data, scales)]
-    if given != wanted or not _is_aligned(data, scales):
+    given = [None if t is None else (_as_ocp(t.dtype), t.shape) for t in (data, scales)]
+    if given != wanted or not _rows_are_aligned(data, scales):
         raise ValueError(f"the weights and their scales must be aligned {wanted}, not {given}")
     return *data.place, *(scales.place if scales else (0, 0, 0)), 0
 

@@ -79,6 +79,11 @@ class Gpu:
         return self.arch == "sm_90" and self.allows_hopper
 
     @property
+    def has_bf16_math(self) -> bool:
+        """Whether it has a plain product of BF16 values, beside the matrix instructions."""
+        return self.sm >= 80
+
+    @property
     def has_int8_mma(self) -> bool:
         """Whether csrc/gguf/gguf_mma.cu runs here."""
         return self.sm >= 80

@@ -63,6 +63,8 @@ class Tile(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     warps: int
     stages: int
     transposed: int = 0  # 1 puts the weights on the long side of the matrix instruction
+    tail: int = 0  # a tile with no more pairs than these is multiplied as one of this size
+    reach: int = 0  # where rows are short, a program takes blocks of features up to this much depth
 
 
 class Tiles(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

@@ -318,6 +318,6 @@ def test_which_layers_take_the_route(hidden, inner, kinds, dtype, tuned_rows, na
     shapes = zip([(inner, hidden), (inner, hidden), (hidden, inner)], kinds, strict=True)
     matrices = [oracle.random_matrix(2, *shape, kind, 0) for shape, kind in shapes]
     for matrix in matrices:
-        matrix.fits_wgmma, matrix.device_info = True, Device("", "sm_90")
+        matrix.is_aligned, matrix.device_info = True, Device("", "sm_90")
     tuned = TileSpan(1, tuned_rows, tiled.GENERAL)
     assert Experts(*matrices, tuned=(tuned,)).choose(Batch(8, 2, 2), dtype)[1].name == name

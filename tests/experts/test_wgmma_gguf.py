@@ -64,7 +64,7 @@ def test_activations_beyond_fp16_in_packed_experts_past_4_gib():
         ({"formats": ("q4_k",), "one_matrix": True}, 1024, "q8_tiled"),
         ({"dtype": "float16"}, 1024, "q8_tiled"),
         ({"inner": 2080}, 1024, "q8_tiled"),
-        ({"fits_wgmma": False}, 1024, "q8_tiled"),
+        ({"is_aligned": False}, 1024, "q8_tiled"),
         ({"gpu": Device("", "sm_80")}, 1024, "q8_tiled"),
     ],
 )

@@ -125,7 +125,7 @@ def test_tiles_that_do_not_compile_or_compute_stop_the_load_with_file_and_field(
 def test_tiles_never_replace_the_hopper_kernels(hidden, route):
     matrices = oracle.random_experts(8, hidden, 128, torch.bfloat16)
     for matrix in matrices:
-        matrix.fits_wgmma, matrix.device_info = True, Device("NVIDIA H200", "sm_90", 132)
+        matrix.is_aligned, matrix.device_info = True, Device("NVIDIA H200", "sm_90", 132)
     experts = Experts(*matrices, tuned=(in_rows(TileSpan(1, 9, TILES, FIELD), 1),))
     assert experts.choose(Batch(8, 2, 8), torch.bfloat16)[1].name == route
     unused = experts.why_no_tiles(torch.bfloat16)

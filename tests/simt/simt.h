@@ -176,6 +176,7 @@ T atomic_add(T* word, T value) {
 
 constexpr Encoding kNativeFp8 = Encoding::plain;
 inline uint32_t native_fp8x4(float, float, float, float) { __builtin_unreachable(); }
+inline void widen_native_fp8x4(float*, uint32_t) { __builtin_unreachable(); }
 
 inline float half_to_float(uint16_t bits) { return simt::bit_cast<_Float16>(bits); }
 inline uint16_t float_to_half(float value) {

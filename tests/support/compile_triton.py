@@ -21,7 +21,7 @@ from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id
 from ep_plugin.experts import matrix
 from ep_plugin.experts.backends import token_counts_for_every_kernel
 from ep_plugin.formats import find, is_gguf
-from ep_plugin.ops import codebooks, extension, screen, triton_kernels, triton_screen
+from ep_plugin.ops import codebooks, extension, screen, triton_fp8, triton_kernels, triton_screen
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.packed import LAYOUTS
 from support import nibbles
@@ -99,8 +99,8 @@ def main(arch, *kinds):
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
-    for name in ("quantize_kernel", "grouped_matmul_kernel"):
-        setattr(triton_kernels, name, CompileOnly(getattr(triton_kernels, name)))
+    triton_kernels.grouped_matmul_kernel = CompileOnly(triton_kernels.grouped_matmul_kernel)
+    triton_fp8.quantize_kernel = CompileOnly(triton_fp8.quantize_kernel)
     triton_screen.screen_kernel = CompileOnly(triton_screen.screen_kernel)
     extension._module = MagicMock(DEVICE_TYPE="cpu")
     matrix.describe = lambda device: Device(arch, arch)

@@ -11,7 +11,8 @@ from ep_plugin.ops.device import describe
 from support import harness
 
 _CHOICES = {
-    "decode": (*decode.BACKENDS, *decode.Decode.routes),
+    "decode": (decode.DECODE, *decode.Decode.routes),
+    "matvec": (decode.MATVEC, *decode.Matvec.routes),
     "grouped": (q8.GROUPED, Route("grouped", "default")),
     "per_pair": (q8.PER_PAIR, Route("per_pair", "opted_out")),
     "mma": (q8.MMA, Route("tiled", "large_batch")),

@@ -25,7 +25,7 @@ class Problem(NamedTuple):
     inner: int  # and its rows
     dtype: str  # of the activations
     grouped_mmid: Setting = "auto"
-    fits_wgmma: bool = True  # as ExpertMatrix finds it. A plan has no tensors, and assumes so
+    is_aligned: bool = True  # as ExpertMatrix finds it. A plan has no tensors, and assumes so
     one_matrix: bool = False  # for mul_mat_id
     has_homes: bool = False  # the results go to the ranks that the tokens came from
     # The intermediate size of a shared expert with the others' formats, alignment and limit.

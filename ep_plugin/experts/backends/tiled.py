@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from math import inf
 from typing import TYPE_CHECKING
 
+from ep_plugin.abi import FP8_BLOCK
 from ep_plugin.experts.backends.base import Backend, Batch, Problem
 from ep_plugin.experts.backends.q8 import Q8, best_variant
 from ep_plugin.metrics.routes import ROUTES, Route
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 # Upper limits on the mean number of pairs for each expert. A table has tiles for each.
 LIMITS = (*load_table().tile_limits, inf)
 
-HOPPER = load_table().tiles["hopper"]  # measured on an H200, for R1 at EP16 and for V2-Lite
+HOPPER = load_table().tiles["hopper"]  # measured on an H200, on the shapes in docs/performance.md
 PORTABLE = load_table().tiles["portable"]  # not tuned: chosen to fit gfx942's 64 KiB of LDS
 RDNA3 = load_table().tiles["rdna3"]  # it repeats operands across lanes, and spills at full depth
 
@@ -35,6 +36,8 @@ GGUF = PORTABLE["gguf"]
 
 # For FP32, and for a mix of formats or types. It is right for all of them, and fast for none.
 GENERAL = Tiles(Tile(16, 32, 128, 4, 1), Tile(16, 32, 128, 4, 1))
+
+_TILE_FIELDS = Tile.__struct_fields__
 
 
 class Tiled(Backend):
@@ -54,25 +57,36 @@ class Tiled(Backend):
         return [limit * num_experts / topk for limit in LIMITS]
 
     def run(self, experts: SwigluWeights, chunk: Chunk, batch: Batch) -> None:
-        from ep_plugin.ops.matmul import grouped_matmul
+        from ep_plugin.ops.matmul import empty_fp8, grouped_matmul
 
         gate, up, down, x, ids = experts.gate, experts.up, experts.down, chunk.x, chunk.ids
         tiles = tiles_for(experts, batch, chunk.out.dtype)
         routing = (ids, experts.expert_map, gate.num_experts)
         pair_expert, groups = _group(*routing, tiles.gate_up, chunk.opening)
+        grid = groups, _likely_tiles(gate, batch._replace(tokens=len(ids)), tiles.gate_up)
+        bf16_math = gate.device_info.has_bf16_math
 
-        inner = chunk.out.new_empty((ids.numel(), gate.rows))
         first, second = [x, chunk.scales, gate.data, gate.scales], [None, None, up.data, up.scales]
+        # Under EP most tokens are other ranks'.
+        slots = None if experts.expert_map is None else pair_expert
         if chunk.scales is None:
-            first = _factors(gate, x)
+            first = _factors(gate, x, None, slots)
         if (gate.input_encoding is None) != (up.input_encoding is None):
-            second = _factors(up, x)
-        rest = (groups, batch.topk, _fields(tiles.gate_up), None, experts.swiglu_limit)
-        grouped_matmul(inner, first, gate.format, second, up.format, *rest)
+            second = _factors(up, x, None, slots)
+        inner_scales = None
+        if down.input_encoding is not None and tiles.gate_up.features == FP8_BLOCK:
+            inner, inner_scales = empty_fp8(x, ids.numel(), gate.rows, down.input_encoding)
+        else:
+            inner = chunk.out.new_empty((ids.numel(), gate.rows))
+        rest = (*grid, batch.topk, _fields(tiles.gate_up), None, experts.swiglu_limit, bf16_math)
+        grouped_matmul(inner, inner_scales, first, gate.format, second, up.format, *rest)
 
-        pair_rows, weights = inner.new_empty((ids.numel(), down.rows)), chunk.weights.view(-1)
-        last = (groups, 0, _fields(tiles.down), weights, None)
-        grouped_matmul(pair_rows, _factors(down, inner, groups[1]), down.format, [], None, *last)
+        third = [inner, inner_scales, down.data, down.scales]
+        if inner_scales is None:
+            third = _factors(down, inner, groups[1])
+        pair_rows = chunk.out.new_empty((ids.numel(), down.rows))
+        last = (*grid, 0, _fields(tiles.down), chunk.weights.view(-1), None, bf16_math)
+        grouped_matmul(pair_rows, None, third, down.format, [], None, *last)
         chunk.sum_slots(experts, pair_rows, pair_expert)
 
     def mul_mat_id(
@@ -84,8 +98,11 @@ class Tiled(Backend):
         x, out = x.view(-1, matrix.cols), out.view(-1, matrix.rows)
         tile = default_tiles((matrix,), x.dtype, batch.pairs_per_expert).down
         _, groups = _group(ids, None, matrix.num_experts, tile, UNTIMED)
-        rest = (groups, ids.numel() // len(x), _fields(tile), None, None)
-        grouped_matmul(out, _factors(matrix, x), matrix.format, [], None, *rest)
+        grid = groups, _likely_tiles(matrix, batch, tile)
+        rest = (ids.numel() // len(x), _fields(tile), None, None)
+        bf16_math = matrix.device_info.has_bf16_math
+        first = _factors(matrix, x)
+        grouped_matmul(out, None, first, matrix.format, [], None, *grid, *rest, bf16_math)
 
 
 def tiles_for(experts: SwigluWeights, batch: Batch, dtype: torch.dtype) -> Tiles:
@@ -109,7 +126,8 @@ def default_tiles(
     if not all(m.format == first.format and _is_native(m, dtype) for m in matrices):
         return GENERAL
     arch = first.device_info.arch
-    tables = HOPPER if arch == "sm_90" else RDNA3 if arch.startswith("gfx11") else PORTABLE
+    is_tuned = arch == "sm_90" and first.format not in RECORDS
+    tables = HOPPER if is_tuned else RDNA3 if arch.startswith("gfx11") else PORTABLE
     name = "mxfp4" if first.format in RECORDS else first.format  # their codes are read alike
     return tables.get(name, PORTABLE[name])[row]
 
@@ -124,7 +142,14 @@ def _is_native(matrix: ExpertMatrix, dtype: torch.dtype) -> bool:
 
 def _fields(tile: Tile) -> list[int]:
     """torch.compile cannot trace msgspec's astuple()."""
-    return [tile.pairs, tile.features, tile.depth, tile.warps, tile.stages, tile.transposed]
+    return [getattr(tile, name) for name in _TILE_FIELDS]
+
+
+def _likely_tiles(matrix: ExpertMatrix, batch: Batch, tile: Tile) -> int:
+    """Enough if these experts get no more than their share of the pairs, and a little over. Under
+    EP the worst routing has many times as many, and even an empty program takes time."""
+    pairs = batch.tokens * batch.topk * matrix.num_experts // batch.num_experts
+    return min(2 * pairs + batch.topk, matrix.num_experts) + pairs // tile.pairs
 
 
 def _group(
@@ -139,13 +164,16 @@ def _group(
 
 
 def _factors(
-    matrix: ExpertMatrix, x: Tensor, num_live: Tensor | None = None
+    matrix: ExpertMatrix,
+    x: Tensor,
+    num_live: Tensor | None = None,
+    pair_expert: Tensor | None = None,
 ) -> list[Tensor | None]:
     """x as `matrix` multiplies it, the matrix, and the scales of each."""
     from ep_plugin.ops.matmul import to_fp8
 
     encoding = matrix.input_encoding
-    inputs = (x, None) if encoding is None else to_fp8(x, encoding, num_live)
+    inputs = (x, None) if encoding is None else to_fp8(x, encoding, num_live, pair_expert)
     return [*inputs, matrix.data, matrix.scales]
 
 

@@ -39,7 +39,7 @@ class Wgmma(Backend):
             return f"it needs {' or '.join(dtypes)} activations, and one format for all matrices"
         if problem.inner % STEP or problem.hidden % (2 * STEP):
             return f"it needs multiples of {2 * STEP} and {STEP} as hidden and intermediate size"
-        if not problem.fits_wgmma:
+        if not problem.is_aligned:
             return "the weights have another type or alignment"
         return None
 

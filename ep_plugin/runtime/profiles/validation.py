@@ -20,6 +20,8 @@ TILE_VALUES = {
     "warps": (1, 2, 4, 8, 16),
     "stages": tuple(range(1, 9)),
     "transposed": (0, 1),
+    "tail": (0, 16, 32, 64),
+    "reach": (0, 1024, 2048, 4096),
 }
 
 Flaws = Iterator[tuple[str, str]]  # a field, and what is wrong with it
