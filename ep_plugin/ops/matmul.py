@@ -156,8 +156,8 @@ def grouped_matmul(
     Pair p reads row p // pairs_per_input, or its grouped position if that is zero. Without `up`,
     it writes row p of out [pairs, rows], times its weight if there are `pair_weights`. With `up`,
     whose x is None where it is the same, w is the gate, and SwiGLU of the two goes to the pair's
-    grouped position. With `out_scales`, `out` is FP8. `tiling` has the fields of tuning.settings.Tile. The grid has room for `likely_tiles`,
-    and takes any others in further turns.
+    grouped position. With `out_scales`, `out` is FP8. `tiling` has the fields of
+    tuning.settings.Tile. The grid has room for `likely_tiles`, and takes any others in turns.
     """
     import triton.language as tl
 

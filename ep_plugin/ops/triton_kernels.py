@@ -94,7 +94,9 @@ def _load_weights(
     if of.BITS is not None:
         panels = w + ((first + places) // PANEL).to(tl.int64) * of.row_stride
         in_panel = (first + places) % PANEL
-        tile = load_step(panels, in_panel, of.scales, step, steps, of.BITS, of.SCHEME, DTYPE)
+        tile = load_step(
+            panels, in_panel, of.scales, step, steps, of.BITS.value, of.SCHEME.value, DTYPE
+        )
     elif of.RECORD is not None:
         tile = load_records(
             own_rows + places * of.row_stride, of.scales + expert * of.scales_expert_stride,

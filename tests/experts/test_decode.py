@@ -12,20 +12,34 @@ from ep_plugin.metrics.routes import ROUTES
 from ep_plugin.ops.timers import UNTIMED, Timers
 
 BF16 = torch.bfloat16
-KINDS = [BF16, "fp8", "fp8_channel", "mxfp4", "nvfp4", "int4", "int4_g128_zp_fp16"]
+MATVEC_KINDS = [BF16, "fp8", "fp8_channel", "mxfp4"]
+KINDS = [*MATVEC_KINDS, "nvfp4", "int4", "int4_g128_zp_fp16"]
 
 
-@pytest.fixture(params=["wave32", pytest.param("gpu", marks=pytest.mark.gpu)])
+def places(family, *waves):
+    gpu = pytest.param((family, "gpu"), marks=pytest.mark.gpu, id=f"{family}-gpu")
+    return [*(pytest.param((family, wave), id=f"{family}-{wave}") for wave in waves), gpu]
+
+
+HOPPER, MATVEC = places("decode", "wave32"), places("matvec", "wave32", "wave64")
+both_families = pytest.mark.parametrize("device", HOPPER + MATVEC, indirect=True)
+only_hopper = pytest.mark.parametrize("device", HOPPER, indirect=True)
+only_matvec = pytest.mark.parametrize("device", MATVEC, indirect=True)
+
+
+@pytest.fixture
 def device(request, monkeypatch):
-    if request.param == "gpu":
+    family, place = request.param
+    if (family, place) == ("decode", "gpu"):
         request.getfixturevalue("hopper")
-    return kernels.use(request, monkeypatch, request.param, request.param != "gpu" and "decode")
+        family = None
+    return kernels.use(request, monkeypatch, place, family)
 
 
 def run(experts, x, weights, ids, span=UNTIMED):
     out = torch.full_like(x, torch.nan)
     experts.run(x, weights, ids, out, span, None)
-    assert last_route().name == "decode"
+    assert last_route().reason == "few_tokens"
     return out
 
 
@@ -40,9 +54,34 @@ def assert_close(got, wanted):
     oracle.assert_rows_close(got, wanted, got.dtype)
 
 
+@only_hopper
 @pytest.mark.parametrize("kind", KINDS, ids=str)
 @pytest.mark.parametrize(("tokens", "topk", "shared_inner"), [(1, 2, 0), (3, 3, 256), (8, 8, 128)])
 def test_with_masked_repeated_and_absent_experts(device, kind, tokens, topk, shared_inner):
+    check_awkward_routing(device, kind, tokens, topk, shared_inner)
+
+
+@only_matvec
+@pytest.mark.parametrize("kind", MATVEC_KINDS, ids=str)
+@pytest.mark.parametrize(("tokens", "topk"), [(1, 2), (3, 3), (16, 8), (31, 4)])
+def test_matvec_with_masked_repeated_and_absent_experts(device, kind, tokens, topk):
+    check_awkward_routing(device, kind, tokens, topk, 0)
+
+
+@only_matvec
+@pytest.mark.parametrize("kind", MATVEC_KINDS, ids=str)
+def test_matvec_with_more_pieces_than_threads(device, kind):
+    for hidden, inner in ((4224, 128), (128, 1152)):
+        matrices = oracle.random_experts(2, hidden, inner, kind, device)
+        x, weights, ids = oracle.random_batch(
+            1, hidden, 2, 1 if hidden > inner else 4, BF16, 0, device
+        )
+        assert_close(
+            run(Experts(*matrices), x, weights, ids), oracle.moe(x, *matrices, weights, ids)
+        )
+
+
+def check_awkward_routing(device, kind, tokens, topk, shared_inner):
     hidden, limit = 768 if tokens == 1 else 256, 10.0
     matrices = oracle.random_experts(3, hidden, 256 if tokens == 3 else 128, kind, device)
     places = torch.tensor([2, -1, 0, 1, -1], dtype=torch.int32, device=device)
@@ -65,6 +104,7 @@ def test_with_masked_repeated_and_absent_experts(device, kind, tokens, topk, sha
     assert not run(experts, x, weights, torch.full_like(ids, -1)).any()
 
 
+@only_hopper
 @pytest.mark.parametrize("kind", nibbles.INT4)
 def test_int4_with_each_size_of_record(device, kind):
     matrices = oracle.random_experts(1, 256, 128, kind, device)
@@ -72,6 +112,7 @@ def test_int4_with_each_size_of_record(device, kind):
     assert_close(run(Experts(*matrices), x, weights, ids), oracle.moe(x, *matrices, weights, ids))
 
 
+@only_hopper
 @pytest.mark.parametrize("kind", ["nvfp4", "int4", "int4_g32_zp", "int4_g64_zp_fp16"])
 def test_a_weight_with_records_is_rounded_once(device, kind):
     """As in the test of every code below. NVFP4's rows have all scales, with both NaNs."""
@@ -96,6 +137,7 @@ def test_a_weight_with_records_is_rounded_once(device, kind):
         torch.testing.assert_close(got.cpu(), wanted[:, columns].T, rtol=0, atol=0, equal_nan=True)
 
 
+@both_families
 def test_every_pair_with_an_expert_of_its_own(device):
     matrices = oracle.random_experts(40, 256, 128, "mxfp4", device)
     x, weights, _ = oracle.random_batch(5, 256, 40, 8, BF16, 0, device)
@@ -103,10 +145,13 @@ def test_every_pair_with_an_expert_of_its_own(device):
     assert_close(run(Experts(*matrices), x, weights, ids), oracle.moe(x, *matrices, weights, ids))
 
 
+@both_families
 def test_a_nan_stays_in_its_token_and_is_counted(device):
     matrices = oracle.random_experts(2, 256, 128, "fp8", device)
     x, weights, ids = oracle.random_batch(4, 256, 2, 2, BF16, 0, device)
     experts = Experts(*matrices, shared=shared_expert(256, 128, "fp8", device))
+    if not experts.fuses_shared([4], 2, BF16):
+        experts = Experts(*matrices)
     wanted, timers = run(experts, x, weights, ids), Timers(torch.device(device))
     x[2, 100] = wanted[2] = torch.nan
     got = run(experts, x, weights, ids, timers.span("experts", 4, 3, alone=True))
@@ -117,6 +162,7 @@ def test_a_nan_stays_in_its_token_and_is_counted(device):
     assert 0 < counters.layer_ns[3, 1] < 60e9
 
 
+@both_families
 @pytest.mark.parametrize("kind", ["fp8", "mxfp4"])
 def test_every_code_and_scale(device, kind):
     """SwiGLU gives a one in one column, so the layer's output is that column of down."""
@@ -141,7 +187,10 @@ def test_every_code_and_scale(device, kind):
         x = torch.eye(256, dtype=BF16, device=device)[columns]
         got = run(Experts(gate, up, down), x, ids + 1.0, ids).cpu()
         assert torch.equal(got[:, finite], wanted[finite][:, columns].T)
-        assert not got[:, ~finite].isfinite().any()
+        if last_route().name == "matvec":  # which scales sums, and not weights
+            torch.testing.assert_close(got, wanted[:, columns].T, rtol=0, atol=0, equal_nan=True)
+        else:
+            assert not got[:, ~finite].isfinite().any()
 
 
 @pytest.mark.gpu

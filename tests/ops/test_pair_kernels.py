@@ -13,7 +13,7 @@ GUARD = 0x5A5A5A5A
 
 
 def group(ids, expert_map, num_local, tile_rows, device):
-    sizes = [ids.numel(), ids.numel(), 1, max_tiles(ids.numel(), num_local, tile_rows) * TILE_WORDS]
+    sizes = [ids.numel(), ids.numel(), 2, max_tiles(ids.numel(), num_local, tile_rows) * TILE_WORDS]
     buffers = [torch.full((size + 8,), GUARD, dtype=torch.int32, device=device) for size in sizes]
     experts, pairs, num_live, tiles = (buffer[:-8] for buffer in buffers)
     group_pairs(
@@ -21,7 +21,7 @@ def group(ids, expert_map, num_local, tile_rows, device):
         experts.view(ids.shape), [pairs, num_live, tiles.view(-1, TILE_WORDS)], None, (),
     )  # fmt: skip
     assert all((buffer[-8:] == GUARD).all() for buffer in buffers)
-    return experts.tolist(), pairs.tolist(), int(num_live), tiles.view(-1, TILE_WORDS).tolist()
+    return experts.tolist(), pairs.tolist(), num_live.tolist(), tiles.view(-1, TILE_WORDS).tolist()
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_every_live_pair_is_in_one_tile_of_its_expert(
     assert all(0 <= rows <= tile_rows for _, _, rows, _ in tiles)
     tiled = [(pair, e) for e, first, rows, _ in tiles for pair in pairs[first : first + rows]]
     assert sorted(tiled) == [(pair, e) for pair, e in enumerate(wanted) if e >= 0]
-    assert num_live == len(tiled)
+    assert num_live == [len(tiled), sum(rows > 0 for _, _, rows, _ in tiles)]
     for expert in range(num_local):
         words = [word for e, _, rows, word in tiles if rows and e == expert]
         bands = [words[first : first + 8] for first in range(0, len(words), 8)]

@@ -3,6 +3,9 @@
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import pairwise
 
+from msgspec.structs import replace
+
+from ep_plugin.abi import FP8_BLOCK
 from ep_plugin.formats import FORMATS
 from ep_plugin.options import WIRES, Launch
 from ep_plugin.transports.registry import TRANSPORTS, only_for
@@ -128,15 +131,17 @@ def _experts(experts: ExpertEntry, key: Key) -> Flaws:
     for index, span in enumerate(experts.ranges):
         if (tiles := span.tiles) is not None:
             field = f"ranges[{index}].tiles"
-            yield from _under(f"{field}.gate_up", tile_flaws(tiles.gate_up, formats))
-            yield from _under(f"{field}.down", tile_flaws(tiles.down, formats))
+            yield from _under(f"{field}.gate_up", tile_flaws(tiles.gate_up, formats, 2))
+            yield from _under(f"{field}.down", tile_flaws(tiles.down, formats, 1))
             if tiles.down.pairs != tiles.gate_up.pairs:
                 yield f"{field}.down.pairs", "must equal gate_up's, as the two share one sort"
 
 
-def tile_flaws(tile: Tile, formats: list[str]) -> Flaws:
+def tile_flaws(tile: Tile, formats: list[str], matrices: int) -> Flaws:
     for name, values in TILE_VALUES.items():
         yield from _one_of(name, getattr(tile, name), values)
+    if matrices == 1 and tile.features == 2 * FP8_BLOCK:  # which FP8 takes in halves
+        tile = replace(tile, features=FP8_BLOCK)
     for format in formats:
         if format in FORMATS:
             yield from FORMATS[format].tile_flaws(tile)

@@ -54,7 +54,7 @@ class TileSpace:
     def _fits(self, tile: Tile, origin: Tile, matrices: int, rows: int, cols: int) -> bool:
         threads = tile.warps * (64 if self.gpu.arch.startswith("gfx9") else 32)
         return (
-            not any(tile_flaws(tile, self.format.split("+")))
+            not any(tile_flaws(tile, self.format.split("+"), matrices))
             and threads <= MAX_THREADS
             and matrices * tile.pairs * tile.features <= MAX_SUMS * threads
             # A TP slice is narrow, and a tile of twice its size would only multiply padding.
