@@ -11,6 +11,7 @@ from ep_plugin.ops.device import Device
 from ep_plugin.ops.packed import LAYOUTS
 from ep_plugin.ops.timers import UNTIMED
 from ep_plugin.ops.wire import quantize
+from ep_plugin.tuning.settings import Tile, Tiles, TileSpan
 
 pytestmark = pytest.mark.gpu
 BF16 = torch.bfloat16
@@ -101,9 +102,10 @@ def test_nothing_is_compiled_after_the_warm_up(kind, wire, monkeypatch):
         some_scales = None if scales is None else scales[:tokens]
         experts.run(x[:tokens], weights[:tokens], ids, out, UNTIMED, some_scales)
     assert not compiled
-    # The hook does see a new variant, which the other wire's case must not have compiled already.
-    x, weights, ids = batch(700, hidden=384, topk=3 if wire == "bf16" else 5)
-    experts.run(x, weights, ids, torch.empty_like(x), UNTIMED, None)
+    # The hook does see a new variant, which no other case may have compiled already.
+    tile = Tile(32, 16, 128, 2, 1 + (wire == "fp8"))
+    other = experts.with_tiles([TileSpan(700, 700, Tiles(tile, tile))])
+    other.run(x, weights, ids, out, UNTIMED, scales)
     assert compiled
 
 
@@ -123,7 +125,7 @@ def test_every_tiling_matches_the_reference_closely(kind, table, monkeypatch):
     for tokens in [*token_counts_for_every_kernel(2, 16, 4096), 2500]:
         x, weights, ids = (tensor[torch.arange(tokens) % 2500] for tensor in rows)
         got = fused_moe(x, *matrices, weights, ids)
-        if last_route().name == "decode":  # which rounds no activation to FP8
+        if last_route().reason == "few_tokens":  # which rounds no activation to FP8
             oracle.assert_rows_close(got, oracle.moe(x, *matrices, weights, ids), torch.bfloat16)
             continue
         wanted = reference.fused_moe(x, *matrices, weights, ids).float()

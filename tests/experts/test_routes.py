@@ -20,12 +20,15 @@ NVIDIA = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_120"]
 AMD = ["gfx908", "gfx90a", "gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"]
 OTHERS = ["sm_70", "gfx906", "gfx90c", "gfx1030"]
 SETTINGS = ["auto", "on", "off"]
+PLAIN = ["dense", "fp8_block", "fp8_channel", "mxfp4"]
 Q4_K_M = ["q4_k", "q4_k", "q6_k"]
 
 # R1's routing, which has tokens / 32 pairs for each expert.
 TABLE = [
     (["cpu"], Q4_K_M, [1, 8, 4096], SETTINGS, "reference", "cpu"),
-    (NVIDIA + AMD, ["dense"], [1, 8, 4096], SETTINGS, "tiled", "format"),
+    *((NVIDIA + AMD, [kind], [1, 16], SETTINGS, "matvec", "few_tokens") for kind in PLAIN),
+    (NVIDIA + AMD, ["dense"], [17, 4096], SETTINGS, "tiled", "format"),
+    (NVIDIA + AMD, ["int4"], [1, 4096], SETTINGS, "tiled", "format"),
     (NVIDIA + AMD, ["q4_k", "q4_k", "fp8_block"], [1, 8], SETTINGS, "tiled", "format"),
     (NVIDIA + AMD + OTHERS, Q4_K_M, [1], SETTINGS, "per_pair", "one_token"),
     (NVIDIA + AMD + OTHERS, Q4_K_M, [2048, 10**6], SETTINGS, "tiled", "large_batch"),

@@ -97,5 +97,5 @@ def test_experts_take_quantized_tokens(device, tokens, kind, encoding):
     oracle.assert_rows_close(got, wanted, kind)
     experts.run(x, weights, ids, plain, UNTIMED, None)
     # The wire changes nothing where the kernels would round in the same way. Decode's do not round.
-    if encoding == experts.traits.input_encoding and last_route().name != "decode":
+    if encoding == experts.traits.input_encoding and last_route().reason != "few_tokens":
         assert torch.equal(got, plain)

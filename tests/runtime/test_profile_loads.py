@@ -148,7 +148,7 @@ def test_a_profiles_tiles_run_in_their_range_and_nowhere_else(kind, tmp_path):
         out = torch.empty_like(x)
         with mock.patch.object(matmul, "grouped_matmul", wraps=matmul.grouped_matmul) as op:
             experts.run(x, weights, ids, out, UNTIMED, None)
-        assert ([call.args[-3] for call in op.mock_calls] == theirs) == (5 <= tokens <= 9)
+        assert ([call.args[-4] for call in op.mock_calls] == theirs) == (5 <= tokens <= 9)
         wanted = oracle.moe(x, experts.gate, experts.up, experts.down, weights, ids)
         oracle.assert_rows_close(out, wanted, kind)
 
