@@ -109,7 +109,7 @@ def _load_weights(
         scales = of.scales + expert * of.scales_expert_stride + first * blocks
         tile = load_mxfp4(
             own_rows, of.row_stride, scales, places, step, blocks,
-            B.BLOCK_K, B.RAGGED_COLS, B.BF16_MATH,
+            B.BLOCK_K, B.RAGGED_COLS, DTYPE, B.BF16_MATH,
         )  # fmt: skip
     else:
         within = tl.arange(0, B.BLOCK_K)[None, :]

@@ -21,8 +21,16 @@ def load_blocks(
 
 
 @triton.jit
+def cut_to(values: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """To BF16 if that is DTYPE, for values that it holds exactly. CDNA3 would round in software."""
+    if DTYPE.is_bf16() and values.dtype.is_fp32():
+        values = (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
+    return values
+
+
+@triton.jit
 def _widen(words: tl.tensor, factors: tl.tensor, NIBBLE: tl.constexpr) -> tl.tensor:
-    """That nibble of each half of a word, times its factor: [row, block, word, half] in BF16."""
+    """That nibble of each half of a word, times its factor: [row, block, word, half]."""
     # The product lays the three low bits and the sign where a BF16 is 2^-126 of the code.
     SHIFT: tl.constexpr = NIBBLE % 2 * 4
     both = (words >> NIBBLE // 2 * 8 & 0x000F000F << SHIFT) * (0x1040 >> SHIFT) & 0x81C081C0
@@ -30,10 +38,9 @@ def _widen(words: tl.tensor, factors: tl.tensor, NIBBLE: tl.constexpr) -> tl.ten
         halves = tl.join(both.to(tl.uint16), (both >> 16).to(tl.uint16))
         values = halves.to(tl.bfloat16, bitcast=True) * tl.full((1,), 2.0**126, tl.bfloat16)
         values *= factors
-    else:  # the results are exact in BF16, so cutting them is rounding them
+    else:
         values = tl.join(both << 16, both & 0xFFFF0000).to(tl.float32, bitcast=True)
-        values = (values * 2.0**126 * factors).to(tl.uint32, bitcast=True) >> 16
-        values = values.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        values = values * 2.0**126 * factors
     return values
 
 
@@ -47,9 +54,11 @@ def load_mxfp4(
     num_blocks: tl.tensor,
     BLOCK_K: tl.constexpr,
     RAGGED: tl.constexpr,
+    DTYPE: tl.constexpr,
     BF16_MATH: tl.constexpr,
 ) -> tl.tensor:
-    """[rows, BLOCK_K] in BF16. `rows` count from those at `words` and at `scales`."""
+    """[rows, BLOCK_K]: in BF16 if that is DTYPE, and else in FP32, as FP16 lacks the range. `rows`
+    count from those at `words` and at `scales`."""
     BLOCKS: tl.constexpr = BLOCK_K // BLOCK
     first, rows = step * BLOCKS, rows[:, None]
     places, blocks = tl.arange(0, BLOCKS * WORDS)[None, :], tl.arange(0, BLOCKS)[None, :]
@@ -60,7 +69,7 @@ def load_mxfp4(
 
     # Byte 0 is the subnormal 2^-127. Byte 255 gives infinity, and zero times that is its NaN.
     bits = tl.maximum(exponents << 7, 0x40)[:, :, None, None]
-    if BF16_MATH:
+    if BF16_MATH and DTYPE.is_bf16():
         factors = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
     else:
         factors = (bits << 16).to(tl.float32, bitcast=True)
@@ -68,7 +77,7 @@ def load_mxfp4(
     words = words.reshape(rows.shape[0], BLOCKS, WORDS)
     even = tl.join(_widen(words, factors, 0), _widen(words, factors, 2))
     odd = tl.join(_widen(words, factors, 1), _widen(words, factors, 3))
-    return tl.join(even, odd).reshape(rows.shape[0], BLOCK_K)
+    return cut_to(tl.join(even, odd).reshape(rows.shape[0], BLOCK_K), DTYPE)
 
 
 @triton.jit

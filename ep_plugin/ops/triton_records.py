@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ep_plugin import abi
-from ep_plugin.ops.triton_mxfp4 import load_blocks
+from ep_plugin.ops.triton_mxfp4 import cut_to, load_blocks
 
 PANEL, STEP = tl.constexpr(abi.RECORD_ROWS), tl.constexpr(abi.STEP_COLS)
 INT4_BLOCK, NVFP4_BLOCK = tl.constexpr(abi.GROUP_COLS), tl.constexpr(abi.NVFP4_BLOCK)
@@ -17,10 +17,7 @@ INT4_BLOCK, NVFP4_BLOCK = tl.constexpr(abi.GROUP_COLS), tl.constexpr(abi.NVFP4_B
 def _widen_e2m1(codes: tl.tensor, factors: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """The low nibbles times `factors`. Placed in an FP16, an e2m1 code is worth 2^-14 of itself."""
     halves = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.float16, bitcast=True)
-    values = (halves * 16384.0).to(tl.float32) * factors
-    if DTYPE.is_bf16():  # which holds them exactly, and CDNA3 would round in software
-        values = (values.to(tl.uint32, bitcast=True) >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
-    return values
+    return cut_to((halves * 16384.0).to(tl.float32) * factors, DTYPE)
 
 
 @triton.jit

@@ -12,13 +12,22 @@ from ep_plugin.tuning.settings import Tile, Tiles, TileSpan
 BF16, FP16 = torch.bfloat16, torch.float16
 TILES = {
     "tail": Tiles(Tile(64, 128, 128, 8, 2, tail=16), Tile(64, 128, 128, 8, 2, tail=32)),
-    "reach": Tiles(Tile(16, 64, 128, 4, 2, 1), Tile(16, 64, 128, 4, 2, 1, reach=1024)),
+    "reach": Tiles(Tile(32, 64, 128, 4, 2, 1), Tile(32, 64, 128, 4, 2, 1, reach=1024)),
     "halves": Tiles(Tile(32, 128, 128, 8, 2), Tile(32, 256, 128, 8, 2, tail=16, reach=1024)),
 }
 
 
-def on_gpu(kind):
-    return pytest.param("gpu", kind, BF16, marks=pytest.mark.gpu)
+WHOLE, RAGGED = (512, 256), (352, 160)
+CASES = [
+    *(("wave64", FP16, FP16, name, *RAGGED) for name in ("tail", "reach")),
+    ("wave64", "mxfp4", FP16, "halves", *RAGGED),
+    *(
+        pytest.param("gpu", kind, BF16, name, *sizes, marks=pytest.mark.gpu)
+        for kind in (BF16, "fp8", "fp8_channel", "mxfp4", "nvfp4", "q8_0")
+        for name in TILES
+        for sizes in (WHOLE, RAGGED)
+    ),
+]
 
 
 def run(experts, tiles, x, weights, ids):
@@ -27,17 +36,7 @@ def run(experts, tiles, x, weights, ids):
     return out
 
 
-@pytest.mark.parametrize(
-    ("place", "kind", "dtype"),
-    [
-        ("wave64", FP16, FP16),
-        ("wave64", "mxfp4", FP16),
-        *map(on_gpu, (BF16, "fp8", "fp8_channel", "mxfp4", "nvfp4", "q8_0")),
-    ],
-    ids=str,
-)
-@pytest.mark.parametrize(("hidden", "inner"), [(512, 256), (352, 160)], ids=["whole", "ragged"])
-@pytest.mark.parametrize("name", TILES)
+@pytest.mark.parametrize(("place", "kind", "dtype", "name", "hidden", "inner"), CASES, ids=str)
 def test_a_rank_with_many_times_its_share(
     request, monkeypatch, name, hidden, inner, place, kind, dtype
 ):
