@@ -3,14 +3,20 @@
 import gc
 import sys
 
+import torch
+
+# A tile that spilled has given wrong results in an emulator of AMD's GPUs. On NVIDIA, some of our
+# fastest keep a few values outside their loop in memory.
+NVIDIA_SPILLS = 16  # registers
+
 
 def why_spills() -> str | None:
     """Names one that keeps registers in memory. One that exceeds the LDS does not load at all."""
     compiler = sys.modules.get("triton.compiler.compiler")
+    kind = getattr(compiler, "CompiledKernel", None)
+    allowed = 0 if torch.version.hip else NVIDIA_SPILLS
     # Triton keeps no list of them, and where it caches them differs between its releases.
-    for kernel in gc.get_objects() if compiler else ():
-        if type(kernel) is getattr(compiler, "CompiledKernel", None) and (
-            spills := vars(kernel).get("n_spills")
-        ):
+    for kernel in gc.get_objects() if kind else ():
+        if type(kernel) is kind and (spills := vars(kernel).get("n_spills") or 0) > allowed:
             return f"{kernel.name} spills {spills} registers"
     return None
