@@ -119,7 +119,7 @@ def kernel_device(request, monkeypatch):
 
 @pytest.fixture
 def hopper():
-    if describe(torch.device("cuda")).sm != 90:
+    if not describe(torch.device("cuda")).runs_hopper:
         pytest.skip(NO_HOPPER)
 
 

@@ -128,7 +128,7 @@ def _operands(
 
 @lru_cache(maxsize=None, typed=True)
 def _kind(*values: object) -> tuple[object, ...]:
-    """As constants of a kernel."""
+    """As constants of a kernel. They are plain values, as Triton gives its hooks those in JSON."""
     from triton.language import constexpr
 
     return tuple(None if value is None else constexpr(value) for value in values)
@@ -156,11 +156,9 @@ def grouped_matmul(
     Pair p reads row p // pairs_per_input, or its grouped position if that is zero. Without `up`,
     it writes row p of out [pairs, rows], times its weight if there are `pair_weights`. With `up`,
     whose x is None where it is the same, w is the gate, and SwiGLU of the two goes to the pair's
-    grouped position. With `out_scales`, `out` is FP8. `tiling` has the fields of
+    grouped position. With `out_scales`, `out` is FP8, from BF16. `tiling` has the fields of
     tuning.settings.Tile. The grid has room for `likely_tiles`, and takes any others in turns.
     """
-    import triton.language as tl
-
     from ep_plugin.ops import triton_kernels as kernels
 
     block_m, features, depth, warps, stages, transposed, tail, reach = tiling
@@ -188,7 +186,7 @@ def grouped_matmul(
     span = reach // cols if cols <= SHORT_ROWS else 0
     blocking = _kind(
         block_n, depth, second is not None, rows % features > 0, cols % depth > 0, span > 1,
-        tl.int32 if x.nbytes < _SMALL else tl.int64, bf16_math,
+        x.nbytes >= _SMALL, bf16_math,
     )  # fmt: skip
     programs = num_blocks(num_blocks(rows, features), max(span, 1))
     kernels.grouped_matmul_kernel[(min(len(tiles), likely_tiles) * programs,)](

@@ -56,7 +56,7 @@ class Blocking(NamedTuple):
     RAGGED_ROWS: tl.constexpr  # whether the matrix ends within a block
     RAGGED_COLS: tl.constexpr
     SPANS: tl.constexpr  # whether a program has several blocks of features, one after another
-    INDEX: tl.constexpr  # the type of an offset into x
+    HUGE: tl.constexpr  # whether offsets into x need 64 bits
     BF16_MATH: tl.constexpr  # whether the GPU multiplies in BF16
 
 
@@ -222,8 +222,8 @@ def _store(
         total = tl.trans(total)
     if to.pair_weights is not None:
         total *= weights[:, None]
-    if to.scales is not None:
-        total, scales = quantize(total, to.out.dtype.element_ty)
+    if to.scales is not None:  # the bits that quantize_kernel would make of BF16
+        total, scales = quantize(total.to(tl.bfloat16), to.out.dtype.element_ty)
         groups = tl.cdiv(rows, FP8_BLOCK)
         tl.store(to.scales + out_rows * groups + first // FP8_BLOCK, scales, mask=live)
     places, mask = tl.arange(0, B.BLOCK_N)[None, :], live[:, None]
@@ -288,7 +288,9 @@ def _multiply_tile(
     expert, live = expert.to(tl.int64), tl.arange(0, BLOCK_M) < num_rows
     positions = first_row + tl.minimum(tl.arange(0, BLOCK_M), num_rows - 1)
     numbers = tl.load(grouped_pairs + positions)
-    x_rows = (positions if per_input is None else numbers // per_input).to(B.INDEX)
+    x_rows = positions if per_input is None else numbers // per_input
+    if B.HUGE:
+        x_rows = x_rows.to(tl.int64)
     weights = 1.0 if to.pair_weights is None else tl.load(to.pair_weights + numbers)
     # SwiGLU's result stays in grouped order, for the down matrix to read.
     pairs = (positions if to.SWIGLU else numbers, live, weights)

@@ -11,7 +11,7 @@ from ep_plugin.tuning.settings import Tile, Tiles, TileSpan
 
 BF16, FP16 = torch.bfloat16, torch.float16
 TILES = {
-    "tail": Tiles(Tile(64, 128, 128, 8, 2, tail=16), Tile(64, 128, 128, 8, 2, tail=32)),
+    "tail": Tiles(Tile(64, 128, 128, 8, 2, 1, tail=16), Tile(64, 128, 128, 8, 2, 1, tail=32)),
     "reach": Tiles(Tile(32, 64, 128, 4, 2, 1), Tile(32, 64, 128, 4, 2, 1, reach=1024)),
     "halves": Tiles(Tile(32, 128, 128, 8, 2), Tile(32, 256, 128, 8, 2, tail=16, reach=1024)),
 }

@@ -57,6 +57,8 @@ class Tiled(Backend):
         return [limit * num_experts / topk for limit in LIMITS]
 
     def run(self, experts: SwigluWeights, chunk: Chunk, batch: Batch) -> None:
+        import torch
+
         from ep_plugin.ops.matmul import empty_fp8, grouped_matmul
 
         gate, up, down, x, ids = experts.gate, experts.up, experts.down, chunk.x, chunk.ids
@@ -74,7 +76,8 @@ class Tiled(Backend):
         if (gate.input_encoding is None) != (up.input_encoding is None):
             second = _factors(up, x, None, slots)
         inner_scales = None
-        if down.input_encoding is not None and tiles.gate_up.features == FP8_BLOCK:
+        has_groups = tiles.gate_up.features == FP8_BLOCK and chunk.out.dtype == torch.bfloat16
+        if down.input_encoding is not None and has_groups:
             inner, inner_scales = empty_fp8(x, ids.numel(), gate.rows, down.input_encoding)
         else:
             inner = chunk.out.new_empty((ids.numel(), gate.rows))
