@@ -68,7 +68,7 @@ def test_an_arm_runs_its_tiles(faults, format, fp8_wire):
         assert faults.seen == [(wanted, dtype, 10)] * 4
 
     faults.strike = lambda tiles, out: tiles == START and out.mul_(1.2)
-    with pytest.raises(RunError, match=r"64x64x64x4x4x0/64x128x64x4x3x0 at 5 tokens is off"):
+    with pytest.raises(RunError, match=f"{START} at 5 tokens is off"):
         bench.timed_run(5, START)
 
 
@@ -97,6 +97,7 @@ def test_candidates_suit_the_slice_and_the_waves():
     )
     wider = replace(start, gate_up=replace(start.gate_up, features=128))
     deeper = replace(start, down=replace(start.down, depth=128))
+    assert not any(tiles.down.reach for tiles in on_amd) and any(t.down.reach for t in narrow)
     assert wider in on_amd and wider not in on_nvidia
     assert set(on_amd) - set(narrow) == {wider, deeper}
 
@@ -109,8 +110,8 @@ def test_no_candidate_cuts_across_a_block(format):
     assert len(far) > 50
     for tiles in near | far:
         assert tiles.gate_up.pairs == tiles.down.pairs >= 16
-        for tile in (tiles.gate_up, tiles.down):
-            assert tile.depth == 128 and (format != "fp8_block" or 128 % tile.features == 0)
+        for tile, widest in ((tiles.gate_up, 128), (tiles.down, 256)):
+            assert tile.depth == 128 and (format != "fp8_block" or tile.features <= widest)
 
 
 @pytest.mark.gpu

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import asdict, replace
 
+from ep_plugin.ops.matmul import SHORT_ROWS
 from ep_plugin.runtime.profiles.validation import TILE_VALUES, tile_flaws
 from ep_plugin.tuning.gpus import Gpu
 from ep_plugin.tuning.settings import Tile, Tiles
@@ -60,6 +61,9 @@ class TileSpace:
             # A TP slice is narrow, and a tile of twice its size would only multiply padding.
             and (tile.features < 2 * rows or tile.features <= origin.features)
             and (tile.depth < 2 * cols or tile.depth <= origin.depth)
+            # Elsewhere these two change nothing.
+            and (tile.tail < tile.pairs or tile.tail == origin.tail)
+            and (cols <= SHORT_ROWS or tile.reach == origin.reach)
         )
 
 

@@ -18,6 +18,7 @@ from ep_plugin.experts.swiglu import Experts
 from ep_plugin.experts.timing import Inputs, Round, microseconds
 from ep_plugin.ops.device import describe
 from ep_plugin.ops.library import synchronize
+from ep_plugin.runtime.trial.fitness import NVIDIA_SPILLS
 from ep_plugin.tools.bench.experts.batches import DTYPE, as_layer, draw
 from ep_plugin.tools.bench.experts.exact import Exact
 from ep_plugin.tools.bench.experts.weights import Share
@@ -110,8 +111,8 @@ class TileBench:
         except (TritonError, RuntimeError) as error:
             synchronize(self._device)  # raises again if it is the GPU that failed
             return str(error).strip().partition("\n")[0]
-        # On NVIDIA's GPUs a spill is only slow, which the time shows.
-        if (words := sum(kernel.n_spills for kernel in kernels)) and not start.space.gpu.sm:
+        words = max((kernel.n_spills for kernel in kernels), default=0)
+        if words > (NVIDIA_SPILLS if start.space.gpu.sm else 0):  # as a load would refuse it
             return f"it spills {words} register(s)"
         both = [reference, self._checked_round(tokens, tiles)]
         base, own = map(median, microseconds(both, 1, SEARCH_ROUNDS))
