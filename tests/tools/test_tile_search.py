@@ -72,6 +72,16 @@ def test_an_arm_runs_its_tiles(faults, format, fp8_wire):
         bench.timed_run(5, START)
 
 
+def test_a_gain_counts_only_if_it_repeats(monkeypatch):
+    pytest.importorskip("triton")
+    bench, times = on_cpu(), iter([70, 102, 101, 80, 81, 80])
+    bench.search_start(4)
+    monkeypatch.setattr(
+        "ep_plugin.tools.tuner.tiles.microseconds", lambda *_: [[100], [next(times)]]
+    )
+    assert [bench.relative_time(START) for _ in range(2)] == [1.02, 0.81]
+
+
 def test_the_descent_finds_a_planted_best():
     best = Tiles(replace(START.gate_up, features=32, stages=3), replace(START.down, warps=8))
     asked, space = [], descent.TileSpace(H200, "dense", 7168, 2048)

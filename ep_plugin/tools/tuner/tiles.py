@@ -115,8 +115,13 @@ class TileBench:
         if words > (NVIDIA_SPILLS if start.space.gpu.sm else 0):  # as a load would refuse it
             return f"it spills {words} register(s)"
         both = [reference, self._checked_round(tokens, tiles)]
-        base, own = map(median, microseconds(both, 1, SEARCH_ROUNDS))
-        return own / base
+
+        def ratio() -> float:
+            base, own = map(median, microseconds(both, 1, SEARCH_ROUNDS))
+            return own / base
+
+        # Among so many, one will have had luck, and the descent would follow it.
+        return max(first, ratio(), ratio()) if (first := ratio()) < 1 else first
 
     def compile(self, tokens: int, candidates: Sequence[Tiles]) -> None:
         """In threads, as Triton's compiler lets go of the GIL."""
