@@ -13,7 +13,6 @@ from ep_plugin.ops.device import Device
 from ep_plugin.tools.report import kernels as checks
 from ep_plugin.tools.report import layers
 from ep_plugin.tools.report.work import Context
-from ep_plugin.tools.workloads.models import Model
 
 CPU = Context(None, frozenset())
 
@@ -86,9 +85,9 @@ def as_gpu(simulated, monkeypatch):
 def test_every_size_of_batch_has_a_case_with_its_kernels(as_gpu, arch, word):
     as_gpu(arch)
     cases = layers.cases(CPU, word)
-    experts = layers._make(word, torch.bfloat16, torch.device("cpu"), layers.MODEL, layers.RANKS)
+    experts = layers._make(word, torch.bfloat16, torch.device("cpu"), layers._model(256), 2)
     for tokens in range(1, 4000, 3):
-        batch = layers.Batch(tokens, layers.MODEL.topk, layers.MODEL.num_experts, tokens % 2 == 0)
+        batch = layers.Batch(tokens, layers.TOPK, layers.EXPERTS, tokens % 2 == 0)
         backend, _ = experts.choose(batch, torch.bfloat16)
         tiles = f" {tiled.tiles_for(experts, batch, torch.bfloat16)}" * (backend is tiled.TILED)
         assert f"{backend.name}{tiles}" in cases
@@ -103,9 +102,9 @@ def test_a_format_that_the_gpu_lacks_is_skipped(as_gpu):
 
 def test_a_layer_passes_and_then_one_wrong_row_is_found(as_gpu, monkeypatch):
     as_gpu("gfx942")
-    monkeypatch.setattr(layers, "MODEL", Model("tiny", 256, 4, 2, 32))
-    monkeypatch.setattr(layers, "MAX_TOKENS", 3)
-    check = layers.cases(CPU, "q8_0")["q8_grouped"]
+    for name, value in (("HIDDEN", 256), ("EXPERTS", 4), ("MAX_TOKENS", 3)):
+        monkeypatch.setattr(layers, name, value)
+    check = layers.cases(CPU, "q8_0", inners=(32,))["q8_grouped"]
     assert check().status == "passed"
 
     def run(self, x, weights, ids, out, *rest, real=Experts.run):

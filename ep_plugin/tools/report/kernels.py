@@ -77,10 +77,11 @@ def _sort(device: torch.device) -> Answer:
         experts, groups = torch.empty_like(ids), empty_groups(ids, num_local, tile_rows)
         group_pairs(ids, places, num_local, tile_rows, experts, groups, None, ())
         _compare(f"the experts of {ids.numel()} pairs", experts, wanted)
-        order, (num_live,), tiles = (tensor.tolist() for tensor in groups)
+        order, (num_live, num_tiles), tiles = (tensor.tolist() for tensor in groups)
+        tiles = tiles[:num_tiles]
         tiled = [(pair, e) for e, first, rows, _ in tiles for pair in order[first : first + rows]]
         live = [(pair, e) for pair, e in enumerate(wanted.flatten().tolist()) if e >= 0]
-        fit = all(rows <= tile_rows for _, _, rows, _ in tiles)
+        fit = all(0 < rows <= tile_rows for _, _, rows, _ in tiles)
         if not (fit and sorted(tiled) == live and num_live == len(live)):
             raise RunError(f"the tiles of {ids.numel()} pairs do not hold each live one once")
     return Answer()

@@ -1,6 +1,7 @@
 """Checks a weight format's experts: every back end and tile that this GPU can choose for it."""
 
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -27,7 +28,8 @@ from ep_plugin.tools.workloads.models import Model
 from ep_plugin.tools.workloads.workload import Workload
 
 # Small, yet with several tiles in each direction. Half of the experts are another rank's.
-MODEL, RANKS, MAX_TOKENS = Model("small", 1024, 32, 2, 512), 2, 8192
+HIDDEN, EXPERTS, TOPK, RANKS, MAX_TOKENS = 1024, 32, 2, 2, 8192
+INNERS = (256, 768)  # a TP slice's short rows have a kernel of their own
 SWIGLU_LIMIT = 1.0  # low enough to bite
 
 
@@ -38,29 +40,38 @@ class Call(NamedTuple):
 
 
 def cases(
-    context: Context, words: str, dtype_name: str = "bfloat16", shared: bool = False
+    context: Context,
+    words: str,
+    dtype_name: str = "bfloat16",
+    shared: bool = False,
+    inners: Sequence[int] = INNERS,
 ) -> Cases:
     """`words` has the format, or that of gate and up + that of down."""
     device, dtype = device_of(context), getattr(torch, dtype_name)
-    experts = _make(words, dtype, device, MODEL, RANKS)
-    if shared:
-        one = Model("shared", MODEL.hidden, 1, 1, MODEL.intermediate)
-        experts = replace(experts, shared=_make(words, dtype, device, one, 1))
-    settings = [replace(experts, grouped_mmid="off")]
-    if is_gguf(experts.format) and not why_not_grouped(describe(device)):
-        settings.append(replace(experts, grouped_mmid="on"))
+    layers = []
+    for inner in inners:
+        experts = _make(words, dtype, device, _model(inner), RANKS)
+        if shared:
+            one = Model("shared", HIDDEN, 1, 1, inner)
+            experts = replace(experts, shared=_make(words, dtype, device, one, 1))
+        layers.append(replace(experts, grouped_mmid="off"))
+        if is_gguf(experts.format) and not why_not_grouped(describe(device)):
+            layers.append(replace(experts, grouped_mmid="on"))
 
-    counts = token_counts_for_every_kernel(MODEL.topk, MODEL.num_experts, MAX_TOKENS)
+    counts = token_counts_for_every_kernel(TOPK, EXPERTS, MAX_TOKENS)
     # The largest call between each two limits of its back end, and a single token.
-    calls: defaultdict[str, dict[tuple[int, bool], Call]] = defaultdict(dict)
-    for tokens, in_fp8, each in product(counts, (False, True), settings):
-        batch = Batch(tokens, MODEL.topk, MODEL.num_experts, in_fp8)
-        backend, _ = each.choose(batch, dtype)
-        tiles = f" {tiled.tiles_for(each, batch, dtype)}" if backend is tiled.TILED else ""
-        limits = (1, *backend.token_limits(MODEL.topk, MODEL.num_experts))
-        passed = sum(tokens > limit for limit in limits)
-        calls[backend.name + tiles][passed, in_fp8] = Call(each, batch, dtype)
+    calls: defaultdict[str, dict[object, Call]] = defaultdict(dict)
+    for tokens, in_fp8, experts in product(counts, (False, True), layers):
+        batch = Batch(tokens, TOPK, EXPERTS, in_fp8)
+        backend, _ = experts.choose(batch, dtype)
+        tiles = f" {tiled.tiles_for(experts, batch, dtype)}" if backend is tiled.TILED else ""
+        passed = sum(tokens > limit for limit in (1, *backend.token_limits(TOPK, EXPERTS)))
+        calls[backend.name + tiles][passed, in_fp8, experts.gate.rows] = Call(experts, batch, dtype)
     return {name: partial(_check, [*own.values()]) for name, own in calls.items()}
+
+
+def _model(inner: int) -> Model:
+    return Model("small", HIDDEN, EXPERTS, TOPK, inner)
 
 
 def _make(
@@ -91,7 +102,8 @@ def _error(call: Call, replay: bool) -> float:
     """Of the worst row, against plain torch. A second run must give the same bits."""
     experts, (tokens, *_, in_fp8), dtype = call
     device = experts.traits.device
-    x, weights, ids, scales = draw(Workload(MODEL), 1, tokens, 0, device, fp8_wire=in_fp8)
+    workload = Workload(_model(experts.gate.rows))
+    x, weights, ids, scales = draw(workload, 1, tokens, 0, device, fp8_wire=in_fp8)
     if scales is None:  # these crowd this rank's experts, and may repeat one
         x = plain = x.to(dtype)
         ids %= experts.gate.num_experts
@@ -106,13 +118,14 @@ def _error(call: Call, replay: bool) -> float:
     tolerance = experts.traits.tolerance if rounds else DENSE_TOLERANCE
     wanted = experts.expected(plain, weights, ids).float()
     errors = (got - wanted).norm(dim=1) / wanted.norm(dim=1).clamp(min=1e-30)
+    setting = f"at intermediate size {experts.gate.rows}{' from the FP8 wire' * in_fp8}"
     if len(wrong := (~(errors <= tolerance)).nonzero()[:, 0]):
         raise RunError(
-            f"{len(wrong)} of {tokens} rows are wrong. Row {wrong[0]} is off by "
+            f"{setting}, {len(wrong)} of {tokens} rows are wrong. Row {wrong[0]} is off by "
             f"{errors[wrong[0]]:.3g}, where {tolerance:g} is allowed"
         )
     repeat = partial(experts.run, x, weights, ids, again, UNTIMED, scales)
     (capture(repeat)[1] if replay and device.type == "cuda" else repeat)()
     if not torch.equal(got, again):
-        raise RunError(f"with {tokens} token(s), a second run gave other bits than the first")
+        raise RunError(f"{setting}, a second run of {tokens} token(s) gave other bits")
     return float(errors.max())

@@ -34,7 +34,7 @@ _OF_FAULTS = """
     Unsupported conversion legalize operation Segmentation Aborted Bus Killed Floating terminate
     called throwing instance undefined symbol No such Permission denied space unexpected keyword
     attribute positional module named object Tried allocate ninja subcommand hipcc clang baton
-    CompilationError OutOfResources AcceleratorError CalledProcessError DistBackendError
+    CompilationError OutOfResources AcceleratorError CalledProcessError DistBackendError unpack
 """
 _WORD = re.compile(r"""[^\s()\[\]{}<>,;='"`]+""")
 _PUBLIC = re.compile(

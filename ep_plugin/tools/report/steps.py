@@ -83,12 +83,15 @@ def steps_for(facts: Facts) -> list[Step]:
         *(
             replace(step, part="timings", cases="transports:timings", compiles=False, alone=True)
             for step in transports
+            # Processes that take turns on one GPU wait milliseconds for each other.
+            if step.name != "collective" or len(facts.gpus) != 1 or under_torchrun()
         ),
         *(layer(word) for word in FORMATS if word not in _USUAL_FORMATS),
         layer("fp16", "bf16", "float16"),
         layer("fp32", "bf16", "float32"),
         layer("q4_k+bf16"),
         *(layer(f"{word}-shared", word, "bfloat16", True) for word in _USUAL_FORMATS[:2]),
+        *(layer(f"{word}-ragged", word, "bfloat16", False, (352,)) for word in _USUAL_FORMATS[1:]),
     ]  # fmt: skip
     if under_torchrun():
         why_not = "under torchrun, only the transports run"
