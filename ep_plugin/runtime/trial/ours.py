@@ -26,7 +26,7 @@ from ep_plugin.runtime.trial.contender import Failure, Stage, first_line
 from ep_plugin.runtime.trial.fitness import why_spills
 from ep_plugin.transports.topology import gpu_id
 
-CHECKED_ROWS = 32  # of each size, as the reference takes an expert at a time
+CHECKED_ROWS = 32  # of each size
 
 _PR_SET_PDEATHSIG = 1
 _COMPILERS = 8
@@ -74,8 +74,7 @@ def _serve(parent: Connection) -> None:
         raise Failure(spills, lasting=True)
 
     parent.send(Stage("pass their check"))
-    for call in calls:
-        _check(experts, call)
+    _check(experts, calls)
     parent.send(Stage("be timed"))
     stopwatch = Stopwatch(partial(_run, experts), batches, case.graph_rows)
     synchronize(device)
@@ -111,18 +110,22 @@ def _fill_tritons_cache(experts: Experts, calls: list[Inputs]) -> None:
             pool.submit(_run_masked, experts, call)
 
 
-def _check(experts: Experts, call: Inputs) -> None:
-    got, where = _run(experts, call), f"with {len(call.x)} token(s)"
-    reached = call.ids >= 0 if experts.expert_map is None else experts.expert_map[call.ids] >= 0
-    live = reached.any(1).nonzero().flatten()
-    rows = live[:: len(live) // CHECKED_ROWS + 1]
-    wanted = experts.expected(call.x[rows], call.weights[rows], call.ids[rows]).float()
-    if fault := why_off(got[rows], wanted, experts.traits.tolerance):
-        raise Failure(f"{where}, {fault}", lasting=True)
-    if not got.isfinite().all() or got[~reached.any(1)].any():
-        raise Failure(f"{where}, a row is not finite, or has a result of no expert", lasting=True)
-    if not torch.equal(got, _run(experts, call)):
-        raise Failure(f"{where}, two calls give different bits", lasting=True)
+def _check(experts: Experts, calls: list[Inputs]) -> None:
+    """Each call has the first rows of the last, so one pass of the reference serves them all."""
+    x, weights, ids, _ = calls[-1]
+    is_live = (ids >= 0 if experts.expert_map is None else experts.expert_map[ids] >= 0).any(1)
+    samples = [is_live[: len(call.x)].nonzero().flatten() for call in calls]
+    rows = torch.cat([live[:: len(live) // CHECKED_ROWS + 1] for live in samples]).unique()
+    wanted = experts.expected(x[rows], weights[rows], ids[rows]).float()
+    for call in calls:
+        got, own = _run(experts, call), rows < len(call.x)
+        fault = why_off(got[rows[own]], wanted[own], experts.traits.tolerance)
+        if not got.isfinite().all() or got[~is_live[: len(got)]].any():
+            fault = fault or "a row is not finite, or has a result of no expert"
+        if not torch.equal(got, _run(experts, call)):
+            fault = fault or "two calls give different bits"
+        if fault:
+            raise Failure(f"with {len(got)} token(s), {fault}", lasting=True)
 
 
 if __name__ == "__main__":
