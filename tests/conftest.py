@@ -15,6 +15,7 @@ NO_GPU, NO_HOPPER = "no GPU", "no sm_90 GPU"
 # These have tests of minutes, beside which the other worker would idle at the end of a run.
 FIRST = ["test_serving_trained", "test_serving_monitored", "test_serving_ray", "test_lost_workers"]
 FIRST += ["test_install", "test_build", "test_serving_recipes", "test_sglang_serving"]
+FIRST += ["test_triton_builds"]
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when triton is imported

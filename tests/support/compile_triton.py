@@ -1,127 +1,162 @@
-"""Compiles, for a GPU that is not here, every Triton kernel that a layer reaches.
+"""Compiles, for GPUs that are not here, the Triton kernels that layers reach, and judges them.
 
-usage: python -m support.compile_triton ARCH KIND...      (prints a line of JSON for each kernel)
-A KIND is a format, that of gate and up + that of down, or `engine` for what vLLM's experts need.
-The real launch code runs, so the kernels have the specializations that they have in serving.
+The real launch code runs, so the kernels have the specializations that they have in serving. It
+prints a line for each kernel, and fails if any has a flaw.
+
+A case is FORMAT[+FORMAT of down][@TYPE of the activations][:LAYER], or `engine` for what vLLM's own
+experts need. Without a layer it stands for all three, and without any case all are compiled.
 """
 
-import json
-import re
+import argparse
 import sys
-from subprocess import check_output
-from tempfile import NamedTemporaryFile
+from collections.abc import Iterator
+from itertools import product
 from types import SimpleNamespace
+from typing import Any, NamedTuple
 from unittest.mock import MagicMock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ep_plugin import ExpertMatrix, fused_moe, mul_mat_id
-from ep_plugin.experts import matrix
-from ep_plugin.experts.backends import token_counts_for_every_kernel
-from ep_plugin.formats import find, is_gguf
-from ep_plugin.ops import codebooks, extension, screen, triton_fp8, triton_kernels, triton_screen
+from ep_plugin import ExpertMatrix, fused_moe
+from ep_plugin.experts import backends, matrix
+from ep_plugin.experts.backends import q8, tiled
+from ep_plugin.formats import find, is_gguf, mxfp4
+from ep_plugin.ops import codebooks, extension, screen
 from ep_plugin.ops.device import Device
 from ep_plugin.ops.packed import LAYOUTS
-from support import nibbles
+from support import kernel_reports
+from support.kernel_reports import AMD, KINDS, TARGETS, Product
 
-EXPERTS, HIDDEN, INNER, TOPK = 16, 2048, 1408, 2
-
-
-class CompileOnly:
-    def __init__(self, kernel):
-        self.kernel, self.seen = kernel, set()
-
-    def __getitem__(self, grid):
-        return lambda *args, **kwargs: self.report(self.kernel.warmup(*args, grid=grid, **kwargs))
-
-    def report(self, compiled):
-        if compiled.hash in self.seen:
-            return
-        self.seen.add(compiled.hash)
-        text = compiled.asm.get("amdgcn") or compiled.asm["ptx"]
-        facts = dict(
-            name=compiled.name,
-            shared=compiled.metadata.shared,
-            spills=spills(compiled),
-            matrix=sorted(set(re.findall(r"\b(?:v_mfma|v_wmma|wgmma.mma|mma.sync)[\w.]*", text))),
-            fp8_types=sorted(set(re.findall(r"\bf8E\w+", compiled.asm["ttir"]))),
-            constants=[*map(float, re.findall(r"dense<(\S+)> : \S+xf32>", compiled.asm["ttir"]))],
-        )
-        print(json.dumps(facts), flush=True)
+EXPERTS, TOPK, HIDDEN = 16, 2, 7168
 
 
-def spills(compiled):
-    """Registers on AMD, and bytes of stack on NVIDIA."""
-    if "amdgcn" in compiled.asm:
-        return int(re.search(r"\.vgpr_spill_count:\s+(\d+)", compiled.asm["amdgcn"])[1])
-    with NamedTemporaryFile() as file:
-        file.write(compiled.asm["cubin"])
-        file.flush()
-        usage = check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name])
-    return int(re.search(rb"STACK:(\d+)", usage)[1])
+class Layer(NamedTuple):
+    """The matmul is not specialized on sizes, but it is on what these differ in."""
+
+    inner: int
+    limit: float | None = None
+    is_large: bool = False  # past 2 GiB, AMD's loads take other instructions
 
 
-def make(kind, rows, cols):
-    if is_gguf(kind):
-        data = torch.empty(EXPERTS, *LAYOUTS[kind].shape(rows, cols), dtype=torch.uint8)
-        return ExpertMatrix.from_packed(data, kind, rows, cols)
-    if kind in nibbles.NAMES:
-        return nibbles.matrix_of(nibbles.random_tensors(kind, EXPERTS, rows, cols, None))
-    if kind == "mxfp4":
-        data, scales = (torch.empty(EXPERTS, rows, cols // n, dtype=torch.uint8) for n in (2, 32))
-        return ExpertMatrix(data, kind, scales)
-    if not kind.startswith("fp8"):
-        return ExpertMatrix(torch.empty(EXPERTS, rows, cols, dtype=getattr(torch, kind)))
-    data = torch.empty(EXPERTS, rows, cols, dtype=torch.float8_e4m3fn)
-    format = find("fp8_block" if kind == "fp8" else kind)
-    return ExpertMatrix(data, format, torch.empty(format.scales_shape(EXPERTS, rows, cols)))
+LAYERS = {
+    "tp8": Layer(256),  # R1's slice, whose down matrix has short rows
+    "wide": Layer(3072, limit=10.0, is_large=True),  # V4-Pro's
+    "ragged": Layer(352),  # V2-Lite's at TP4, which ends within a tile
+}
 
 
-def compile_screens():
-    ids, names = torch.zeros(4, 6, dtype=torch.int32), torch.zeros(EXPERTS, dtype=torch.int32)
-    routing = (ids.float(), ids[0], ids.float(), ids)
-    for dtype in (torch.bfloat16, torch.float8_e4m3fnuz):
-        rows = torch.empty(len(ids), HIDDEN, dtype=dtype)
-        screen.launch(ids, names, rows, rows, routing)
-        screen.launch(ids, names, rows, rows, (None,) * 4)
-
-
-def main(arch, *kinds):
-    if arch.startswith("gfx"):
-        target = GPUTarget("hip", arch, 64 if arch.startswith("gfx9") else 32)
-    else:
-        target = GPUTarget("cuda", int(arch[3:]), 32)
+def pretend(arch: str) -> list[Any]:
+    """Makes every launch compile for that GPU instead, and add its kernel to the list."""
+    kind = ("hip", arch) if arch in AMD else ("cuda", int(arch[3:]))
+    target = GPUTarget(*kind, TARGETS[arch].lanes)
     driver = SimpleNamespace(
         get_current_target=lambda: target,
-        get_current_device=lambda: 0,
+        get_current_device=lambda: arch,
         get_current_stream=lambda device: 0,
     )
     triton.runtime.driver.set_active(driver)
-    triton_kernels.grouped_matmul_kernel = CompileOnly(triton_kernels.grouped_matmul_kernel)
-    triton_fp8.quantize_kernel = CompileOnly(triton_fp8.quantize_kernel)
-    triton_screen.screen_kernel = CompileOnly(triton_screen.screen_kernel)
+    launched: list[Any] = []
+    triton.JITFunction.__getitem__ = lambda kernel, grid: (
+        lambda *args, **kwargs: launched.append(kernel.warmup(*args, grid=grid, **kwargs))
+    )
     extension._module = MagicMock(DEVICE_TYPE="cpu")
     matrix.describe = lambda device: Device(arch, arch)
     codebooks.on_device = lambda name, device: torch.empty(1, dtype=torch.int32)
-    Device.has_int8_mma = False  # so that GGUF prefill is Triton's everywhere
+    # The others leave some layers of their formats to Triton, which these two never do.
+    backends.BACKENDS[:] = [*q8.BACKENDS, tiled.TILED]
+    return launched
 
-    for kind in kinds:
-        if kind == "engine":
-            compile_screens()
-            continue
-        first, _, second = kind.partition("+")
-        inner = 1536 if is_gguf(second or first) and find(second or first).unit[0] > 32 else INNER
-        gate, down = make(first, inner, HIDDEN), make(second or first, HIDDEN, inner)
-        limit = 10.0 if kind == "mxfp4" else None  # as in the models that have these formats
-        for tokens in token_counts_for_every_kernel(TOPK, EXPERTS, 4096):
-            x = torch.empty(tokens, HIDDEN, dtype=nibbles.dtype_of(first))
-            ids = torch.zeros(tokens, TOPK, dtype=torch.int32)
-            fused_moe(x, gate, gate, down, torch.empty(ids.shape), ids, swiglu_limit=limit)
-        fused_moe(x, gate, gate, down, torch.empty(ids.shape), ids, swiglu_limit=10.0)
-        mul_mat_id(gate, x, ids)
+
+def make(word: str, rows: int, cols: int, is_large: bool, dtype: torch.dtype) -> ExpertMatrix:
+    """Its memory is never touched, and so costs nothing."""
+
+    def empty(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+        room = torch.empty(is_large << 31, dtype=torch.uint8)
+        return room.view(dtype).resize_(EXPERTS, *shape)
+
+    if is_gguf(word):
+        data = empty(torch.uint8, *LAYOUTS[word].shape(rows, cols))
+        return ExpertMatrix.from_packed(data, word, rows, cols)
+    if word in ("bfloat16", "float16", "float32"):
+        return ExpertMatrix(empty(getattr(torch, word), rows, cols))
+    name, _, record = word.partition("/")
+    format = mxfp4.WITH_FP8 if name == mxfp4.WITH_FP8.word else find(name)
+    if record or name == "nvfp4":  # as ops/records.py lays them out
+        size, own = (int(record), dtype) if record else (8, torch.uint8)
+        shape = (EXPERTS, -(-cols // 128) + (not record), rows // 8, 8 * size // own.itemsize)
+        scales = torch.empty(shape, dtype=own).transpose(1, 2)
+    else:
+        shape = format.scales_shape(EXPERTS, rows, cols)
+        scales = torch.empty(shape, dtype=format.torch_scales_dtype)
+    codes = matrix.describe(None).fp8 if format.activations == "fp8" else torch.uint8
+    return ExpertMatrix(empty(codes, rows, format.width(cols)), format, scales)
+
+
+def run_layer(kind: str, layer: Layer, launched: list[Any]) -> Iterator[tuple[Any, Product | None]]:
+    """Each kernel of every batch size, and for a matmul what it multiplies."""
+    words, _, activations = kind.partition("@")
+    first, second = (words.split("+") * 2)[:2]
+    dtype = getattr(torch, activations or (first if "float" in first else "bfloat16"))
+    unit = find(second).unit[0] if is_gguf(second) else 1
+    inner = -(-layer.inner // unit) * unit
+    gate = make(first, inner, HIDDEN, layer.is_large, dtype)
+    down = make(second, HIDDEN, inner, layer.is_large, dtype)
+    expert_map = torch.arange(EXPERTS, dtype=torch.int32) if layer.is_large else None
+    for tokens in backends.token_counts_for_every_kernel(TOPK, EXPERTS, 1 << 14):
+        x, ids = torch.empty(tokens, HIDDEN, dtype=dtype), torch.zeros(tokens, TOPK).int()
+        launched.clear()
+        rest = {"expert_map": expert_map, "swiglu_limit": layer.limit}
+        fused_moe(x, gate, gate, down, ids.float(), ids, **rest)
+        tiles = tiled.default_tiles((gate, gate, down), dtype, tokens * TOPK / EXPERTS)
+        is_fast = tiles != tiled.GENERAL
+        products = [
+            Product(tile, count, of.weight_format, dtype, is_fast)
+            for tile, count, of in ((tiles.gate_up, 2, gate), (tiles.down, 1, down))
+        ]
+        for kernel in launched:
+            yield kernel, products.pop(0) if kernel.name == "grouped_matmul_kernel" else None
+
+
+def run_screens(launched: list[Any]) -> list[Any]:
+    ids, names = torch.zeros(4, 6, dtype=torch.int32), torch.zeros(EXPERTS, dtype=torch.int32)
+    routing = (ids.float(), ids[0], ids.float(), ids)
+    for dtype in (torch.bfloat16, matrix.describe(None).fp8):
+        rows = torch.empty(len(ids), HIDDEN, dtype=dtype)
+        screen.launch(ids, names, rows, rows, routing)
+        screen.launch(ids, names, rows, rows, (None,) * 4)
+    return launched
+
+
+def run_case(arch: str, case: str) -> Iterator[tuple[str, str, Any, Product | None]]:
+    launched, (kind, _, only) = pretend(arch), case.partition(":")
+    if kind == "engine":
+        yield from ((kind, "", kernel, None) for kernel in run_screens(launched))
+    elif not (kind.startswith("fp8") and Device(arch, arch).why_no_fp8()):
+        for name in [only] if only else LAYERS:
+            yield from ((kind, name, *each) for each in run_layer(kind, LAYERS[name], launched))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=KINDS)
+    parser.add_argument("--targets", nargs="+", choices=TARGETS, default=AMD)
+    options, seen, failures = parser.parse_args(), set(), 0
+    print("target,kind,layer,kernel,tile,lds_bytes,registers,waves,instructions,flaws")
+    for arch, case in product(options.targets, options.cases):
+        for kind, layer, kernel, what in run_case(arch, case):
+            if kernel.hash in seen:
+                continue
+            seen.add(kernel.hash)
+            report = kernel_reports.read(kernel)
+            flaws = "; ".join(kernel_reports.flaws(arch, report, what))
+            failures += bool(flaws)
+            cells = (arch, kind, layer, *(what.labels if what else (kernel.name, "")))
+            figures = (report.shared, report.registers or "", report.waves or "")
+            print(*cells, *figures, " ".join(report.instructions), flaws, sep=",", flush=True)
+    sys.exit(f"{failures} of {len(seen)} kernels have flaws" if failures else 0)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main()
