@@ -13,6 +13,7 @@ from ep_plugin.ops.codebooks import codebook
 from ep_plugin.ops.library import address, kernel_op, optional_address
 from ep_plugin.ops.packed import GROUP, LAYOUTS, STEP
 from ep_plugin.reference import FP8_TYPES
+from ep_plugin.tuning.gpus import Gpu
 
 
 class Storage(NamedTuple):
@@ -34,6 +35,7 @@ _PACKED, _RECORDS = Storage(block=(1, STEP)), Storage(2, block=(1, GROUP))
 
 SHORT_ROWS = 512  # columns; up to these, a program's start and end take longer than its products
 _SMALL = 1 << 31  # bytes, within which offsets have 32 bits
+_SCALED_INPUTS = (torch.bfloat16, torch.float8_e4m3fn)  # FP16 lacks the range of MXFP4's scales
 
 
 def num_blocks(size: int, block: int = FP8_BLOCK) -> int:
@@ -79,7 +81,13 @@ def to_fp8(
 
 
 def _operands(
-    factors: Sequence[Tensor | None], format: str, rows: int, cols: int, features: int, depth: int
+    factors: Sequence[Tensor | None],
+    format: str,
+    rows: int,
+    cols: int,
+    features: int,
+    depth: int,
+    scaled_fp4: bool,
 ) -> tuple[object, ...]:
     """The fields of a triton_kernels.Factors."""
     x, x_scales, w, w_scales = factors
@@ -88,7 +96,10 @@ def _operands(
     per_item, scales_dtype, block, fp8 = STORAGE.get(format, _PACKED if layout else _RECORDS)
     if x is not None:
         address("x", x, x.dtype, len(x), cols)
-        if (x_scales is not None) != fp8 or (fp8 and x.dtype != w.dtype):
+        encoding = w.dtype
+        if scaled_fp4 and format == "mxfp4" and x_scales is not None:
+            fp8, encoding = True, torch.float8_e4m3fn
+        if (x_scales is not None) != fp8 or (fp8 and x.dtype != encoding):
             raise ValueError("FP8 weights and FP8 inputs go together, in one encoding")
         if x_scales is not None:
             address("x_scales", x_scales, torch.float32, len(x), num_blocks(cols))
@@ -120,7 +131,7 @@ def _operands(
     if w_scales is not None and scales_dtype is not None:
         shape = num_blocks(rows, block[0]), num_blocks(cols, block[1] or cols)
         address("an expert's scales", w_scales[w.shape[0] - 1], scales_dtype, *shape)
-    w = w.view(torch.uint32) if per_item == 2 else w
+    w = w.view(torch.uint32) if per_item == 2 and not scaled_fp4 else w
     strides = w.stride(0), w.stride(1), 0 if w_scales is None else w_scales.stride(0), 0
     scales = (w_scales, None) if block[1] else (None, w_scales)
     return (x, x_scales, w, *scales, *strides, *_kind(None, None, per_item == 2, None))
@@ -132,6 +143,14 @@ def _kind(*values: object) -> tuple[object, ...]:
     from triton.language import constexpr
 
     return tuple(None if value is None else constexpr(value) for value in values)
+
+
+def launch_options(gpu: Gpu, depth: int) -> dict[str, int]:
+    """CDNA's, as nearly all of AITER's and vLLM's tuned tiles have them: the 16x16 instruction, and
+    on CDNA3 the operands of two from each read of the LDS."""
+    if not gpu.arch.startswith("gfx9"):
+        return {}
+    return {"matrix_instr_nonkdim": 16, "kpack": 2 if gpu.arch == "gfx942" and depth >= 64 else 1}
 
 
 @kernel_op("out", "out_scales")
@@ -148,7 +167,7 @@ def grouped_matmul(
     tiling: list[int],
     pair_weights: Tensor | None,
     swiglu_limit: float | None,
-    bf16_math: bool,
+    arch: str,
 ) -> None:
     """`factors` are x, its scales, w [experts, rows, cols] and its scales. Each live pair's row of
     x is multiplied by its expert's w, which is packed if its format has codes of few bits.
@@ -179,14 +198,17 @@ def grouped_matmul(
     # A step's FP8 products need registers beside the sums, so a wide tile takes them in halves.
     halves = not up and features == 2 * FP8_BLOCK and factors[1] is not None
     block_n = features // 2 if halves else features
-    first = kernels.Factors(*_operands(factors, format, rows, cols, block_n, depth))
+    gpu, inputs = Gpu("", arch), (each for each in (x, *up[:1]) if each is not None)
+    scaled_fp4 = gpu.has_scaled_fp4 and all(each.dtype in _SCALED_INPUTS for each in inputs)
+    sizes = rows, cols, block_n, depth, scaled_fp4
+    first = kernels.Factors(*_operands(factors, format, *sizes))
     second = first._replace(x=None, x_scales=None) if halves else None
     if up_format is not None:
-        second = kernels.Factors(*_operands(up, up_format, rows, cols, block_n, depth))
+        second = kernels.Factors(*_operands(up, up_format, *sizes))
     span = reach // cols if cols <= SHORT_ROWS else 0
     blocking = _kind(
         block_n, depth, second is not None, rows % features > 0, cols % depth > 0, span > 1,
-        x.nbytes >= _SMALL, bf16_math,
+        x.nbytes >= _SMALL, gpu.has_bf16_math, scaled_fp4,
     )  # fmt: skip
     programs = num_blocks(num_blocks(rows, features), max(span, 1))
     kernels.grouped_matmul_kernel[(min(len(tiles), likely_tiles) * programs,)](
@@ -206,4 +228,5 @@ def grouped_matmul(
         TRANSPOSED=bool(transposed),
         num_warps=warps,
         num_stages=stages,
+        **launch_options(gpu, depth),
     )

@@ -12,7 +12,7 @@ import triton.language as tl
 from ep_plugin import abi
 from ep_plugin.ops.triton_fp8 import quantize
 from ep_plugin.ops.triton_gguf import PANEL, load_step
-from ep_plugin.ops.triton_mxfp4 import in_register_order, load_mxfp4
+from ep_plugin.ops.triton_mxfp4 import in_register_order, load_mxfp4, multiply_scaled
 from ep_plugin.ops.triton_records import load_records
 
 FP8_BLOCK = tl.constexpr(abi.FP8_BLOCK)
@@ -58,6 +58,7 @@ class Blocking(NamedTuple):
     SPANS: tl.constexpr  # whether a program has several blocks of features, one after another
     HUGE: tl.constexpr  # whether offsets into x need 64 bits
     BF16_MATH: tl.constexpr  # whether the GPU multiplies in BF16
+    SCALED_FP4: tl.constexpr  # whether it takes MXFP4 as it is. Then the codes come in bytes
 
 
 @triton.jit
@@ -75,6 +76,17 @@ def _feature_places(first: tl.tensor, rows: tl.tensor, B: Blocking) -> tl.tensor
     """From `first`. Features past the edge read the last row again, and are not stored."""
     places = tl.arange(0, B.BLOCK_N)
     return tl.minimum(places, rows - 1 - first) if B.RAGGED_ROWS else places
+
+
+@triton.jit
+def _mxfp4_scales(
+    of: Factors, expert: tl.tensor, first: tl.tensor, size: tl.tuple, B: Blocking
+) -> tuple[tl.tensor, tl.tensor]:
+    """Those of row `first`, and how many a row has."""
+    _, cols, steps = size
+    # As a product, the compiler sees how the scales are aligned.
+    blocks = cols // MXFP4_BLOCK if B.RAGGED_COLS else steps * (B.BLOCK_K // MXFP4_BLOCK)
+    return of.scales + expert * of.scales_expert_stride + first * blocks, blocks
 
 
 @triton.jit
@@ -104,9 +116,7 @@ def _load_weights(
             of.RECORD, of.E2M1, B.RAGGED_COLS, B.BLOCK_K, DTYPE,
         )  # fmt: skip
     elif of.E2M1:
-        # As a product, the compiler sees how the scales are aligned.
-        blocks = cols // MXFP4_BLOCK if B.RAGGED_COLS else steps * (B.BLOCK_K // MXFP4_BLOCK)
-        scales = of.scales + expert * of.scales_expert_stride + first * blocks
+        scales, blocks = _mxfp4_scales(of, expert, first, size, B)
         tile = load_mxfp4(
             own_rows, of.row_stride, scales, places, step, blocks,
             B.BLOCK_K, B.RAGGED_COLS, DTYPE, B.BF16_MATH,
@@ -134,9 +144,9 @@ def _load_fp8_scales(
     """Each pair's and the weights', for a step of FP8_BLOCK columns. Ones without FP8."""
     rows, _, steps = size
     of_pairs, of_weights = 1.0, 1.0
-    if of.w.dtype.element_ty.is_fp8():
+    if x_scales is not None:
         of_pairs = tl.load(x_scales + x_rows * steps + step)
-        if of.scales is not None:
+        if of.scales is not None and not of.E2M1:
             place = tl.minimum(first, rows - 1) // FP8_BLOCK * steps + step
             of_weights = tl.load(of.scales + expert * of.scales_expert_stride + place)
     return of_pairs, of_weights
@@ -156,23 +166,33 @@ def _accumulate(
     TRANSPOSED: tl.constexpr,
 ) -> tl.tensor:
     """Adds one step's products to `total`: [pairs, features], or the reverse if TRANSPOSED."""
-    if of.BITS is not None and x.dtype == tl.float32:
-        x = x.to(tl.bfloat16)
-    w = _load_weights(of, expert, first, step, size, x.dtype, B)
-    if of.E2M1 and of.RECORD is None and x.shape[0] <= FEW_PAIRS and B.BLOCK_K >= 128:
-        w, x = in_register_order(w), in_register_order(x)
-    if w.dtype != x.dtype:
-        w, x = w.to(tl.float32), x.to(tl.float32)
-    if TRANSPOSED:
-        left, right = w, tl.trans(x)
+    start = None if x.dtype.is_fp8() else total  # a step of FP8 has scales of its own
+    if B.SCALED_FP4 and of.E2M1 and of.RECORD is None:
+        exponents, blocks = _mxfp4_scales(of, expert, first, size, B)
+        sums = multiply_scaled(
+            start, x, of.w + expert * of.expert_stride + first.to(tl.int64) * of.row_stride,
+            of.row_stride, exponents, _feature_places(first, size[0], B), step, blocks,
+            B.RAGGED_COLS, TRANSPOSED,
+        )  # fmt: skip
     else:
-        left, right = x, tl.trans(w)
-
+        if of.BITS is not None and x.dtype == tl.float32:
+            x = x.to(tl.bfloat16)
+        w = _load_weights(of, expert, first, step, size, x.dtype, B)
+        if of.E2M1 and of.RECORD is None and x.shape[0] <= FEW_PAIRS and B.BLOCK_K >= 128:
+            w, x = in_register_order(w), in_register_order(x)
+        if w.dtype != x.dtype:
+            w, x = w.to(tl.float32), x.to(tl.float32)
+        if TRANSPOSED:
+            left, right = w, tl.trans(x)
+        else:
+            left, right = x, tl.trans(w)
+        if x.dtype.is_fp8():
+            sums = tl.dot(left, right)
+        else:
+            sums = tl.dot(left, right, start, input_precision="ieee")
     if x.dtype.is_fp8():
-        total += tl.dot(left, right) * tl.expand_dims(scales[0] * scales[1], 0 if TRANSPOSED else 1)
-    else:
-        total = tl.dot(left, right, total, input_precision="ieee")
-    return total
+        sums = total + sums * tl.expand_dims(scales[0] * scales[1], 0 if TRANSPOSED else 1)
+    return sums
 
 
 @triton.jit

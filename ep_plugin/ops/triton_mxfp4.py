@@ -1,4 +1,4 @@
-"""One step of some rows of MXFP4 weights, dequantized from the checkpoint's own layout.
+"""One step of some rows of MXFP4 weights, read in the checkpoint's own layout.
 
 Between the loads and the product there is no tl.arange(). Triton then moves the packed words to the
 threads that multiply them, and not the eight times larger result.
@@ -10,7 +10,7 @@ import triton.language as tl
 from ep_plugin import abi
 
 BLOCK = tl.constexpr(abi.MXFP4_BLOCK)
-WORDS = tl.constexpr(abi.MXFP4_BLOCK // 8)  # of a block
+BYTES, WORDS = tl.constexpr(abi.MXFP4_BLOCK // 2), tl.constexpr(abi.MXFP4_BLOCK // 8)  # of a block
 
 
 @triton.jit
@@ -78,6 +78,40 @@ def load_mxfp4(
     even = tl.join(_widen(words, factors, 0), _widen(words, factors, 2))
     odd = tl.join(_widen(words, factors, 1), _widen(words, factors, 3))
     return cut_to(tl.join(even, odd).reshape(rows.shape[0], BLOCK_K), DTYPE)
+
+
+@triton.jit
+def multiply_scaled(
+    total: tl.tensor,
+    x: tl.tensor,
+    codes: tl.tensor,
+    row_stride: tl.tensor,
+    scales: tl.tensor,
+    rows: tl.tensor,
+    step: tl.tensor,
+    num_blocks: tl.tensor,
+    RAGGED: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+) -> tl.tensor:
+    """`total`, or None, plus x times the weights that load_mxfp4() would give, but read as bytes.
+
+    CDNA4 multiplies the codes by FP8 as they are, and has one instruction that widens and scales
+    two for BF16. Other GPUs get Triton's emulation, which is slower than load_mxfp4().
+    """
+    BLOCKS: tl.constexpr = x.shape[1] // BLOCK
+    first, rows = step * BLOCKS, rows[:, None]
+    places, blocks = tl.arange(0, BLOCKS * BYTES)[None, :], tl.arange(0, BLOCKS)[None, :]
+    codes = codes + first * BYTES + (rows * row_stride + places)
+    codes = load_blocks(codes, places, (num_blocks - first) * BYTES, RAGGED)
+    scales = scales + first + (rows * num_blocks + blocks)
+    scales = load_blocks(scales, blocks, num_blocks - first, RAGGED)
+    # Without fast_math, each weight would be tested for a NaN scale, which doubles the loop.
+    KIND: tl.constexpr = "e4m3" if x.dtype.is_fp8() else "bf16"
+    if TRANSPOSED:
+        total = tl.dot_scaled(codes, scales, "e2m1", x.T, None, KIND, total, fast_math=True)
+    else:
+        total = tl.dot_scaled(x, None, KIND, codes.T, scales, "e2m1", total, fast_math=True)
+    return total
 
 
 @triton.jit

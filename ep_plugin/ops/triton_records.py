@@ -39,8 +39,10 @@ def load_records(
     BLOCK: tl.constexpr = NVFP4_BLOCK if E2M1 else INT4_BLOCK
     count = cols // BLOCK
     blocks = step * (BLOCK_K // BLOCK) + tl.arange(0, BLOCK_K // BLOCK)[None, :, None]
-    places = blocks * (BLOCK // 2) + tl.arange(0, BLOCK // 2)[None, None, :]
-    codes = load_blocks(weight_rows[:, None, None] + places, blocks, count, RAGGED).to(tl.uint16)
+    # By rows, since a load is no wider than the last dimension, and NVFP4's blocks have 8 bytes.
+    places = step * (BLOCK_K // 2) + tl.arange(0, BLOCK_K // 2)[None, :]
+    codes = load_blocks(weight_rows[:, None] + places, places, count * (BLOCK // 2), RAGGED)
+    codes = codes.reshape(rows.shape[0], BLOCK_K // BLOCK, BLOCK // 2).to(tl.uint16)
     rows, within = rows[:, None, None], blocks % (STEP // BLOCK)
     steps = scales + blocks // (STEP // BLOCK) * step_stride
 

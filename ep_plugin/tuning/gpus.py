@@ -84,6 +84,11 @@ class Gpu:
         return self.sm >= 80
 
     @property
+    def has_scaled_fp4(self) -> bool:
+        """Whether Triton has instructions here that take MXFP4's codes and scales as they are."""
+        return self.arch == "gfx950"
+
+    @property
     def has_int8_mma(self) -> bool:
         """Whether csrc/gguf/gguf_mma.cu runs here."""
         return self.sm >= 80

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.build
 AMD = ["gfx942", "gfx950", "gfx1100", "gfx1151", "gfx1201"]
 KERNELS = {"dispatch", "combine", "group", "sum", "stamp", "count_layer", "prepare"}
 KERNELS |= {"rendezvous", "mark", "quantize", "dequantize", "gate", "choice"}
+KERNELS |= {"swiglu_rows", "down_rows"}
 KERNELS |= {f"{unit}_{job}" for unit in ("matvec", "mma") for job in ("swiglu", "product")}
 
 

@@ -112,7 +112,7 @@ def run_layer(kind: str, layer: Layer, launched: list[Any]) -> Iterator[tuple[An
         tiles = tiled.default_tiles((gate, gate, down), dtype, tokens * TOPK / EXPERTS)
         is_fast = tiles != tiled.GENERAL
         products = [
-            Product(tile, count, of.weight_format, dtype, is_fast)
+            Product(tile, count, of.weight_format, dtype, is_fast, of.cols)
             for tile, count, of in ((tiles.gate_up, 2, gate), (tiles.down, 1, down))
         ]
         for kernel in launched:

@@ -61,6 +61,7 @@ class Product(NamedTuple):
     format: WeightFormat
     dtype: torch.dtype  # of the activations
     is_fast: bool  # as the general tile does not try to be
+    cols: int
 
     @property
     def labels(self) -> tuple[str, str]:
@@ -115,7 +116,7 @@ def flaws(arch: str, report: Report, product: Product | None) -> Iterator[str]:
         yield "has an FP8 type that is not the GPU's"
     if product is None or not product.is_fast:
         return
-    tile, matrices, format, dtype, _ = product
+    tile, matrices, format, dtype, _, cols = product
     is_scaled = arch == "gfx950" and format.name == "mxfp4"
     in_fp8 = format.activations == "fp8" or (is_scaled and format.allows_fp8 and tile.pairs > 16)
     wanted = [
@@ -130,7 +131,9 @@ def flaws(arch: str, report: Report, product: Product | None) -> Iterator[str]:
         return
     if report.waves < LEAST_WAVES:
         yield f"has under {LEAST_WAVES} waves on a SIMD"
-    if not is_gguf(format.name):  # whose bits lie in several planes, some of them narrow
+    # GGUF's bits lie in several planes, some of them narrow. Triton knows MXFP4's rows to be
+    # aligned only if they have a multiple of 16 words, as all of V4's slices do.
+    if not is_gguf(format.name) and not (format.name == "mxfp4" and cols % 128):
         item = format.torch_dtypes[0].itemsize if format.quantized else dtype.itemsize
         weights = matrices * tile.features * format.width(tile.depth) * item
         inputs = tile.pairs * tile.depth * (1 if in_fp8 else dtype.itemsize)

@@ -26,13 +26,14 @@ if TYPE_CHECKING:
 # Upper limits on the mean number of pairs for each expert. A table has tiles for each.
 LIMITS = (*load_table().tile_limits, inf)
 
-HOPPER = load_table().tiles["hopper"]  # measured on an H200, on the shapes in docs/performance.md
-PORTABLE = load_table().tiles["portable"]  # not tuned: chosen to fit gfx942's 64 KiB of LDS
-RDNA3 = load_table().tiles["rdna3"]  # it repeats operands across lanes, and spills at full depth
-
-# For GPUs that gguf_mma.cu does not run on. Not tuned: chosen not to spill on any of AMD's.
-# Triton 3.6 fails to compile 64 pairs for sm_90 unless they are transposed.
-GGUF = PORTABLE["gguf"]
+_TABLES = load_table().tiles
+# Not tuned: these fit 99 KiB of shared memory, the least that an NVIDIA GPU has from sm_80 on.
+# Triton 3.6 fails to compile GGUF's 64 pairs for sm_90 unless they are transposed.
+PORTABLE = _TABLES["portable"]
+HOPPER = PORTABLE | _TABLES["hopper"]  # measured on an H200, on the shapes in docs/performance.md
+# Never timed. They follow AITER's and vLLM's, as far as the compiler's reports allow.
+CDNA3, RDNA = PORTABLE | _TABLES["cdna3"], PORTABLE | _TABLES["rdna"]
+CDNA4 = CDNA3 | _TABLES["cdna4"]
 
 # For FP32, and for a mix of formats or types. It is right for all of them, and fast for none.
 GENERAL = Tiles(Tile(16, 32, 128, 4, 1), Tile(16, 32, 128, 4, 1))
@@ -66,29 +67,31 @@ class Tiled(Backend):
         routing = (ids, experts.expert_map, gate.num_experts)
         pair_expert, groups = _group(*routing, tiles.gate_up, chunk.opening)
         grid = groups, _likely_tiles(gate, batch._replace(tokens=len(ids)), tiles.gate_up)
-        bf16_math = gate.device_info.has_bf16_math
+        arch = gate.device_info.arch
+        of_gate, of_up = _encoding(gate, tiles.gate_up), _encoding(up, tiles.gate_up)
+        of_down = _encoding(down, tiles.down)
 
         first, second = [x, chunk.scales, gate.data, gate.scales], [None, None, up.data, up.scales]
         # Under EP most tokens are other ranks'.
         slots = None if experts.expert_map is None else pair_expert
         if chunk.scales is None:
-            first = _factors(gate, x, None, slots)
-        if (gate.input_encoding is None) != (up.input_encoding is None):
-            second = _factors(up, x, None, slots)
+            first = _factors(gate, of_gate, x, None, slots)
+        if (of_gate is None) != (of_up is None):
+            second = _factors(up, of_up, x, None, slots)
         inner_scales = None
         has_groups = tiles.gate_up.features == FP8_BLOCK and chunk.out.dtype == torch.bfloat16
-        if down.input_encoding is not None and has_groups:
-            inner, inner_scales = empty_fp8(x, ids.numel(), gate.rows, down.input_encoding)
+        if of_down is not None and has_groups:
+            inner, inner_scales = empty_fp8(x, ids.numel(), gate.rows, of_down)
         else:
             inner = chunk.out.new_empty((ids.numel(), gate.rows))
-        rest = (*grid, batch.topk, _fields(tiles.gate_up), None, experts.swiglu_limit, bf16_math)
+        rest = (*grid, batch.topk, _fields(tiles.gate_up), None, experts.swiglu_limit, arch)
         grouped_matmul(inner, inner_scales, first, gate.format, second, up.format, *rest)
 
         third = [inner, inner_scales, down.data, down.scales]
         if inner_scales is None:
-            third = _factors(down, inner, groups[1])
+            third = _factors(down, of_down, inner, groups[1])
         pair_rows = chunk.out.new_empty((ids.numel(), down.rows))
-        last = (*grid, 0, _fields(tiles.down), chunk.weights.view(-1), None, bf16_math)
+        last = (*grid, 0, _fields(tiles.down), chunk.weights.view(-1), None, arch)
         grouped_matmul(pair_rows, None, third, down.format, [], None, *last)
         chunk.sum_slots(experts, pair_rows, pair_expert)
 
@@ -103,9 +106,8 @@ class Tiled(Backend):
         _, groups = _group(ids, None, matrix.num_experts, tile, UNTIMED)
         grid = groups, _likely_tiles(matrix, batch, tile)
         rest = (ids.numel() // len(x), _fields(tile), None, None)
-        bf16_math = matrix.device_info.has_bf16_math
-        first = _factors(matrix, x)
-        grouped_matmul(out, None, first, matrix.format, [], None, *grid, *rest, bf16_math)
+        first, arch = _factors(matrix, _encoding(matrix, tile), x), matrix.device_info.arch
+        grouped_matmul(out, None, first, matrix.format, [], None, *grid, *rest, arch)
 
 
 def tiles_for(experts: SwigluWeights, batch: Batch, dtype: torch.dtype) -> Tiles:
@@ -123,16 +125,30 @@ def default_tiles(
     others = [matrix for matrix in matrices if matrix.format not in LAYOUTS]
     # A GGUF file may keep some of a layer's matrices as floats.
     are_halves = all(matrix.data.dtype == dtype and dtype.itemsize == 2 for matrix in others)
-    if are_halves and len(others) < len(matrices):
-        return GGUF[row]
     first = matrices[0]
+    tables = _tables_for(first.device_info.arch)
+    if are_halves and len(others) < len(matrices):
+        return tables["gguf"][row]
     if not all(m.format == first.format and _is_native(m, dtype) for m in matrices):
         return GENERAL
-    arch = first.device_info.arch
-    is_tuned = arch == "sm_90" and first.format not in RECORDS
-    tables = HOPPER if is_tuned else RDNA3 if arch.startswith("gfx11") else PORTABLE
-    name = "mxfp4" if first.format in RECORDS else first.format  # their codes are read alike
-    return tables.get(name, PORTABLE[name])[row]
+    if first.device_info.has_scaled_fp4 and all(m.weight_format.allows_fp8 for m in matrices):
+        return tables["mxfp4_fp8"][row]
+    return tables["records" if first.format in RECORDS else first.format][row]
+
+
+def _tables_for(arch: str) -> dict[str, tuple[Tiles, ...]]:
+    if arch.startswith("gfx9"):
+        return CDNA4 if arch == "gfx950" else CDNA3
+    return RDNA if arch.startswith("gfx") else HOPPER if arch == "sm_90" else PORTABLE
+
+
+def _encoding(matrix: ExpertMatrix, tile: Tile) -> torch.dtype | None:
+    """The FP8 of a matrix's input. CDNA4's scaled instruction needs that, so MXFP4 has it where its
+    model allows it and a step is as deep as one of FP8's scales."""
+    gpu = matrix.device_info
+    if gpu.has_scaled_fp4 and matrix.weight_format.allows_fp8 and tile.depth == FP8_BLOCK:
+        return gpu.fp8
+    return matrix.input_encoding
 
 
 def _is_native(matrix: ExpertMatrix, dtype: torch.dtype) -> bool:
@@ -168,6 +184,7 @@ def _group(
 
 def _factors(
     matrix: ExpertMatrix,
+    encoding: torch.dtype | None,
     x: Tensor,
     num_live: Tensor | None = None,
     pair_expert: Tensor | None = None,
@@ -175,7 +192,6 @@ def _factors(
     """x as `matrix` multiplies it, the matrix, and the scales of each."""
     from ep_plugin.ops.matmul import to_fp8
 
-    encoding = matrix.input_encoding
     inputs = (x, None) if encoding is None else to_fp8(x, encoding, num_live, pair_expert)
     return [*inputs, matrix.data, matrix.scales]
 

@@ -27,7 +27,8 @@ class Rates(NamedTuple):
         copy_us = _median_us(partial(torch.neg, source, out=torch.empty_like(source)), source)
         a, b = torch.randn((2, _SIDE, _SIDE), dtype=torch.bfloat16, device=device)
         multiply: Callable[[], Tensor] = partial(torch.mm, a, b.T)
-        if format.activations == "fp8" or (format.allows_fp8 and describe(device).runs_hopper):
+        takes_fp8 = describe(device).runs_hopper or describe(device).has_scaled_fp4
+        if format.activations == "fp8" or (format.allows_fp8 and takes_fp8):
             a, b, one = a.to(describe(device).fp8), b.to(describe(device).fp8), source.new_ones(())
             multiply = partial(torch._scaled_mm, a, b.T, one, one, out_dtype=torch.bfloat16)
         elif format.activations == "q8_1" and describe(device).has_int8_mma:
