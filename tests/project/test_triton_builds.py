@@ -30,7 +30,8 @@ def in_turn(kinds, arch):
 def cases_of(family, arch):
     """All tiles of each format, on each target. The variants of INT4 and of GGUF take turns."""
     if family == "dense":
-        return ["bfloat16", "float16:wide", "float32:ragged", "mxfp4@float16:wide", "engine"]
+        general = ["float32:ragged", "mxfp4@float16:wide", "q4_k+float32+float32:tp8"]
+        return ["bfloat16", "float16:wide", *general, "engine"]
     if family == "fp8":
         return ["fp8_block", "fp8_channel:wide", "fp8_block+bfloat16:tp8"]
     if family == "fp4":

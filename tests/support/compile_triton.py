@@ -3,8 +3,9 @@
 The real launch code runs, so the kernels have the specializations that they have in serving. It
 prints a line for each kernel, and fails if any has a flaw.
 
-A case is FORMAT[+FORMAT of down][@TYPE of the activations][:LAYER], or `engine` for what vLLM's own
-experts need. Without a layer it stands for all three, and without any case all are compiled.
+A case is FORMATS[@TYPE of the activations][:LAYER], or `engine` for what vLLM's own experts need.
+FORMATS is one, or gate and up's + down's, or three. Without a layer a case stands for all three
+layers, and without any case all kinds are compiled.
 """
 
 import argparse
@@ -97,20 +98,21 @@ def make(word: str, rows: int, cols: int, is_large: bool, dtype: torch.dtype) ->
 def run_layer(kind: str, layer: Layer, launched: list[Any]) -> Iterator[tuple[Any, Product | None]]:
     """Each kernel of every batch size, and for a matmul what it multiplies."""
     words, _, activations = kind.partition("@")
-    first, second = (words.split("+") * 2)[:2]
-    dtype = getattr(torch, activations or (first if "float" in first else "bfloat16"))
-    unit = find(second).unit[0] if is_gguf(second) else 1
+    names = words.split("+")
+    names = names[:1] * (3 - len(names)) + names
+    dtype = getattr(torch, activations or (words if words.startswith("float") else "bfloat16"))
+    unit = find(names[2]).unit[0] if is_gguf(names[2]) else 1
     inner = -(-layer.inner // unit) * unit
-    gate = make(first, inner, HIDDEN, layer.is_large, dtype)
-    down = make(second, HIDDEN, inner, layer.is_large, dtype)
+    gate, up = (make(name, inner, HIDDEN, layer.is_large, dtype) for name in names[:2])
+    down = make(names[2], HIDDEN, inner, layer.is_large, dtype)
     expert_map = torch.arange(EXPERTS, dtype=torch.int32) if layer.is_large else None
     for tokens in backends.token_counts_for_every_kernel(TOPK, EXPERTS, 1 << 14):
         x, ids = torch.empty(tokens, HIDDEN, dtype=dtype), torch.zeros(tokens, TOPK).int()
         launched.clear()
         rest = {"expert_map": expert_map, "swiglu_limit": layer.limit}
-        fused_moe(x, gate, gate, down, ids.float(), ids, **rest)
-        tiles = tiled.default_tiles((gate, gate, down), dtype, tokens * TOPK / EXPERTS)
-        is_fast = tiles != tiled.GENERAL
+        fused_moe(x, gate, up, down, ids.float(), ids, **rest)
+        tiles = tiled.default_tiles((gate, up, down), dtype, tokens * TOPK / EXPERTS)
+        is_fast = any(tiles in rows for rows in tiled.tables_for(gate.device_info.arch).values())
         products = [
             Product(tile, count, of.weight_format, dtype, is_fast, of.cols)
             for tile, count, of in ((tiles.gate_up, 2, gate), (tiles.down, 1, down))

@@ -48,8 +48,9 @@ INT4 = [f"int4/{size}" for size in RECORDS["int4"].sizes]
 KINDS = (
     *("engine", "bfloat16", "float16", "fp8_block", "fp8_channel", "mxfp4", "mxfp4_fp8", "nvfp4"),
     *INT4, *(f"{kind}@float16" for kind in (*INT4, "fp8_block", "fp8_channel")),
-    *GGUF_FORMATS, "q4_k+bfloat16", "bfloat16+q8_0",
-    *("float32", "fp8_block+bfloat16", "mxfp4@float16", "nvfp4@float16"),  # on the general tile
+    *GGUF_FORMATS, "q4_k+bfloat16", "bfloat16+q8_0", "q4_k+q6_k+q8_0",
+    # These have the general tile.
+    *("float32", "fp8_block+bfloat16", "mxfp4@float16", "nvfp4@float16", "q4_k+float32+float32"),
 )  # fmt: skip
 
 

@@ -126,20 +126,27 @@ def default_tiles(
     # A GGUF file may keep some of a layer's matrices as floats.
     are_halves = all(matrix.data.dtype == dtype and dtype.itemsize == 2 for matrix in others)
     first = matrices[0]
-    tables = _tables_for(first.device_info.arch)
+    tables = tables_for(first.device_info.arch)
     if are_halves and len(others) < len(matrices):
         return tables["gguf"][row]
     if not all(m.format == first.format and _is_native(m, dtype) for m in matrices):
-        return GENERAL
+        return Tiles(_shallow(matrices[:2]), _shallow(matrices[-1:])) if tables is RDNA else GENERAL
     if first.device_info.has_scaled_fp4 and all(m.weight_format.allows_fp8 for m in matrices):
         return tables["mxfp4_fp8"][row]
     return tables["records" if first.format in RECORDS else first.format][row]
 
 
-def _tables_for(arch: str) -> dict[str, tuple[Tiles, ...]]:
+def tables_for(arch: str) -> dict[str, tuple[Tiles, ...]]:
     if arch.startswith("gfx9"):
         return CDNA4 if arch == "gfx950" else CDNA3
     return RDNA if arch.startswith("gfx") else HOPPER if arch == "sm_90" else PORTABLE
+
+
+def _shallow(matrices: Sequence[ExpertMatrix]) -> Tile:
+    """RDNA's general tile. It multiplies FP32 without a matrix instruction, and with a whole step
+    in registers."""
+    depth = max(matrix.weight_format.tile_depth or 0 for matrix in matrices)
+    return Tile(16, 16, depth, 8, 1) if depth else Tile(16, 32, 32, 4, 1)
 
 
 def _encoding(matrix: ExpertMatrix, tile: Tile) -> torch.dtype | None:
