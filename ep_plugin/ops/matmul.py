@@ -97,7 +97,7 @@ def _operands(
     if x is not None:
         address("x", x, x.dtype, len(x), cols)
         encoding = w.dtype
-        if scaled_fp4 and format == "mxfp4" and x_scales is not None:
+        if scaled_fp4 and format in STORAGE and per_item == 2 and x_scales is not None:
             fp8, encoding = True, torch.float8_e4m3fn
         if (x_scales is not None) != fp8 or (fp8 and x.dtype != encoding):
             raise ValueError("FP8 weights and FP8 inputs go together, in one encoding")

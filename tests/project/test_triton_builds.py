@@ -68,6 +68,7 @@ def test_amds_tiles_have_no_flaw_with_the_triton_of_the_rocm_image(tmp_path, arc
         ("gfx1100", ["bfloat16:tp8"]),
         ("sm_80", ["mxfp4:wide"]),
         ("sm_89", ["bfloat16:wide", "fp8_block:tp8"]),
+        ("sm_100", ["int4/8:wide"]),
     ],
     ids=lambda value: "+".join(value) if isinstance(value, list) else value,
 )

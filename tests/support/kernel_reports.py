@@ -40,8 +40,10 @@ AMD = {
     "gfx1151": _RDNA,
     "gfx1201": _RDNA,
 }
-NVIDIA = {f"sm_{sm}": Target(99 * KIB) for sm in (80, 86, 89, 100, 120)}
-TARGETS = AMD | NVIDIA | {"sm_90": Target(227 * KIB)}
+# A few words on NVIDIA's stack are allowed, as they are in a trial at load.
+TARGETS = AMD | {f"sm_{sm}": Target(99 * KIB, scratch=64) for sm in (80, 86, 89, 120)}
+TARGETS["sm_90"] = Target(227 * KIB, scratch=64)
+TARGETS["sm_100"] = TARGETS["sm_90"]._replace(halves="mma", fp8="mma")  # which vary with the tile
 
 # A number after int4 is the size of its records, which stands for a group and any zero points.
 INT4 = [f"int4/{size}" for size in RECORDS["int4"].sizes]

@@ -31,6 +31,8 @@ _TABLES = load_table().tiles
 # Triton 3.6 fails to compile GGUF's 64 pairs for sm_90 unless they are transposed.
 PORTABLE = _TABLES["portable"]
 HOPPER = PORTABLE | _TABLES["hopper"]  # measured on an H200, on the shapes in docs/performance.md
+# There Triton 3.6 fails on these formats in any tile that is large enough for tcgen05.
+BLACKWELL = PORTABLE | _TABLES["blackwell"]
 # Never timed. They follow AITER's and vLLM's, as far as the compiler's reports allow.
 CDNA3, RDNA = PORTABLE | _TABLES["cdna3"], PORTABLE | _TABLES["rdna"]
 CDNA4 = CDNA3 | _TABLES["cdna4"]
@@ -139,6 +141,8 @@ def default_tiles(
 def tables_for(arch: str) -> dict[str, tuple[Tiles, ...]]:
     if arch.startswith("gfx9"):
         return CDNA4 if arch == "gfx950" else CDNA3
+    if arch.startswith("sm_10"):
+        return BLACKWELL
     return RDNA if arch.startswith("gfx") else HOPPER if arch == "sm_90" else PORTABLE
 
 
