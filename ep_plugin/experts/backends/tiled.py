@@ -107,9 +107,9 @@ class Tiled(Backend):
         tile = default_tiles((matrix,), x.dtype, batch.pairs_per_expert).down
         _, groups = _group(ids, None, matrix.num_experts, tile, UNTIMED)
         grid = groups, _likely_tiles(matrix, batch, tile)
-        rest = (ids.numel() // len(x), _fields(tile), None, None)
-        first, arch = _factors(matrix, _encoding(matrix, tile), x), matrix.device_info.arch
-        grouped_matmul(out, None, first, matrix.format, [], None, *grid, *rest, arch)
+        rest = (*grid, ids.numel() // len(x), _fields(tile), None, None, matrix.device_info.arch)
+        first = _factors(matrix, _encoding(matrix, tile), x)
+        grouped_matmul(out, None, first, matrix.format, [], None, *rest)
 
 
 def tiles_for(experts: SwigluWeights, batch: Batch, dtype: torch.dtype) -> Tiles:
