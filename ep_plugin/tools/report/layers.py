@@ -16,6 +16,7 @@ from ep_plugin.experts.matrix import ExpertMatrix
 from ep_plugin.experts.routes import why_not_grouped
 from ep_plugin.experts.swiglu import DENSE_TOLERANCE, Experts
 from ep_plugin.formats import is_gguf
+from ep_plugin.formats.mxfp4 import Mxfp4
 from ep_plugin.ops.device import describe
 from ep_plugin.ops.library import capture
 from ep_plugin.ops.timers import UNTIMED
@@ -84,9 +85,9 @@ def _make(
         made.append(Share(model, word, ranks).one(model.num_experts, device).experts)
     first, last = made[0], made[-1]
     experts = replace(first, down=last.down)
-    if "mxfp4" in words:  # as in the models that have it
+    if isinstance(experts.gate.weight_format, Mxfp4):  # as in the models that have it
         experts = replace(experts, swiglu_limit=SWIGLU_LIMIT)
-    if words == "bf16":
+    if not any(matrix.weight_format.quantized for matrix in experts.matrices):
         gate, up, down = (ExpertMatrix(matrix.data.to(dtype)) for matrix in experts.matrices)
         experts = replace(experts, gate=gate, up=up, down=down)
     return experts
