@@ -230,10 +230,10 @@ def test_the_plan_is_that_of_a_load_here(monkeypatch):
 
     monkeypatch.setenv("VLLM_ROCM_USE_AITER", "1")
     assert plan(host(H200, H200)) == ("peer", "fp8", "plugin", "plugin")
-    assert plan(host(MI300X, MI300X)) == ("peer", "bf16", "engine", "plugin")
-    assert plan(host(*[MI300X] * 8), hosts=3) == ("collective", "bf16", "engine", "plugin")
+    assert plan(host(MI300X, MI300X)) == ("peer", "bf16", "measured", "plugin")
+    assert plan(host(*[MI300X] * 8), hosts=3) == ("collective", "bf16", "measured", "plugin")
     assert plan(host(H200), ranks=1) == ("local", "bf16", "plugin", "plugin")
-    assert plan(host(MI300X), ranks=1) == ("local", "bf16", "engine", "engine")
+    assert plan(host(MI300X), ranks=1) == ("local", "bf16", "measured", "engine")
     assert plan(host(H200), hosts=2) == ("allgather_reducescatter", "bf16", "plugin", "plugin")
     assert plan(host(H200), hosts=2, wire="fp8") == ("collective", "fp8", "plugin", "plugin")
     monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda a, b: False)
