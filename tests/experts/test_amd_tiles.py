@@ -19,11 +19,11 @@ pytestmark = pytest.mark.gpu
 BF16, EXPERTS, TOPK = torch.bfloat16, 4, 2
 # The most tokens of each of a table's rows, and enough for several tiles in the last.
 COUNTS = [max(1, int(min(limit, 150) * EXPERTS / TOPK)) for limit in tiled.LIMITS]
-KINDS = [BF16, "fp8", "fp8_channel", "mxfp4", "mxfp4_fp8", "int4_g128_zp_fp16", "nvfp4"]
+KINDS = [BF16, "fp8", "fp8_channel", "mxfp4", "int4_g128_zp_fp16", "nvfp4", "q4_k"]
 CASES = {
-    "gfx942": [kind for kind in KINDS if kind != "mxfp4_fp8"],
+    "gfx942": KINDS,
     "gfx950": [BF16, "mxfp4", "mxfp4_fp8"],  # its other tiles are gfx942's
-    "gfx1201": [kind for kind in KINDS if kind != "mxfp4_fp8"],  # RDNA3 has the same tiles
+    "gfx1201": [*KINDS, "q3_k", torch.float32],  # RDNA3 has the same tiles
 }
 
 
@@ -32,8 +32,9 @@ def runnable(cases):
     if not (torch.version.hip and torch.cuda.is_available()):
         return [(arch, kind) for arch, kinds in cases.items() for kind in kinds]
     gpu = describe(torch.device("cuda"))
-    kinds = [kind for kind in KINDS if not (str(kind).startswith("fp8") and gpu.why_no_fp8())]
-    return [(gpu.arch, kind) for kind in kinds]
+    kinds = dict.fromkeys(kind for kinds in cases.values() for kind in kinds)
+    refused = ("fp8", "fp8_channel") if gpu.why_no_fp8() else ()
+    return [(gpu.arch, kind) for kind in kinds if kind not in refused]
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ def test_every_tile_agrees_with_float64(run_as, arch, kind):
     inner = 384 if kind == "int4_g128_zp_fp16" else 352
     matrices = oracle.random_experts(EXPERTS, 512, inner, kind, "cuda")
     run_as(arch, *matrices)
-    dtype = nibbles.dtype_of(kind)
+    dtype = kind if isinstance(kind, torch.dtype) else nibbles.dtype_of(kind)
     x, weights, ids = oracle.random_batch(max(COUNTS), 512, EXPERTS, TOPK, dtype, device="cuda")
     wanted = oracle.moe(x, *matrices, weights, ids, limit=2.0)
     for count in COUNTS:

@@ -130,7 +130,9 @@ def default_tiles(
     first = matrices[0]
     tables = tables_for(first.device_info.arch)
     if are_halves and len(others) < len(matrices):
-        return tables["gguf"][row]
+        # A type has tiles of its own where two matrices of it would spill in the others'.
+        own = [m.format for m in matrices[:2] if m.format in LAYOUTS and m.format in tables]
+        return tables[own[0] if own else "gguf"][row]
     if not all(m.format == first.format and _is_native(m, dtype) for m in matrices):
         return Tiles(_shallow(matrices[:2]), _shallow(matrices[-1:])) if tables is RDNA else GENERAL
     if first.device_info.has_scaled_fp4 and all(m.weight_format.allows_fp8 for m in matrices):
