@@ -28,7 +28,7 @@ def in_turn(kinds, arch):
 
 
 def cases_of(family, arch):
-    """All tiles of each format, on each target. The variants of INT4 and of GGUF take turns."""
+    """All tiles of each format, on each target. The variants of INT4 take turns."""
     if family == "dense":
         general = ["float32:ragged", "mxfp4@float16:wide", "q4_k+float32+float32:tp8"]
         return ["bfloat16", "float16:wide", *general, "engine"]
@@ -39,7 +39,7 @@ def cases_of(family, arch):
     if family == "int4":
         in_fp16 = (f"{kind}@float16:wide" for kind in in_turn(INT4[::-1], arch))
         return [*in_fp16, *(f"{kind}:ragged" for kind in in_turn(INT4, arch))]
-    return [f"{kind}:wide" for kind in in_turn(GGUF_FORMATS, arch)]
+    return [f"{kind}:wide" for kind in GGUF_FORMATS]
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ from support.compile_triton import main, tiled
 from ep_plugin.ops import matmul
 from ep_plugin.tuning.settings import Tile, Tiles
 
-tiled.default_tiles = lambda *_: Tiles(Tile(128, 256, 128, 4, 2), Tile(128, 32, 32, 8, 2))
+tiled.CDNA3["dense"] = 4 * [Tiles(Tile(128, 256, 128, 4, 2), Tile(128, 64, 32, 8, 2))]
 matmul.launch_options = lambda *_: {"matrix_instr_nonkdim": 32}
 main()
 """

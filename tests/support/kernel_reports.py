@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from math import prod
 from subprocess import check_output
 from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple
@@ -82,6 +83,7 @@ class Report(NamedTuple):
     registers: int = 0
     waves: int = 0  # that a SIMD holds
     loads: tuple[int, ...] = ()  # the bytes of each of a lane's wide ones in a turn of the loop
+    products: int = 0  # that a wave's matrix instructions take in that turn
 
 
 def read(kernel: Any) -> Report:
@@ -100,11 +102,13 @@ def read(kernel: Any) -> Report:
 
     by_lds = AMD[kernel.metadata.target.arch].unit_bytes // max(shared, 1)
     blocks = min(figure("; Occupancy") * SIMDS // warps, by_lds)
-    loads = re.findall(rf"\t(?:buffer|global)_load_(?:lds_)?({'|'.join(_WIDTHS)})\b", _loop(text))
+    loop = _loop(text)
+    loads = re.findall(rf"\t(?:buffer|global)_load_(?:lds_)?({'|'.join(_WIDTHS)})\b", loop)
+    shapes = re.findall(r"\tv_(?:mfma|wmma)\w*?_(\d+)x(\d+)x(\d+)", loop)
     return Report(
         name, shared, figure(r"\.private_segment_fixed_size"), instructions, fp8_types,
         figure(r"\.vgpr_spill_count"), figure(r"\.vgpr_count"), blocks * warps // SIMDS,
-        tuple(_WIDTHS[load] for load in loads),
+        tuple(_WIDTHS[load] for load in loads), sum(prod(map(int, shape)) for shape in shapes),
     )  # fmt: skip
 
 
@@ -134,9 +138,9 @@ def flaws(arch: str, report: Report, product: Product | None) -> Iterator[str]:
         return
     if report.waves < LEAST_WAVES:
         yield f"has under {LEAST_WAVES} waves on a SIMD"
-    # GGUF's bits lie in several planes, some of them narrow. Triton knows MXFP4's rows to be
-    # aligned only if they have a multiple of 16 words, as all of V4's slices do.
-    if not is_gguf(format.name) and not (format.name == "mxfp4" and cols % 128):
+    # GGUF's bits lie in several planes, some of them narrow. Triton cannot see that rows of FP4
+    # are aligned unless they have a multiple of 128 columns, as all slices of R1 and V4 do.
+    if not is_gguf(format.name) and not (format.name.endswith("fp4") and cols % 128):
         item = format.torch_dtypes[0].itemsize if format.quantized else dtype.itemsize
         weights = matrices * tile.features * format.width(tile.depth) * item
         inputs = tile.pairs * tile.depth * (1 if in_fp8 else dtype.itemsize)
@@ -144,7 +148,9 @@ def flaws(arch: str, report: Report, product: Product | None) -> Iterator[str]:
         width = 8 if target is _RDNA and format.unit != (1, 1) and tile.pairs > 16 else 16
         lanes = tile.warps * target.lanes
         loaded = sum(size for size in report.loads if size >= width) * lanes
-        if loaded < weights + inputs * (inputs >= lanes * width):
+        of_step = matrices * max(tile.pairs * tile.features // tile.warps, 16 * 16) * tile.depth
+        steps = max(1, report.products // of_step)  # as LLVM unrolls some loops
+        if loaded < steps * (weights + inputs * (inputs >= lanes * width)):
             yield f"does not load its weights {width} bytes at a time"
 
 
