@@ -59,6 +59,13 @@ def test_the_sizes_run_from_a_token_of_each_engine_to_the_capacity():
     assert row_counts(8, 8 * 8192) == (8, 32, 128, 512, 2048, 8192, 16384)
 
 
+def test_a_busy_spell_on_the_gpu_changes_no_time():
+    sizes = (1, 4, 16)
+    delays = iter([0] * 3 + [500] * (len(sizes) * contest.TURNS // 2) + [0] * 100)
+    points = contest.take_turns(sizes, lambda rows: rows + next(delays), lambda rows: 2 * rows)
+    assert points == tuple(Point(rows, rows, 2 * rows) for rows in sizes)
+
+
 def test_the_switch_makes_a_hopper_unmeasured(monkeypatch):
     spec = ExpertSpec("fp8_block", 7168, 256, "bfloat16")
     assert why_unmeasured(spec, Gpu("H200", "sm_90")) is None

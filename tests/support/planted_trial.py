@@ -23,7 +23,7 @@ def dawdle(x):
     if x.is_cuda:
         torch.cuda._sleep(2_000_000)
     else:
-        time.sleep(0.03)
+        time.sleep(0.02)
 
 
 def _on_the_gpu(fault, out):

@@ -1,6 +1,6 @@
 """One trial, on the rank that runs it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import NamedTuple
 
@@ -13,7 +13,7 @@ from ep_plugin.runtime.trial.case import Case, Stopwatch
 from ep_plugin.runtime.trial.contender import Contender, Failure, first_line
 from ep_plugin.runtime.trial.verdict import Point, Verdict, is_faster, summary
 
-TURNS = 5  # of each side. Its best counts, since whatever else uses the GPU only adds time
+TURNS = 9  # of each side. Its best counts, since whatever else uses the GPU only adds time
 
 
 class Peer(NamedTuple):
@@ -25,6 +25,7 @@ class Peer(NamedTuple):
 
 # The peer, or why these kernels can never be compared.
 OpenPeer = Callable[[], AbstractContextManager[Peer | str]]
+Timer = Callable[[int], float]  # the microseconds of a call with so many rows
 
 
 def run_trial(case: Case, device: torch.device, open_peer: OpenPeer) -> Verdict:
@@ -55,10 +56,13 @@ def _compare(case: Case, device: torch.device, open_peer: OpenPeer) -> Verdict:
         theirs = Stopwatch(peer.layer, case.batches(device), case.graph_rows)
         synchronize(device)
         ours.wait_until_checked()
-        points = tuple(_measure(rows, ours, theirs) for rows in case.rows)
+        points = take_turns(case.rows, ours.time, theirs.time)
         return Verdict(is_faster(points), summary(points, peer.name), points)
 
 
-def _measure(rows: int, ours: Contender, theirs: Stopwatch) -> Point:
-    turns = [(ours.time(rows), theirs.time(rows)) for _ in range(TURNS)]
-    return Point(rows, *map(min, zip(*turns, strict=True)))
+def take_turns(sizes: Sequence[int], ours: Timer, theirs: Timer) -> tuple[Point, ...]:
+    """Each turn goes through all sizes, so that a busy moment cannot spoil all times of one."""
+    times: dict[int, list[tuple[float, float]]] = {rows: [] for rows in sizes}
+    for rows in list(sizes) * TURNS:
+        times[rows].append((ours(rows), theirs(rows)))
+    return tuple(Point(rows, *map(min, zip(*own, strict=True))) for rows, own in times.items())
