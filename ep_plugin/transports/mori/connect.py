@@ -1,5 +1,6 @@
 """Builds MORI's communicator and ops, on all ranks together."""
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -44,7 +45,10 @@ def connect_mori(args: ConnectArgs) -> MoriTransport:
 
 
 def open_ops(
-    mori: library.MoriApi, args: ConnectArgs, wanted: list[tuple[str, int, Any]], arenas: list[int]
+    mori: library.MoriApi,
+    args: ConnectArgs,
+    wanted: Sequence[tuple[str, int, Any]],
+    arenas: list[int],
 ) -> tuple[Any, dict[int, Any]]:
     """The communicator, and an op for each family, largest bound and config, by that bound.
     `arenas` has the bytes of each."""
