@@ -19,6 +19,9 @@ from ep_plugin.tools.tuner.request import TuneRequest
 from ep_plugin.tuning.profile import Choice, Timing
 from ep_plugin.tuning.settings import TileSpan
 
+# By default vLLM captures no larger step, so above it the host's time for each launch counts.
+GRAPH_TOKENS = 512
+
 
 def choose_experts(request: TuneRequest, evidence: Evidence, show: ShowProgress) -> None:
     """Gives `evidence` its choice, or a note that says why it has none."""
@@ -48,6 +51,7 @@ def _choose(request: TuneRequest, evidence: Evidence, show: ShowProgress) -> Cho
         rounds=setup.method.rounds,
         routes=False,
         tuned=tuple(spans),
+        eager_above=setup.ranks * GRAPH_TOKENS,
     )
 
     def measure(with_engine: bool) -> list[ExpertsRow]:

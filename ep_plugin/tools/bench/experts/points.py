@@ -178,7 +178,8 @@ class _Kernels:
         route = last_route()
         assert route is not None
 
-        rounds = [Round(copies, batches, request.graph) for copies in layers.values()]
+        graph = request.graph and tokens <= (request.eager_above or tokens)
+        rounds = [Round(copies, batches, graph) for copies in layers.values()]
         samples = microseconds(rounds, request.warmup, request.rounds, alive)
         ours = [batch.ids[batch.live(share.held)] for batch in batches]
         received, touched = fmean(map(len, ours)), fmean(len(ids.unique()) for ids in ours)

@@ -19,6 +19,7 @@ class ExpertsRequest(msgspec.Struct, frozen=True):
     tp: int = 1
     block: Block | None = None
     tuned: tuple[TileSpan, ...] = ()
+    eager_above: int | None = None  # tokens, even with `graph`
     floor: bool = True  # beside any baselines
 
 
