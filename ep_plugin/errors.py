@@ -11,6 +11,10 @@ class LoadError(_InAnEngine):
     """The plugin cannot serve this set-up correctly."""
 
 
+class WrongResult(LoadError):
+    """A self-check has failed."""
+
+
 class RankLostError(_InAnEngine):
     """Another rank did not answer in time, so the step has no result."""
 

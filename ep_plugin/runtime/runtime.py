@@ -31,7 +31,6 @@ from ep_plugin.runtime.tuned_tiles import in_rows, prove_tiles
 from ep_plugin.transports.base import NO_DEADLINE, Shape, Transport
 from ep_plugin.transports.borrowed import BorrowedTransport
 from ep_plugin.transports.facts import ALONE, Site
-from ep_plugin.transports.local import LocalTransport
 from ep_plugin.transports.topology import find_topology
 from ep_plugin.tuning.profile_use import ExpertKey, ProfileUse, choose
 from ep_plugin.tuning.settings import TileSpan
@@ -248,14 +247,15 @@ class Runtime:
         shape, buffers, size = transport.shape, transport.buffers(), ranks.size if ranks else 1
         replay, index, wording = engine.replays_graphs, layer.index, engine.wording
         invariant, overlap_from = engine.batch_invariant, self._options.overlap_from
-        with (layer.probation or nullcontext)():
+        probation = layer.probation or nullcontext
+        with probation():
             experts.compile(
                 shape.dtype, shape.topk, size * shape.capacity, buffers, size, shape.encoding
             )
-            if layer.probation:  # first alone, so that no other rank's failure counts against them
-                alone = LocalTransport(replace(shape, encoding=None))
-                self_check(index, experts, alone, None, wording=wording)
-        self_check(index, experts, transport, ranks, replay, invariant, wording, overlap_from)
+        if layer.probation and ranks is not None:  # the others may read their weights for long
+            ranks.wait_for_all()
+        with probation():
+            self_check(index, experts, transport, ranks, replay, invariant, wording, overlap_from)
         if self._options.profile is not None:
             file = profile_path(self._options.profile)
             prove_tiles(index, experts, spans, transport, ranks, file, wording)

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from ep_plugin import abi, reference
-from ep_plugin.errors import LoadError
+from ep_plugin.errors import LoadError, WrongResult
 from ep_plugin.experts.backends import token_counts_for_every_kernel
 from ep_plugin.experts.traits import AnyExperts
 from ep_plugin.layer import RoutedLayer
@@ -91,20 +91,25 @@ def self_check(
             faults += trial.replays(rows, bound, wording)
     fix = _FIX.format(turn_off=wording.turn_off)
 
-    def judge() -> None:
-        failed = f"the self-check of layer {index} over {transport.name} failed"
+    failed = f"the self-check of layer {index} over {transport.name} failed"
+
+    def judge_weights() -> None:
         if not rows.result.isfinite().all():
             raise LoadError(
                 f"{failed}: {experts.traits.expected_by} its experts turn ordinary tokens into NaN "
                 f"or infinity. Check the weights, or use {wording.bfloat16}."
             )
+
+    def judge() -> None:
         if fault := next(filter(None, faults), None):
-            raise LoadError(f"{failed}: {fault}. {fix}")
+            raise WrongResult(f"{failed}: {fault}. {fix}")
 
     if ranks is None:
+        judge_weights()
         judge()
     else:
-        ranks.together(judge, fix)
+        ranks.together(judge_weights, fix)
+        ranks.together(judge, fix, WrongResult)
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from support import profiles
 from support.planted_trial import planted
 from support.processes import Processes
 
-from ep_plugin.errors import LoadError
+from ep_plugin.errors import LoadError, WrongResult
 from ep_plugin.formats import dense, fp8_block
 from ep_plugin.health.timeouts import Timeouts
 from ep_plugin.ops.device import Device
@@ -92,7 +92,7 @@ def trial(open_peer=idle_peer):
     ("fault", "said"),
     [
         ("wrong", "failed to pass their check: with .* token.*, the experts' result .* by 20%"),
-        ("compile", "failed to compile: RuntimeError: planted"),
+        ("compile", "failed to compile: OutOfResources: out of resource: planted"),
         ("abort", "failed to compile: their process ended with 'Aborted', after: LLVM ERROR"),
     ],
 )
@@ -142,7 +142,7 @@ def start(engine, verdict=OURS, case=CASE):
     measure, own = mock.Mock(return_value=verdict), Chooser(engine, CPU)
     choices = [own.choose(case, {}, measure) for _layer in range(2)]
     assert choices[0] == choices[1] and measure.call_count <= 1
-    return choices[0], measure.called
+    return choices[0]._replace(load="a"), measure.called
 
 
 def test_a_verdict_is_cached_until_anything_changes(alone, monkeypatch, tmp_path, caplog):
@@ -189,14 +189,25 @@ def test_a_failure_in_the_server_gives_the_next_start_the_engines(alone):
     choice, _ = start(alone)
     with choice.probation():
         assert start(alone) == (choice, False)  # another server, meanwhile
-    with pytest.raises(KeyboardInterrupt), choice.probation():
-        raise KeyboardInterrupt
+    for innocent in (KeyboardInterrupt(), torch.OutOfMemoryError(), LoadError("NaN weights")):
+        with pytest.raises(type(innocent)), choice.probation():
+            raise innocent
     assert start(alone) == (choice, False)
-    with pytest.raises(LoadError, match="failed in the server: OSError: late"), choice.probation():
-        raise OSError("late")
+    with pytest.raises(LoadError, match="failed in the server: it is off"), choice.probation():
+        raise WrongResult("it is off.")
     assert start(alone)[0].verdict.reason == "the plugin's failed in an earlier start"
-    os.unlink(*cache.failed_probations().values())
-    assert start(alone) == (choice, False)
+    next(cache.folder().glob("*.unproven")).unlink()
+    for load, still_ours in (("a", True), ("a", True), ("b", False)):
+        with mock.patch("pathlib.Path.unlink"), choice._replace(load=load).probation():
+            pass  # and the mark stays, as after a crash
+        assert start(alone)[0].verdict.ours == still_ours
+
+
+def test_tokens_from_the_fp8_wire_pass_the_check():
+    shape = replace(CASE.shape, encoding=torch.float8_e4m3fn)
+    case = replace(CASE, shape=shape, format=fp8_block.FORMAT, inner=128, dispatches=True)
+    verdict = run_trial(case, CPU, idle_peer)
+    assert [point.rows for point in verdict.points] == [1, 16], verdict
 
 
 def test_the_trial_gets_the_profiles_tiles(alone, tmp_path):

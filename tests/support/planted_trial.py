@@ -54,7 +54,9 @@ def _plant(fault):
         elif x.is_cuda:
             _on_the_gpu(fault, out)
         elif fault == "compile":
-            raise RuntimeError("planted")
+            from triton.runtime.errors import OutOfResources
+
+            raise OutOfResources(2, 1, "planted")
 
     Experts.run = run
 

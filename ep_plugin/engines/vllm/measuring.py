@@ -16,6 +16,8 @@ from ep_plugin.engines.vllm.schemes import Scheme
 from ep_plugin.engines.vllm.twin import open_twin
 from ep_plugin.engines.vllm.worker import state_of
 from ep_plugin.formats import WeightFormat
+from ep_plugin.ops.device import describe
+from ep_plugin.ops.wire import encoding_of
 from ep_plugin.options import Options
 from ep_plugin.runtime.trial.case import Case
 from ep_plugin.runtime.trial.chooser import Choice
@@ -41,10 +43,15 @@ def measure(
     shape = shape_of(moe, capacity_of(moe, dispatches, gathers))
     tiles = state.runtime(options).foresee_tiles(shape, device, dispatches, format, inner, places)
     shape = replace(shape, capacity=shape.capacity * (moe.ep_size if dispatches else 1))
+    if dispatches:
+        lossless = options.wire == "auto" and format.activations == "fp8"
+        encoding = encoding_of("fp8" if lossless else options.wire, describe(device).fp8)
+        shape = replace(shape, encoding=encoding)
     has_graphs = config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE
     case = Case(
         shape, format, inner, tuple(places), row_counts(moe.dp_size, shape.capacity),
         has_graphs * (moe.max_capture_size or 0) * moe.dp_size, moe.swiglu_limit, tiles,
+        dispatches,
     )  # fmt: skip
     decomposed = asks_for_our_transport(options) and parts.wraps_vllms_experts(config, gathers)
 

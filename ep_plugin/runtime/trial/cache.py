@@ -4,8 +4,10 @@ again."""
 import fcntl
 import hashlib
 import os
+import threading
 import uuid
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -59,34 +61,36 @@ def save(entry: Entry) -> bool:
 
 
 @contextmanager
-def probation(key: Key) -> Iterator[None]:
-    """Leaves a mark if what runs inside raises an error, or ends the process. The mark is locked
-    meanwhile, so that other loads do not take it for a failure."""
-    draft = path_of(key).with_suffix(f".{uuid.uuid4().hex}")
-    mark = Path(f"{draft}{_UNPROVEN}")
+def probation(key: Key, load: str) -> Iterator[Callable[[], None]]:
+    """Leaves a mark if the function that it gives is called, and an empty one if the process ends
+    meanwhile. The mark is locked until then, so that other loads do not take it for a failure."""
+    draft = path_of(key).with_suffix(f".{load}.{uuid.uuid4().hex}")
+    mark, failed = Path(f"{draft}{_UNPROVEN}"), threading.Event()
     with ExitStack() as stack:
         with suppress(OSError):
             fcntl.flock(stack.enter_context(draft.open("wb")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             draft.replace(mark)
-        failed = False
         try:
-            yield
-        except Exception:
-            failed = True
-            raise
+            yield failed.set
         finally:
-            if not failed:  # also when the user stops the server
-                with suppress(OSError):
+            with suppress(OSError):
+                if failed.is_set():
+                    mark.write_text("failed")
+                else:
                     mark.unlink()
 
 
 def failed_probations() -> dict[str, str]:
-    """The marks' paths, by the digests of their keys."""
-    found = {}
+    """A pattern for the marks' paths, by the digests of their keys. A process may have been killed
+    for any reason, so empty marks count only once two loads have left them."""
+    found, deaths = set(), defaultdict(set)
     with suppress(OSError):
-        for mark in folder().glob(f"*{_UNPROVEN}"):
+        for mark in folder().glob(f"*.*{_UNPROVEN}"):
             with suppress(OSError), mark.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                if mark.exists():  # or its load has just passed
-                    found[mark.name.partition(".")[0]] = str(mark)
-    return found
+                name, load, *_ = mark.name.split(".")
+                if not mark.stat().st_size:  # which raises if its load has just passed
+                    deaths[name].add(load)
+                if mark.stat().st_size or len(deaths[name]) > 1:
+                    found.add(name)
+    return {name: str(folder() / f"{name}.*{_UNPROVEN}") for name in found}

@@ -26,6 +26,7 @@ class Case:
     graph_rows: int = 0  # up to which the server replays a graph, and the host's time is nothing
     swiglu_limit: float | None = None
     tiles: tuple[TileSpan, ...] = ()  # a profile's, by the rows of a call
+    dispatches: bool = False  # over our transport, with the shape's encoding on the wire
 
     @property
     def needed_bytes(self) -> int:
@@ -33,7 +34,8 @@ class Case:
         shape, held = self.shape, sum(place >= 0 for place in self.places)
         weights = held * expert_bytes((self.format, self.format), shape.hidden, self.inner)
         pair = (shape.hidden + 2 * self.inner) * shape.dtype.itemsize
-        return 2 * weights + 3 * max(self.rows) * shape.topk * pair + _PROCESS_BYTES
+        tokens = self.dispatches * shape.capacity * shape.sent.item_bytes
+        return 2 * weights + tokens + 3 * max(self.rows) * shape.topk * pair + _PROCESS_BYTES
 
     def batches(self, device: torch.device) -> dict[int, list[Inputs]]:
         """The same on both sides. Each call has other experts, so that no cache holds them."""

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 import torch
 
-from ep_plugin.errors import LoadError
+from ep_plugin.errors import LoadError, WrongResult
 from ep_plugin.ops.device import describe
 from ep_plugin.runtime.description import EngineSpec
 from ep_plugin.runtime.trial import cache, setting
@@ -31,20 +31,30 @@ logger = logging.getLogger(__name__)
 class Choice(NamedTuple):
     verdict: Verdict
     key: Key
+    load: str = ""  # the same on all its ranks
 
     @contextmanager
     def probation(self) -> Iterator[None]:
         """For the first calls of our kernels in the server. By then the weights have their layout,
         so if they fail there after all, only the next start can take the engine's."""
-        try:
-            with cache.probation(self.key):
+        with cache.probation(self.key, self.load) as mark:
+            try:
                 yield
-        except Exception as error:
-            cause = error.args[0] if isinstance(error, LoadError) else f"{first_line(error)}."
-            raise LoadError(
-                f"the plugin's experts passed their trial, and then failed in the server: {cause} "
-                f'Set "experts": "engine", or start again if {cache.folder()} is kept and writable.'
-            ) from error
+            except WrongResult as error:
+                mark()
+                raise _after_all(error.args[0]) from error
+            except (LoadError, torch.OutOfMemoryError, MemoryError, OSError):
+                raise  # which say nothing of the kernels
+            except Exception as error:
+                mark()
+                raise _after_all(f"{first_line(error)}.") from error
+
+
+def _after_all(cause: str) -> LoadError:
+    return LoadError(
+        f"the plugin's experts passed their trial, and then failed in the server: {cause} "
+        f'Set "experts": "engine", or start again if {cache.folder()} is kept and writable.'
+    )
 
 
 class _Answer(msgspec.Struct):
@@ -89,7 +99,7 @@ class Chooser:
                 cache.load(entry.key) == entry.verdict or cache.save(entry)
             )
             self._announce(case, answer, is_kept)
-            self._choices[name] = Choice(entry.verdict, entry.key)
+            self._choices[name] = Choice(entry.verdict, entry.key, self._load)
         return self._choices[name]
 
     def _agree(self, name: str, kind: Key, case: Case, measure: Callable[[], Verdict]) -> _Answer:
@@ -101,6 +111,7 @@ class Chooser:
             calls = f"{case.rows} of {case.shape.capacity}, in graphs up to {case.graph_rows}"
             tiles = [(span.min_tokens, span.max_tokens, span.tiles) for span in case.tiles]
             key = {**self._machine, **kind, "rows": calls, "tiles": str(tiles)}
+            key["wire"] = str(case.dispatches and case.shape.sent.dtype)
             return msgspec.json.encode(self._find(key | setting.surroundings(), measure))
 
         answer = self._engine.ranks.once(f"ep-plugin/{self._load}/{name}", find)

@@ -1,7 +1,9 @@
 """All that can change a verdict, beside the layer."""
 
+import hashlib
 import os
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -41,10 +43,13 @@ def machine(gpu: Gpu) -> dict[str, str]:
 def surroundings() -> dict[str, str]:
     """The variables, and our own kernels and tiles, which change within a version of a checkout."""
     package = Path(__file__).parents[2]
-    sources = sorted((*package.glob("ops/*.py"), *package.glob("experts/**/*.py"), table_path()))
+    patterns = ("ops/*.py", "experts/**/*.py", "formats/*.py")
+    sources = [*sorted(path for own in patterns for path in package.glob(own)), table_path()]
+    if extension := getattr(sys.modules.get("ep_plugin._C"), "__file__", None):
+        sources.append(Path(extension))
     names = (n for n in os.environ if _VARIABLE.match(n) and not _A_PLACE.search(n))
     return {
-        "sources": digest({str(i): path.read_text("utf-8") for i, path in enumerate(sources)}),
+        "sources": hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest(),
         **{name: ascii(os.environ[name]) + _contents(os.environ[name]) for name in names},
     }
 
