@@ -25,3 +25,7 @@ class InputError(Exception):
 
 class RunError(Exception):
     """A command's rank failed, died or hung."""
+
+
+class MemoryRanOut(RunError):
+    """Which says nothing of the kernels, as another program may have had the memory."""

@@ -23,6 +23,7 @@ from ep_plugin.cli.report import report
 from ep_plugin.cli.top import top
 from ep_plugin.cli.tune import compare, tune
 from ep_plugin.errors import InputError, LoadError, RunError
+from ep_plugin.tools.child import stop_signals
 from ep_plugin.tools.ranks.torchrun import is_first, under_torchrun
 from ep_plugin.version import installed_version
 
@@ -104,7 +105,7 @@ def _interrupt(number: int, _: object) -> NoReturn:
 
 
 def _on_signals(handler: Callable[[int, object], None] | signal.Handlers) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in stop_signals():
         signal.signal(number, handler)
 
 

@@ -13,6 +13,12 @@ from multiprocessing.connection import Connection, Pipe
 _PR_SET_PDEATHSIG = 1
 
 
+def stop_signals() -> list[signal.Signals]:
+    """Those that end a command cleanly. Under nohup, a closed terminal does not."""
+    hangs_up = signal.getsignal(signal.SIGHUP) != signal.SIG_IGN
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up]
+
+
 class Child:
     """Runs `main` with the other end of `pipe`, and never outlives this process.
 
@@ -27,7 +33,7 @@ class Child:
         self._leads_group, parent = log is not None, os.getpid()
         sys.stdout.flush()
         # Until it has handlers of its own, the child must not run its parent's.
-        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT, signal.SIGTERM})
+        blocked = signal.pthread_sigmask(signal.SIG_BLOCK, stop_signals())
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", DeprecationWarning)  # about BLAS's idle threads
@@ -77,7 +83,8 @@ def _set_up_child(parent: int, log: int | None) -> None:
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on
+    for number in (signal.SIGINT, signal.SIGHUP):  # what the terminal sends is for the parent
+        signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     if log is not None:

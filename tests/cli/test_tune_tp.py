@@ -145,6 +145,12 @@ def test_if_the_tables_tiles_fail_the_engines_experts_are_kept_unless_ours_are_a
     assert "PassManager" in tune(tmp_path, "--experts=plugin", **plan).error(1)
 
 
+def test_a_full_gpu_stops_the_run_and_is_not_held_against_the_kernels(tmp_path):
+    outcome = tune(tmp_path, faults={"*": "runs out of memory"}, engine_us=90)
+    assert "out of memory" in outcome.error(1)
+    assert not (tmp_path / "mine" / "profile.json").exists()
+
+
 @pytest.mark.parametrize(
     ("args", "text"),
     [

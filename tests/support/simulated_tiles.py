@@ -30,6 +30,8 @@ def strike(fault, out, is_real):
         os.kill(os.getpid(), signal.SIGKILL)
     if fault == "does not compile":
         raise RuntimeError("PassManager::run failed")
+    if fault == "runs out of memory":
+        raise RuntimeError("HIP out of memory. Tried to allocate 2 GiB")
     if fault == "is too large":
         raise sys.modules["triton"].OutOfResources(2, 1, "shared memory")
     if fault == "spills":

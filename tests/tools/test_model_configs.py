@@ -94,6 +94,7 @@ def test_a_quantized_model_has_the_format_that_a_load_gives_it(tmp_path):
         variants[name] = model.weights.variant
     assert (variants["awq"], variants["gptq"]) == ("int4_g128_zp", "gptq")
     assert (variants["fp8-tensor"], variants["quark-fp8-channel"]) == ("fp8_tensor", "fp8_channel")
+    assert variants["quark-mxfp4"] == "mxfp4"
 
 
 @pytest.mark.vllm

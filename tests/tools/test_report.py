@@ -90,8 +90,10 @@ def test_the_time_limit_holds_against_a_case_that_ignores_signals(tmp_path):
     assert_nothing_is_left(tmp_path)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_signal_keeps_what_was_done(tmp_path, number):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
+def test_a_signal_keeps_what_was_done(tmp_path, request, number):
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # as the tests may run under nohup
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
     with planted(tmp_path, "--only=pairs", "--jobs=1", _sum="hang") as process:
         while not ((tmp_path / "pids").exists() and (tmp_path / "pids").read_text()):
             assert process.poll() is None
@@ -100,8 +102,8 @@ def test_a_signal_keeps_what_was_done(tmp_path, number):
         outcome = finish(process)
     text = (tmp_path / "report.txt").read_text()
     assert "passed  pairs, sort" in text and ": pairs, sum\n" in text
-    if number == signal.SIGINT:
-        assert outcome.error(status=130) == "stopped by SIGINT."
+    if number != signal.SIGKILL:
+        assert outcome.error(status=128 + number) == f"stopped by {number.name}."
         assert_nothing_is_left(tmp_path)
     else:  # nothing can clean up after this one
         _, compiler, scratch = (tmp_path / "pids").read_text().split()

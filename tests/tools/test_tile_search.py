@@ -13,6 +13,7 @@ from ep_plugin.ops.device import describe
 from ep_plugin.options import Options
 from ep_plugin.tools.ranks.setup import BenchSetup, TimingMethod
 from ep_plugin.tools.tuner import descent
+from ep_plugin.tools.tuner.request import TuneRequest
 from ep_plugin.tools.tuner.tiles import TileBench
 from ep_plugin.tools.workloads.formats import default_format
 from ep_plugin.tools.workloads.models import PRESETS, Model
@@ -34,6 +35,16 @@ def test_formats_are_named_as_in_serving():
     assert [default_format(PRESETS[name]) for name in ("r1", "v2-lite")] == ["fp8", "bf16"]
     names = [on_cpu(format).format for format in ("bf16", "fp8", "q4_k")]
     assert names == ["dense", "fp8_block", "q4_k+q8_0"]
+
+
+def test_only_v4s_own_mxfp4_is_tuned_with_fp8_activations():
+    def tuned(model, given=None):
+        setup = BenchSetup(Workload(model), 2, 64, TimingMethod("eager", 1, 3), Options(), 0, False)
+        return TuneRequest(setup, None, "geometry", expert_format=given).format
+
+    v4 = PRESETS["v4-flash"]
+    assert (tuned(v4), tuned(v4, "mxfp4"), tuned(PRESETS["r1"])) == ("mxfp4_fp8", "mxfp4", "fp8")
+    assert tuned(replace(v4, variant="mxfp4")) == "mxfp4"
 
 
 def test_the_reference_follows_the_rows_of_all_ranks():

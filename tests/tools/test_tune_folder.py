@@ -21,11 +21,12 @@ from ep_plugin.errors import InputError
 from ep_plugin.runtime.profiles.files import load_profile
 from ep_plugin.tools.files import write_atomically
 from ep_plugin.tools.tuner import folder as module
-from ep_plugin.tools.tuner.evidence import Evidence
+from ep_plugin.tools.tuner.evidence import Evidence, KernelConfig
 from ep_plugin.tools.tuner.folder import Folder
 from ep_plugin.tools.tuner.gates import judge
 from ep_plugin.tools.tuner.trials import read_trials
 from ep_plugin.tuning import environment
+from ep_plugin.tuning.settings import Tile, Tiles
 from ep_plugin.version import version_of
 
 STORED = Path(__file__).parents[1] / "data" / "tuned_by_0_1_0"
@@ -144,6 +145,28 @@ def test_a_gpu_may_get_a_better_name_only_from_another_version(interrupted):
     change_samples(interrupted, lambda d: _study(d)["point"]["key"].update(gpu="a partition"))
     with pytest.raises(InputError, match="other hosts, GPUs or points"):
         folder.resume(planned(), print)
+
+
+def with_tiles(evidence, tile, **fields):
+    """Its study once more, as one of the tiles."""
+    (study,), choice = evidence.studies, KernelConfig(tiles=Tiles(tile, tile))
+    point = replace(study.point, part="experts", reference=choice)
+    tiles = replace(study, **{"point": point, "searched": [], "candidate": choice} | fields)
+    return replace(evidence, studies=[study, tiles], expert_format="fp8_block")
+
+
+@pytest.mark.parametrize("trials", [3, 1])
+def test_a_run_opens_although_the_built_in_tiles_have_changed(tmp_path, trials):
+    folder, done = Folder(tmp_path), stored().studies[0].trials
+    folder.save(saved := with_tiles(stored(), Tile(64, 64, 128, 8, 2), trials=done[:trials]))
+    plan = with_tiles(planned(), Tile(32, 64, 128, 4, 2), trials=[], candidate=None)
+    evidence = folder.resume(plan, print)
+    if trials == 3:
+        assert evidence == saved
+    else:
+        assert evidence.of("transport")[0].trials == done
+        assert evidence.of("experts") == plan.of("experts")
+        assert "the tiles are tuned again" in evidence.notes[0]
 
 
 def test_tiles_that_are_no_longer_tuned_by_default_are_named(interrupted):

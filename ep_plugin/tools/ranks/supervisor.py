@@ -17,7 +17,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
-from ep_plugin.errors import InputError, LoadError, RankLostError, RunError
+from ep_plugin.errors import InputError, LoadError, MemoryRanOut, RankLostError, RunError
 from ep_plugin.tools.child import Child
 
 P = ParamSpec("P")
@@ -211,4 +211,6 @@ def _explain(name: str, error: Exception) -> Exception:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     cause = str(error).strip().partition("\n")[0].removeprefix("ep-plugin: ")
     where = f"{Path(frame.filename).name}:{frame.lineno}"
-    return RunError(f"{name} failed with {type(error).__name__} at {where}: {cause}")
+    is_full = isinstance(error, MemoryError) or "out of memory" in cause  # as torch and drivers say
+    kind = MemoryRanOut if is_full else RunError
+    return kind(f"{name} failed with {type(error).__name__} at {where}: {cause}")

@@ -31,7 +31,7 @@ class Point(NamedTuple):
 
 ON_A_GPU = tuple(
     Point(PRESETS[model], format, tp, ranks)
-    for model, format in (("r1", "fp8"), ("r1", "bf16"), ("v4-flash", "mxfp4"))
+    for model, format in (("r1", "fp8"), ("r1", "bf16"), ("v4-flash", "mxfp4_fp8"))
     for tp, ranks in ((8, 1), (1, 8))
 )
 ON_A_CPU = (Point(PRESETS["v2-lite"], "bf16", ranks=16, tokens=(4,)),)

@@ -21,7 +21,7 @@ FIRST = Step(
     "software", "doctor", "software:doctor", ("machine", MACHINE), lane="ranks", forks=True
 )
 
-_USUAL_FORMATS = ("fp8", "bf16", "mxfp4")
+_USUAL_FORMATS = ("fp8", "bf16", "mxfp4_fp8")  # the last is V4's, as vLLM serves it
 _MOST_JOBS, _HOST_BYTES, _GPU_BYTES = 16, 2 << 30, 4 << 30  # the bytes are a worker's
 
 
@@ -91,7 +91,7 @@ def steps_for(facts: Facts) -> list[Step]:
         layer("fp32", "bf16", "float32"),
         layer("q4_k+bf16"),
         *(layer(f"{word}-shared", word, "bfloat16", True) for word in _USUAL_FORMATS[:2]),
-        *(layer(f"{word}-ragged", word, "bfloat16", False, (352,)) for word in _USUAL_FORMATS[1:]),
+        *(layer(f"{word}-ragged", word, "bfloat16", False, (352,)) for word in ("bf16", "mxfp4")),
     ]  # fmt: skip
     if under_torchrun():
         why_not = "under torchrun, only the transports run"

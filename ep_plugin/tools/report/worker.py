@@ -81,7 +81,7 @@ def _serve(steps: Sequence[Step], folder: Path, pipe: Connection) -> None:
             reply = Answer(str(error), "failed")
         except Exception as error:
             is_full = type(error).__name__ == "OutOfMemoryError"
-            reply = Answer(_explain(error), "skipped" if is_full else "failed")
+            reply = Answer(_explain(error), "left out" if is_full else "failed")
         pipe.send(reply)
 
 

@@ -17,7 +17,7 @@ from ep_plugin.errors import InputError, LoadError
 from ep_plugin.runtime.profiles.files import encode_profile, load_profile
 from ep_plugin.text import printable
 from ep_plugin.tools.files import write_atomically
-from ep_plugin.tools.tuner.evidence import FORMAT_VERSION, Evidence, Part, first_flaw
+from ep_plugin.tools.tuner.evidence import FORMAT_VERSION, Evidence, Part, TuningStudy, first_flaw
 from ep_plugin.tools.tuner.gates import TrialTimes
 from ep_plugin.tools.tuner.plot import plot_profile, why_no_plot
 from ep_plugin.tools.tuner.trials import PointKey, encode_trials
@@ -73,12 +73,11 @@ class Folder:
         if saved is None or not any(study.stage for study in saved.studies):
             self.save(planned)  # nothing has been measured
             return planned
-        if not saved.expert_format and _build(saved.provenance) != _build(planned.provenance):
-            # That version may have tuned no tiles under these options.
-            planned = replace(planned, studies=planned.of("transport"), expert_format=None)
+        then, now = (_build(evidence.provenance) for evidence in (saved, planned))
+        if then != now:
+            saved, planned = _with_like_tiles(saved, planned)
         if difference := next(_differences(saved, planned), None):
             raise InputError(f"{self.path} holds a run with {printable(difference)}. {_ELSEWHERE}")
-        then, now = (_build(evidence.provenance) for evidence in (saved, planned))
         if then != now and not saved.finished:
             saved.notes.append(f"this run was begun by ep-plugin {then}, and resumed by {now}")
             saved.asked, saved.provenance = planned.asked, planned.provenance
@@ -177,6 +176,34 @@ def _holds(path: Path, profile: Profile) -> bool:
 
 def _build(provenance: Provenance) -> str:
     return f"{provenance.ep_plugin} ({(provenance.commit or 'no commit')[:12]})"
+
+
+def _with_like_tiles(saved: Evidence, planned: Evidence) -> tuple[Evidence, Evidence]:
+    """For a run of another version, which may have had other tiles, or tuned none under these
+    options. Trials of tiles that have been replaced cannot be continued."""
+    if not saved.expert_format:
+        return saved, replace(planned, studies=planned.of("transport"), expert_format=None)
+    then, now = (
+        [(study.point.tokens, study.point.reference) for study in evidence.of("experts")]
+        for evidence in (saved, planned)
+    )
+    if then == now or not planned.expert_format:
+        return saved, planned
+    if saved.finished:
+        return saved, replace(planned, studies=_in_order_of(saved, planned))
+    return replace(
+        saved,
+        studies=_in_order_of(planned, saved),
+        notes=[*saved.notes, "the built-in tiles have changed, so the tiles are tuned again"],
+        awaits_choice=planned.awaits_choice,
+    ), planned
+
+
+def _in_order_of(whole: Evidence, other: Evidence) -> list[TuningStudy]:
+    """The studies of `whole`, with those of the transport taken from `other`."""
+    theirs = iter(other.of("transport"))
+    studies = [s if s.point.part == "experts" else next(theirs, None) for s in whole.studies]
+    return [*filter(None, studies), *theirs]
 
 
 def _differences(saved: Evidence, planned: Evidence) -> Iterator[str]:

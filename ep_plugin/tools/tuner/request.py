@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from ep_plugin.formats import mxfp4
 from ep_plugin.runtime.profiles.files import digest, load_profile
 from ep_plugin.tools.ranks.setup import BenchSetup
 from ep_plugin.tools.tuner.evidence import Part
@@ -26,7 +27,10 @@ class TuneRequest(msgspec.Struct, frozen=True):
     @property
     def format(self) -> str:
         """Of the experts, as --format names it."""
-        return self.expert_format or default_format(self.setup.workload.model)
+        model = self.setup.workload.model
+        # vLLM allows V4's checkpoints FP8 activations, for which gfx950 has other kernels.
+        is_v4 = default_format(model) == mxfp4.FORMAT.word and model.variant is None
+        return self.expert_format or (mxfp4.WITH_FP8.word if is_v4 else default_format(model))
 
     def facts(self) -> dict[str, object]:
         sharding = self.setup.sharding or Sharding()

@@ -147,7 +147,8 @@ def _read_model(name: str) -> Model:
     is_silu = config.hidden_act.lower() in ("silu", "swish")
     activation = None if is_silu else f"activation {config.hidden_act!r}"
     stored = config.expert_dtype or ("fp4" if config.model_type == "deepseek_v4" else "fp8")
-    if format is fp8_block.FORMAT and stored == "fp4":
+    is_v4 = format is fp8_block.FORMAT and stored == "fp4"
+    if is_v4:
         format = mxfp4.FORMAT
     groups, topk_groups = config.groups()
     half = config.dtype in ("float16", "half") if config.dtype else _stores_only_fp16(path.parent)
@@ -163,7 +164,8 @@ def _read_model(name: str) -> Model:
         dtype="float16" if half else "bfloat16",  # which vLLM also takes in place of float32
     ).with_format((format or dense.FORMAT).name)
     unsupported = foreign or activation or _IMPLIED.get(config.model_type or "")
-    variant = format.word if format and model.other_format else None
+    of_a_quantizer = model.other_format or (model.mxfp4_experts and not is_v4)
+    variant = format.word if format and of_a_quantizer else None
     if variant and quantization and quantization.quant_method.lower() == "gptq":
         variant = GPTQ
     return replace(model, unsupported=unsupported, variant=variant)
