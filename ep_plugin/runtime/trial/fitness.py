@@ -5,8 +5,8 @@ import sys
 
 import torch
 
-# A tile that spilled has given wrong results in an emulator of AMD's GPUs. On NVIDIA, some of our
-# fastest keep a few values outside their loop in memory.
+# AMD's tiles are chosen not to spill, so one that does is not the kernel that CI has judged. On
+# NVIDIA, some of our fastest keep a few values outside their loop in memory.
 NVIDIA_SPILLS = 16  # registers
 
 
