@@ -93,4 +93,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         if "mori" in planned:
             give_mori(scratch)
-        cli.main()
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # as the tests may run under nohup
+    cli.main()

@@ -91,9 +91,7 @@ def test_the_time_limit_holds_against_a_case_that_ignores_signals(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP, signal.SIGKILL])
-def test_a_signal_keeps_what_was_done(tmp_path, request, number):
-    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # as the tests may run under nohup
-    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, before))
+def test_a_signal_keeps_what_was_done(tmp_path, number):
     with planted(tmp_path, "--only=pairs", "--jobs=1", _sum="hang") as process:
         while not ((tmp_path / "pids").exists() and (tmp_path / "pids").read_text()):
             assert process.poll() is None
