@@ -18,7 +18,11 @@ namespace {
 
 // Half as many rows, or twice the threads, were slower on an H200.
 constexpr int kThreads = kMatvecPairs, kTeams = kThreads / kTeam, kRows = 8;
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 900
+constexpr int kResident = 5;  // MXFP4 would spill in the registers that six blocks leave
+#else
 [[maybe_unused]] constexpr int kResident = 6;
+#endif
 static_assert(kMatvecTokens < kTeam);
 
 struct MatvecArgs : DecodeArgs {
