@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 from support.in_vllm import balance, become_worker, without_trials
-from support.processes import Processes, shared_process
+from support.processes import Processes
 
 from ep_plugin.engines.vllm import versions
 from ep_plugin.errors import LoadError
@@ -17,15 +17,6 @@ from ep_plugin.ops.device import Device
 
 pytestmark = pytest.mark.vllm
 ROUTED = "vllm.model_executor.layers.fused_moe.routed_experts.RoutedExperts"
-
-
-@pytest.fixture(scope="module")
-def in_worker(tiny, tmp_path_factory):
-    def start():
-        return Processes(1, become_worker, tiny("v3"), tmp_path_factory.mktemp("worker") / "store")
-
-    with shared_process(start) as run:
-        yield run
 
 
 def methods(model):

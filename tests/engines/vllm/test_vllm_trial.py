@@ -11,7 +11,7 @@ import torch
 from support import oracle
 from support.in_vllm import become_worker, checkpoint_of, route_as_given
 from support.planted_trial import dawdle, planted
-from support.processes import Processes, shared_process
+from support.processes import Processes
 
 from ep_plugin.errors import LoadError
 from ep_plugin.experts.swiglu import Experts
@@ -20,15 +20,6 @@ from ep_plugin.ops.device import Device
 pytestmark = pytest.mark.vllm
 EXPERTS, TOPK, HIDDEN, INNER = 8, 2, 256, 256
 MEASURED = r"the plugin's measured [\d.]+x the speed of \w+Experts\w*, and at worst"
-
-
-@pytest.fixture(scope="module")
-def in_worker(tiny, tmp_path_factory):
-    def start():
-        return Processes(1, become_worker, tiny("v3"), tmp_path_factory.mktemp("worker") / "store")
-
-    with shared_process(start) as run:
-        yield run
 
 
 def as_unmeasured(worker, folder):
