@@ -90,8 +90,8 @@ if __name__ == "__main__":
 
     planned = json.loads(os.environ["PLANTED"])
     plant(planned)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # as the tests may run under nohup
     with tempfile.TemporaryDirectory() as scratch:
         if "mori" in planned:
             give_mori(scratch)
-        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # as the tests may run under nohup
-    cli.main()
+        cli.main()
