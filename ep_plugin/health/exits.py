@@ -1,13 +1,17 @@
-"""Logging and exiting, for a thread that must get on although the rest of its process is stuck."""
+"""Ways to log and to end that work although the rest of the process is stuck."""
 
+import ctypes
 import logging
 import os
+import signal
 import threading
 import time
 from collections.abc import Callable
 from typing import NoReturn
 
 LOGGING_S = 1.0  # the last line, and all that goes with it, has this long
+
+_PR_SET_PDEATHSIG = 1
 
 logger = logging.getLogger(__name__)
 
@@ -27,6 +31,11 @@ def exit_with(message: str, *last_acts: Callable[[], object]) -> NoReturn:
             thread.join(max(give_up - time.monotonic(), 0))
     finally:
         os._exit(1)
+
+
+def end_with_parent() -> None:
+    """Linux kills this process when the thread that started it ends."""
+    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
 def _aside(action: Callable[[], object]) -> threading.Thread:

@@ -198,7 +198,8 @@ def grouped_matmul(
     # A step's FP8 products need registers beside the sums, so a wide tile takes them in halves.
     halves = not up and features == 2 * FP8_BLOCK and factors[1] is not None
     block_n = features // 2 if halves else features
-    gpu, inputs = Gpu("", arch), (each for each in (x, *up[:1]) if each is not None)
+    gpu = Gpu("", arch, allows_hopper=False)  # or each launch would read the environment
+    inputs = (each for each in (x, *up[:1]) if each is not None)
     scaled_fp4 = gpu.has_scaled_fp4 and all(each.dtype in _SCALED_INPUTS for each in inputs)
     sizes = rows, cols, block_n, depth, scaled_fp4
     first = kernels.Factors(*_operands(factors, format, *sizes))

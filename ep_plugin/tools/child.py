@@ -1,6 +1,5 @@
 """A forked child, for code that may crash or hang whoever calls it, such as a GPU driver."""
 
-import ctypes
 import os
 import signal
 import sys
@@ -10,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
-_PR_SET_PDEATHSIG = 1
+from ep_plugin.health.exits import end_with_parent
 
 
 def stop_signals() -> list[signal.Signals]:
@@ -80,7 +79,7 @@ class Child:
 
 
 def _set_up_child(parent: int, log: int | None) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()
     if os.getppid() != parent:
         os._exit(1)
     for number in (signal.SIGINT, signal.SIGHUP):  # what the terminal sends is for the parent

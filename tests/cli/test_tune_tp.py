@@ -145,10 +145,21 @@ def test_if_the_tables_tiles_fail_the_engines_experts_are_kept_unless_ours_are_a
     assert "PassManager" in tune(tmp_path, "--experts=plugin", **plan).error(1)
 
 
-def test_a_full_gpu_stops_the_run_and_is_not_held_against_the_kernels(tmp_path):
-    outcome = tune(tmp_path, faults={"*": "runs out of memory"}, engine_us=90)
-    assert "out of memory" in outcome.error(1)
+@pytest.mark.parametrize(
+    ("fault", "text"),
+    [
+        ("runs out of memory", "out of memory"),
+        ("crashes", "SIGKILL before it finished. Memory may have run out."),
+        ("hangs", "hung (--startup-timeout 5). If the machine is only slow, raise that option."),
+    ],
+)
+def test_a_full_or_slow_machine_stops_the_run_and_pins_no_experts(tmp_path, fault, text):
+    limit = ["--startup-timeout=5"] * (fault == "hangs")
+    outcome = tune(tmp_path, *limit, faults={"*": fault}, engine_us=90)
+    assert text in outcome.error(1)
     assert not (tmp_path / "mine" / "profile.json").exists()
+    if limit:  # which the same run may now leave out
+        assert answer(tune(tmp_path, engine_us=90))["choice"]["experts"] == "plugin"
 
 
 @pytest.mark.parametrize(

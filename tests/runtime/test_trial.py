@@ -189,7 +189,7 @@ def test_a_failure_in_the_server_gives_the_next_start_the_engines(alone):
     choice, _ = start(alone)
     with choice.probation():
         assert start(alone) == (choice, False)  # another server, meanwhile
-    for innocent in (KeyboardInterrupt(), torch.OutOfMemoryError(), LoadError("NaN weights")):
+    for innocent in (KeyboardInterrupt(), LoadError("NaN weights")):
         with pytest.raises(type(innocent)), choice.probation():
             raise innocent
     assert start(alone) == (choice, False)
@@ -201,6 +201,33 @@ def test_a_failure_in_the_server_gives_the_next_start_the_engines(alone):
         with mock.patch("pathlib.Path.unlink"), choice._replace(load=load).probation():
             pass  # and the mark stays, as after a crash
         assert start(alone)[0].verdict.ours == still_ours
+
+
+def error_of_a_huge_tensor():
+    with pytest.raises(RuntimeError) as raised:
+        torch.empty(1 << 50)
+    return raised.value
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        MemoryError(),
+        torch.OutOfMemoryError(),
+        RuntimeError("HIP error: out of memory\nHIP kernel errors might be reported later"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("CUDA error: HIPBLAS_STATUS_ALLOC_FAILED when calling hipblasCreate"),
+        error_of_a_huge_tensor(),
+    ],
+)
+def test_a_lack_of_memory_in_the_server_is_not_held_against_the_kernels(alone, error):
+    choice, _ = start(alone)
+    with pytest.raises(type(error)) as raised, choice.probation():
+        raise error
+    assert raised.value is error and start(alone) == (choice, False)
+    with pytest.raises(LoadError, match="failed in the server"), choice.probation():
+        raise RuntimeError("out of resource: shared memory")
+    assert not start(alone)[0].verdict.ours
 
 
 def test_tokens_from_the_fp8_wire_pass_the_check():

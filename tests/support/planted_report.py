@@ -46,6 +46,10 @@ def leak(plan):
     raise OSError(f"illegal instruction: {names} {', '.join(map(repr, PRIVATE))}")
 
 
+def fill(plan):
+    raise RuntimeError("HIP error: out of memory")
+
+
 def passes(plan):
     from ep_plugin.tools.report.work import Answer
 

@@ -79,6 +79,13 @@ def test_a_crash_a_hang_and_an_error_lose_nothing_else_and_show_nothing_private(
     assert all(private in outcome.stderr for private in PRIVATE)
 
 
+def test_a_full_gpu_leaves_a_case_out_and_fails_nothing(tmp_path):
+    with planted(tmp_path, "--only=pairs", _sum="fill") as process:
+        outcome = finish(process)
+    assert outcome.status == 0 and outcome.document["summary"] == "incomplete: 3 passed, 1 left out"
+    assert "HIP error: out of memory: pairs, sum\n" in (tmp_path / "report.txt").read_text()
+
+
 def test_the_time_limit_holds_against_a_case_that_ignores_signals(tmp_path):
     args = ("--only=pairs,timers", "--jobs=1", "--time-limit=10")
     with planted(tmp_path, *args, _sum="hang", deaf=True) as process:

@@ -80,8 +80,8 @@ def as_gpu(simulated, monkeypatch):
     return become
 
 
-@pytest.mark.parametrize("arch", ["gfx942", "gfx1100"])
-@pytest.mark.parametrize("word", ["bf16", "mxfp4", "q4_k"])
+@pytest.mark.parametrize("arch", ["gfx942", "gfx950", "gfx1100"])
+@pytest.mark.parametrize("word", ["bf16", "mxfp4", "mxfp4_fp8", "q4_k"])
 def test_every_size_of_batch_has_a_case_with_its_kernels(as_gpu, arch, word):
     as_gpu(arch)
     cases = layers.cases(CPU, word)

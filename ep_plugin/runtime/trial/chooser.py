@@ -15,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 import torch
 
-from ep_plugin.errors import LoadError, WrongResult
+from ep_plugin.errors import LoadError, WrongResult, lacks_memory
 from ep_plugin.ops.device import describe
 from ep_plugin.runtime.description import EngineSpec
 from ep_plugin.runtime.trial import cache, setting
@@ -43,9 +43,9 @@ class Choice(NamedTuple):
             except WrongResult as error:
                 mark()
                 raise _after_all(error.args[0]) from error
-            except (LoadError, torch.OutOfMemoryError, MemoryError, OSError):
-                raise  # which say nothing of the kernels
             except Exception as error:
+                if isinstance(error, LoadError | OSError) or lacks_memory(error):
+                    raise  # which say nothing of the kernels
                 mark()
                 raise _after_all(f"{first_line(error)}.") from error
 

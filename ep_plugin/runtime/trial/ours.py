@@ -1,10 +1,8 @@
 """The plugin's side of a trial. It is a process of its own, because a fault of the GPU, an abort of
 the compiler or a hang must end nothing else. It leaves its kernels in Triton's cache."""
 
-import ctypes
 import os
 import resource
-import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -18,6 +16,7 @@ from torch import Tensor
 from ep_plugin.experts.swiglu import Experts
 from ep_plugin.experts.synthetic import random_experts
 from ep_plugin.experts.timing import Inputs, Layer
+from ep_plugin.health.exits import end_with_parent
 from ep_plugin.ops import wire
 from ep_plugin.ops.library import on_device, synchronize
 from ep_plugin.ops.timers import UNTIMED, Span, Timers
@@ -30,14 +29,13 @@ from ep_plugin.transports.topology import gpu_id
 
 CHECKED_ROWS = 32  # of each size
 
-_PR_SET_PDEATHSIG = 1
 _COMPILERS = 8
 # Triton's. Any other error may come from the host, such as a lack of memory or of a C compiler.
 _OF_THE_KERNELS = {"CompilationError", "OutOfResources"}
 
 
 def main() -> NoReturn:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    end_with_parent()
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     parent = Connection(int(sys.argv[-1]))
     try:

@@ -7,7 +7,7 @@ from itertools import permutations
 from pathlib import Path
 from typing import Literal
 
-from ep_plugin.errors import LoadError
+from ep_plugin.errors import LoadError, lacks_memory
 from ep_plugin.tools.doctor.findings import (
     Check,
     DoctorRequest,
@@ -89,7 +89,7 @@ def kernels(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
     for problem, gpus in _grouped(facts.gpus, _try_kernels).items():
         if not problem:
             yield check.ok(f"{_named(gpus)}: the kernels load, and one ran with the right result")
-        elif _is_full(problem):
+        elif lacks_memory(problem):
             yield check.warning(f"{_named(gpus)}: not tried, for lack of memory", _FREE_MEMORY)
         else:
             fix = f"{_rebuild_for(facts.gpus)}, with a toolkit that the driver supports."
@@ -116,7 +116,7 @@ def experts(check: Check, request: DoctorRequest, facts: Facts) -> Findings:
         try:
             got, expected = layer(f"cuda:{gpu.index}"), layer("cpu")
         except RuntimeError as problem:
-            if not _is_full(str(problem)):
+            if not lacks_memory(problem):
                 raise
             yield check.warning(f"{arch}: not tried, for lack of memory", _FREE_MEMORY)
             continue
@@ -184,17 +184,12 @@ def _try_kernels(gpu: GpuInfo) -> str:
             codes, scales = (part.cpu() for part in wire.quantize(x.to(device), encoding))
     except RuntimeError as error:
         problem = str(error).partition("\n")[0] or type(error).__name__
-        gpu.runs_kernels = None if _is_full(problem) else False
+        gpu.runs_kernels = None if lacks_memory(problem) else False
         return problem
     right_codes, right_scales = wire.quantize(x, encoding)
     same_codes = torch.equal(codes.view(torch.uint8), right_codes.view(torch.uint8))
     gpu.runs_kernels = same_codes and torch.equal(scales, right_scales)
     return "" if gpu.runs_kernels else "a kernel gave a wrong result"
-
-
-def _is_full(problem: str) -> bool:
-    """As a GPU is that serves already."""
-    return "out of memory" in problem
 
 
 def _kind(gpu: GpuInfo) -> str:

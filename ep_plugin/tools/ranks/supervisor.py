@@ -17,7 +17,14 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, Concatenate, Generic, NamedTuple, ParamSpec, TypeVar
 
-from ep_plugin.errors import InputError, LoadError, MemoryRanOut, RankLostError, RunError
+from ep_plugin.errors import (
+    Inconclusive,
+    InputError,
+    LoadError,
+    RankLostError,
+    RunError,
+    lacks_memory,
+)
 from ep_plugin.tools.child import Child
 
 P = ParamSpec("P")
@@ -161,7 +168,7 @@ def _watch(
             raise RunError(f"{str(first.error).rstrip('.')}. No word came from {behind}.")
         raise first.error
     if behind:
-        raise RunError(
+        raise Inconclusive(
             f"{behind} hung ({silence_limit.option} {silence_limit.seconds:g}). If the machine is "
             "only slow, raise that option."
         )
@@ -175,8 +182,10 @@ def _receive(name: str, child: Child) -> object:
         child.reap(time.monotonic() + REAP_S)
     code = child.exit_code or 0
     how = f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-    hint = "Memory may have run out." if code == -signal.SIGKILL else "See its output above."
-    return _Failure(0, RunError(f"{name} {how} before it finished. {hint}"))
+    ending = f"{name} {how} before it finished."
+    if code == -signal.SIGKILL:
+        return _Failure(0, Inconclusive(f"{ending} Memory may have run out."))
+    return _Failure(0, RunError(f"{ending} See its output above."))
 
 
 def _serve(name: str, make: Callable[[], object], pipe: Connection) -> None:
@@ -211,6 +220,5 @@ def _explain(name: str, error: Exception) -> Exception:
     frame = traceback.extract_tb(error.__traceback__)[-1]
     cause = str(error).strip().partition("\n")[0].removeprefix("ep-plugin: ")
     where = f"{Path(frame.filename).name}:{frame.lineno}"
-    is_full = isinstance(error, MemoryError) or "out of memory" in cause  # as torch and drivers say
-    kind = MemoryRanOut if is_full else RunError
+    kind = Inconclusive if lacks_memory(error) else RunError
     return kind(f"{name} failed with {type(error).__name__} at {where}: {cause}")

@@ -13,7 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from pkgutil import resolve_name
 
-from ep_plugin.errors import InputError, RunError
+from ep_plugin.errors import InputError, RunError, lacks_memory
 from ep_plugin.tools.child import Child
 from ep_plugin.tools.report.work import Answer, Cases, Context, Step
 
@@ -80,8 +80,7 @@ def _serve(steps: Sequence[Step], folder: Path, pipe: Connection) -> None:
         except RunError as error:
             reply = Answer(str(error), "failed")
         except Exception as error:
-            is_full = type(error).__name__ == "OutOfMemoryError"
-            reply = Answer(_explain(error), "left out" if is_full else "failed")
+            reply = Answer(_explain(error), "left out" if lacks_memory(error) else "failed")
         pipe.send(reply)
 
 

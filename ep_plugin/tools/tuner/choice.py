@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from ep_plugin.errors import InputError, MemoryRanOut, RunError
+from ep_plugin.errors import Inconclusive, InputError, RunError
 from ep_plugin.runtime.trial import verdict
 from ep_plugin.runtime.tuned_tiles import in_rows
 from ep_plugin.tools.bench.experts.points import time_experts
@@ -67,7 +67,7 @@ def _choose(request: TuneRequest, evidence: Evidence, show: ShowProgress) -> Cho
     try:  # to see whose fault that was
         measure(False)
     except RunError as error:
-        if setup.options.experts == "plugin" or isinstance(error, MemoryRanOut):
+        if setup.options.experts == "plugin" or isinstance(error, Inconclusive):
             raise
         return Choice(experts="engine", reason=f"the plugin's fail: {error}")
     return problem

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from functools import partial
 
-from ep_plugin.errors import MemoryRanOut, RunError
+from ep_plugin.errors import Inconclusive, RunError
 from ep_plugin.tools.ranks.launcher import at_startup
 from ep_plugin.tools.ranks.supervisor import Resident, ShowProgress, SilenceLimit, StatusUpdate
 from ep_plugin.tools.tuner.choice import choose_experts
@@ -59,7 +59,7 @@ class _Stage:
         try:
             start = prepare()
         except RunError as error:
-            if not self._may_give_up or isinstance(error, MemoryRanOut):
+            if not self._may_give_up or isinstance(error, Inconclusive):
                 raise
             study.failure = str(error)
             return
