@@ -3,7 +3,6 @@
 import logging
 import os
 import re
-import time
 from contextlib import contextmanager
 from dataclasses import replace
 from unittest import mock
@@ -269,11 +268,15 @@ def on_hosts(engine, folder, first, verdict, gpus=("a",) * 3, askers=(0, 1, 2), 
     with mock.patch.object(chooser, "describe", lambda _: Device(gpus[rank], "gfx1100")):
         own = Chooser(engine, CPU)
     measure = mock.Mock(side_effect=[SystemExit if verdict is None else verdict])
-    time.sleep(0 if rank == first else 0.3)
+    if rank != first:
+        dist.barrier()
     try:
         choice = own.choose(CASE, {}, measure) if rank in askers else None
     except (LoadError, SystemExit) as error:
         return type(error)
+    finally:
+        if rank == first:
+            dist.barrier()
     if fails and rank == first:
         with pytest.raises(LoadError), choice.probation():
             raise RuntimeError
